@@ -1,0 +1,46 @@
+# Sets WARPLINE_HAS_CUDA, and defines warpline::cuda_headers and warpline_embed_kernels().
+# Nothing links a CUDA library: the driver is loaded at run time and kernels are fat binaries.
+set(WARPLINE_HAS_CUDA OFF)
+string(TOUPPER "${WARPLINE_CUDA}" cuda_choice)
+if(cuda_choice STREQUAL "AUTO")
+  find_package(CUDAToolkit 11.8 QUIET)
+elseif(WARPLINE_CUDA)
+  find_package(CUDAToolkit 11.8 REQUIRED)
+endif()
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  message(STATUS "Warpline: building without CUDA")
+  return()
+endif()
+message(STATUS "Warpline: building with CUDA ${CUDAToolkit_VERSION}")
+set(WARPLINE_HAS_CUDA ON)
+
+add_library(warpline::cuda_headers INTERFACE IMPORTED)
+target_include_directories(warpline::cuda_headers INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(warpline::cuda_headers INTERFACE WARPLINE_HAS_CUDA)
+
+# Turing and later, with PTX for the GPUs that come after these.
+set(cuda_architectures 75 80 90)
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND cuda_architectures 100 120)
+endif()
+set(WARPLINE_GENCODE -gencode=arch=compute_90,code=compute_90)
+foreach(architecture IN LISTS cuda_architectures)
+  list(APPEND WARPLINE_GENCODE -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()
+
+# Compiles `source` to a fat binary and adds it to `target` as
+#   extern "C" const unsigned char <symbol>[];
+# Further arguments are the headers that `source` includes.
+function(warpline_embed_kernels target source symbol)
+  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/${symbol}.fatbin)
+  set(embedded ${CMAKE_CURRENT_BINARY_DIR}/${symbol}.c)
+  add_custom_command(
+    OUTPUT ${embedded}
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -O3 -std=c++17 ${WARPLINE_GENCODE}
+            -I${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${fatbin}
+    COMMAND ${CMAKE_COMMAND} -Dinput=${fatbin} -Doutput=${embedded} -Dsymbol=${symbol}
+            -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${source} ${ARGN} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    VERBATIM)
+  target_sources(${target} PRIVATE ${embedded})
+endfunction()

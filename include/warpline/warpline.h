@@ -1,0 +1,277 @@
+/* Warpline's C interface: tagged messages between ranks, in host and GPU memory.
+ *
+ * Rules that hold for every function:
+ *  - It returns a wpl_status. After a negative one, wpl_last_error() names the cause.
+ *  - A refused argument changes nothing, and the comm stays usable.
+ *  - An options pointer may be NULL. Otherwise zero the struct, set struct_bytes to its sizeof,
+ *    and fill in what you need: zero always means the default.
+ *  - A comm, with its requests, is used by one thread at a time unless it was created with
+ *    WPL_COMM_THREAD_SAFE. Contexts and queues are thread-safe.
+ */
+#ifndef WARPLINE_WARPLINE_H
+#define WARPLINE_WARPLINE_H
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define WPL_API __attribute__((visibility("default")))
+
+#define WPL_VERSION_MAJOR 0
+#define WPL_VERSION_MINOR 1
+#define WPL_VERSION_PATCH 0
+
+/* ---- Statuses ------------------------------------------------------------------------------- */
+
+typedef int32_t wpl_status;
+enum {
+  WPL_OK = 0,
+  WPL_PENDING = 1,          /* Not an error: nothing has ended or arrived yet. */
+  WPL_ERR_INVALID = -1,     /* A bad argument, option or setting. */
+  WPL_ERR_TRUNCATED = -2,   /* The message was longer than the receive buffer. */
+  WPL_ERR_TIMEOUT = -3,     /* The deadline passed. */
+  WPL_ERR_CANCELLED = -4,   /* wpl_cancel ended the operation; no message was delivered. */
+  WPL_ERR_PEER_LOST = -5,   /* The peer died, aborted or closed its comm. */
+  WPL_ERR_ABORTED = -6,     /* This comm was aborted or destroyed. */
+  WPL_ERR_UNSUPPORTED = -7, /* This build or machine cannot do it. */
+  WPL_ERR_RESOURCE = -8,    /* Memory, file descriptors or a stated limit ran out. */
+  WPL_ERR_SYSTEM = -9,      /* A system call failed. */
+  WPL_ERR_DEVICE = -10,     /* The GPU driver failed. */
+  WPL_ERR_PROTOCOL = -11    /* A peer runs another version or sent something malformed. */
+};
+
+/* The library's version, such as "0.1.0". The text is static. */
+WPL_API const char* wpl_version(void);
+
+/* A short static name for a status, such as "peer lost". */
+WPL_API const char* wpl_status_name(wpl_status status);
+
+/* What the calling thread's latest failure was about. Valid until that thread's next failure. */
+WPL_API const char* wpl_last_error(void);
+
+/* As a timeout: no deadline of its own. WARPLINE_TIMEOUT, when set, still bounds the wait. */
+#define WPL_NO_TIMEOUT INT64_C(-1)
+
+/* ---- Contexts ------------------------------------------------------------------------------- */
+
+/* A process's devices and settings. Wherever one is asked for, NULL means the default context,
+ * which takes its settings from the environment. */
+typedef struct wpl_context wpl_context;
+
+typedef struct wpl_context_options {
+  size_t struct_bytes;
+  /* Settings that override the environment's, such as "eager_limit = 8K; log = warn". */
+  const char* settings;
+} wpl_context_options;
+
+/* Fails with WPL_ERR_INVALID on a bad setting. Never initialises CUDA. */
+WPL_API wpl_status wpl_context_create(const wpl_context_options* options, wpl_context** context);
+
+/* Gives up the handle. Comms made from the context keep working. NULL is ignored. */
+WPL_API void wpl_context_destroy(wpl_context* context);
+
+/* ---- Comms ---------------------------------------------------------------------------------- */
+
+/* A group of ranks, which are processes or threads, with a tag space of its own. */
+typedef struct wpl_comm wpl_comm;
+
+/* Names a comm that is yet to be made. It is printable, NUL-terminated text that holds a secret:
+ * pass it to the other ranks privately, and use it for one comm. */
+typedef struct wpl_comm_id {
+  char text[512];
+} wpl_comm_id;
+
+WPL_API wpl_status wpl_comm_id_create(wpl_context* context, wpl_comm_id* id);
+
+/* Gathers `bytes` from every rank into `all`, in rank order, and returns 0 on success. It is called
+ * only inside wpl_comm_create, on the calling thread, with host memory. */
+typedef int (*wpl_allgather_fn)(const void* mine, void* all, size_t bytes, void* user);
+
+enum {
+  WPL_COMM_THREAD_SAFE = 1 /* Any number of threads may use the comm at once. */
+};
+
+/* With neither `id` nor `allgather`, rank and size come from the launcher's environment, and a
+ * process that has no launcher is a comm of one rank. */
+typedef struct wpl_comm_options {
+  size_t struct_bytes;
+  uint64_t flags;
+  int32_t rank; /* With `id` or `allgather`: this rank, */
+  int32_t size; /* and how many there are. */
+  const char* id; /* The text of a wpl_comm_id. */
+  wpl_allgather_fn allgather;
+  void* allgather_user;
+  int64_t timeout_us; /* For all ranks to join. Default: WARPLINE_START_TIMEOUT. */
+} wpl_comm_options;
+
+/* Every rank calls this. Ranks that make several comms from the launcher's environment make them
+ * in the same order. WPL_ERR_TIMEOUT names the ranks that did not come. */
+WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options,
+                                   wpl_comm** comm);
+
+/* Closes this rank's end without waiting for the others. Sends that have ended are still delivered.
+ * Operations in flight end with WPL_ERR_ABORTED, and the comm's request handles become invalid. No
+ * other thread may be using the comm. NULL is ignored. */
+WPL_API void wpl_comm_destroy(wpl_comm* comm);
+
+/* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other
+ * ranks see this one as lost. Any thread may call it on any comm, but not from a signal handler.
+ * `reason` may be NULL; it goes into the error text here and at the peers. */
+WPL_API wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason);
+
+/* Any thread may call these. They return -1 for NULL. */
+WPL_API int wpl_comm_rank(const wpl_comm* comm);
+WPL_API int wpl_comm_size(const wpl_comm* comm);
+
+/* ---- Messages ------------------------------------------------------------------------------- */
+
+/* An operation in flight. It ends exactly once. NULL stands for one that has ended well. */
+typedef struct wpl_request wpl_request;
+
+/* Collects the completions of operations on any number of comms. */
+typedef struct wpl_queue wpl_queue;
+
+#define WPL_ANY_SOURCE (-1)
+#define WPL_ANY_TAG UINT64_MAX /* Every other 64-bit value is a tag. */
+#define WPL_MAX_PIECES 1024
+
+/* One piece of a scatter-gather list. A send only reads it. */
+typedef struct wpl_piece {
+  void* data;
+  size_t bytes;
+} wpl_piece;
+
+typedef uint32_t wpl_protocol;
+enum {
+  WPL_PROTOCOL_AUTO = 0,
+  WPL_PROTOCOL_INLINE = 1,   /* With the header: host memory, at most WPL_MAX_INLINE_BYTES. */
+  WPL_PROTOCOL_BUFFERED = 2, /* Through the library's buffers, at any size. */
+  WPL_PROTOCOL_DIRECT = 3    /* Waits for the receive, then copies buffer to buffer if it can. */
+};
+#define WPL_MAX_INLINE_BYTES 48
+
+typedef uint32_t wpl_memory;
+enum {
+  WPL_MEMORY_AUTO = 0, /* The library finds out. */
+  WPL_MEMORY_HOST = 1  /* A promise that the CPU may touch it, which saves asking the GPU driver. */
+};
+
+typedef struct wpl_op_options {
+  size_t struct_bytes;
+  wpl_protocol protocol; /* Sends only. */
+  wpl_memory memory;
+  /* A list to use instead of the call's buffer, which must then be NULL and 0 bytes. The pieces are
+   * all in host memory or all on one GPU. The list itself is copied before the call returns. */
+  const wpl_piece* pieces;
+  size_t piece_count;
+  int64_t timeout_us; /* Blocking calls only. Default: none. */
+  wpl_queue* queue;   /* Non-blocking calls only: gets exactly one completion for the operation. */
+  void* cookie;       /* Comes back in the completion. */
+} wpl_op_options;
+
+/* How an operation ended. */
+typedef struct wpl_completion {
+  wpl_status status;
+  int32_t peer; /* The source of a receive, the destination of a send. */
+  uint64_t tag;
+  uint64_t bytes;         /* Sent, or written to the receive buffer. */
+  uint64_t message_bytes; /* The message's length, which exceeds `bytes` after truncation. */
+  void* cookie;
+  const char* path; /* Static text such as "shm/inline"; empty if nothing travelled. */
+} wpl_completion;
+
+/* Sends, and returns once the buffer may be reused. A message above WARPLINE_EAGER_LIMIT waits for
+ * its receive. GPU work that writes the buffer must have finished before the call.
+ * After WPL_ERR_TIMEOUT the buffer is free, and the message arrives whole or not at all. */
+WPL_API wpl_status wpl_send(wpl_comm* comm, const void* data, size_t bytes, int dest, uint64_t tag,
+                            const wpl_op_options* options);
+
+/* Receives the earliest matching message. A longer one fills the buffer and gives
+ * WPL_ERR_TRUNCATED. After WPL_ERR_TIMEOUT the buffer is free, and a message that had begun to
+ * arrive is kept for the next receive. `completion` may be NULL. */
+WPL_API wpl_status wpl_recv(wpl_comm* comm, void* data, size_t bytes, int source, uint64_t tag,
+                            const wpl_op_options* options, wpl_completion* completion);
+
+/* Start a send or a receive. The buffer belongs to the library until the operation ends.
+ * *request gets a handle, which a test, a wait or wpl_abandon must release; a send that ended at
+ * once gets NULL. With options->queue, `request` itself may be NULL if no handle is wanted.
+ * An error here means that nothing was started and that no queue gets a completion. */
+WPL_API wpl_status wpl_isend(wpl_comm* comm, const void* data, size_t bytes, int dest, uint64_t tag,
+                             const wpl_op_options* options, wpl_request** request);
+WPL_API wpl_status wpl_irecv(wpl_comm* comm, void* data, size_t bytes, int source, uint64_t tag,
+                             const wpl_op_options* options, wpl_request** request);
+
+/* Describes the message that a receive would get, without receiving it. With a timeout of 0 it
+ * looks once and returns WPL_PENDING if there is none. `completion` may be NULL. */
+WPL_API wpl_status wpl_probe(wpl_comm* comm, int source, uint64_t tag, int64_t timeout_us,
+                             wpl_completion* completion);
+
+/* ---- Ending requests ------------------------------------------------------------------------ */
+/* When one of these finds a request ended, it releases it, sets the handle to NULL, and reports the
+ * operation's own status. After WPL_PENDING or WPL_ERR_TIMEOUT the other requests are still in
+ * flight. Completion pointers may be NULL. The requests of one call may belong to different comms,
+ * and only one thread at a time may wait for a given request. */
+
+/* Returns WPL_PENDING if the operation has not ended. */
+WPL_API wpl_status wpl_test(wpl_request** request, wpl_completion* completion);
+
+WPL_API wpl_status wpl_wait(wpl_request** request, int64_t timeout_us, wpl_completion* completion);
+
+/* Ends one request and stores its position in *index. It skips NULL handles, and stores `count`
+ * if there are no others or the deadline passes. */
+WPL_API wpl_status wpl_wait_any(wpl_request** requests, size_t count, int64_t timeout_us,
+                                size_t* index, wpl_completion* completion);
+
+/* Returns when all have ended, when one has failed, or at the deadline. `completions` has `count`
+ * entries; that of a request still in flight has the status WPL_PENDING. */
+WPL_API wpl_status wpl_wait_all(wpl_request** requests, size_t count, int64_t timeout_us,
+                                wpl_completion* completions);
+
+/* Asks for an operation to end early. It then ends with WPL_ERR_CANCELLED, or as usual if it had
+ * already been matched; test or wait to learn which. A send that the peer has heard of needs the
+ * peer to call the library. NULL is ignored. */
+WPL_API wpl_status wpl_cancel(wpl_request* request);
+
+/* Releases a request without the peer's help and without learning its outcome. The buffer is free
+ * on return, as after a timeout of wpl_send or wpl_recv. NULL is ignored. */
+WPL_API wpl_status wpl_abandon(wpl_request* request);
+
+/* ---- Completion queues ---------------------------------------------------------------------- */
+
+WPL_API wpl_status wpl_queue_create(wpl_queue** queue);
+
+/* Fails with WPL_ERR_INVALID while operations that name the queue are in flight. */
+WPL_API wpl_status wpl_queue_destroy(wpl_queue* queue);
+
+/* Takes from 1 to `capacity` completions, oldest first, and returns WPL_OK. A failed operation is
+ * the last of its batch, and wpl_last_error() describes it. With a timeout of 0 it looks once and
+ * returns WPL_PENDING if there are none. The call counts as a use of every comm that has posted to
+ * the queue. */
+WPL_API wpl_status wpl_queue_wait(wpl_queue* queue, wpl_completion* completions, size_t capacity,
+                                  int64_t timeout_us, size_t* count);
+
+/* For event loops: a descriptor, owned by the queue, that is readable while completions wait.
+ * From this call on, the queue's operations advance without calls to the library. */
+WPL_API wpl_status wpl_queue_fd(wpl_queue* queue, int* fd);
+
+/* ---- Collectives ---------------------------------------------------------------------------- */
+/* Every rank calls the same collectives in the same order, one at a time. Their traffic never
+ * matches a receive. Of the options they take `timeout_us` and `memory`. */
+
+WPL_API wpl_status wpl_barrier(wpl_comm* comm, const wpl_op_options* options);
+
+/* Gathers `bytes` from every rank into `all`, in rank order. `mine` may be this rank's own part of
+ * `all`. Ranks that disagree on `bytes` get WPL_ERR_INVALID. */
+WPL_API wpl_status wpl_allgather(wpl_comm* comm, const void* mine, void* all, size_t bytes,
+                                 const wpl_op_options* options);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,426 @@
+// Warpline's C++20 interface: owners for the handles of warpline.h, with failures as exceptions.
+// Buffer lifetimes and thread rules are those of the C function that each member names.
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <chrono>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <ranges>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+namespace warpline {
+
+using Tag = std::uint64_t;
+using Piece = wpl_piece;
+using Completion = wpl_completion;
+
+/// How long to wait; empty means no deadline.
+using Timeout = std::optional<std::chrono::microseconds>;
+
+inline constexpr int kAnySource = WPL_ANY_SOURCE;
+inline constexpr Tag kAnyTag = WPL_ANY_TAG;
+
+enum class Protocol : wpl_protocol {
+  kAuto = WPL_PROTOCOL_AUTO,
+  kInline = WPL_PROTOCOL_INLINE,
+  kBuffered = WPL_PROTOCOL_BUFFERED,
+  kDirect = WPL_PROTOCOL_DIRECT,
+};
+
+enum class Memory : wpl_memory { kAuto = WPL_MEMORY_AUTO, kHost = WPL_MEMORY_HOST };
+
+/// What every member throws when the C function fails.
+class Error : public std::runtime_error {
+ public:
+  Error(wpl_status status, const char* text) : std::runtime_error(text), status_(status) {}
+  [[nodiscard]] wpl_status status() const noexcept { return status_; }
+
+ private:
+  wpl_status status_;
+};
+
+namespace detail {
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise(wpl_status status) {
+  throw Error(status, wpl_last_error());
+}
+
+/// Throws on failure, and returns false for WPL_PENDING.
+inline bool check(wpl_status status) {
+  if (status < 0) {
+    raise(status);
+  }
+  return status == WPL_OK;
+}
+
+/// A timeout that has already run out becomes `least_us`.
+inline std::int64_t microseconds(Timeout timeout, std::int64_t least_us = 0) {
+  if (!timeout) {
+    return WPL_NO_TIMEOUT;
+  }
+  return timeout->count() < least_us ? least_us : timeout->count();
+}
+
+template <auto Destroy>
+struct Deleter {
+  void operator()(auto* handle) const noexcept { Destroy(handle); }
+};
+
+template <class Range>
+concept Contiguous = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
+                     std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>;
+
+}  // namespace detail
+
+/// A view of what to send or where to receive, in host or GPU memory: a pointer and a length in
+/// bytes, a contiguous range such as a std::span or std::vector, or a contiguous range of Piece.
+template <class Void>
+class BasicBuffer {
+ public:
+  BasicBuffer() = default;
+  BasicBuffer(Void* data, std::size_t bytes) : data_(data), bytes_(bytes) {}
+
+  template <detail::Contiguous Range>
+    requires std::same_as<std::ranges::range_value_t<Range>, Piece>
+  BasicBuffer(Range&& pieces) : pieces_(std::ranges::data(pieces), std::ranges::size(pieces)) {}
+
+  template <detail::Contiguous Range>
+    requires(!std::same_as<std::ranges::range_value_t<Range>, Piece> &&
+             std::convertible_to<decltype(std::ranges::data(std::declval<Range&>())), Void*>)
+  BasicBuffer(Range&& range)
+      : data_(std::ranges::data(range)),
+        bytes_(std::ranges::size(range) * sizeof(std::ranges::range_value_t<Range>)) {}
+
+ private:
+  friend class Comm;
+  Void* data_ = nullptr;
+  std::size_t bytes_ = 0;
+  std::span<const Piece> pieces_;
+};
+using Buffer = BasicBuffer<void>;
+using ConstBuffer = BasicBuffer<const void>;
+
+/// Owns an operation in flight, and must not outlive its comm. Destroying one that has not ended
+/// abandons it (wpl_abandon), so that unwinding never leaves a buffer in use.
+class [[nodiscard]] Request {
+ public:
+  Request() = default;
+  Request(Request&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  Request& operator=(Request&& other) noexcept {
+    Request taken(std::move(other));
+    std::swap(handle_, taken.handle_);
+    return *this;
+  }
+  ~Request() {
+    if (handle_ != nullptr) {
+      wpl_abandon(handle_);
+    }
+  }
+
+  /// False once a test or wait has seen it end, and for a send that ended at once.
+  [[nodiscard]] bool active() const noexcept { return handle_ != nullptr; }
+
+  /// wpl_test. Empty while the operation is in flight.
+  std::optional<Completion> test() {
+    Completion completion;
+    return detail::check(wpl_test(&handle_, &completion)) ? std::optional(completion)
+                                                          : std::nullopt;
+  }
+
+  /// wpl_wait. After a timeout the request is still active.
+  Completion wait(Timeout timeout = {}) {
+    Completion completion;
+    detail::check(wpl_wait(&handle_, detail::microseconds(timeout), &completion));
+    return completion;
+  }
+
+  /// wpl_cancel, then a wait. True if it was cancelled, false if it ended as usual.
+  bool cancel(Timeout timeout = {}) {
+    detail::check(wpl_cancel(handle_));
+    const wpl_status status = wpl_wait(&handle_, detail::microseconds(timeout), nullptr);
+    return status == WPL_ERR_CANCELLED || !detail::check(status);
+  }
+
+ private:
+  friend class Comm;
+  wpl_request* handle_ = nullptr;
+};
+
+namespace detail {
+inline wpl_request** handles(std::span<Request> requests) {
+  static_assert(std::is_standard_layout_v<Request> && sizeof(Request) == sizeof(void*));
+  return reinterpret_cast<wpl_request**>(requests.data());
+}
+}  // namespace detail
+
+/// wpl_wait_all.
+inline void wait_all(std::span<Request> requests, Timeout timeout = {}) {
+  detail::check(wpl_wait_all(detail::handles(requests), requests.size(),
+                             detail::microseconds(timeout), nullptr));
+}
+
+/// wpl_wait_any. The position is requests.size() if none was active.
+inline std::pair<std::size_t, Completion> wait_any(std::span<Request> requests,
+                                                   Timeout timeout = {}) {
+  std::pair<std::size_t, Completion> ended;
+  detail::check(wpl_wait_any(detail::handles(requests), requests.size(),
+                             detail::microseconds(timeout), &ended.first, &ended.second));
+  return ended;
+}
+
+/// Collects completions. Declare it before the comms that post to it, so that it outlives them.
+class Queue {
+ public:
+  Queue() {
+    wpl_queue* queue = nullptr;
+    detail::check(wpl_queue_create(&queue));
+    handle_.reset(queue);
+  }
+
+  /// wpl_queue_wait: the part of `space` that was filled, which is empty if the time ran out.
+  /// A failed operation is reported in its completion, not thrown.
+  std::span<Completion> wait(std::span<Completion> space, Timeout timeout = {}) {
+    std::size_t count = 0;
+    const wpl_status status =
+        wpl_queue_wait(handle(), space.data(), space.size(), detail::microseconds(timeout), &count);
+    if (status != WPL_ERR_TIMEOUT) {
+      detail::check(status);
+    }
+    return space.first(count);
+  }
+
+  /// wpl_queue_fd.
+  [[nodiscard]] int fd() {
+    int fd = -1;
+    detail::check(wpl_queue_fd(handle(), &fd));
+    return fd;
+  }
+
+  [[nodiscard]] wpl_queue* handle() const noexcept { return handle_.get(); }
+
+ private:
+  std::unique_ptr<wpl_queue, detail::Deleter<wpl_queue_destroy>> handle_;
+};
+
+/// A process's devices and settings.
+class Context {
+ public:
+  /// `settings` override the environment's: "eager_limit = 8K; log = warn".
+  explicit Context(const std::string& settings = {}) {
+    const wpl_context_options options{sizeof options, settings.c_str()};
+    wpl_context* context = nullptr;
+    detail::check(wpl_context_create(&options, &context));
+    handle_.reset(context);
+  }
+
+  [[nodiscard]] wpl_context* handle() const noexcept { return handle_.get(); }
+
+ private:
+  std::unique_ptr<wpl_context, detail::Deleter<wpl_context_destroy>> handle_;
+};
+
+struct CommOptions {
+  const Context* context = nullptr;  ///< Null for the default context.
+  bool thread_safe = false;
+  Timeout timeout = {};  ///< For all ranks to join; empty for WARPLINE_START_TIMEOUT.
+};
+
+/// See wpl_op_options.
+struct Options {
+  Protocol protocol = Protocol::kAuto;
+  Memory memory = Memory::kAuto;
+  Timeout timeout = {};  ///< Blocking calls only.
+};
+
+/// A group of ranks with a tag space of its own.
+class Comm {
+ public:
+  /// Gathers `mine` from every rank into `all`, in rank order. It may throw.
+  using Allgather = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
+
+  /// The ranks that the launcher started, or this process alone. Each call makes a new comm.
+  static Comm world(const CommOptions& options = {}) { return {options, {}}; }
+
+  /// wpl_comm_id_create: text for one rank to hand to the others.
+  static std::string create_id(const Context* context = nullptr) {
+    wpl_comm_id id;
+    detail::check(wpl_comm_id_create(context != nullptr ? context->handle() : nullptr, &id));
+    return id.text;
+  }
+
+  static Comm from_id(const std::string& id, int rank, int size, const CommOptions& options = {}) {
+    wpl_comm_options how{};
+    how.rank = rank;
+    how.size = size;
+    how.id = id.c_str();
+    return {options, how};
+  }
+
+  static Comm from_allgather(const Allgather& allgather, int rank, int size,
+                             const CommOptions& options = {}) {
+    struct Call {
+      const Allgather& allgather;
+      std::size_t ranks;
+      std::exception_ptr failure;
+    } call{allgather, static_cast<std::size_t>(size), nullptr};
+    wpl_comm_options how{};
+    how.rank = rank;
+    how.size = size;
+    how.allgather_user = &call;
+    how.allgather = [](const void* mine, void* all, std::size_t bytes, void* user) {
+      Call& current = *static_cast<Call*>(user);
+      try {
+        current.allgather({static_cast<const std::byte*>(mine), bytes},
+                          {static_cast<std::byte*>(all), bytes * current.ranks});
+        return 0;
+      } catch (...) {
+        current.failure = std::current_exception();
+        return 1;
+      }
+    };
+    try {
+      return {options, how};
+    } catch (const Error&) {
+      if (call.failure) {
+        std::rethrow_exception(call.failure);
+      }
+      throw;
+    }
+  }
+
+  [[nodiscard]] int rank() const noexcept { return wpl_comm_rank(handle()); }
+  [[nodiscard]] int size() const noexcept { return wpl_comm_size(handle()); }
+  [[nodiscard]] wpl_comm* handle() const noexcept { return handle_.get(); }
+
+  void send(ConstBuffer buffer, int dest, Tag tag = 0, const Options& options = {}) {
+    const Lowered lowered(buffer.pieces_, options);
+    detail::check(wpl_send(handle(), buffer.data_, buffer.bytes_, dest, tag, lowered.get()));
+  }
+
+  Completion recv(Buffer buffer, int source, Tag tag = 0, const Options& options = {}) {
+    const Lowered lowered(buffer.pieces_, options);
+    Completion completion;
+    detail::check(
+        wpl_recv(handle(), buffer.data_, buffer.bytes_, source, tag, lowered.get(), &completion));
+    return completion;
+  }
+
+  Request isend(ConstBuffer buffer, int dest, Tag tag = 0, const Options& options = {}) {
+    const Lowered lowered(buffer.pieces_, options);
+    Request request;
+    detail::check(wpl_isend(handle(), buffer.data_, buffer.bytes_, dest, tag, lowered.get(),
+                            &request.handle_));
+    return request;
+  }
+
+  Request irecv(Buffer buffer, int source, Tag tag = 0, const Options& options = {}) {
+    const Lowered lowered(buffer.pieces_, options);
+    Request request;
+    detail::check(wpl_irecv(handle(), buffer.data_, buffer.bytes_, source, tag, lowered.get(),
+                            &request.handle_));
+    return request;
+  }
+
+  /// Starts a send whose completion, with `cookie`, goes to `queue`.
+  void isend(ConstBuffer buffer, int dest, Tag tag, Queue& queue, void* cookie,
+             const Options& options = {}) {
+    const Lowered lowered(buffer.pieces_, options, queue.handle(), cookie);
+    detail::check(
+        wpl_isend(handle(), buffer.data_, buffer.bytes_, dest, tag, lowered.get(), nullptr));
+  }
+
+  /// Starts a receive whose completion, with `cookie`, goes to `queue`.
+  void irecv(Buffer buffer, int source, Tag tag, Queue& queue, void* cookie,
+             const Options& options = {}) {
+    const Lowered lowered(buffer.pieces_, options, queue.handle(), cookie);
+    detail::check(
+        wpl_irecv(handle(), buffer.data_, buffer.bytes_, source, tag, lowered.get(), nullptr));
+  }
+
+  /// Waits for a matching message and describes it, without receiving it.
+  Completion probe(int source, Tag tag, Timeout timeout = {}) {
+    Completion completion;
+    detail::check(wpl_probe(handle(), source, tag, detail::microseconds(timeout, 1), &completion));
+    return completion;
+  }
+
+  /// Looks once for a matching message.
+  std::optional<Completion> try_probe(int source, Tag tag) {
+    Completion completion;
+    return detail::check(wpl_probe(handle(), source, tag, 0, &completion))
+               ? std::optional(completion)
+               : std::nullopt;
+  }
+
+  void barrier(const Options& options = {}) {
+    detail::check(wpl_barrier(handle(), Lowered({}, options).get()));
+  }
+
+  /// `all` holds size() times the bytes of `mine`.
+  void allgather(ConstBuffer mine, Buffer all, const Options& options = {}) {
+    if (!mine.pieces_.empty() || !all.pieces_.empty() ||
+        all.bytes_ != mine.bytes_ * static_cast<std::size_t>(size())) {
+      throw Error(WPL_ERR_INVALID, "allgather: `all` must be one buffer of size() times `mine`");
+    }
+    detail::check(
+        wpl_allgather(handle(), mine.data_, all.data_, mine.bytes_, Lowered({}, options).get()));
+  }
+
+  /// wpl_comm_abort. Any thread may call it.
+  void abort(const std::string& reason = {}) {
+    detail::check(wpl_comm_abort(handle(), reason.c_str()));
+  }
+
+ private:
+  /// Options in their C form; null when all are defaults, which is the library's fastest case.
+  class Lowered {
+   public:
+    Lowered(std::span<const Piece> pieces, const Options& options, wpl_queue* queue = nullptr,
+            void* cookie = nullptr) {
+      if (!pieces.empty() || options.protocol != Protocol::kAuto ||
+          options.memory != Memory::kAuto || options.timeout || queue != nullptr) {
+        options_ = wpl_op_options{sizeof(wpl_op_options),
+                                  static_cast<wpl_protocol>(options.protocol),
+                                  static_cast<wpl_memory>(options.memory),
+                                  pieces.empty() ? nullptr : pieces.data(),
+                                  pieces.size(),
+                                  options.timeout ? detail::microseconds(options.timeout, 1) : 0,
+                                  queue,
+                                  cookie};
+        used_ = &options_;
+      }
+    }
+    Lowered(const Lowered&) = delete;
+    Lowered& operator=(const Lowered&) = delete;
+    [[nodiscard]] const wpl_op_options* get() const { return used_; }
+
+   private:
+    wpl_op_options options_;
+    const wpl_op_options* used_ = nullptr;
+  };
+
+  Comm(const CommOptions& options, wpl_comm_options how) {
+    how.struct_bytes = sizeof how;
+    how.flags = options.thread_safe ? WPL_COMM_THREAD_SAFE : 0;
+    how.timeout_us = options.timeout ? detail::microseconds(options.timeout, 1) : 0;
+    wpl_comm* comm = nullptr;
+    detail::check(wpl_comm_create(options.context != nullptr ? options.context->handle() : nullptr,
+                                  &how, &comm));
+    handle_.reset(comm);
+  }
+
+  std::unique_ptr<wpl_comm, detail::Deleter<wpl_comm_destroy>> handle_;
+};
+
+}  // namespace warpline

@@ -1,0 +1,83 @@
+// What the library needs from a kind of GPU. CUDA implements it, and so does the tests' double.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace wpl {
+
+/// Where a buffer lives: kHost, or a small number by which the accelerator knows one of its GPUs.
+using Device = int;
+inline constexpr Device kHost = -1;
+
+/// The GPU allocation that an address lies in.
+struct Allocation {
+  Device device = kHost;
+  std::byte* base = nullptr;
+  std::uint64_t bytes = 0;
+  std::uint64_t id = 0;    ///< Never reused within a process, though addresses are.
+  bool shareable = false;  ///< Another process can map it.
+};
+
+/// Lets another process map an allocation.
+using ShareHandle = std::array<std::byte, 64>;
+
+/// Each address is on the GPU, in an imported mapping, or in the accelerator's pinned memory.
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+  std::uint64_t bytes;
+};
+
+/// Runs batches of copies on one GPU, in order. One thread at a time uses it.
+class CopyEngine {
+ public:
+  /// Waits for the batches in flight.
+  virtual ~CopyEngine() = default;
+
+  /// Starts a batch, whose copies may run in any order. Batches are numbered from 1. Throws Error.
+  virtual std::uint64_t submit(std::span<const Copy> copies) = 0;
+
+  /// The last batch whose data is visible to the host and to the GPU. Cheap enough to spin on.
+  [[nodiscard]] virtual std::uint64_t completed() noexcept = 0;
+
+  /// Throws Error if the GPU has failed, so that the batches in flight will never complete.
+  virtual void check() = 0;
+};
+
+/// Thread-safe. Members that are not noexcept throw Error.
+class Accelerator {
+ public:
+  virtual ~Accelerator() = default;
+
+  /// Returns false for memory that the CPU may touch, and for addresses it does not know.
+  [[nodiscard]] virtual bool locate(const void* address, Allocation& found) = 0;
+
+  [[nodiscard]] virtual ShareHandle share(const Allocation& allocation) = 0;
+
+  /// Maps another process's allocation for `device`'s copies, and returns its base.
+  [[nodiscard]] virtual std::byte* open(Device device, const ShareHandle& handle) = 0;
+  virtual void close(Device device, std::byte* base) noexcept = 0;
+
+  /// Whether copies on `device` can read this process's memory on `other`.
+  [[nodiscard]] virtual bool reaches(Device device, Device other) = 0;
+
+  /// Host memory that `device`'s copies can read and write.
+  [[nodiscard]] virtual std::byte* allocate_pinned(Device device, std::size_t bytes) = 0;
+  virtual void free_pinned(Device device, std::byte* memory) noexcept = 0;
+
+  [[nodiscard]] virtual std::unique_ptr<CopyEngine> make_copy_engine(Device device) = 0;
+};
+
+/// The process's accelerator, or null if this build or machine has none. The first call loads the
+/// GPU driver's library, but does not initialise it.
+[[nodiscard]] Accelerator* find_accelerator();
+
+/// Makes contexts created from now on use `accelerator`; null restores the real one. Not exported:
+/// it is the seam for the tests' double.
+void substitute_accelerator(Accelerator* accelerator);
+
+}  // namespace wpl
