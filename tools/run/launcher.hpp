@@ -1,0 +1,22 @@
+// Starts the ranks of a job on this machine and sees the job to its end.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace warpline::tool {
+
+struct Launch {
+  int ranks = 0;
+  bool keep_going = false;           ///< The other ranks live on when one fails.
+  bool bind = true;                  ///< Each rank gets its own share of the cores.
+  std::vector<std::string> command;  ///< The program, looked up in PATH, and its arguments.
+  std::vector<std::pair<std::string, std::string>> environment;  ///< Added to every rank's.
+};
+
+/// Runs the job and returns the status to exit with: 0, or that of the first rank to fail. The
+/// caller has one thread. Throws std::runtime_error on bad input, before any rank starts.
+int launch(const Launch& job);
+
+}  // namespace warpline::tool
