@@ -100,8 +100,8 @@ enum {
 typedef struct wpl_comm_options {
   size_t struct_bytes;
   uint64_t flags;
-  int32_t rank; /* With `id` or `allgather`: this rank, */
-  int32_t size; /* and how many there are. */
+  int32_t rank;   /* With `id` or `allgather`: this rank, */
+  int32_t size;   /* and how many there are. */
   const char* id; /* The text of a wpl_comm_id. */
   wpl_allgather_fn allgather;
   void* allgather_user;

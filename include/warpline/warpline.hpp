@@ -79,7 +79,7 @@ struct Deleter {
 
 template <class Range>
 concept Contiguous = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
-                     std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>;
+    std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>;
 
 }  // namespace detail
 
@@ -92,13 +92,13 @@ class BasicBuffer {
   BasicBuffer(Void* data, std::size_t bytes) : data_(data), bytes_(bytes) {}
 
   template <detail::Contiguous Range>
-    requires std::same_as<std::ranges::range_value_t<Range>, Piece>
-  BasicBuffer(Range&& pieces) : pieces_(std::ranges::data(pieces), std::ranges::size(pieces)) {}
+  requires std::same_as<std::ranges::range_value_t<Range>, Piece> BasicBuffer(Range&& pieces)
+      : pieces_(std::ranges::data(pieces), std::ranges::size(pieces)) {}
 
   template <detail::Contiguous Range>
-    requires(!std::same_as<std::ranges::range_value_t<Range>, Piece> &&
-             std::convertible_to<decltype(std::ranges::data(std::declval<Range&>())), Void*>)
-  BasicBuffer(Range&& range)
+  requires(!std::same_as<std::ranges::range_value_t<Range>, Piece> &&
+           std::convertible_to<decltype(std::ranges::data(std::declval<Range&>())), Void*>)
+      BasicBuffer(Range&& range)
       : data_(std::ranges::data(range)),
         bytes_(std::ranges::size(range) * sizeof(std::ranges::range_value_t<Range>)) {}
 

@@ -76,8 +76,8 @@ class Accelerator {
 /// GPU driver's library, but does not initialise it.
 [[nodiscard]] Accelerator* find_accelerator();
 
-/// Makes contexts created from now on use `accelerator`; null restores the real one. Not exported:
-/// it is the seam for the tests' double.
+/// Makes contexts that have no comm yet use `accelerator`; null restores the real one. Not
+/// exported: it is the seam for the tests' double.
 void substitute_accelerator(Accelerator* accelerator);
 
 }  // namespace wpl

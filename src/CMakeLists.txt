@@ -1,0 +1,40 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+if(NOT WARPLINE_HAS_CUDA)
+  list(FILTER sources EXCLUDE REGEX "^memory/cuda/")
+endif()
+
+# The tests link these objects, to reach the seams that the shared library hides.
+add_library(warpline_objects OBJECT ${sources})
+target_include_directories(warpline_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+target_link_libraries(warpline_objects PUBLIC fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(warpline_objects PROPERTIES
+  POSITION_INDEPENDENT_CODE ON
+  C_VISIBILITY_PRESET hidden
+  CXX_VISIBILITY_PRESET hidden
+  VISIBILITY_INLINES_HIDDEN ON)
+
+# Each layer compiles as one unit: fmt's headers cost seconds in every unit that formats text, and
+# the layer's calls can be inlined.
+option(WARPLINE_UNITY "Compile each layer of the library as one unit" ON)
+set_target_properties(warpline_objects PROPERTIES UNITY_BUILD ${WARPLINE_UNITY} UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  string(REGEX MATCH "^[a-z]+" layer ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
+endforeach()
+
+if(WARPLINE_HAS_CUDA)
+  target_link_libraries(warpline_objects PRIVATE warpline::cuda_headers)
+  warpline_embed_kernels(warpline_objects memory/cuda/copy_kernel.cu warpline_copy_kernels
+                         memory/cuda/copy_kernel.hpp)
+endif()
+
+add_library(warpline SHARED)
+add_library(warpline::warpline ALIAS warpline)
+target_link_libraries(warpline PRIVATE warpline_objects)
+target_include_directories(warpline PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+target_link_options(warpline PRIVATE LINKER:--version-script=${exports})
+set_target_properties(warpline PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION 0
+  LINK_DEPENDS ${exports})

@@ -1,0 +1,78 @@
+#include "api/boundary.hpp"
+
+#include <array>
+
+namespace wpl {
+namespace {
+
+/// A plain array, so that reporting needs no memory and works while a thread is ending.
+thread_local std::array<char, 1024> last_error{};
+
+}  // namespace
+
+wpl_status report(std::string_view operation, const Error& error) noexcept {
+  *fmt::format_to_n(last_error.data(), last_error.size() - 1, "{}: {}", operation, error.what())
+       .out = '\0';
+  return error.status();
+}
+
+wpl_status report(bool is_send, int peer, std::uint64_t tag, const Error& error) noexcept {
+  try {
+    return report(name_operation(is_send, peer, tag), error);
+  } catch (...) {
+    return report(is_send ? "send" : "receive", error);
+  }
+}
+
+Duration checked_timeout(std::int64_t timeout_us) {
+  if (timeout_us < WPL_NO_TIMEOUT) {
+    throw Error(WPL_ERR_INVALID, "the timeout is {} us; for none, use WPL_NO_TIMEOUT", timeout_us);
+  }
+  return Duration(timeout_us);
+}
+
+void check_struct_bytes(const void* options, std::size_t given, std::size_t known) {
+  constexpr std::size_t kMostStructBytes = 4096;
+  if (given < known || given > kMostStructBytes) {
+    throw Error(WPL_ERR_INVALID, "the options' struct_bytes is {}; set it to their sizeof, {}",
+                given, known);
+  }
+  const auto* bytes = static_cast<const unsigned char*>(options);
+  if (std::any_of(bytes + known, bytes + given, [](unsigned char byte) { return byte != 0; })) {
+    throw Error(
+        WPL_ERR_UNSUPPORTED,
+        "the options use a field that Warpline {} does not have (struct_bytes is {}, not {})",
+        wpl_version(), given, known);
+  }
+}
+
+wpl_op_options checked_op_options(const wpl_op_options* options) {
+  const wpl_op_options checked = checked_options(options);
+  if (checked.protocol > WPL_PROTOCOL_DIRECT) {
+    throw Error(WPL_ERR_INVALID, "there is no protocol {}", checked.protocol);
+  }
+  if (checked.memory > WPL_MEMORY_HOST) {
+    throw Error(WPL_ERR_INVALID, "there is no memory kind {}", checked.memory);
+  }
+  return checked;
+}
+
+}  // namespace wpl
+
+const char* wpl_last_error(void) { return wpl::last_error.data(); }
+
+const char* wpl_version(void) {
+#define WPL_DOTTED(major, minor, patch) #major "." #minor "." #patch
+#define WPL_VERSION_TEXT(major, minor, patch) WPL_DOTTED(major, minor, patch)
+  return WPL_VERSION_TEXT(WPL_VERSION_MAJOR, WPL_VERSION_MINOR, WPL_VERSION_PATCH);
+}
+
+const char* wpl_status_name(wpl_status status) {
+  static constexpr std::array kNames{
+      "pending",      "ok",           "invalid argument", "truncated",   "timeout",
+      "cancelled",    "peer lost",    "aborted",          "unsupported", "out of resources",
+      "system error", "device error", "protocol error"};
+  static_assert(kNames.size() == WPL_PENDING - WPL_ERR_PROTOCOL + 1);
+  const bool known = status <= WPL_PENDING && status >= WPL_ERR_PROTOCOL;
+  return known ? kNames[static_cast<std::size_t>(WPL_PENDING - status)] : "unknown status";
+}

@@ -1,0 +1,80 @@
+// What every C entry point shares: handles, the last error, and the checks of common arguments.
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <string_view>
+
+#include "base/deadline.hpp"
+#include "base/error.hpp"
+#include "core/comm.hpp"
+#include "core/queue.hpp"
+
+struct wpl_context {  // NOLINT(readability-identifier-naming): the C header's name.
+  std::shared_ptr<wpl::Context> shared;
+};
+
+namespace wpl {
+
+[[nodiscard]] inline Comm* unwrap(wpl_comm* comm) { return reinterpret_cast<Comm*>(comm); }
+[[nodiscard]] inline Queue* unwrap(wpl_queue* queue) { return reinterpret_cast<Queue*>(queue); }
+[[nodiscard]] inline Request* unwrap(wpl_request* request) {
+  return reinterpret_cast<Request*>(request);
+}
+[[nodiscard]] inline wpl_request* wrap(Request* request) {
+  return reinterpret_cast<wpl_request*>(request);
+}
+
+/// Sets this thread's last error to "<operation>: <error>", and returns the error's status.
+wpl_status report(std::string_view operation, const Error& error) noexcept;
+wpl_status report(bool is_send, int peer, std::uint64_t tag, const Error& error) noexcept;
+
+/// Runs an entry point's body, and turns what it throws into a status.
+template <class Body>
+wpl_status guarded(std::string_view operation, Body body) noexcept {
+  try {
+    return body();
+  } catch (...) {
+    return report(operation, current_error());
+  }
+}
+
+/// The argument, unless it is NULL.
+template <class T>
+T& required(T* pointer, std::string_view name) {
+  if (pointer == nullptr) {
+    throw Error(WPL_ERR_INVALID, "`{}` is NULL", name);
+  }
+  return *pointer;
+}
+
+/// A wait's timeout argument. The result is negative for none.
+[[nodiscard]] Duration checked_timeout(std::int64_t timeout_us);
+
+/// The same for an options struct, where zero means none.
+[[nodiscard]] inline Duration checked_option_timeout(std::int64_t timeout_us) {
+  return checked_timeout(timeout_us == 0 ? WPL_NO_TIMEOUT : timeout_us);
+}
+
+void check_struct_bytes(const void* options, std::size_t given, std::size_t known);
+
+/// A copy of the caller's options, or the defaults for NULL. A struct from a newer header is
+/// accepted as long as it uses nothing new.
+template <class Options>
+[[nodiscard]] Options checked_options(const Options* options) {
+  if (options == nullptr) {
+    return {};
+  }
+  if (options->struct_bytes != sizeof(Options)) [[unlikely]] {
+    check_struct_bytes(options, options->struct_bytes, sizeof(Options));
+  }
+  return *options;
+}
+
+/// Also checks the enumerations.
+[[nodiscard]] wpl_op_options checked_op_options(const wpl_op_options* options);
+
+}  // namespace wpl

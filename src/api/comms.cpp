@@ -1,0 +1,80 @@
+// Contexts and comms.
+#include "api/boundary.hpp"
+
+namespace wpl {
+namespace {
+
+std::unique_ptr<Bootstrap> choose_bootstrap(const wpl_comm_options& options) {
+  if (options.id != nullptr && options.allgather != nullptr) {
+    throw Error(WPL_ERR_INVALID, "the options give both `id` and `allgather`");
+  }
+  if (options.id != nullptr) {
+    return bootstrap_from_id(CommId::parse(options.id), options.rank, options.size);
+  }
+  if (options.allgather != nullptr) {
+    return bootstrap_from_allgather(options.allgather, options.allgather_user, options.rank,
+                                    options.size);
+  }
+  if (options.rank != 0 || options.size != 0) {
+    throw Error(WPL_ERR_INVALID, "the options give a rank and size, but no `id` or `allgather`");
+  }
+  return bootstrap_from_environment();
+}
+
+}  // namespace
+}  // namespace wpl
+
+using namespace wpl;
+
+wpl_status wpl_context_create(const wpl_context_options* options, wpl_context** context) {
+  return guarded("create a context", [&] {
+    required(context, "context") = nullptr;
+    const char* settings = checked_options(options).settings;
+    *context = new wpl_context{std::make_shared<Context>(settings != nullptr ? settings : "")};
+    return WPL_OK;
+  });
+}
+
+void wpl_context_destroy(wpl_context* context) { delete context; }
+
+wpl_status wpl_comm_id_create(wpl_context* /*context*/, wpl_comm_id* id) {
+  return guarded("create a comm id", [&] {
+    required(id, "id") = {};
+    CommId::create().text().copy(id->text, sizeof id->text - 1);
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options, wpl_comm** comm) {
+  return guarded("create a comm", [&] {
+    required(comm, "comm") = nullptr;
+    const wpl_comm_options how = checked_options(options);
+    if (const std::uint64_t unknown = how.flags & ~std::uint64_t{WPL_COMM_THREAD_SAFE}) {
+      throw Error(WPL_ERR_INVALID, "the options have unknown flags {:#x}", unknown);
+    }
+    const Duration timeout = checked_option_timeout(how.timeout_us);
+    auto shared = context != nullptr ? context->shared : Context::shared_default();
+    const Deadline deadline(timeout.count() < 0 ? shared->settings().start_timeout : timeout);
+    *comm =
+        reinterpret_cast<wpl_comm*>(new Comm(std::move(shared), *choose_bootstrap(how),
+                                             (how.flags & WPL_COMM_THREAD_SAFE) != 0, deadline));
+    return WPL_OK;
+  });
+}
+
+void wpl_comm_destroy(wpl_comm* comm) { delete unwrap(comm); }
+
+wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason) {
+  return guarded("abort", [&] {
+    required(unwrap(comm), "comm").abort(reason != nullptr ? reason : "");
+    return WPL_OK;
+  });
+}
+
+int wpl_comm_rank(const wpl_comm* comm) {
+  return comm != nullptr ? reinterpret_cast<const Comm*>(comm)->rank() : -1;
+}
+
+int wpl_comm_size(const wpl_comm* comm) {
+  return comm != nullptr ? reinterpret_cast<const Comm*>(comm)->size() : -1;
+}

@@ -1,0 +1,280 @@
+// Sends, receives and probes. Each call first tries its common case, which needs no options, lock
+// or allocation; the general case then checks everything again and can say what is wrong.
+#include "api/boundary.hpp"
+#include "api/reap.hpp"
+#include "core/await.hpp"
+#include "core/waiter.hpp"
+
+namespace wpl {
+namespace {
+
+struct Call {
+  wpl_comm* comm;
+  const void* data;
+  std::size_t bytes;
+  int peer;
+  std::uint64_t tag;
+  const wpl_op_options* options;
+  bool is_send;
+  bool blocking;
+};
+
+bool is_rank(const Comm& comm, int rank) noexcept {
+  return static_cast<unsigned>(rank) < static_cast<unsigned>(comm.size());
+}
+
+[[gnu::always_inline]] inline bool try_send_now(Comm* comm, const void* data, std::size_t bytes,
+                                                int dest, std::uint64_t tag,
+                                                const wpl_op_options* options) noexcept {
+  if (comm == nullptr || options != nullptr || !is_rank(*comm, dest) || tag == WPL_ANY_TAG ||
+      !comm->gate().try_slip_in()) [[unlikely]] {
+    return false;
+  }
+  const bool sent = comm->locator().is_plain(data, bytes, Access::kRead, WPL_MEMORY_AUTO) &&
+                    comm->sender().try_send_now(kUserSpace, dest, tag, data, bytes);
+  comm->gate().slip_out();
+  return sent;
+}
+
+[[gnu::always_inline]] inline Request* try_post_now(Comm* comm, void* data, std::size_t bytes,
+                                                    int source, std::uint64_t tag,
+                                                    const wpl_op_options* options) noexcept {
+  if (comm == nullptr || options != nullptr ||
+      !(is_rank(*comm, source) || source == WPL_ANY_SOURCE) || !comm->gate().try_slip_in())
+      [[unlikely]] {
+    return nullptr;
+  }
+  Request* request = nullptr;
+  if (comm->receiver().is_clear() && comm->requests().has_spare() &&
+      comm->locator().is_plain(data, bytes, Access::kWrite, WPL_MEMORY_AUTO)) [[likely]] {
+    request = &comm->requests().create(false, kUserSpace, source, tag);
+    request->buffer.data = static_cast<std::byte*>(data);
+    request->buffer.bytes = bytes;
+    comm->receiver().post_now(*request);
+  }
+  comm->gate().slip_out();
+  return request;
+}
+
+void check_peer(const Comm& comm, int peer, bool is_send) {
+  if (is_send && peer == WPL_ANY_SOURCE) {
+    throw Error(WPL_ERR_INVALID, "the destination is rank -1, which only a receive may name");
+  }
+  if (!is_rank(comm, peer) && peer != WPL_ANY_SOURCE) {
+    throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", peer, comm.size());
+  }
+}
+
+void check_options(const Call& call, const wpl_op_options& options) {
+  if (call.is_send && call.tag == WPL_ANY_TAG) {
+    throw Error(WPL_ERR_INVALID, "the tag is WPL_ANY_TAG, which only a receive may use");
+  }
+  if (!call.is_send && options.protocol != WPL_PROTOCOL_AUTO) {
+    throw Error(WPL_ERR_INVALID, "the `protocol` option is for sends");
+  }
+  if (call.blocking && options.queue != nullptr) {
+    throw Error(WPL_ERR_INVALID, "the `queue` option is for non-blocking calls");
+  }
+  if (!call.blocking && options.timeout_us != 0) {
+    throw Error(WPL_ERR_INVALID,
+                "the `timeout_us` option is for blocking calls; give it to the wait");
+  }
+  if (options.pieces == nullptr && options.piece_count != 0) {
+    throw Error(WPL_ERR_INVALID, "`pieces` is NULL, but `piece_count` is {}", options.piece_count);
+  }
+  if (options.pieces != nullptr && (call.data != nullptr || call.bytes != 0)) {
+    throw Error(WPL_ERR_INVALID, "there is both a buffer and a list of pieces");
+  }
+}
+
+Buffer locate(Comm& comm, const Call& call, const wpl_op_options& options) {
+  const Access access = call.is_send ? Access::kRead : Access::kWrite;
+  Buffer buffer =
+      options.pieces != nullptr
+          ? comm.locator().locate({options.pieces, options.piece_count}, access, options.memory)
+          : comm.locator().locate(call.data, call.bytes, access, options.memory);
+  if (options.protocol == WPL_PROTOCOL_INLINE && buffer.device != kHost) {
+    throw Error(WPL_ERR_INVALID, "the inline protocol cannot send GPU memory");
+  }
+  if (options.protocol == WPL_PROTOCOL_INLINE && buffer.bytes > WPL_MAX_INLINE_BYTES) {
+    throw Error(WPL_ERR_INVALID, "the inline protocol carries at most {} bytes, not {}",
+                WPL_MAX_INLINE_BYTES, buffer.bytes);
+  }
+  return buffer;
+}
+
+/// Sets `*request`, if that is wanted, to null for a send that has ended.
+void start(const Call& call, const wpl_op_options& options, Request** request) {
+  Comm& comm = required(unwrap(call.comm), "comm");
+  check_peer(comm, call.peer, call.is_send);
+  check_options(call, options);
+  Queue* const queue = unwrap(options.queue);
+  if (request == nullptr && queue == nullptr) {
+    throw Error(WPL_ERR_INVALID, "`request` is NULL, and the options name no queue");
+  }
+  const bool in_background = queue != nullptr && queue->is_watched();
+  if (in_background) {
+    drive_in_background(comm);  // Here a failure to start the thread can still refuse the call.
+  }
+  {
+    const Comm::Pass pass(comm);
+    Buffer buffer = locate(comm, call, options);
+    if (call.is_send && buffer.plain() && queue == nullptr && options.cookie == nullptr &&
+        options.protocol != WPL_PROTOCOL_DIRECT &&
+        comm.sender().try_send_now(kUserSpace, call.peer, call.tag, buffer.data, buffer.bytes)) {
+      return;
+    }
+    Request& started = comm.start({call.is_send, kUserSpace, call.peer, call.tag, std::move(buffer),
+                                   options.protocol, queue, options.cookie, request == nullptr});
+    if (request != nullptr) {
+      *request = &started;
+    }
+  }
+  if (queue != nullptr && queue->is_watched()) {
+    drive_in_background(comm);  // The thread may have let go of the comm meanwhile.
+  }
+}
+
+[[gnu::noinline]] wpl_status start_general(const Call& call, wpl_request** handle) noexcept {
+  Request* request = nullptr;
+  wpl_status status = WPL_OK;
+  try {
+    start(call, checked_op_options(call.options), handle != nullptr ? &request : nullptr);
+  } catch (...) {
+    status = report(call.is_send, call.peer, call.tag, current_error());
+  }
+  if (handle != nullptr) {
+    *handle = wrap(request);
+  }
+  return status;
+}
+
+[[gnu::noinline]] wpl_status finish_slowly(Request& request, Duration timeout,
+                                           wpl_completion* completion) noexcept {
+  await_or_withdraw(request, timeout);
+  const Comm::Pass pass(*request.comm);
+  return reap(request, completion);
+}
+
+[[gnu::always_inline]] inline wpl_status finish(Request& request, Duration timeout,
+                                                wpl_completion* completion) noexcept {
+  {
+    Comm& comm = *request.comm;
+    const Comm::Pass pass(comm);
+    if (spin_for(comm, request, true)) [[likely]] {
+      return reap(request, completion);
+    }
+  }
+  return finish_slowly(request, timeout, completion);
+}
+
+[[gnu::noinline]] wpl_status block_general(const Call& call, wpl_completion* completion) noexcept {
+  Request* request = nullptr;
+  Duration timeout{};
+  try {
+    const wpl_op_options options = checked_op_options(call.options);
+    timeout = checked_option_timeout(options.timeout_us);
+    start(call, options, &request);
+  } catch (...) {
+    const wpl_status status = report(call.is_send, call.peer, call.tag, current_error());
+    fill_blank(completion, status);
+    return status;
+  }
+  return request != nullptr ? finish(*request, timeout, completion) : WPL_OK;
+}
+
+bool try_probe(Comm& comm, int source, std::uint64_t tag, wpl_completion* completion) {
+  Comm::Pass pass(comm);
+  pass.changed_nothing();
+  const Arrival* found = comm.probe(source, tag);
+  if (found != nullptr && completion != nullptr) {
+    const std::uint64_t bytes = found->message_bytes();
+    *completion = {WPL_OK, found->source, found->tag, bytes, bytes, nullptr, ""};
+  }
+  return found != nullptr;
+}
+
+wpl_status probe(Comm& comm, int source, std::uint64_t tag, Duration timeout,
+                 wpl_completion* completion) {
+  check_peer(comm, source, false);
+  if (try_probe(comm, source, tag, completion)) {
+    return WPL_OK;
+  }
+  if (timeout == Duration::zero()) {
+    poll_once(comm);
+    return try_probe(comm, source, tag, completion) ? WPL_OK : WPL_PENDING;
+  }
+  Comm* const only = &comm;
+  Sleeper sleeper;
+  Waiter waiter({&only, 1}, timeout, sleeper);
+  for (bool in_time = true; in_time;) {
+    in_time = waiter.step();
+    if (try_probe(comm, source, tag, completion)) {
+      return WPL_OK;
+    }
+  }
+  const Comm::Pass pass(comm);
+  throw Error(WPL_ERR_TIMEOUT, "timed out after {}: {}", waiter.deadline().describe(),
+              comm.receiver().explain_absence(kUserSpace, source));
+}
+
+}  // namespace
+}  // namespace wpl
+
+using namespace wpl;
+
+wpl_status wpl_send(wpl_comm* comm, const void* data, size_t bytes, int dest, uint64_t tag,
+                    const wpl_op_options* options) {
+  if (try_send_now(unwrap(comm), data, bytes, dest, tag, options)) [[likely]] {
+    return WPL_OK;
+  }
+  return block_general({comm, data, bytes, dest, tag, options, true, true}, nullptr);
+}
+
+wpl_status wpl_isend(wpl_comm* comm, const void* data, size_t bytes, int dest, uint64_t tag,
+                     const wpl_op_options* options, wpl_request** request) {
+  if (request != nullptr && try_send_now(unwrap(comm), data, bytes, dest, tag, options))
+      [[likely]] {
+    *request = nullptr;
+    return WPL_OK;
+  }
+  return start_general({comm, data, bytes, dest, tag, options, true, false}, request);
+}
+
+wpl_status wpl_recv(wpl_comm* comm, void* data, size_t bytes, int source, uint64_t tag,
+                    const wpl_op_options* options, wpl_completion* completion) {
+  if (Request* request = try_post_now(unwrap(comm), data, bytes, source, tag, options)) [[likely]] {
+    return finish(*request, Duration(WPL_NO_TIMEOUT), completion);
+  }
+  return block_general({comm, data, bytes, source, tag, options, false, true}, completion);
+}
+
+wpl_status wpl_irecv(wpl_comm* comm, void* data, size_t bytes, int source, uint64_t tag,
+                     const wpl_op_options* options, wpl_request** request) {
+  if (request != nullptr) [[likely]] {
+    if (Request* posted = try_post_now(unwrap(comm), data, bytes, source, tag, options))
+        [[likely]] {
+      *request = wrap(posted);
+      return WPL_OK;
+    }
+  }
+  return start_general({comm, data, bytes, source, tag, options, false, false}, request);
+}
+
+wpl_status wpl_probe(wpl_comm* comm, int source, uint64_t tag, int64_t timeout_us,
+                     wpl_completion* completion) {
+  wpl_status status = WPL_OK;
+  try {
+    status =
+        probe(required(unwrap(comm), "comm"), source, tag, checked_timeout(timeout_us), completion);
+  } catch (...) {
+    const Error error = current_error();
+    status = guarded("probe", [&] {
+      return report("probe for a " + name_operation(false, source, tag), error);
+    });
+  }
+  if (status != WPL_OK) {
+    fill_blank(completion, status);
+  }
+  return status;
+}

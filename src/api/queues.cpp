@@ -1,0 +1,47 @@
+// Completion queues.
+#include "api/boundary.hpp"
+
+using namespace wpl;
+
+wpl_status wpl_queue_create(wpl_queue** queue) {
+  return guarded("create a queue", [&] {
+    required(queue, "queue") = nullptr;
+    *queue = reinterpret_cast<wpl_queue*>(&Queue::create());
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_queue_destroy(wpl_queue* queue) {
+  return guarded("destroy a queue", [&] {
+    if (queue != nullptr) {
+      unwrap(queue)->close();
+    }
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_queue_wait(wpl_queue* queue, wpl_completion* completions, size_t capacity,
+                          int64_t timeout_us, size_t* count) {
+  return guarded("wait on a queue", [&] {
+    required(count, "count") = 0;
+    if (capacity == 0) {
+      throw Error(WPL_ERR_INVALID, "`capacity` is 0");
+    }
+    const Queue::Batch batch =
+        required(unwrap(queue), "queue")
+            .wait({&required(completions, "completions"), capacity}, checked_timeout(timeout_us));
+    if (const std::optional<Queue::Entry>& failed = batch.failed) {
+      report(failed->is_send, failed->completion.peer, failed->completion.tag, *failed->failure);
+    }
+    *count = batch.count;
+    return batch.count != 0 ? WPL_OK : WPL_PENDING;
+  });
+}
+
+wpl_status wpl_queue_fd(wpl_queue* queue, int* fd) {
+  return guarded("get a queue's fd", [&] {
+    required(fd, "fd") = -1;
+    *fd = required(unwrap(queue), "queue").watch();
+    return WPL_OK;
+  });
+}

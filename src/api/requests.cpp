@@ -1,0 +1,260 @@
+// Testing, waiting for and giving up requests.
+#include <vector>
+
+#include "api/boundary.hpp"
+#include "api/reap.hpp"
+#include "core/await.hpp"
+#include "core/waiter.hpp"
+
+namespace wpl {
+namespace {
+
+using Handles = std::span<wpl_request*>;
+
+bool is_live(const Request& request) noexcept { return request.stage() != Stage::kFree; }
+
+Request& checked_request(wpl_request* handle) {
+  if (!is_live(*unwrap(handle))) {
+    throw Error(WPL_ERR_INVALID, "the request has already been released");
+  }
+  return *unwrap(handle);
+}
+
+Handles checked_handles(wpl_request** requests, std::size_t count) {
+  return {count == 0 ? requests : &required(requests, "requests"), count};
+}
+
+wpl_status reap_handle(wpl_request*& handle, wpl_completion* completion) {
+  Request& request = checked_request(handle);
+  Comm::Pass pass(*request.comm);
+  pass.changed_nothing();
+  handle = nullptr;
+  return reap(request, completion);
+}
+
+std::vector<Comm*> comms_of(Handles handles) {
+  std::vector<Comm*> comms;
+  for (wpl_request* handle : handles) {
+    Comm* comm = handle != nullptr ? checked_request(handle).comm : nullptr;
+    if (comm != nullptr && (comms.empty() || comms.back() != comm)) {
+      comms.push_back(comm);
+    }
+  }
+  std::sort(comms.begin(), comms.end());
+  comms.erase(std::unique(comms.begin(), comms.end()), comms.end());
+  return comms;
+}
+
+template <class Test>
+std::size_t find(Handles handles, Test test, std::size_t from = 0) {
+  while (from < handles.size() && (handles[from] == nullptr || !test(*unwrap(handles[from])))) {
+    ++from;
+  }
+  return from;
+}
+
+bool has_ended(const Request& request) { return request.ended(); }
+bool is_in_flight(const Request& request) { return !request.ended(); }
+bool has_failed(const Request& request) { return request.ended() && request.failure; }
+
+wpl_status report_timeout(Request& request, const Deadline& deadline) {
+  return report(request.is_send, request.peer, request.tag, timed_out(request, deadline));
+}
+
+[[gnu::noinline]] wpl_status wait_slowly(wpl_request** handle, std::int64_t timeout_us,
+                                         wpl_completion* completion) noexcept {
+  return guarded("wait", [&]() -> wpl_status {
+    const Duration timeout = checked_timeout(timeout_us);
+    if (required(handle, "request") == nullptr) {
+      fill_blank(completion, WPL_OK);
+      return WPL_OK;
+    }
+    Request& request = checked_request(*handle);
+    if (timeout == Duration::zero()) {
+      poll_once(*request.comm);
+    }
+    if (const std::optional<Error> late = await(request, timeout)) {
+      fill_blank(completion, WPL_PENDING);
+      return report(request.is_send, request.peer, request.tag, *late);
+    }
+    return reap_handle(*handle, completion);
+  });
+}
+
+wpl_status wait_any(Handles handles, Duration timeout, std::size_t& index,
+                    wpl_completion* completion) {
+  const std::vector<Comm*> comms = comms_of(handles);
+  for (Comm* comm : comms) {
+    poll_once(*comm);
+  }
+  std::size_t ended = find(handles, has_ended);
+  if (ended == handles.size() && !comms.empty()) {
+    Sleeper sleeper;
+    Waiter waiter(comms, timeout, sleeper);
+    for (bool in_time = true; ended == handles.size(); ended = find(handles, has_ended)) {
+      if (!in_time) {
+        fill_blank(completion, WPL_PENDING);
+        return report_timeout(*unwrap(handles[find(handles, is_live)]), waiter.deadline());
+      }
+      in_time = waiter.step();
+    }
+  }
+  if (comms.empty()) {
+    fill_blank(completion, WPL_OK);
+    return WPL_OK;
+  }
+  index = ended;
+  return reap_handle(handles[ended], completion);
+}
+
+/// Reaps requests of one comm from the front of `handles`, for as long as they end well and soon.
+/// Returns how many handles it dealt with.
+std::size_t reap_quickly(Handles handles, wpl_completion* completions) noexcept {
+  std::size_t done = 0;
+  const auto completion = [&] { return completions != nullptr ? completions + done : nullptr; };
+  for (; done < handles.size() && handles[done] == nullptr; ++done) {
+    fill_blank(completion(), WPL_OK);
+  }
+  if (done == handles.size()) {
+    return done;
+  }
+  Comm& comm = *unwrap(handles[done])->comm;
+  const Comm::Pass pass(comm);
+  for (; done < handles.size(); ++done) {
+    Request* request = unwrap(handles[done]);
+    if (request == nullptr) {
+      fill_blank(completion(), WPL_OK);
+    } else if (request->comm == &comm &&
+               (request->ended() || (is_live(*request) && spin_for(comm, *request, false))) &&
+               request->result.status == WPL_OK) [[likely]] {
+      handles[done] = nullptr;
+      reap(*request, completion());
+    } else {
+      break;
+    }
+  }
+  return done;
+}
+
+/// Returns WPL_ERR_TIMEOUT, or else WPL_OK once all have ended or one has failed.
+wpl_status await_all(Handles handles, Duration timeout) {
+  const std::vector<Comm*> comms = comms_of(handles);
+  Sleeper sleeper;
+  Waiter waiter(comms, timeout, sleeper);
+  std::uint64_t failures_checked = 0;
+  bool in_time = true;
+  for (std::size_t first = 0; (first = find(handles, is_in_flight, first)) != handles.size();) {
+    std::uint64_t failures = 0;
+    for (Comm* comm : comms) {
+      failures += comm->requests().failures();
+    }
+    if (failures != std::exchange(failures_checked, failures) &&
+        find(handles, has_failed) != handles.size()) {
+      break;
+    }
+    if (!in_time) {
+      return report_timeout(*unwrap(handles[first]), waiter.deadline());
+    }
+    in_time = waiter.step();
+  }
+  return WPL_OK;
+}
+
+[[gnu::noinline]] wpl_status wait_all_slowly(Handles handles, Duration timeout,
+                                             wpl_completion* completions) {
+  wpl_status status = await_all(handles, timeout);
+  // Backwards, so that the last error is that of the first request to have failed.
+  for (std::size_t i = handles.size(); i-- != 0;) {
+    wpl_completion* completion = completions != nullptr ? completions + i : nullptr;
+    if (handles[i] == nullptr || is_in_flight(checked_request(handles[i]))) {
+      fill_blank(completion, handles[i] == nullptr ? WPL_OK : WPL_PENDING);
+    } else if (const wpl_status own = reap_handle(handles[i], completion); own != WPL_OK) {
+      status = own;
+    }
+  }
+  return status;
+}
+
+}  // namespace
+}  // namespace wpl
+
+using namespace wpl;
+
+wpl_status wpl_test(wpl_request** request, wpl_completion* completion) {
+  return guarded("test", [&]() -> wpl_status {
+    if (required(request, "request") == nullptr) {
+      fill_blank(completion, WPL_OK);
+      return WPL_OK;
+    }
+    const Request& tested = checked_request(*request);
+    if (!tested.ended()) {
+      poll_once(*tested.comm);
+    }
+    if (!tested.ended()) {
+      fill_blank(completion, WPL_PENDING);
+      return WPL_PENDING;
+    }
+    return reap_handle(*request, completion);
+  });
+}
+
+wpl_status wpl_wait(wpl_request** request, int64_t timeout_us, wpl_completion* completion) {
+  if (request != nullptr && *request != nullptr && timeout_us >= WPL_NO_TIMEOUT) [[likely]] {
+    Request& awaited = *unwrap(*request);
+    Comm& comm = *awaited.comm;
+    const Comm::Pass pass(comm);
+    if (awaited.ended() || (timeout_us != 0 && is_live(awaited) && spin_for(comm, awaited, true))) {
+      *request = nullptr;
+      return reap(awaited, completion);
+    }
+  }
+  return wait_slowly(request, timeout_us, completion);
+}
+
+wpl_status wpl_wait_any(wpl_request** requests, size_t count, int64_t timeout_us, size_t* index,
+                        wpl_completion* completion) {
+  return guarded("wait for any", [&] {
+    required(index, "index") = count;
+    return wait_any(checked_handles(requests, count), checked_timeout(timeout_us), *index,
+                    completion);
+  });
+}
+
+wpl_status wpl_wait_all(wpl_request** requests, size_t count, int64_t timeout_us,
+                        wpl_completion* completions) {
+  return guarded("wait for all", [&]() -> wpl_status {
+    const Duration timeout = checked_timeout(timeout_us);
+    const Handles handles = checked_handles(requests, count);
+    const std::size_t done = timeout_us != 0 ? reap_quickly(handles, completions) : 0;
+    if (done == count) {
+      return WPL_OK;
+    }
+    return wait_all_slowly(handles.subspan(done), timeout,
+                           completions != nullptr ? completions + done : nullptr);
+  });
+}
+
+wpl_status wpl_cancel(wpl_request* request) {
+  return guarded("cancel", [&] {
+    if (request != nullptr) {
+      Request& cancelled = checked_request(request);
+      const Comm::Pass pass(*cancelled.comm);
+      cancelled.comm->cancel(cancelled);
+    }
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_abandon(wpl_request* request) {
+  return guarded("abandon", [&] {
+    if (request != nullptr) {
+      Request& unwanted = checked_request(request);
+      if (!unwanted.ended()) {
+        withdraw_and_drain(unwanted, abandoned());
+      }
+      const Comm::Pass pass(*unwanted.comm);
+      unwanted.comm->requests().release(unwanted);
+    }
+    return WPL_OK;
+  });
+}

@@ -1,0 +1,38 @@
+// Reads values as people type them. Case and surrounding spaces never matter, and each parser
+// throws an Error that says what it expected.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/deadline.hpp"
+
+namespace wpl {
+
+[[nodiscard]] std::string_view trim(std::string_view text);
+
+/// Trimmed and in lower case, with '-' as '_'.
+[[nodiscard]] std::string normalise(std::string_view text);
+
+/// The trimmed parts between any of `separators`, without the empty ones.
+[[nodiscard]] std::vector<std::string_view> split(std::string_view text,
+                                                  std::string_view separators);
+
+[[nodiscard]] std::uint64_t parse_count(std::string_view text, std::uint64_t least,
+                                        std::uint64_t most);
+
+/// "4096", "64K", "64 KiB", "1.5mb". Every prefix is a power of 1024.
+[[nodiscard]] std::uint64_t parse_bytes(std::string_view text, std::uint64_t least,
+                                        std::uint64_t most);
+
+/// "250us", "1.5 ms", "2 min"; a bare number is seconds; "off" and "never" are kForever.
+[[nodiscard]] Duration parse_duration(std::string_view text);
+
+enum class Switch { kOff, kOn, kAuto };
+
+/// "auto", or any usual word for yes or no.
+[[nodiscard]] Switch parse_switch(std::string_view text);
+
+}  // namespace wpl

@@ -1,0 +1,172 @@
+#include "base/settings.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <numeric>
+
+#include "base/error.hpp"
+
+namespace wpl {
+namespace {
+
+using Text = std::string_view;
+
+constexpr Text kPrefix = "warpline_";
+constexpr std::uint64_t kKiB = 1024;
+constexpr std::uint64_t kTiB = std::uint64_t{1} << 40;
+
+/// Variables that describe the job rather than tune the library; the bootstrap reads them.
+constexpr std::array<Text, 3> kLauncherNames{"rank", "size", "job"};
+
+void apply_transports(Settings& settings, Text value) {
+  settings.cuda_ipc = false;
+  for (const Text part : split(value, ", ")) {
+    const std::string name = normalise(part);
+    if (name == "cuda_ipc" || name == "auto") {
+      settings.cuda_ipc = true;
+    } else if (name != "shm") {
+      throw Error(WPL_ERR_INVALID, "there is no transport \"{}\"; expected auto, shm or cuda_ipc",
+                  part);
+    }
+  }
+}
+
+LogLevel parse_log_level(Text value) {
+  const std::string word = normalise(value);
+  if (word == "off" || word == "0" || word == "no" || word == "none" || word == "false") {
+    return LogLevel::kOff;
+  }
+  if (word == "warn" || word == "warning") {
+    return LogLevel::kWarn;
+  }
+  if (word == "info" || word == "on" || word == "1" || word == "yes" || word == "true") {
+    return LogLevel::kInfo;
+  }
+  throw Error(WPL_ERR_INVALID, "expected off, warn or info");
+}
+
+/// A deadline of zero could never be met, so it means none.
+Duration parse_timeout(Text value) {
+  const Duration timeout = parse_duration(value);
+  return timeout == Duration::zero() ? kForever : timeout;
+}
+
+/// Here "off" means no spinning, where for a timeout it means no end.
+Duration parse_spin(Text value) {
+  const std::string word = normalise(value);
+  const bool off = word == "off" || word == "no" || word == "none" || word == "never";
+  return off ? Duration::zero() : parse_duration(value);
+}
+
+constexpr std::array kTable{
+    Setting{"transport", "auto", apply_transports},
+    Setting{"eager_limit", "32 KiB",
+            [](Settings& s, Text v) { s.eager_limit_bytes = parse_bytes(v, 0, 32 * kKiB); }},
+    Setting{
+        "unexpected_limit", "8 MiB",
+        [](Settings& s, Text v) { s.unexpected_limit_bytes = parse_bytes(v, 256 * kKiB, kTiB); }},
+    Setting{"single_copy", "auto", [](Settings& s, Text v) { s.single_copy = parse_switch(v); }},
+    Setting{"spin", "1 ms", [](Settings& s, Text v) { s.spin = parse_spin(v); }},
+    Setting{"timeout", "off", [](Settings& s, Text v) { s.timeout = parse_timeout(v); }},
+    Setting{"start_timeout", "60 s",
+            [](Settings& s, Text v) { s.start_timeout = parse_timeout(v); }},
+    Setting{"ipc_cache", "128",
+            [](Settings& s, Text v) { s.ipc_cache_mappings = parse_count(v, 0, 1U << 20); }},
+    Setting{"ipc_cache_bytes", "4 GiB",
+            [](Settings& s, Text v) { s.ipc_cache_bytes = parse_bytes(v, 0, kTiB); }},
+    Setting{"log", "off", [](Settings& s, Text v) { s.log = parse_log_level(v); }},
+};
+
+std::size_t edit_distance(Text a, Text b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j <= b.size(); ++j) {
+      const std::size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+std::string unknown_name(Text typed, Text name) {
+  constexpr std::size_t kMostTypos = 3;
+  const Setting& nearest = *std::min_element(kTable.begin(), kTable.end(), [&](auto& a, auto& b) {
+    return edit_distance(name, a.name) < edit_distance(name, b.name);
+  });
+  std::string text = fmt::format("{} is not a setting", typed);
+  if (edit_distance(name, nearest.name) <= kMostTypos) {
+    std::string variable = std::string(kPrefix).append(nearest.name);
+    std::transform(variable.begin(), variable.end(), variable.begin(),
+                   [](unsigned char c) { return std::toupper(c); });
+    text += fmt::format("; did you mean {}?", variable);
+  }
+  return text;
+}
+
+struct Assignment {
+  explicit Assignment(Text text)
+      : typed(trim(text.substr(0, text.find('=')))),
+        value(text.find('=') == Text::npos ? "" : trim(text.substr(text.find('=') + 1))),
+        name(normalise(typed)) {
+    if (name.starts_with(kPrefix)) {
+      name.erase(0, kPrefix.size());
+    }
+  }
+  Text typed;
+  Text value;
+  std::string name;
+};
+
+/// An empty value means the default.
+bool try_assign(Settings& settings, const Assignment& assignment) {
+  for (const Setting& setting : kTable) {
+    if (setting.name != assignment.name) {
+      continue;
+    }
+    try {
+      setting.apply(settings, assignment.value.empty() ? setting.default_value : assignment.value);
+    } catch (const Error& error) {
+      throw Error(WPL_ERR_INVALID, "bad setting {}=\"{}\": {}", assignment.typed, assignment.value,
+                  error.what());
+    }
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::span<const Setting> setting_table() { return kTable; }
+
+Settings read_settings(const char* const* environment, std::string_view overrides) {
+  Settings settings;
+  for (const Setting& setting : kTable) {
+    setting.apply(settings, setting.default_value);
+  }
+  for (; environment != nullptr && *environment != nullptr; ++environment) {
+    if (!Text(*environment).starts_with("WARPLINE_")) {
+      continue;
+    }
+    const Assignment variable(*environment);
+    if (!try_assign(settings, variable) &&
+        std::count(kLauncherNames.begin(), kLauncherNames.end(), variable.name) == 0) {
+      settings.warnings.push_back(unknown_name(variable.typed, variable.name));
+    }
+  }
+  for (const Text part : split(overrides, ";\n")) {
+    const Assignment assignment(part);
+    if (part.find('=') == Text::npos) {
+      throw Error(WPL_ERR_INVALID, "bad setting \"{}\": expected name=value", part);
+    }
+    if (!try_assign(settings, assignment)) {
+      throw Error(WPL_ERR_INVALID, "{}", unknown_name(assignment.typed, assignment.name));
+    }
+  }
+  return settings;
+}
+
+}  // namespace wpl

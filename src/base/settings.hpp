@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/deadline.hpp"
+#include "base/log.hpp"
+#include "base/parse.hpp"
+
+namespace wpl {
+
+/// The values of the WARPLINE_* settings. The defaults are in setting_table().
+struct Settings {
+  bool cuda_ipc{};
+  std::uint64_t eager_limit_bytes{};
+  std::uint64_t unexpected_limit_bytes{};
+  Switch single_copy{};
+  Duration spin{};
+  Duration timeout{};
+  Duration start_timeout{};
+  std::uint64_t ipc_cache_mappings{};
+  std::uint64_t ipc_cache_bytes{};
+  LogLevel log{};
+
+  /// What was odd but not wrong, such as a misspelt variable.
+  std::vector<std::string> warnings;
+};
+
+struct Setting {
+  std::string_view name;  ///< In lower case, without "warpline_".
+  std::string_view default_value;
+  void (*apply)(Settings&, std::string_view value);
+};
+
+[[nodiscard]] std::span<const Setting> setting_table();
+
+/// Defaults, then the NAME=VALUE list `environment`, then `overrides` ("name = value; ...").
+[[nodiscard]] Settings read_settings(const char* const* environment, std::string_view overrides);
+
+}  // namespace wpl

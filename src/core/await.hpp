@@ -1,0 +1,42 @@
+// Waiting for one request. The caller holds no Pass, except for spin_for.
+#pragma once
+
+#include "base/deadline.hpp"
+#include "core/comm.hpp"
+
+namespace wpl {
+
+/// Polls for a microsecond or two without reading the clock, which covers the wait for a small
+/// message from a peer that is running. True if the request has ended. If it is awaited `alone`,
+/// the frames behind its own are left for later.
+[[nodiscard, gnu::always_inline]] inline bool spin_for(Comm& comm, const Request& request,
+                                                       bool alone) noexcept {
+  constexpr int kIdlePolls = 512;
+  constexpr int kBusyPollCost = 32;
+  // Other ranks want the processor, or other threads the lock.
+  int budget = comm.is_crowded() || comm.is_thread_safe() ? 1 : kIdlePolls;
+  while (!request.ended()) {
+    if (budget <= 0) {
+      return false;
+    }
+    budget -= comm.progress(alone ? &request : nullptr) ? kBusyPollCost : 1;
+  }
+  return true;
+}
+
+/// Returns the reason, as a WPL_ERR_TIMEOUT, if the request is still in flight at the deadline.
+[[nodiscard]] std::optional<Error> await(Request& request, Duration timeout) noexcept;
+
+/// Always ends the request: at the deadline it is withdrawn, and fails with the reason.
+void await_or_withdraw(Request& request, Duration timeout) noexcept;
+
+/// Ends the request now, waiting only for GPU copies that use its buffer.
+void withdraw_and_drain(Request& request, const Error& why) noexcept;
+
+/// The reason for a request whose outcome nobody will read.
+[[nodiscard]] Error abandoned() noexcept;
+
+/// The error for a wait that `deadline` ended.
+[[nodiscard]] Error timed_out(Request& request, const Deadline& deadline) noexcept;
+
+}  // namespace wpl

@@ -1,0 +1,189 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bootstrap/bootstrap.hpp"
+#include "core/context.hpp"
+#include "core/outbox.hpp"
+#include "core/parts.hpp"
+#include "core/receiver.hpp"
+#include "core/sender.hpp"
+#include "core/sleeper.hpp"
+#include "memory/locator.hpp"
+#include "sys/events.hpp"
+#include "sys/gate.hpp"
+#include "transport/link.hpp"
+
+namespace wpl {
+
+/// A send or a receive, as the caller described it.
+struct Operation {
+  bool is_send = false;
+  Space space = kUserSpace;
+  int peer = 0;
+  std::uint64_t tag = 0;
+  Buffer buffer;
+  wpl_protocol protocol = WPL_PROTOCOL_AUTO;
+  Queue* queue = nullptr;
+  void* cookie = nullptr;
+  bool detached = false;
+};
+
+enum class Role { kCaller, kProgressThread };
+
+/// One rank's end of a comm. Its members need a Pass, except where they say otherwise.
+class Comm final : private Link::Listener {
+ public:
+  /// The right to use a comm, for a short time: waits give it up between polls.
+  class Pass {
+   public:
+    explicit Pass(Comm& comm, Role role = Role::kCaller)
+        : comm_(comm), role_(role), locked_(!comm.gate_.try_slip_in()) {
+      if (locked_) [[unlikely]] {
+        comm.gate_.lock();
+      }
+    }
+    Pass(const Pass&) = delete;
+    Pass& operator=(const Pass&) = delete;
+    ~Pass() {
+      if (locked_) [[unlikely]] {
+        comm_.leave(changed_, role_);
+      } else {
+        comm_.gate_.slip_out();
+      }
+    }
+
+    /// Nothing happened that other threads asleep on the comm could care about.
+    void changed_nothing() noexcept { changed_ = false; }
+
+   private:
+    Comm& comm_;
+    const Role role_;
+    const bool locked_;
+    bool changed_ = true;
+  };
+
+  Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, bool thread_safe,
+       const Deadline& deadline);
+  Comm(const Comm&) = delete;
+  Comm& operator=(const Comm&) = delete;
+  ~Comm();
+
+  // These need no Pass.
+  [[nodiscard]] int rank() const noexcept { return parts_.rank; }
+  [[nodiscard]] int size() const noexcept { return parts_.size; }
+  [[nodiscard]] bool is_thread_safe() const noexcept { return thread_safe_; }
+  /// There are more ranks than processors, so spinning would delay the one that is awaited.
+  [[nodiscard]] bool is_crowded() const noexcept { return crowded_; }
+  [[nodiscard]] Context& context() const noexcept { return *context_; }
+  [[nodiscard]] Gate& gate() noexcept { return gate_; }
+  [[nodiscard]] int events_fd() const noexcept { return events_.fd(); }
+
+  /// From any thread, which must hold no Pass.
+  void abort(std::string_view reason);
+
+  [[nodiscard]] Requests& requests() noexcept { return parts_.requests; }
+  [[nodiscard]] Locator& locator() noexcept { return locator_; }
+  [[nodiscard]] Sender& sender() noexcept { return sender_; }
+  [[nodiscard]] Receiver& receiver() noexcept { return receiver_; }
+  [[nodiscard]] const Peer& peer(int other) const noexcept { return parts_.peer(other); }
+
+  /// If this throws, nothing was started. A detached request may be gone on return.
+  Request& start(Operation operation);
+
+  /// What a receive would match, if it has arrived. Throws if it never can.
+  [[nodiscard]] const Arrival* probe(int source, std::uint64_t tag);
+
+  void cancel(Request& request) noexcept;
+
+  /// Makes a request end soon, with `why` unless it was about to succeed, whatever the peer does.
+  void withdraw(Request& request, const Error& why) noexcept;
+
+  /// Why a request has not ended.
+  [[nodiscard]] std::string explain(const Request& request) const;
+
+  /// Does what can be done without waiting, and returns whether there was anything. It stops taking
+  /// a peer's frames once `awaited` has ended. A failure in here aborts the comm.
+  bool progress(const Request* awaited = nullptr) noexcept {
+    awaited_ = awaited;
+    return or_abort([&] {
+      const bool active = link_->poll();
+      return parts_.has_work ? pump() || active : active;
+    });
+  }
+
+  /// Looks at the sockets and the GPU, if that is due or `now_or_never`. Returns as progress does.
+  bool tend(Clock::time_point now, bool now_or_never) noexcept;
+
+  /// Takes steps that pay only when nothing else has happened for a moment, or for long.
+  bool on_idle(bool for_long) noexcept;
+
+  /// Copies are in flight, whose end nothing will announce.
+  [[nodiscard]] bool must_poll() const noexcept { return parts_.copier.busy(); }
+
+  /// While there are sleepers the link is armed, and any other thread's Pass wakes them all.
+  void add_sleeper(Sleeper& sleeper);
+  void remove_sleeper(Sleeper& sleeper) noexcept;
+
+  /// Numbers the collectives, which every rank calls in the same order.
+  [[nodiscard]] std::uint64_t next_collective() noexcept { return collectives_++; }
+
+  /// Who is looking after the comm. Any thread may read it.
+  struct Attendance {
+    std::atomic<int> waiters{0};
+    std::atomic<Clock::time_point> tended{};
+    std::atomic<bool> adopted{false};       ///< By the progress thread.
+    std::atomic<bool> owner_seen{false};    ///< Since then.
+    std::atomic<bool> event_driven{false};  ///< It posts to a queue whose fd is being watched.
+  } attendance;
+
+ private:
+  template <class Work>
+  bool or_abort(Work work) noexcept {
+    try {
+      return work();
+    } catch (...) {
+      abort_on_exception();
+      return true;
+    }
+  }
+
+  void connect(Bootstrap& bootstrap, const Deadline& deadline);
+  Link::Verdict on_frame(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
+                         std::uint32_t bytes) override;
+  Link::Verdict on_other_frame(int peer, std::uint8_t kind, std::uint64_t word,
+                               const std::byte* payload, std::uint32_t bytes);
+  [[nodiscard]] bool try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
+                                  std::span<const std::byte> payload);
+  void on_peer_lost(int peer, const Error& cause) override;
+  void end_traffic_with(int peer);
+  bool pump();
+  void abort_on_exception() noexcept;
+  void shut_down(const Error& why, std::string_view farewell) noexcept;
+  void leave(bool changed, Role role) noexcept;
+  void join_queue(Queue& queue);
+
+  const std::shared_ptr<Context> context_;
+  const bool thread_safe_;
+  bool crowded_ = false;
+  Gate gate_;
+  Events events_;
+  std::unique_ptr<Link> link_;
+  const Request* awaited_ = nullptr;
+  Parts parts_;
+  Outbox outbox_;
+  Sender sender_;
+  Receiver receiver_;
+  Locator locator_;
+  std::vector<std::pair<int, Error>> faults_;  ///< Peers that broke the protocol in this poll.
+  std::optional<Error> aborted_;
+  std::vector<Sleeper*> sleepers_;
+  std::vector<std::shared_ptr<Queue>> queues_;
+  std::uint64_t collectives_ = 0;
+};
+
+}  // namespace wpl

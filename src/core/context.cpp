@@ -1,0 +1,64 @@
+#include "core/context.hpp"
+
+#include <unistd.h>
+
+#include "core/comm.hpp"
+
+namespace wpl {
+
+Context::Context(std::string_view settings)
+    : settings_(read_settings(environ, settings)),
+      mappings_(settings_.ipc_cache_mappings, settings_.ipc_cache_bytes) {
+  for (const std::string& warning : settings_.warnings) {
+    Log(settings_.log).warn("{}", warning);
+  }
+}
+
+std::shared_ptr<Context> Context::shared_default() {
+  static std::mutex mutex;
+  static std::weak_ptr<Context> current;
+  static pid_t owner = 0;  // A forked child has its parent's memory but not its progress thread.
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<Context> context = owner == ::getpid() ? current.lock() : nullptr;
+  if (!context) {
+    context = std::make_shared<Context>("");
+    current = context;
+    owner = ::getpid();
+  }
+  return context;
+}
+
+Accelerator* Context::accelerator() {
+  std::call_once(accelerator_found_, [&] { accelerator_ = find_accelerator(); });
+  return accelerator_;
+}
+
+void Context::add(Comm& comm) {
+  const std::lock_guard lock(mutex_);
+  comms_.push_back(&comm);
+}
+
+void Context::remove(Comm& comm) noexcept {
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase(comms_, &comm);
+  }
+  progress_thread_.forget(comm);
+}
+
+void Context::help_neglected_comms(Duration at_least) noexcept {
+  const Clock::time_point now = Clock::now();
+  const std::lock_guard lock(mutex_);
+  for (Comm* comm : comms_) {
+    if (comm->requests().in_flight() != 0 && comm->attendance.waiters.load() == 0 &&
+        now - comm->attendance.tended.load() >= at_least) {
+      try {
+        progress_thread_.adopt(*comm);
+      } catch (...) {
+        return;  // No thread can be started now; the next wait tries again.
+      }
+    }
+  }
+}
+
+}  // namespace wpl

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <vector>
+
+#include "base/settings.hpp"
+#include "core/progress_thread.hpp"
+#include "memory/accelerator.hpp"
+#include "transport/cuda_ipc/mapping_cache.hpp"
+
+namespace wpl {
+
+class Comm;
+
+/// What the comms of a process share. Thread-safe. Each comm keeps its context alive.
+class Context {
+ public:
+  explicit Context(std::string_view settings);
+
+  /// The one that NULL stands for. It lasts while it has users.
+  [[nodiscard]] static std::shared_ptr<Context> shared_default();
+
+  [[nodiscard]] const Settings& settings() const noexcept { return settings_; }
+  [[nodiscard]] cuda_ipc::MappingCache& mappings() noexcept { return mappings_; }
+  [[nodiscard]] ProgressThread& progress_thread() noexcept { return progress_thread_; }
+
+  /// Null if there is none. Loading a GPU driver takes milliseconds, so it waits for a comm.
+  [[nodiscard]] Accelerator* accelerator();
+
+  void add(Comm& comm);
+  void remove(Comm& comm) noexcept;
+
+  /// Gives the progress thread each comm that has operations in flight, no thread waiting on it,
+  /// and no call for `at_least`.
+  void help_neglected_comms(Duration at_least) noexcept;
+
+ private:
+  const Settings settings_;
+  cuda_ipc::MappingCache mappings_;
+  std::once_flag accelerator_found_;
+  Accelerator* accelerator_ = nullptr;
+  std::mutex mutex_;
+  std::vector<Comm*> comms_;
+  ProgressThread progress_thread_;
+};
+
+}  // namespace wpl

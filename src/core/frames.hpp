@@ -1,0 +1,90 @@
+// What the ranks of a comm say to each other over a link. kWireVersion covers it.
+//
+// An eager message is one kMessage frame. Any other is a rendezvous:
+//
+//   kOffer ->                      the receiver reads the sender's buffer with a mover,
+//          <- kAccept, kData... -> or has the sender stream it, or does both
+//          <- kDone                and only this frees the sender's buffer
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "base/error.hpp"
+#include "transport/mover.hpp"
+
+namespace wpl {
+
+/// Tags, ordering and credit are separate in each space.
+enum Space : std::uint8_t { kUserSpace, kCollectiveSpace };
+inline constexpr std::size_t kSpaces = 2;
+
+/// The first three are followed by their twin for the collective space.
+enum FrameKind : std::uint8_t {
+  kMessage = 0,   ///< Word: the tag. Payload: the message.
+  kOffer = 2,     ///< Word: the tag. Payload: an Offer, then its pieces.
+  kCredit = 4,    ///< Word: bytes of credit given back.
+  kAccept = 6,    ///< Word: the send's id. Payload: an Accept.
+  kData = 7,      ///< Word: the receive's id. Payload: the message's next bytes.
+  kDone = 8,      ///< Word: the send's id. Payload: a Done.
+  kCancel = 9,    ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
+  kWithdraw = 10  ///< Word: the send's id. Its buffer is gone, matched or not.
+};
+
+[[nodiscard]] constexpr std::uint8_t in_space(FrameKind kind, Space space) {
+  return static_cast<std::uint8_t>(kind + std::uint8_t{space});
+}
+
+/// What a message costs in credit beside its bytes: about what it takes to keep one.
+inline constexpr std::uint64_t kMessageOverheadBytes = 128;
+
+struct Offer {
+  std::uint64_t id;
+  std::uint64_t bytes;
+  std::uint32_t pieces;  ///< Each is an OfferedPiece and then the mover's key.
+  MoverId mover;
+  std::uint8_t direct;    ///< Reading is preferred to streaming.
+  std::uint8_t may_pull;  ///< Credit covers the bytes, so the receiver may fetch them unmatched.
+  std::uint8_t on_gpu;
+
+  [[nodiscard]] std::uint64_t cost(std::uint64_t frame_bytes) const noexcept {
+    return kMessageOverheadBytes + frame_bytes + (may_pull != 0 ? bytes : 0);
+  }
+};
+static_assert(sizeof(Offer) == 24);
+
+struct OfferedPiece {
+  std::uint64_t address;
+  std::uint64_t bytes;
+};
+static_assert(sizeof(OfferedPiece) == 16);
+
+/// Starts the stream afresh. With no bytes it stops it, and the offer stands again.
+struct Accept {
+  std::uint64_t id;
+  std::uint64_t bytes;
+};
+static_assert(sizeof(Accept) == 16);
+
+struct Done {
+  wpl_status status;
+  MoverId mover;  ///< The one that did most of the work, if any.
+  std::uint8_t staged;
+  std::uint16_t unused;
+};
+static_assert(sizeof(Done) == 8);
+
+/// A private copy of the start of a payload, which the peer cannot change after it is checked.
+template <class Body>
+[[nodiscard]] Body read_body(std::span<const std::byte> payload) {
+  if (payload.size() < sizeof(Body)) {
+    throw Error(WPL_ERR_PROTOCOL, "a frame that is too short");
+  }
+  Body body;
+  std::memcpy(&body, payload.data(), sizeof body);
+  return body;
+}
+
+}  // namespace wpl

@@ -1,0 +1,399 @@
+#include "core/intake.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/receiver.hpp"
+#include "sys/socket.hpp"
+
+namespace wpl {
+namespace {
+
+/// What is read at a time from a stalled stream: short, since the sender may come back and its
+/// stream is the faster way.
+constexpr std::uint64_t kStalledSliceBytes = 256 * 1024;
+
+}  // namespace
+
+Intake::Intake(Parts& parts, Outbox& outbox, Receiver& receiver)
+    : parts_(parts), outbox_(outbox), receiver_(receiver), sources_(parts.peers.size()) {}
+
+// ---- Starting ----------------------------------------------------------------------------------
+
+Intake::Inbound& Intake::create(Arrival& arrival, std::uint64_t room) {
+  const std::uint64_t id = ++last_id_;
+  Inbound& in = inbound_.try_emplace(inbound_.end(), id)->second;
+  in.intake = this;
+  in.id = id;
+  in.arrival = &arrival;
+  in.bytes = std::min(room, arrival.message_bytes());
+  in.back = in.bytes;
+  return in;
+}
+
+void Intake::start(Request& request, std::unique_ptr<Arrival> arrival) {
+  request.set_stage(Stage::kReceiving);
+  request.simple = false;
+  Inbound& in = create(*arrival, request.buffer.bytes);
+  in.owned = std::move(arrival);
+  in.request = &request;
+  request.transfer = in.id;
+  begin(in);
+}
+
+void Intake::start_pull(Arrival& arrival) {
+  std::vector<std::byte> pulled(arrival.message_bytes());
+  Inbound& in = create(arrival, pulled.size());
+  in.pulled = std::move(pulled);
+  in.pull_buffer = {in.pulled.data(), in.bytes, kHost, {}};
+  arrival.pull = in.id;
+  begin(in);
+}
+
+// If the sender is streaming, the next thing that it hears of this offer stops or restarts it.
+void Intake::stop_pull(Arrival& arrival) { erase(inbound_.at(std::exchange(arrival.pull, 0))); }
+
+void Intake::begin(Inbound& in) {
+  const Arrival& arrival = *in.arrival;
+  if (arrival.offer) {
+    Mover* mover = parts_.mover(arrival.offer->mover);
+    if (mover != nullptr && mover->can_read(arrival.source, in.buffer().device)) {
+      in.mover = mover;
+    }
+    const bool direct = arrival.offer->direct != 0 || parts_.settings.single_copy == Switch::kOn;
+    if (in.bytes != 0 && (in.mover == nullptr || !direct)) {
+      accept(in);
+      return;
+    }
+  }
+  list(in);
+}
+
+void Intake::accept(Inbound& in) {
+  in.streaming = true;
+  outbox_.send(in.arrival->source, kAccept, in.arrival->offer->id,
+               bytes_of(Accept{in.id, in.bytes}));
+}
+
+void Intake::list(Inbound& in) noexcept {
+  if (!std::exchange(in.listed, true)) {
+    to_advance_.push_back(in);
+  }
+  parts_.has_work = true;
+}
+
+bool Intake::read_stalled_streams() noexcept {
+  bool found = false;
+  for (auto& [id, in] : inbound_) {
+    if (in.streaming && in.mover != nullptr && !in.has_all_bytes() && !in.is_breaking_up()) {
+      source(in).stalled = true;
+      list(in);
+      found = true;
+    }
+  }
+  return found;
+}
+
+// ---- Moving bytes ------------------------------------------------------------------------------
+
+bool Intake::pump() {
+  bool active = false;
+  // Ending one transfer can start or stop others, so no position in the list is kept across it.
+  for (std::size_t turns = inbound_.size(); turns != 0 && !to_advance_.empty(); --turns) {
+    Inbound& in = *to_advance_.pop_front();
+    in.listed = false;
+    const Step step = fetch(in);
+    active |= end_if_ready(in) || step != Step::kNothing;
+    if (step == Step::kLong) {
+      break;
+    }
+  }
+  return active;
+}
+
+Intake::Step Intake::fetch(Inbound& in) {
+  if (in.is_breaking_up() || in.has_all_bytes() || in.reading_from) {
+    return Step::kNothing;
+  }
+  if (in.arrival->offer) {
+    const bool wanted = in.mover != nullptr && (!in.streaming || source(in).stalled);
+    return wanted ? read(in) : Step::kNothing;
+  }
+  const std::uint64_t bytes = std::min<std::uint64_t>(kBlockBytes, in.bytes - in.front);
+  const bool taken = try_upload(in, std::span(in.arrival->payload).subspan(in.front, bytes));
+  if (!in.has_all_bytes()) {
+    list(in);
+  }
+  return taken ? Step::kSome : Step::kNothing;
+}
+
+Intake::Step Intake::read(Inbound& in) {
+  const std::uint64_t slice = in.streaming ? kStalledSliceBytes : in.mover->traits.slice_bytes;
+  const std::uint64_t from = in.back - std::min(slice, in.back - in.front);
+  try {
+    plan_moves(in, from);
+    if (!in.mover->read(in.arrival->source, in.buffer().device, moves_, in)) {
+      in.reading_from = from;
+      return Step::kSome;
+    }
+  } catch (const Error& error) {
+    stop_reading(in, error);
+    return Step::kSome;
+  }
+  in.back = from;
+  if (!in.has_all_bytes()) {
+    in.listed = true;
+    to_advance_.push_front(in);  // Messages are best finished in order.
+  }
+  return Step::kLong;
+}
+
+// Cuts [from, back) wherever the sender's list or ours starts a new piece.
+void Intake::plan_moves(const Inbound& in, std::uint64_t from) {
+  const std::size_t stride = sizeof(OfferedPiece) + in.mover->traits.key_bytes;
+  std::span<const std::byte> pieces = std::span(in.arrival->payload).subspan(sizeof(Offer));
+  moves_.clear();
+  for (std::uint64_t start = 0; start < in.back; pieces = pieces.subspan(stride)) {
+    if (pieces.size() < stride) {
+      throw Error(WPL_ERR_PROTOCOL, "its offer describes fewer bytes than it has");
+    }
+    const auto piece = read_body<OfferedPiece>(pieces);
+    const std::uint64_t end = start + std::min(piece.bytes, in.back - start);
+    if (const std::uint64_t first = std::max(start, from); first < end) {
+      in.buffer().for_each_run(
+          first, end - first, [&](std::byte* run, std::uint64_t bytes, std::uint64_t offset) {
+            moves_.push_back(
+                {run, piece.address + (offset - start), bytes, pieces.data() + sizeof piece});
+          });
+    }
+    start = end;
+  }
+}
+
+void Intake::stop_reading(Inbound& in, const Error& why) {
+  if (!std::exchange(source(in).warned, true)) {
+    parts_.log.warn("rank {}: a message from rank {} cannot go by {}: {}", parts_.rank,
+                    in.arrival->source, in.mover->traits.path, why.what());
+  }
+  in.mover = nullptr;
+  if (!in.streaming) {
+    in.back = in.bytes;
+    accept(in);
+  }
+}
+
+bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte> data) {
+  sources_[static_cast<std::size_t>(peer)].stalled = false;
+  const auto found = inbound_.find(id);
+  if (found == inbound_.end()) {
+    return true;  // The stream had not yet heard that it was over.
+  }
+  Inbound& in = found->second;
+  if (in.arrival->source != peer || !in.streaming) {
+    throw Error(WPL_ERR_PROTOCOL, "data that we did not ask for");
+  }
+  if (in.is_breaking_up() || in.has_all_bytes()) {
+    return true;
+  }
+  if (data.size() > in.bytes - in.front) {
+    throw Error(WPL_ERR_PROTOCOL, "more data than we asked for");
+  }
+  if (in.buffer().device == kHost) {
+    in.buffer().copy_in(in.front, data);
+    in.front += data.size();
+  } else if (!try_upload(in, data)) {
+    return false;
+  }
+  end_if_ready(in);
+  return true;
+}
+
+bool Intake::try_upload(Inbound& in, std::span<const std::byte> data) {
+  try {
+    if (in.filling != nullptr && data.size() > kBlockBytes - in.filling->filled) {
+      flush_block(in);
+    }
+    if (in.filling == nullptr) {
+      if (source(in).blocks == kBlocksInFlight) {
+        return false;
+      }
+      in.filling = &parts_.staging.take(in.buffer().device);
+      ++source(in).blocks;
+    }
+    std::copy(data.begin(), data.end(), in.filling->data + in.filling->filled);
+    in.filling->filled += static_cast<std::uint32_t>(data.size());
+    in.front += data.size();
+    if (in.has_all_bytes() || in.filling->filled == kBlockBytes) {
+      flush_block(in);
+    }
+  } catch (const Error& error) {
+    in.failure = error;
+  }
+  return true;
+}
+
+void Intake::flush_block(Inbound& in) {
+  Block& block = *in.filling;
+  parts_.copier.add(block.device,
+                    parts_.staging.copies(Staging::Direction::kToGpu, block, in.buffer(),
+                                          in.front - block.filled),
+                    in);
+  parts_.has_work = true;
+  in.uploading.push_back(block);
+  in.filling = nullptr;
+}
+
+void Intake::give_back(Inbound& in, Block& block) noexcept {
+  parts_.staging.give_back(block);
+  --source(in).blocks;
+}
+
+void Intake::Inbound::complete(const Error* error) {
+  if (reading_from) {
+    back = *std::exchange(reading_from, std::nullopt);
+  } else {
+    intake->give_back(*this, *uploading.pop_front());
+  }
+  if (error != nullptr && !failure) {
+    failure = *error;
+  }
+  if (!intake->end_if_ready(*this) && !has_all_bytes()) {
+    intake->list(*this);
+  }
+}
+
+// ---- Ending ------------------------------------------------------------------------------------
+
+bool Intake::end_if_ready(Inbound& in) {
+  if (in.reading_from || !in.uploading.empty()) {
+    return false;
+  }
+  if (in.is_breaking_up()) {
+    break_up(in);
+    return true;
+  }
+  if (!in.has_all_bytes()) {
+    return false;
+  }
+  // What we read is good only if the sender had not taken its buffer back. Until each withdrawal
+  // that it has counted has reached us, this might be the one.
+  const int sender = in.arrival->source;
+  const Peer& peer = parts_.peer(sender);
+  if (in.back != in.bytes && peer.link->withdrawals(sender) > peer.withdrawals_heard) {
+    list(in);
+    return false;
+  }
+  deliver(in);
+  return true;
+}
+
+void Intake::deliver(Inbound& in) {
+  Arrival& arrival = *in.arrival;
+  const int sender = arrival.source;
+  const std::optional<Offer> offer = arrival.offer;
+  const bool mostly_read = in.mover != nullptr && (!in.streaming || in.back < in.bytes / 2);
+  const bool staged = arrival.was_on_gpu || in.buffer().device != kHost;
+  const Done done{WPL_OK, mostly_read ? in.mover->traits.id : MoverId::kNone, staged, 0};
+  Request* const request = in.request;
+  std::unique_ptr<Arrival> owned = std::move(in.owned);
+  if (request != nullptr) {
+    const PathNames& paths = *parts_.peer(sender).paths;
+    const char* streamed = staged ? paths.staged : paths.buffered;
+    receiver_.set_result(*request, sender, arrival.tag, arrival.message_bytes(),
+                         mostly_read ? in.mover->traits.path : streamed);
+    request->transfer = 0;
+  } else {
+    arrival.payload = std::move(in.pulled);
+    arrival.offer.reset();
+    arrival.pull = 0;
+  }
+  erase(in);
+  if (offer) {
+    outbox_.send(sender, kDone, offer->id, bytes_of(done), request);
+  } else {
+    parts_.requests.finish(*request);
+  }
+  if (owned) {
+    receiver_.consume(std::move(owned));
+  }
+}
+
+// Only a match can break up: a pull is stopped by its Receiver, and has no copies that could fail.
+void Intake::break_up(Inbound& in) {
+  Request& request = *in.request;
+  std::unique_ptr<Arrival> arrival = std::move(in.owned);
+  const std::optional<Error> failure = in.failure;
+  const bool voided = in.voided;
+  const bool keep = in.keep_message && !voided;
+  erase(in);
+  request.transfer = 0;
+  if (arrival->offer && keep) {
+    outbox_.send(arrival->source, kAccept, arrival->offer->id, bytes_of(Accept{0, 0}));
+  } else if (arrival->offer && !voided) {
+    outbox_.send(arrival->source, kDone, arrival->offer->id,
+                 bytes_of(Done{WPL_ERR_DEVICE, MoverId::kNone, 0, 0}));
+  }
+  if (failure) {
+    parts_.requests.fail(request, *failure);
+  } else {
+    receiver_.repost(request);
+  }
+  if (keep) {
+    receiver_.match_or_keep(std::move(arrival));
+  } else {
+    receiver_.consume(std::move(arrival));
+  }
+}
+
+void Intake::erase(Inbound& in) noexcept {
+  if (in.listed) {
+    to_advance_.remove(in);
+  }
+  if (in.filling != nullptr) {
+    give_back(in, *in.filling);
+  }
+  inbound_.erase(std::uint64_t{in.id});
+}
+
+void Intake::void_offer(int peer, std::uint64_t offer_id) {
+  for (auto& [id, in] : inbound_) {
+    if (in.arrival->source == peer && in.arrival->offer && in.arrival->offer->id == offer_id) {
+      in.voided = true;
+      end_if_ready(in);
+      return;
+    }
+  }
+}
+
+void Intake::on_peer_lost(int peer) {
+  for (auto& [id, in] : inbound_) {
+    const bool streamed_whole = in.has_all_bytes() && in.back == in.bytes;
+    if (in.arrival->source == peer && in.arrival->offer && (!streamed_whole || in.failure)) {
+      in.voided = true;
+      list(in);
+    }
+  }
+}
+
+void Intake::withdraw(const Request& request, const Error& why) {
+  Inbound& in = inbound_.at(request.transfer);
+  if (!in.failure) {
+    in.failure = why;
+    in.keep_message = true;
+    in.voided |= in.arrival->offer && parts_.peer(in.arrival->source).loss;
+    end_if_ready(in);
+  }
+}
+
+std::string Intake::explain(const Request& request) const {
+  const Inbound& in = inbound_.at(request.transfer);
+  if (in.reading_from || !in.uploading.empty()) {
+    return "a copy on the GPU has not finished";
+  }
+  return fmt::format(
+      "{} of the {} from rank {} have come; the rest may need it to call the library",
+      format_bytes(std::min(in.bytes, in.front + in.bytes - in.back)), format_bytes(in.bytes),
+      in.arrival->source);
+}
+
+}  // namespace wpl

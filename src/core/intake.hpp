@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/completion.hpp"
+#include "core/arrivals.hpp"
+#include "core/outbox.hpp"
+#include "core/parts.hpp"
+
+namespace wpl {
+
+class Receiver;
+
+/// Brings in the bytes of matched messages that one host copy cannot deliver: the receiving side of
+/// each rendezvous, and anything bound for a GPU.
+///
+/// The sender streams from the front of a message and a mover reads from the back, until they meet.
+/// Usually only one of them works. Both do when the sender stops calling the library part-way.
+class Intake {
+ public:
+  Intake(Parts& parts, Outbox& outbox, Receiver& receiver);
+
+  void start(Request& request, std::unique_ptr<Arrival> arrival);
+
+  /// Turns an unmatched offer into a message in host memory.
+  void start_pull(Arrival& arrival);
+  void stop_pull(Arrival& arrival);
+
+  /// False if the frame must wait for a staging block.
+  [[nodiscard]] bool try_take_data(int peer, std::uint64_t id, std::span<const std::byte> data);
+
+  /// The sender's buffer is gone, so the receive that matched it goes back to waiting.
+  void void_offer(int peer, std::uint64_t offer_id);
+  void on_peer_lost(int peer);
+
+  void withdraw(const Request& request, const Error& why);
+  [[nodiscard]] std::string explain(const Request& request) const;
+
+  /// Starts reading what senders have stopped streaming. True if there is any such.
+  bool read_stalled_streams() noexcept;
+
+  bool pump();
+  [[nodiscard]] bool has_work() const noexcept { return !to_advance_.empty(); }
+
+ private:
+  struct Inbound final : Completion {
+    /// The read, or else the oldest upload, has ended.
+    void complete(const Error* error) override;
+
+    [[nodiscard]] const Buffer& buffer() const noexcept {
+      return request != nullptr ? request->buffer : pull_buffer;
+    }
+    [[nodiscard]] bool has_all_bytes() const noexcept { return front >= back; }
+    [[nodiscard]] bool is_breaking_up() const noexcept { return voided || failure; }
+
+    Hook<Inbound> hook{};
+    Intake* intake = nullptr;
+    std::uint64_t id = 0;
+    Request* request = nullptr;  ///< Null for a pull.
+    Arrival* arrival = nullptr;
+    std::unique_ptr<Arrival> owned;  ///< `arrival`, unless this is a pull.
+    std::vector<std::byte> pulled;
+    Buffer pull_buffer;
+
+    std::uint64_t bytes = 0;  ///< To deliver: the message's, or fewer if it is truncated.
+    std::uint64_t front = 0;
+    std::uint64_t back = 0;
+    Mover* mover = nullptr;                     ///< Null if we cannot read the sender's buffer.
+    std::optional<std::uint64_t> reading_from;  ///< Set while a read up to `back` is in flight.
+    bool streaming = false;
+    bool listed = false;
+    Block* filling = nullptr;
+    BlockList uploading;
+
+    bool voided = false;           ///< The message will not come.
+    std::optional<Error> failure;  ///< The request ends with this.
+    bool keep_message = false;     ///< And another receive may have the message.
+  };
+
+  struct Source {
+    int blocks = 0;
+    bool stalled = false;  ///< It has sent no data since we last had nothing to do.
+    bool warned = false;
+  };
+
+  [[nodiscard]] Source& source(const Inbound& in) noexcept {
+    return sources_[static_cast<std::size_t>(in.arrival->source)];
+  }
+  [[nodiscard]] Inbound& create(Arrival& arrival, std::uint64_t room);
+  void begin(Inbound& in);
+  void accept(Inbound& in);
+  void list(Inbound& in) noexcept;
+
+  enum class Step { kNothing, kSome, kLong };
+  Step fetch(Inbound& in);
+  Step read(Inbound& in);
+  void plan_moves(const Inbound& in, std::uint64_t from);
+  void stop_reading(Inbound& in, const Error& why);
+  [[nodiscard]] bool try_upload(Inbound& in, std::span<const std::byte> data);
+  void flush_block(Inbound& in);
+  void give_back(Inbound& in, Block& block) noexcept;
+
+  bool end_if_ready(Inbound& in);
+  void deliver(Inbound& in);
+  void break_up(Inbound& in);
+  void erase(Inbound& in) noexcept;
+
+  Parts& parts_;
+  Outbox& outbox_;
+  Receiver& receiver_;
+  std::map<std::uint64_t, Inbound> inbound_;
+  std::uint64_t last_id_ = 0;
+  List<Inbound, &Inbound::hook> to_advance_;
+  std::vector<Source> sources_;
+  std::vector<Move> moves_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,324 @@
+#include "core/offers.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace wpl {
+
+Offers::Offers(Parts& parts, Outbox& outbox)
+    : parts_(parts), outbox_(outbox), streams_(parts.peers.size()) {
+  streaming_peers_.reserve(parts.peers.size());
+}
+
+// ---- Offering ----------------------------------------------------------------------------------
+
+Mover* Offers::choose_mover(const Request& request) const noexcept {
+  if (request.protocol == WPL_PROTOCOL_BUFFERED) {
+    return nullptr;
+  }
+  return parts_.mover(request.buffer.device == kHost ? MoverId::kSingleCopy : MoverId::kCudaIpc);
+}
+
+bool Offers::try_describe(Mover& mover, Outbound& out) {
+  const Request& request = *out.request;
+  const Buffer& buffer = request.buffer;
+  const Piece whole{buffer.data, buffer.bytes, 0, {}};
+  const std::span<const Piece> pieces = buffer.plain() ? std::span(&whole, 1) : buffer.pieces;
+  const std::size_t stride = sizeof(OfferedPiece) + mover.traits.key_bytes;
+  try {
+    if (const std::size_t most = (kFrameBytes - sizeof(Offer)) / stride; pieces.size() > most) {
+      throw Error(WPL_ERR_UNSUPPORTED, "its list has more than {} pieces", most);
+    }
+    out.frame.resize(sizeof(Offer) + pieces.size() * stride);
+    std::byte* next = out.frame.data() + sizeof(Offer);
+    for (const Piece& piece : pieces) {
+      const OfferedPiece offered{reinterpret_cast<std::uintptr_t>(piece.data), piece.bytes};
+      std::memcpy(next, &offered, sizeof offered);
+      mover.describe(request.peer, piece, next + sizeof offered);
+      next += stride;
+    }
+    return true;
+  } catch (const Error& error) {
+    if (!std::exchange(warned_of_staging_, true)) {
+      parts_.log.warn("rank {}: a send to rank {} is staged, not {}: {}", parts_.rank, request.peer,
+                      mover.traits.path, error.what());
+    }
+    return false;
+  }
+}
+
+void Offers::prepare(Request& request) {
+  const Buffer& buffer = request.buffer;
+  const bool to_self = request.peer == parts_.rank;
+  const bool forced = request.protocol == WPL_PROTOCOL_DIRECT;
+  const bool on_gpu = buffer.device != kHost;
+  const std::uint64_t pull_limit =
+      to_self ? parts_.settings.unexpected_limit_bytes / 2 : parts_.settings.eager_limit_bytes;
+  Offer offer{.id = ++last_id_,
+              .bytes = buffer.bytes,
+              .pieces = 0,
+              .mover = MoverId::kNone,
+              .direct = forced || on_gpu || to_self || parts_.settings.single_copy == Switch::kOn,
+              .may_pull = !forced && buffer.bytes <= pull_limit,
+              .on_gpu = on_gpu};
+  Outbound out;
+  out.offers = this;
+  out.request = &request;
+  if (Mover* mover = choose_mover(request); mover != nullptr && try_describe(*mover, out)) {
+    offer.mover = mover->traits.id;
+    offer.pieces = static_cast<std::uint32_t>(std::max<std::size_t>(buffer.pieces.size(), 1));
+  } else {
+    out.frame.resize(sizeof offer);
+  }
+  std::memcpy(out.frame.data(), &offer, sizeof offer);
+  outbound_.emplace(offer.id, std::move(out));
+  request.simple = false;
+  request.transfer = offer.id;
+}
+
+std::span<const std::byte> Offers::frame(const Request& request) const {
+  return outbound_.at(request.transfer).frame;
+}
+
+std::uint64_t Offers::cost(const Request& request) const {
+  const std::span<const std::byte> bytes = frame(request);
+  return read_body<Offer>(bytes).cost(bytes.size());
+}
+
+void Offers::discard(const Request& request) noexcept { outbound_.erase(request.transfer); }
+
+// A frame may cross our withdrawal, so an id that is gone is no error.
+Offers::Outbound* Offers::find(int peer, std::uint64_t id) {
+  const auto found = outbound_.find(id);
+  if (found == outbound_.end() || found->second.ending) {
+    return nullptr;
+  }
+  const Request& request = *found->second.request;
+  if (request.peer != peer || request.stage() != Stage::kOffered) {
+    throw Error(WPL_ERR_PROTOCOL, "an answer to an offer that it was not made");
+  }
+  return &found->second;
+}
+
+// ---- Streaming ---------------------------------------------------------------------------------
+
+void Offers::on_accept(int peer, std::uint64_t id, const Accept& accept) {
+  Outbound* out = find(peer, id);
+  if (out == nullptr) {
+    return;
+  }
+  if (accept.bytes > out->request->buffer.bytes) {
+    throw Error(WPL_ERR_PROTOCOL, "a request for more bytes than were offered");
+  }
+  stop_stream(*out);
+  out->stream = accept;
+  out->sent_bytes = 0;
+  out->staged_bytes = 0;
+  if (accept.bytes == 0) {
+    return;
+  }
+  out->streaming = true;
+  streams(peer).push_back(*out);
+  if (std::count(streaming_peers_.begin(), streaming_peers_.end(), peer) == 0) {
+    streaming_peers_.push_back(peer);
+  }
+  parts_.has_work = true;
+}
+
+bool Offers::pump() {
+  bool active = false;
+  for (const int peer : streaming_peers_) {
+    if (Outbound* out = streams(peer).front()) {
+      active |= stream(*out);
+    }
+  }
+  std::erase_if(streaming_peers_, [&](int peer) { return streams(peer).empty(); });
+  return active;
+}
+
+bool Offers::stream(Outbound& out) {
+  try {
+    const bool on_host = out.request->buffer.device == kHost;
+    const bool active = on_host ? stream_from_host(out) : stream_from_gpu(out);
+    if (out.sent_bytes == out.stream.bytes) {
+      stop_stream(out);
+    }
+    return active;
+  } catch (const Error& error) {
+    withdraw(out, error);
+    return true;
+  }
+}
+
+bool Offers::try_send_data(Outbound& out, const std::byte* data, std::uint64_t bytes) {
+  const int peer = out.request->peer;
+  if (!parts_.peer(peer).link->try_send(peer, kData, out.stream.id, data,
+                                        static_cast<std::uint32_t>(bytes))) {
+    return false;
+  }
+  out.sent_bytes += bytes;
+  return true;
+}
+
+bool Offers::stream_from_host(Outbound& out) {
+  // Then the link is polled, which may show that the receiver has read the rest itself.
+  constexpr std::uint64_t kTurnBytes = 256 * 1024;
+  const std::uint64_t before = out.sent_bytes;
+  bool has_room = true;
+  out.request->buffer.for_each_run(
+      before, std::min(kTurnBytes, out.stream.bytes - before),
+      [&](const std::byte* run, std::uint64_t bytes, std::uint64_t /*offset*/) {
+        for (std::uint64_t at = 0; has_room && at < bytes; at += kFrameBytes) {
+          has_room = try_send_data(out, run + at, std::min<std::uint64_t>(kFrameBytes, bytes - at));
+        }
+      });
+  return out.sent_bytes != before;
+}
+
+bool Offers::stream_from_gpu(Outbound& out) {
+  const std::uint64_t before = out.sent_bytes + out.staged_bytes;
+  while (Block* block = out.ready.front()) {
+    const std::uint32_t bytes = std::min(kFrameBytes, block->filled - block->drained);
+    if (!try_send_data(out, block->data + block->drained, bytes)) {
+      break;
+    }
+    block->drained += bytes;
+    if (block->drained == block->filled) {
+      give_back(out, *out.ready.pop_front());
+      break;  // Its successor's copy should start now.
+    }
+  }
+  if (out.blocks < kBlocksInFlight && out.staged_bytes < out.stream.bytes) {
+    stage_next_block(out);
+  }
+  return out.sent_bytes + out.staged_bytes != before;
+}
+
+void Offers::stage_next_block(Outbound& out) {
+  const Buffer& buffer = out.request->buffer;
+  parts_.copier.prepare(buffer.device);
+  Block& block = parts_.staging.take(buffer.device);
+  block.filled = static_cast<std::uint32_t>(
+      std::min<std::uint64_t>(kBlockBytes, out.stream.bytes - out.staged_bytes));
+  parts_.copier.add(
+      buffer.device,
+      parts_.staging.copies(Staging::Direction::kFromGpu, block, buffer, out.staged_bytes), out);
+  out.copying.push_back(block);
+  out.staged_bytes += block.filled;
+  ++out.blocks;
+}
+
+void Offers::Outbound::complete(const Error* failure) {
+  Block& block = *copying.pop_front();
+  if (stale_blocks != 0) {
+    --stale_blocks;
+    offers->give_back(*this, block);
+    offers->finish_if_idle(*this);
+    return;
+  }
+  ready.push_back(block);
+  if (failure != nullptr) {
+    offers->withdraw(*this, *failure);
+  }
+}
+
+void Offers::give_back(Outbound& out, Block& block) noexcept {
+  parts_.staging.give_back(block);
+  --out.blocks;
+}
+
+void Offers::stop_stream(Outbound& out) noexcept {
+  if (std::exchange(out.streaming, false)) {
+    streams(out.request->peer).remove(out);
+  }
+  while (Block* block = out.ready.pop_front()) {
+    give_back(out, *block);
+  }
+  out.stale_blocks = out.blocks;
+}
+
+// ---- Ending ------------------------------------------------------------------------------------
+
+void Offers::on_done(int peer, std::uint64_t id, const Done& done) {
+  Outbound* out = find(peer, id);
+  if (out == nullptr) {
+    return;
+  }
+  if (done.status == WPL_OK) {
+    const Mover* mover = parts_.mover(done.mover);
+    const PathNames& paths = *parts_.peer(peer).paths;
+    const char* streamed = done.staged != 0 ? paths.staged : paths.buffered;
+    end(*out, mover != nullptr ? mover->traits.path : streamed, nullptr);
+    return;
+  }
+  const Error failure = done.status == WPL_ERR_CANCELLED && out->cancelling
+                            ? Error(WPL_ERR_CANCELLED, "it was cancelled")
+                            : Error(WPL_ERR_DEVICE, "rank {} could not copy it to its GPU", peer);
+  end(*out, "", &failure);
+}
+
+void Offers::cancel(const Request& request) {
+  Outbound& out = outbound_.at(request.transfer);
+  if (!out.ending && !std::exchange(out.cancelling, true)) {
+    outbox_.send(request.peer, kCancel, request.transfer);
+  }
+}
+
+void Offers::withdraw(const Request& request, const Error& why) {
+  withdraw(outbound_.at(request.transfer), why);
+}
+
+void Offers::withdraw(Outbound& out, const Error& why) {
+  if (out.ending) {
+    return;
+  }
+  const int peer = out.request->peer;
+  parts_.peer(peer).link->count_withdrawal(peer);
+  outbox_.send(peer, kWithdraw, out.request->transfer);
+  end(out, "", &why);
+}
+
+void Offers::on_peer_lost(int peer) {
+  for (auto next = outbound_.begin(); next != outbound_.end();) {
+    Outbound& out = next++->second;
+    if (out.request->peer == peer && !out.ending) {
+      end(out, "", &*parts_.peer(peer).loss);
+    }
+  }
+}
+
+void Offers::end(Outbound& out, const char* path, const Error* failure) noexcept {
+  Request& request = *out.request;
+  const std::uint64_t bytes = failure == nullptr ? request.buffer.bytes : 0;
+  request.result = {WPL_OK, request.peer, request.tag, bytes, bytes, request.result.cookie, path};
+  if (failure != nullptr) {
+    parts_.requests.mark_failed(request, *failure);
+  }
+  stop_stream(out);
+  out.ending = true;
+  finish_if_idle(out);
+}
+
+void Offers::finish_if_idle(Outbound& out) noexcept {
+  if (out.ending && out.copying.empty()) {
+    Request& request = *out.request;
+    outbound_.erase(request.transfer);
+    parts_.requests.finish(request);
+  }
+}
+
+std::string Offers::explain(const Request& request) const {
+  const Outbound& out = outbound_.at(request.transfer);
+  if (!out.copying.empty()) {
+    return "a copy on the GPU has not finished";
+  }
+  if (out.stream.bytes != 0) {
+    return fmt::format("rank {} matched it but is not finishing; {} of {} have gone", request.peer,
+                       format_bytes(out.sent_bytes), format_bytes(out.stream.bytes));
+  }
+  return fmt::format("rank {} has posted no matching receive, or is not calling the library",
+                     request.peer);
+}
+
+}  // namespace wpl

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/completion.hpp"
+#include "core/outbox.hpp"
+#include "core/parts.hpp"
+
+namespace wpl {
+
+/// The sending side of each rendezvous: describes the buffer, and streams it when asked.
+class Offers {
+ public:
+  Offers(Parts& parts, Outbox& outbox);
+
+  /// Builds the kOffer frame and sets `request.transfer`.
+  void prepare(Request& request);
+  [[nodiscard]] std::span<const std::byte> frame(const Request& request) const;
+  [[nodiscard]] std::uint64_t cost(const Request& request) const;
+
+  /// Forgets an offer that was never sent, if the request has one.
+  void discard(const Request& request) noexcept;
+
+  void cancel(const Request& request);
+  void withdraw(const Request& request, const Error& why);
+  [[nodiscard]] std::string explain(const Request& request) const;
+
+  void on_accept(int peer, std::uint64_t id, const Accept& accept);
+  void on_done(int peer, std::uint64_t id, const Done& done);
+  void on_peer_lost(int peer);
+
+  bool pump();
+  [[nodiscard]] bool has_work() const noexcept { return !streaming_peers_.empty(); }
+
+ private:
+  struct Outbound final : Completion {
+    /// The oldest block in `copying` has come from the GPU.
+    void complete(const Error* failure) override;
+
+    Hook<Outbound> hook{};
+    Offers* offers = nullptr;
+    Request* request = nullptr;
+    std::vector<std::byte> frame;
+    Accept stream{};  ///< What the receiver last asked for.
+    std::uint64_t sent_bytes = 0;
+    std::uint64_t staged_bytes = 0;
+    BlockList copying;
+    BlockList ready;
+    int blocks = 0;
+    int stale_blocks = 0;  ///< The first in `copying`, which belong to a stream that was stopped.
+    bool streaming = false;
+    bool cancelling = false;
+    bool ending = false;  ///< The result is known, and only `copying` is awaited.
+  };
+  using Streams = List<Outbound, &Outbound::hook>;
+
+  [[nodiscard]] Mover* choose_mover(const Request& request) const noexcept;
+  [[nodiscard]] bool try_describe(Mover& mover, Outbound& out);
+  [[nodiscard]] Outbound* find(int peer, std::uint64_t id);
+  [[nodiscard]] Streams& streams(int peer) { return streams_[static_cast<std::size_t>(peer)]; }
+
+  bool stream(Outbound& out);
+  bool stream_from_host(Outbound& out);
+  bool stream_from_gpu(Outbound& out);
+  void stage_next_block(Outbound& out);
+  [[nodiscard]] bool try_send_data(Outbound& out, const std::byte* data, std::uint64_t bytes);
+  void stop_stream(Outbound& out) noexcept;
+  void give_back(Outbound& out, Block& block) noexcept;
+
+  void withdraw(Outbound& out, const Error& why);
+  void end(Outbound& out, const char* path, const Error* failure) noexcept;
+  void finish_if_idle(Outbound& out) noexcept;
+
+  Parts& parts_;
+  Outbox& outbox_;
+  std::unordered_map<std::uint64_t, Outbound> outbound_;
+  std::uint64_t last_id_ = 0;
+  std::vector<Streams> streams_;  ///< For each peer. Only the first of each list moves.
+  std::vector<int> streaming_peers_;
+  bool warned_of_staging_ = false;
+};
+
+}  // namespace wpl

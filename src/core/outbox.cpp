@@ -1,0 +1,65 @@
+#include "core/outbox.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace wpl {
+
+void Outbox::send(int peer, std::uint8_t kind, std::uint64_t word, std::span<const std::byte> body,
+                  Request* then_finish) {
+  Frame frame{word, {}, kind, static_cast<std::uint8_t>(body.size()), then_finish};
+  Peer& to = parts_.peer(peer);
+  if (to.loss ||
+      (!waiting_.contains(peer) && to.link->try_send(peer, kind, word, body.data(), frame.bytes))) {
+    finish(frame);
+    return;
+  }
+  std::copy(body.begin(), body.end(), frame.body.begin());
+  parts_.has_work = true;
+  waiting_[peer].push_back(frame);
+  if (then_finish != nullptr) {
+    then_finish->set_stage(Stage::kConfirming);
+  }
+}
+
+void Outbox::finish(Frame& frame) noexcept {
+  if (Request* request = std::exchange(frame.then_finish, nullptr)) {
+    parts_.requests.finish(*request);
+  }
+}
+
+void Outbox::finish_now(Request& request) noexcept {
+  for (Frame& frame : waiting_.find(request.result.peer)->second) {
+    if (frame.then_finish == &request) {
+      finish(frame);
+    }
+  }
+}
+
+bool Outbox::pump() noexcept {
+  bool active = false;
+  for (auto next = waiting_.begin(); next != waiting_.end();) {
+    auto& [peer, frames] = *next;
+    Link& link = *parts_.peer(peer).link;
+    for (; !frames.empty(); frames.pop_front()) {
+      Frame& frame = frames.front();
+      if (!link.try_send(peer, frame.kind, frame.word, frame.body.data(), frame.bytes)) {
+        break;
+      }
+      finish(frame);
+      active = true;
+    }
+    next = frames.empty() ? waiting_.erase(next) : std::next(next);
+  }
+  return active;
+}
+
+void Outbox::drop(int peer) noexcept {
+  if (auto dropped = waiting_.extract(peer)) {
+    for (Frame& frame : dropped.mapped()) {
+      finish(frame);
+    }
+  }
+}
+
+}  // namespace wpl

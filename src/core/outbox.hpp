@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <span>
+
+#include "core/parts.hpp"
+
+namespace wpl {
+
+/// Sends control frames, which need no credit, and keeps in order those for which the link has no
+/// room. Frames for a lost peer are dropped.
+class Outbox {
+ public:
+  explicit Outbox(Parts& parts) : parts_(parts) {}
+
+  /// `then_finish` ends once the frame is on the link. Until then its owner keeps calling the
+  /// library, so the peer is never left waiting for a frame that nobody will send.
+  void send(int peer, std::uint8_t kind, std::uint64_t word, std::span<const std::byte> body = {},
+            Request* then_finish = nullptr);
+
+  /// Ends a request that waits for its frame, without waiting any longer.
+  void finish_now(Request& request) noexcept;
+
+  bool pump() noexcept;
+  void drop(int peer) noexcept;
+  [[nodiscard]] bool empty() const noexcept { return waiting_.empty(); }
+
+ private:
+  struct Frame {
+    std::uint64_t word;
+    std::array<std::byte, sizeof(Accept)> body;
+    std::uint8_t kind;
+    std::uint8_t bytes;
+    Request* then_finish;
+  };
+
+  void finish(Frame& frame) noexcept;
+
+  Parts& parts_;
+  std::map<int, std::deque<Frame>> waiting_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,146 @@
+#include "core/progress_thread.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "core/comm.hpp"
+#include "core/waiter.hpp"
+
+namespace wpl {
+namespace {
+
+bool contains(const std::vector<Comm*>& comms, const Comm* comm) {
+  return std::find(comms.begin(), comms.end(), comm) != comms.end();
+}
+
+/// A thread inherits its signal mask, and the application's signals are not for ours.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    ::sigfillset(&all);
+    ::pthread_sigmask(SIG_SETMASK, &all, &before_);
+  }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+}  // namespace
+
+ProgressThread::~ProgressThread() {
+  if (!thread_.joinable()) {
+    return;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    changed_ = true;
+    sleeper_.wake();
+  }
+  thread_.join();
+}
+
+void ProgressThread::start() {
+  const SignalsBlocked blocked;
+  thread_ = std::thread([this] { run(); });
+  ::pthread_setname_np(thread_.native_handle(), "warpline");
+}
+
+void ProgressThread::adopt(Comm& comm) {
+  if (comm.attendance.adopted.load()) {
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  if (!thread_.joinable()) {
+    start();
+  }
+  if (!contains(wanted_, &comm)) {
+    wanted_.push_back(&comm);
+  }
+  comm.attendance.owner_seen = false;
+  comm.attendance.adopted = true;
+  changed_ = true;
+  sleeper_.wake();
+}
+
+void ProgressThread::forget(Comm& comm) noexcept {
+  std::unique_lock lock(mutex_);
+  if (std::erase(wanted_, &comm) != 0) {
+    changed_ = true;
+    sleeper_.wake();
+  }
+  served_changed_.wait(lock, [&] { return !contains(served_, &comm); });
+}
+
+void ProgressThread::run() noexcept {
+  for (;;) {
+    try {
+      if (!take_up_wanted()) {
+        return;
+      }
+      serve();
+    } catch (const std::bad_alloc&) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+}
+
+bool ProgressThread::take_up_wanted() {
+  std::vector<Comm*> before;
+  {
+    const std::lock_guard lock(mutex_);
+    changed_ = false;
+    before = wanted_;
+    before.swap(served_);
+    for (Comm* comm : before) {
+      if (!contains(served_, comm)) {
+        comm->gate().dismiss_guest();
+      }
+    }
+    served_changed_.notify_all();
+    if (stopping_) {
+      return false;
+    }
+  }
+  for (Comm* comm : served_) {
+    if (!contains(before, comm)) {
+      comm->gate().admit_guest();
+    }
+  }
+  return true;
+}
+
+void ProgressThread::serve() {
+  Waiter waiter(served_, kForever, sleeper_, Role::kProgressThread);
+  while (!changed_.load()) {
+    static_cast<void>(waiter.step());
+    release_unneeded(waiter.is_about_to_sleep());
+  }
+}
+
+void ProgressThread::release_unneeded(bool all_quiet) {
+  for (Comm* comm : served_) {
+    Comm::Attendance& attendance = comm->attendance;
+    const bool owner_is_back = attendance.owner_seen.load() && !attendance.event_driven.load();
+    if (!owner_is_back && !(all_quiet && comm->requests().in_flight() == 0)) {
+      continue;
+    }
+    // Under the Pass, so that whoever posts next either is seen here or sees that it must adopt.
+    Comm::Pass pass(*comm, Role::kProgressThread);
+    pass.changed_nothing();
+    if (!attendance.event_driven.load() || comm->requests().in_flight() == 0) {
+      const std::lock_guard lock(mutex_);
+      attendance.adopted = false;
+      std::erase(wanted_, comm);
+      changed_ = true;
+    }
+  }
+}
+
+}  // namespace wpl

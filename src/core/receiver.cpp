@@ -1,0 +1,304 @@
+#include "core/receiver.hpp"
+
+#include <algorithm>
+
+#include "sys/socket.hpp"
+
+namespace wpl {
+namespace {
+
+/// The dearest frame from another rank: a full offer that may be pulled.
+constexpr std::uint64_t kLargestCost = kMessageOverheadBytes + 2 * std::uint64_t{kFrameBytes};
+
+}  // namespace
+
+Receiver::Receiver(Parts& parts, Outbox& outbox)
+    : parts_(parts), outbox_(outbox), intake_(parts, outbox, *this) {}
+
+// ---- Credit ------------------------------------------------------------------------------------
+
+// Credit goes back a quarter of the limit at a time, and sooner when so much is held that the
+// sender may need the rest.
+void Receiver::return_credit_if_due(int peer, Space space) {
+  Flow& flow = parts_.peer(peer).flows[space];
+  const std::uint64_t limit = parts_.settings.unexpected_limit_bytes;
+  const std::uint64_t needed = flow.held + (peer == parts_.rank ? limit / 2 : 0) + kLargestCost;
+  flow.owed_limit = std::clamp<std::uint64_t>(limit - std::min(limit, needed), 1, limit / 4);
+  if (flow.owed >= flow.owed_limit) {
+    outbox_.send(peer, in_space(kCredit, space), flow.owed);
+    flow.owed = 0;
+  }
+}
+
+void Receiver::owe(int peer, Space space, std::uint64_t cost) {
+  parts_.peer(peer).flows[space].owed += cost;
+  return_credit_if_due(peer, space);
+}
+
+void Receiver::hold(Arrival& arrival, std::uint64_t cost) {
+  Flow& flow = parts_.peer(arrival.source).flows[arrival.space];
+  if (cost > parts_.settings.unexpected_limit_bytes - flow.held) {
+    throw Error(WPL_ERR_PROTOCOL, "more messages than it had credit for");
+  }
+  arrival.cost = cost;
+  flow.held += cost;
+  return_credit_if_due(arrival.source, arrival.space);
+}
+
+void Receiver::consume(std::unique_ptr<Arrival> arrival) {
+  parts_.peer(arrival->source).flows[arrival->space].held -= arrival->cost;
+  owe(arrival->source, arrival->space, arrival->cost);
+  arrivals_.recycle(std::move(arrival));
+}
+
+// ---- Matching ----------------------------------------------------------------------------------
+
+std::unique_ptr<Arrival> Receiver::admit(int source, Space space, std::uint64_t tag,
+                                         std::span<const std::byte> payload) {
+  if (tag == WPL_ANY_TAG) {
+    throw Error(WPL_ERR_PROTOCOL, "a message with the wildcard as its tag");
+  }
+  std::unique_ptr<Arrival> arrival = arrivals_.create();
+  arrival->source = source;
+  arrival->space = space;
+  arrival->tag = tag;
+  arrival->payload.assign(payload.begin(), payload.end());
+  return arrival;
+}
+
+void Receiver::on_message(int source, Space space, std::uint64_t tag,
+                          std::span<const std::byte> payload) {
+  const std::uint64_t cost = payload.size() + kMessageOverheadBytes;
+  Request* request = posted_.take(space, source, tag);
+  if (request != nullptr && request->buffer.device == kHost) {
+    copy_to_host(*request, source, tag, payload, parts_.peer(source).eager_path(payload.size()));
+    owe(source, space, cost);
+    return;
+  }
+  std::unique_ptr<Arrival> arrival;
+  try {
+    arrival = admit(source, space, tag, payload);
+    hold(*arrival, cost);
+  } catch (...) {
+    if (request != nullptr) {
+      posted_.restore(*request);
+    }
+    throw;
+  }
+  if (request != nullptr) {
+    intake_.start(*request, std::move(arrival));
+  } else {
+    arrivals_.add(std::move(arrival));
+  }
+}
+
+void Receiver::on_offer(int source, Space space, std::uint64_t tag,
+                        std::span<const std::byte> payload) {
+  std::unique_ptr<Arrival> arrival = admit(source, space, tag, payload);
+  const Offer& offer = arrival->offer.emplace(read_body<Offer>(arrival->payload));
+  if (offer.bytes > std::uint64_t{1} << 62) {
+    throw Error(WPL_ERR_PROTOCOL, "an offer of an impossible length");
+  }
+  arrival->was_on_gpu = offer.on_gpu != 0;
+  hold(*arrival, offer.cost(payload.size()));
+  match_or_keep(std::move(arrival));
+}
+
+void Receiver::match_or_keep(std::unique_ptr<Arrival> arrival) {
+  if (Request* request = posted_.take(arrival->space, arrival->source, arrival->tag)) {
+    receive(*request, std::move(arrival));
+    return;
+  }
+  may_have_pulls_ |= arrival->offer && arrival->offer->may_pull != 0;
+  arrivals_.add(std::move(arrival));
+}
+
+std::unique_ptr<Arrival> Receiver::take(Arrival& arrival) {
+  if (arrival.pull != 0) {
+    intake_.stop_pull(arrival);
+  }
+  return arrivals_.remove(arrival);
+}
+
+void Receiver::post(Request& request, Arrival* waiting) {
+  posted_.add(request);  // For its number, in case the match comes apart.
+  if (waiting != nullptr) {
+    posted_.remove(request);
+    receive(request, take(*waiting));
+  }
+}
+
+void Receiver::repost(Request& request) {
+  request.transfer = 0;
+  if (Arrival* waiting = find(request.space, request.peer, request.tag)) {
+    receive(request, take(*waiting));
+  } else if (const std::optional<Error> loss = why_hopeless(request.peer)) {
+    parts_.requests.fail(request, *loss);
+  } else {
+    posted_.restore(request);
+  }
+}
+
+void Receiver::receive(Request& request, std::unique_ptr<Arrival> arrival) {
+  if (arrival->offer || request.buffer.device != kHost) {
+    intake_.start(request, std::move(arrival));
+    return;
+  }
+  const Peer& peer = parts_.peer(arrival->source);
+  copy_to_host(request, arrival->source, arrival->tag, arrival->payload,
+               arrival->was_on_gpu ? peer.paths->staged : peer.eager_path(arrival->payload.size()));
+  consume(std::move(arrival));
+}
+
+void Receiver::copy_to_host(Request& request, int source, std::uint64_t tag,
+                            std::span<const std::byte> message, const char* path) noexcept {
+  request.buffer.copy_in(0, message.first(std::min(message.size(), request.buffer.bytes)));
+  set_result(request, source, tag, message.size(), path);
+  parts_.requests.finish(request);
+}
+
+void Receiver::set_result(Request& request, int source, std::uint64_t tag,
+                          std::uint64_t message_bytes, const char* path) noexcept {
+  const std::uint64_t room = request.buffer.bytes;
+  request.result = {
+      WPL_OK, source, tag, std::min(room, message_bytes), message_bytes, request.result.cookie,
+      path};
+  if (message_bytes <= room) [[likely]] {
+    return;
+  }
+  try {
+    throw Error(WPL_ERR_TRUNCATED, "the message has {} bytes and was truncated to the buffer's {}",
+                message_bytes, room);
+  } catch (...) {
+    parts_.requests.mark_failed(request, current_error());
+  }
+}
+
+bool Receiver::pull_offers(bool only_our_own) {
+  if (!may_have_pulls_) {
+    return false;
+  }
+  may_have_pulls_ = only_our_own;
+  bool started = false;
+  arrivals_.all().for_each([&](Arrival& arrival) {
+    if (arrival.offer && arrival.offer->may_pull != 0 && arrival.pull == 0 &&
+        (!only_our_own || arrival.source == parts_.rank)) {
+      intake_.start_pull(arrival);
+      started = true;
+    }
+  });
+  return started;
+}
+
+// ---- Ending early ------------------------------------------------------------------------------
+
+Arrival* Receiver::find_offer(int source, std::uint64_t id) const {
+  return arrivals_.all().find([&](const Arrival& arrival) {
+    return arrival.source == source && arrival.offer && arrival.offer->id == id;
+  });
+}
+
+void Receiver::on_cancel(int source, std::uint64_t id) {
+  if (Arrival* arrival = find_offer(source, id)) {
+    consume(take(*arrival));
+    outbox_.send(source, kDone, id, bytes_of(Done{WPL_ERR_CANCELLED, MoverId::kNone, 0, 0}));
+  }
+}
+
+void Receiver::on_withdraw(int source, std::uint64_t id) {
+  ++parts_.peer(source).withdrawals_heard;
+  if (Arrival* arrival = find_offer(source, id)) {
+    consume(take(*arrival));
+  } else {
+    intake_.void_offer(source, id);
+  }
+}
+
+std::optional<Error> Receiver::why_hopeless(int source) const {
+  if (source != WPL_ANY_SOURCE) {
+    return parts_.peer(source).loss;
+  }
+  if (const std::optional<Error>& aborted = parts_.peer(parts_.rank).loss) {
+    return aborted;
+  }
+  if (lost_peers_ == 0 || lost_peers_ < parts_.size - 1) {
+    return std::nullopt;
+  }
+  return Error(WPL_ERR_PEER_LOST, "no sender remains; {}",
+               parts_.peer(parts_.rank == 0 ? 1 : 0).loss->what());
+}
+
+// Messages that arrived whole can still be received.
+void Receiver::on_peer_lost(int peer) {
+  ++lost_peers_;
+  arrivals_.all().for_each([&](Arrival& arrival) {
+    if (arrival.source == peer && arrival.offer) {
+      consume(take(arrival));
+    }
+  });
+  intake_.on_peer_lost(peer);
+  const std::optional<Error> no_sender = why_hopeless(WPL_ANY_SOURCE);
+  parts_.requests.for_each_in_flight([&](Request& request) {
+    const bool any = request.peer == WPL_ANY_SOURCE && no_sender;
+    if (request.stage() == Stage::kPosted && (request.peer == peer || any)) {
+      withdraw(request, any ? *no_sender : *parts_.peer(peer).loss);
+    }
+  });
+}
+
+void Receiver::cancel(Request& request) {
+  if (request.stage() == Stage::kPosted) {
+    withdraw(request, Error(WPL_ERR_CANCELLED, "it was cancelled"));
+  }
+}
+
+void Receiver::withdraw(Request& request, const Error& why) {
+  if (request.stage() == Stage::kPosted) {
+    posted_.remove(request);
+    parts_.requests.fail(request, why);
+  } else if (request.stage() == Stage::kReceiving) {
+    intake_.withdraw(request, why);
+  } else {
+    outbox_.finish_now(request);
+  }
+}
+
+std::string Receiver::explain(const Request& request) const {
+  if (request.stage() == Stage::kReceiving) {
+    return intake_.explain(request);
+  }
+  if (request.stage() == Stage::kConfirming) {
+    return fmt::format("the link is full, because rank {} is not calling the library",
+                       request.result.peer);
+  }
+  return explain_absence(request.space, request.peer);
+}
+
+std::string Receiver::explain_absence(Space space, int source) const {
+  const Arrival* first = nullptr;
+  std::size_t others = 0;
+  std::optional<int> held_back;
+  const std::uint64_t limit = parts_.settings.unexpected_limit_bytes;
+  arrivals_.all().for_each([&](const Arrival& arrival) {
+    if (arrival.space == space && (source == WPL_ANY_SOURCE || arrival.source == source)) {
+      first = others++ == 0 ? &arrival : first;
+      if (parts_.peer(arrival.source).flows[space].held + kLargestCost > limit) {
+        held_back = arrival.source;
+      }
+    }
+  });
+  std::string text = "no matching message has arrived";
+  if (first != nullptr && space == kUserSpace) {
+    text += fmt::format("; {} with other tags {} waiting, the first from rank {} with tag {}",
+                        others, others == 1 ? "is" : "are", first->source, first->tag);
+  }
+  if (held_back) {
+    text += fmt::format(
+        "; flow control may be holding rank {} back, since its unreceived messages fill the "
+        "WARPLINE_UNEXPECTED_LIMIT of {}",
+        *held_back, format_bytes(limit));
+  }
+  return text;
+}
+
+}  // namespace wpl

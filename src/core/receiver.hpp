@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/small_copy.hpp"
+#include "core/arrivals.hpp"
+#include "core/intake.hpp"
+#include "core/outbox.hpp"
+#include "core/parts.hpp"
+#include "core/posted.hpp"
+
+namespace wpl {
+
+/// Matches messages with receives, and gives credit back as they are received.
+class Receiver {
+ public:
+  Receiver(Parts& parts, Outbox& outbox);
+
+  /// True if a new receive has nothing to look for, so that post_now() will do.
+  [[nodiscard]] bool is_clear() const noexcept {
+    return arrivals_.all().empty() && lost_peers_ == 0;
+  }
+  void post_now(Request& request) noexcept { posted_.add(request); }
+
+  /// `waiting` is what find() returned for it.
+  void post(Request& request, Arrival* waiting);
+
+  [[nodiscard]] Arrival* find(Space space, int source, std::uint64_t tag) {
+    return arrivals_.find(space, source, tag);
+  }
+
+  /// Why no more messages can come from `source`, or nothing if they can.
+  [[nodiscard]] std::optional<Error> why_hopeless(int source) const;
+
+  /// The common case of on_message(): the next receive matches and is plain. Returns it, or null.
+  [[nodiscard, gnu::always_inline]] Request* try_receive_now(int source, std::uint64_t tag,
+                                                             const std::byte* payload,
+                                                             std::uint32_t bytes) noexcept {
+    Request* request = posted_.peek_next(kUserSpace, source, tag);
+    Peer& peer = parts_.peer(source);
+    Flow& flow = peer.flows[kUserSpace];
+    const std::uint64_t owed = flow.owed + bytes + kMessageOverheadBytes;
+    if (request == nullptr || !request->simple || bytes > request->buffer.bytes ||
+        bytes > WPL_MAX_INLINE_BYTES || owed >= flow.owed_limit) [[unlikely]] {
+      return nullptr;
+    }
+    flow.owed = owed;
+    posted_.pop_next();
+    request->result = {WPL_OK, source, tag, bytes, bytes, nullptr, peer.paths->with_header};
+    copy_small(request->buffer.data, payload, bytes);
+    parts_.requests.finish_simple(*request);
+    return request;
+  }
+
+  void on_message(int source, Space space, std::uint64_t tag, std::span<const std::byte> payload);
+  void on_offer(int source, Space space, std::uint64_t tag, std::span<const std::byte> payload);
+  void on_cancel(int source, std::uint64_t id);
+  void on_withdraw(int source, std::uint64_t id);
+  void on_peer_lost(int peer);
+
+  /// Fetches unmatched offers whose senders allow it, so that two ranks that both send a small GPU
+  /// buffer first do not wait for each other. True if it started any.
+  bool pull_offers(bool only_our_own);
+
+  void cancel(Request& request);
+
+  /// Ends a receive with `why` once no copy is writing to its buffer. Its message is kept.
+  void withdraw(Request& request, const Error& why);
+
+  /// Why a receive, or a probe for the same, has not ended.
+  [[nodiscard]] std::string explain(const Request& request) const;
+  [[nodiscard]] std::string explain_absence(Space space, int source) const;
+
+  [[nodiscard]] Intake& intake() noexcept { return intake_; }
+
+ private:
+  friend class Intake;
+
+  /// What Intake does with the two halves of a match that has ended or come apart.
+  void consume(std::unique_ptr<Arrival> arrival);
+  void match_or_keep(std::unique_ptr<Arrival> arrival);
+  void repost(Request& request);
+
+  [[nodiscard]] std::unique_ptr<Arrival> admit(int source, Space space, std::uint64_t tag,
+                                               std::span<const std::byte> payload);
+  void hold(Arrival& arrival, std::uint64_t cost);
+  void owe(int peer, Space space, std::uint64_t cost);
+  void return_credit_if_due(int peer, Space space);
+  [[nodiscard]] std::unique_ptr<Arrival> take(Arrival& arrival);
+  [[nodiscard]] Arrival* find_offer(int source, std::uint64_t id) const;
+  void receive(Request& request, std::unique_ptr<Arrival> arrival);
+  void copy_to_host(Request& request, int source, std::uint64_t tag,
+                    std::span<const std::byte> message, const char* path) noexcept;
+  void set_result(Request& request, int source, std::uint64_t tag, std::uint64_t message_bytes,
+                  const char* path) noexcept;
+
+  Parts& parts_;
+  PostedReceives posted_;
+  int lost_peers_ = 0;
+  Arrivals arrivals_;
+  Outbox& outbox_;
+  Intake intake_;
+  bool may_have_pulls_ = false;
+};
+
+}  // namespace wpl

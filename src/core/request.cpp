@@ -1,0 +1,52 @@
+#include "core/request.hpp"
+
+#include "core/queue.hpp"
+
+namespace wpl {
+
+std::string name_operation(bool is_send, int peer, std::uint64_t tag) {
+  return fmt::format("{} {} with {}", is_send ? "send to" : "receive from",
+                     peer == WPL_ANY_SOURCE ? "any rank" : fmt::format("rank {}", peer),
+                     tag == WPL_ANY_TAG ? "any tag" : fmt::format("tag {}", tag));
+}
+
+void Requests::grow() {
+  Request& request = all_.emplace_back();
+  request.comm = &comm_;
+  release(request);
+}
+
+void Requests::fail(Request& request, const Error& error) noexcept {
+  request.result = {WPL_OK, request.peer, request.tag, 0, 0, request.result.cookie, ""};
+  mark_failed(request, error);
+  finish(request);
+}
+
+void Requests::mark_failed(Request& request, const Error& error) noexcept {
+  request.simple = false;
+  request.result.status = error.status();
+  request.failure = error;
+  ++failures_;
+}
+
+void Requests::finish_to_queue(Request& request) noexcept {
+  request.queue->push({request.result, request.is_send, request.failure});
+  if (request.detached) {
+    release(request);
+  } else {
+    request.set_stage(Stage::kEnded);
+  }
+}
+
+void Requests::reset(Request& request) noexcept {
+  request.result = {};
+  request.buffer = {};
+  request.protocol = WPL_PROTOCOL_AUTO;
+  request.detached = false;
+  request.queue = nullptr;
+  request.transfer = 0;
+  request.failure.reset();
+  request.simple = true;
+}
+
+}  // namespace wpl

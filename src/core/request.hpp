@@ -1,0 +1,156 @@
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+
+#include "base/error.hpp"
+#include "base/list.hpp"
+#include "core/frames.hpp"
+#include "memory/buffer.hpp"
+
+namespace wpl {
+
+class Comm;
+class Queue;
+
+enum class Stage : std::uint8_t {
+  kFree,
+  kQueued,      ///< A send that waits for credit or for room on the link.
+  kOffered,     ///< A send that waits for the receiver.
+  kPosted,      ///< A receive that waits for a message.
+  kReceiving,   ///< A receive whose bytes are on their way.
+  kConfirming,  ///< A receive whose kDone frame waits for room on the link.
+  kEnded,
+};
+
+struct alignas(64) Request {
+  /// The only member that may be read outside the comm's gate. Acquires Requests::finish.
+  [[nodiscard]] bool ended() const noexcept {
+    return stage_.load(std::memory_order_acquire) == Stage::kEnded;
+  }
+  [[nodiscard]] Stage stage() const noexcept { return stage_.load(std::memory_order_relaxed); }
+  void set_stage(Stage stage) noexcept { stage_.store(stage, std::memory_order_release); }
+
+  Hook<Request> hook{};
+  Comm* comm = nullptr;
+  std::uint64_t number = 0;  ///< A receive's place in the order of posting.
+  std::uint64_t tag = 0;     ///< As the caller gave them, wildcards included.
+  int peer = 0;
+  Space space = kUserSpace;
+  bool is_send = false;
+  bool hashed = false;
+  /// Only `buffer.data` and `buffer.bytes` below differ from their defaults.
+  bool simple = true;
+  wpl_completion result{};
+
+  Buffer buffer;
+  wpl_protocol protocol = WPL_PROTOCOL_AUTO;
+  bool detached = false;  ///< The caller has no handle, so it is released when it ends.
+  Queue* queue = nullptr;
+  std::uint64_t transfer = 0;  ///< The id of its rendezvous or upload, or 0.
+  std::optional<Error> failure;
+
+ private:
+  std::atomic<Stage> stage_{Stage::kFree};
+};
+
+using RequestList = List<Request, &Request::hook>;
+
+/// "send to rank 1 with tag 7", "receive from any rank with any tag".
+[[nodiscard]] std::string name_operation(bool is_send, int peer, std::uint64_t tag);
+
+/// A comm's requests, from birth to release. Their memory stays until the comm goes.
+class Requests {
+ public:
+  explicit Requests(Comm& comm) : comm_(comm) {}
+
+  [[nodiscard]] bool has_spare() const noexcept { return spare_ != nullptr; }
+
+  /// The caller sets the stage.
+  [[nodiscard]] Request& create(bool is_send, Space space, int peer, std::uint64_t tag) {
+    if (!has_spare()) [[unlikely]] {
+      grow();
+    }
+    Request& request = *spare_;
+    spare_ = request.hook.next;
+    request.tag = tag;
+    request.peer = peer;
+    request.space = space;
+    request.is_send = is_send;
+    count_in_flight(1);
+    return request;
+  }
+
+  /// Ends a request whose `result` has been filled in.
+  void finish(Request& request) noexcept {
+    count_in_flight(-1);
+    if (request.queue != nullptr) [[unlikely]] {
+      finish_to_queue(request);
+    } else {
+      request.set_stage(Stage::kEnded);
+    }
+  }
+
+  /// The same, for one that is known to be simple.
+  void finish_simple(Request& request) noexcept {
+    count_in_flight(-1);
+    request.set_stage(Stage::kEnded);
+  }
+
+  /// Ends a request that moved nothing.
+  void fail(Request& request, const Error& error) noexcept;
+
+  /// Makes a request that is yet to finish report an error beside its `result`.
+  void mark_failed(Request& request, const Error& error) noexcept;
+
+  /// Undoes create() for an operation that could not be started.
+  void discard(Request& request) noexcept {
+    count_in_flight(-1);
+    release(request);
+  }
+
+  void release(Request& request) noexcept {
+    if (!request.simple) [[unlikely]] {
+      reset(request);
+    }
+    request.set_stage(Stage::kFree);
+    request.hook.next = spare_;
+    spare_ = &request;
+  }
+
+  template <class Visit>
+  void for_each_in_flight(Visit visit) {
+    for (Request& request : all_) {
+      if (request.stage() != Stage::kFree && request.stage() != Stage::kEnded) {
+        visit(request);
+      }
+    }
+  }
+
+  /// Any thread may read these two.
+  [[nodiscard]] std::int64_t in_flight() const noexcept {
+    return in_flight_.load(std::memory_order_relaxed);
+  }
+  [[nodiscard]] std::uint64_t failures() const noexcept { return failures_.load(); }
+
+ private:
+  void count_in_flight(int change) noexcept {
+    in_flight_.store(in_flight() + change, std::memory_order_relaxed);
+  }
+  void grow();
+  void finish_to_queue(Request& request) noexcept;
+  static void reset(Request& request) noexcept;
+
+  Request* spare_ = nullptr;
+  std::atomic<std::int64_t> in_flight_{0};
+  std::atomic<std::uint64_t> failures_{0};
+  Comm& comm_;
+  std::deque<Request> all_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,150 @@
+#include "core/sender.hpp"
+
+#include <algorithm>
+
+namespace wpl {
+
+Sender::Sender(Parts& parts, Outbox& outbox)
+    : parts_(parts), eager_limit_bytes_(parts.settings.eager_limit_bytes), offers_(parts, outbox) {
+  backlog_.reserve(parts.peers.size() * kSpaces);
+}
+
+bool Sender::is_eager(const Request& request) const noexcept {
+  return request.protocol == WPL_PROTOCOL_INLINE ||
+         (request.protocol != WPL_PROTOCOL_DIRECT && request.buffer.device == kHost &&
+          request.buffer.bytes <= eager_limit_bytes_);
+}
+
+void Sender::start(Request& request) {
+  if (!is_eager(request)) {
+    offers_.prepare(request);
+  } else if (!request.buffer.plain()) {
+    gathered_.resize(kFrameBytes);
+  }
+  Flow& flow = parts_.peer(request.peer).flows[request.space];
+  if (flow.queued.empty()) {
+    if (try_transmit(request, flow)) {
+      transmitted(request);
+      return;
+    }
+    if (std::find(backlog_.begin(), backlog_.end(), &flow) == backlog_.end()) {
+      backlog_.push_back(&flow);
+    }
+  }
+  request.set_stage(Stage::kQueued);
+  flow.queued.push_back(request);
+  parts_.has_work = true;
+}
+
+std::uint64_t Sender::cost(const Request& request) const {
+  return request.transfer != 0 ? offers_.cost(request)
+                               : request.buffer.bytes + kMessageOverheadBytes;
+}
+
+bool Sender::try_transmit(Request& request, Flow& flow) noexcept {
+  return try_spend(flow, cost(request), [&] {
+    const Buffer& buffer = request.buffer;
+    std::span<const std::byte> payload(buffer.data, buffer.plain() ? buffer.bytes : 0);
+    if (request.transfer != 0) {
+      payload = offers_.frame(request);
+    } else if (!buffer.plain()) {
+      buffer.copy_out(0, std::span(gathered_).first(buffer.bytes));
+      payload = std::span(gathered_).first(buffer.bytes);
+    }
+    return parts_.peer(request.peer)
+        .link->try_send(request.peer,
+                        in_space(request.transfer != 0 ? kOffer : kMessage, request.space),
+                        request.tag, payload.data(), static_cast<std::uint32_t>(payload.size()));
+  });
+}
+
+void Sender::transmitted(Request& request) noexcept {
+  if (request.transfer != 0) {
+    request.set_stage(Stage::kOffered);
+    return;
+  }
+  const std::uint64_t bytes = request.buffer.bytes;
+  request.result = {WPL_OK,
+                    request.peer,
+                    request.tag,
+                    bytes,
+                    bytes,
+                    request.result.cookie,
+                    parts_.peer(request.peer).eager_path(bytes)};
+  parts_.requests.finish(request);
+}
+
+bool Sender::pump(Flow& flow) noexcept {
+  bool active = false;
+  while (!flow.queued.empty() && try_transmit(*flow.queued.front(), flow)) {
+    transmitted(*flow.queued.pop_front());
+    active = true;
+  }
+  return active;
+}
+
+bool Sender::pump() {
+  bool active = false;
+  std::erase_if(backlog_, [&](Flow* flow) {
+    active |= pump(*flow);
+    return flow->queued.empty();
+  });
+  return offers_.pump() || active;
+}
+
+void Sender::on_credit(int peer, Space space, std::uint64_t bytes) {
+  Peer& from = parts_.peer(peer);
+  Flow& flow = from.flows[space];
+  if (bytes > from.unexpected_limit_bytes - flow.credit) {
+    throw Error(WPL_ERR_PROTOCOL, "more credit than we had spent");
+  }
+  flow.credit += bytes;
+}
+
+void Sender::fail_queued(Request& request, const Error& why) noexcept {
+  parts_.peer(request.peer).flows[request.space].queued.remove(request);
+  offers_.discard(request);
+  parts_.requests.fail(request, why);
+}
+
+void Sender::cancel(Request& request) {
+  if (request.stage() == Stage::kQueued) {
+    fail_queued(request, Error(WPL_ERR_CANCELLED, "it was cancelled"));
+  } else {
+    offers_.cancel(request);
+  }
+}
+
+void Sender::withdraw(Request& request, const Error& why) {
+  if (request.stage() == Stage::kQueued) {
+    fail_queued(request, why);
+  } else {
+    offers_.withdraw(request, why);
+  }
+}
+
+void Sender::on_peer_lost(int peer) {
+  Peer& lost = parts_.peer(peer);
+  for (Flow& flow : lost.flows) {
+    flow.credit = 0;
+    flow.queued.for_each([&](Request& request) { fail_queued(request, *lost.loss); });
+  }
+  offers_.on_peer_lost(peer);
+}
+
+std::string Sender::explain(const Request& request) const {
+  if (request.stage() != Stage::kQueued) {
+    return offers_.explain(request);
+  }
+  const Peer& peer = parts_.peer(request.peer);
+  const Flow& flow = peer.flows[request.space];
+  if (flow.credit < cost(*flow.queued.front())) {
+    return fmt::format(
+        "flow control holds it back, because rank {} has yet to receive earlier messages that fill "
+        "its WARPLINE_UNEXPECTED_LIMIT of {}",
+        request.peer, format_bytes(peer.unexpected_limit_bytes));
+  }
+  return fmt::format("the link is full, because rank {} is not calling the library", request.peer);
+}
+
+}  // namespace wpl

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/offers.hpp"
+#include "core/outbox.hpp"
+#include "core/parts.hpp"
+
+namespace wpl {
+
+/// Starts sends, in order, as credit and the link allow.
+class Sender {
+ public:
+  Sender(Parts& parts, Outbox& outbox);
+
+  /// Sends an eager message from host memory, if nothing holds it back.
+  [[nodiscard]] bool try_send_now(Space space, int dest, std::uint64_t tag, const void* data,
+                                  std::size_t bytes) noexcept {
+    Peer& peer = parts_.peer(dest);
+    Flow& flow = peer.flows[space];
+    return bytes <= eager_limit_bytes_ && flow.queued.empty() &&
+           try_spend(flow, bytes + kMessageOverheadBytes, [&] {
+             return peer.link->try_send(dest, in_space(kMessage, space), tag,
+                                        static_cast<const std::byte*>(data),
+                                        static_cast<std::uint32_t>(bytes));
+           });
+  }
+
+  /// If this throws, nothing was started.
+  void start(Request& request);
+
+  void cancel(Request& request);
+
+  /// Ends a send with `why`, without the peer's help, once no copy is reading its buffer.
+  void withdraw(Request& request, const Error& why);
+
+  /// Why a send has not ended.
+  [[nodiscard]] std::string explain(const Request& request) const;
+
+  bool pump();
+  [[nodiscard]] bool has_work() const noexcept { return !backlog_.empty() || offers_.has_work(); }
+
+  void on_credit(int peer, Space space, std::uint64_t bytes);
+  void on_peer_lost(int peer);
+
+  [[nodiscard]] Offers& offers() noexcept { return offers_; }
+
+ private:
+  template <class Send>
+  [[nodiscard]] static bool try_spend(Flow& flow, std::uint64_t cost, Send send) noexcept {
+    if (flow.credit < cost || !send()) [[unlikely]] {
+      return false;
+    }
+    flow.credit -= cost;
+    return true;
+  }
+
+  [[nodiscard]] bool is_eager(const Request& request) const noexcept;
+  [[nodiscard]] std::uint64_t cost(const Request& request) const;
+  [[nodiscard]] bool try_transmit(Request& request, Flow& flow) noexcept;
+  void transmitted(Request& request) noexcept;
+  void fail_queued(Request& request, const Error& why) noexcept;
+  bool pump(Flow& flow) noexcept;
+
+  Parts& parts_;
+  const std::uint64_t eager_limit_bytes_;
+  Offers offers_;
+  std::vector<Flow*> backlog_;       ///< Flows that have queued sends.
+  std::vector<std::byte> gathered_;  ///< An eager list, made contiguous.
+};
+
+}  // namespace wpl

@@ -1,0 +1,219 @@
+#include "core/waiter.hpp"
+
+#include <sched.h>
+
+#include <optional>
+
+#include "sys/cpu.hpp"
+
+namespace wpl {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Longer than a GPU copy's launch, or the gaps in a stream that its sender is tending.
+constexpr Duration kBusySpin = 25us;
+
+/// A sleep while GPU copies are in flight, or without a bell.
+constexpr Duration kNap = 100us;
+
+/// No event should ever be missed. If one were, this would turn a hang into a delay.
+constexpr Duration kLongestSleep = 1s;
+
+/// A comm that is only tested is taken for neglected after this long without a call.
+constexpr Duration kNeglect = 20ms;
+
+/// Null if the process is out of descriptors. A forked child must not share its parent's.
+const Bell* this_threads_bell() noexcept {
+  thread_local std::optional<Bell> bell;
+  thread_local pid_t owner = 0;
+  try {
+    if (const pid_t process = ::getpid(); owner != process) {
+      bell.emplace();
+      owner = process;
+    }
+    return &*bell;
+  } catch (...) {
+    return nullptr;
+  }
+}
+
+Duration resolve(Duration timeout, std::span<Comm* const> comms) {
+  if (timeout >= Duration::zero()) {
+    return timeout;
+  }
+  return comms.empty() ? kForever : comms.front()->context().settings().timeout;
+}
+
+}  // namespace
+
+Waiter::Waiter(std::span<Comm* const> comms, Duration timeout, Sleeper& sleeper, Role role)
+    : comms_(comms),
+      sleeper_(sleeper),
+      role_(role),
+      deadline_(resolve(timeout, comms)),
+      since_(Clock::now()) {
+  if (role == Role::kProgressThread || comms.empty()) {
+    return;
+  }
+  spin_ = comms.front()->context().settings().spin;
+  busy_spin_ = comms.front()->is_crowded() ? 0us : std::min(spin_, kBusySpin);
+  for (Comm* comm : comms_) {
+    ++comm->attendance.waiters;
+  }
+}
+
+Waiter::~Waiter() {
+  disarm();
+  for (Comm* comm : comms_) {
+    comm->attendance.waiters -= role_ == Role::kCaller ? 1 : 0;
+  }
+}
+
+bool Waiter::step(const Request* awaited) noexcept {
+  const bool sleeping = phase_ == Phase::kAsleep;
+  if (sleeping) {
+    sleep();
+  }
+  const Clock::time_point now = Clock::now();
+  if (poll(awaited, now, sleeping) || (sleeper_.woken.load() && sleeper_.woken.exchange(false))) {
+    restart(now);
+  } else if (awaited == nullptr || !awaited->ended()) {
+    idle(now);
+  }
+  return !deadline_.passed(now);
+}
+
+bool Waiter::poll(const Request* awaited, Clock::time_point now, bool after_sleep) noexcept {
+  bool any = false;
+  must_poll_ = false;
+  for (Comm* comm : comms_) {
+    Comm::Pass pass(*comm, role_);
+    bool active = comm->progress(awaited);
+    if (comm->tend(now, after_sleep && !active)) {
+      comm->progress(awaited);
+      active = true;
+    }
+    must_poll_ |= comm->must_poll();
+    if (active) {
+      comm->remove_sleeper(sleeper_);
+    } else {
+      pass.changed_nothing();
+    }
+    any |= active;
+  }
+  return any;
+}
+
+bool Waiter::on_idle(bool for_long) noexcept {
+  bool any = false;
+  for (Comm* comm : comms_) {
+    Comm::Pass pass(*comm, role_);
+    if (comm->on_idle(for_long)) {
+      any = true;
+    } else {
+      pass.changed_nothing();
+    }
+  }
+  return any;
+}
+
+void Waiter::idle(Clock::time_point now) noexcept {
+  const auto quiet = now - since_;
+  if (phase_ == Phase::kSpinning) {
+    if (quiet < busy_spin_) {
+      relax_cpu();
+    } else if (!on_idle(false)) {
+      phase_ = Phase::kYielding;
+    }
+  } else if (phase_ == Phase::kYielding && quiet >= spin_) {
+    if (on_idle(true)) {
+      restart(now);
+    } else {
+      arm();
+    }
+  } else if (phase_ == Phase::kArmed && quiet >= kArmingGrace) {
+    phase_ = Phase::kAsleep;
+  } else if (phase_ != Phase::kAsleep) {
+    ::sched_yield();
+  }
+}
+
+void Waiter::restart(Clock::time_point now) noexcept {
+  disarm();
+  phase_ = Phase::kSpinning;
+  since_ = now;
+}
+
+void Waiter::arm() noexcept {
+  phase_ = Phase::kArmed;
+  can_be_woken_ = false;
+  try {
+    const Bell* bell = this_threads_bell();
+    sleeper_.bell.store(bell);
+    fds_.assign(1, {bell != nullptr ? bell->fd() : -1, POLLIN, 0});
+    for (Comm* comm : comms_) {
+      Comm::Pass pass(*comm, role_);
+      pass.changed_nothing();
+      comm->add_sleeper(sleeper_);
+      fds_.push_back({comm->events_fd(), POLLIN, 0});
+    }
+    can_be_woken_ = bell != nullptr;
+  } catch (...) {
+    fds_.clear();  // Naps will do.
+  }
+  // What we wait for may depend on an operation in another comm, which nobody is driving.
+  if (role_ == Role::kCaller && !comms_.empty()) {
+    comms_.front()->context().help_neglected_comms(Duration::zero());
+  }
+  since_ = Clock::now();
+}
+
+void Waiter::disarm() noexcept {
+  if (phase_ != Phase::kArmed && phase_ != Phase::kAsleep) {
+    return;
+  }
+  for (Comm* comm : comms_) {
+    Comm::Pass pass(*comm, role_);
+    pass.changed_nothing();
+    comm->remove_sleeper(sleeper_);
+  }
+}
+
+void Waiter::sleep() noexcept {
+  if (sleeper_.woken.load()) {
+    return;
+  }
+  const Duration longest = must_poll_ || !can_be_woken_ ? kNap : kLongestSleep;
+  try {
+    if (poll_for(fds_, std::min(longest, deadline_.left())) && fds_.front().revents != 0) {
+      sleeper_.bell.load()->clear();
+    }
+  } catch (...) {
+    ::sched_yield();
+  }
+}
+
+void poll_once(Comm& comm) noexcept {
+  const Clock::time_point now = Clock::now();
+  const Clock::time_point tended = comm.attendance.tended.load(std::memory_order_relaxed);
+  {
+    Comm::Pass pass(comm);
+    bool active = comm.tend(now, false);
+    active |= comm.progress();
+    const bool due = comm.attendance.tended.load(std::memory_order_relaxed) != tended;
+    if (!active && due && comm.on_idle(true)) {
+      active = true;
+      comm.progress();
+    }
+    if (!active) {
+      pass.changed_nothing();
+    }
+    if (active || !due) {
+      return;
+    }
+  }
+  comm.context().help_neglected_comms(kNeglect);
+}
+
+}  // namespace wpl

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "memory/accelerator.hpp"
+
+namespace wpl {
+
+/// A contiguous part of a buffer. None is empty.
+struct Piece {
+  std::byte* data;
+  std::uint64_t bytes;
+  std::uint64_t offset;  ///< Of its first byte in the message.
+  Allocation allocation;
+};
+
+/// A user's buffer, checked and located: what is sent, or where it is received.
+struct Buffer {
+  std::byte* data = nullptr;  ///< Used while `pieces` is empty.
+  std::uint64_t bytes = 0;
+  Device device = kHost;
+  std::vector<Piece> pieces;  ///< Every list, and every GPU buffer.
+
+  /// One range of host memory.
+  [[nodiscard]] bool plain() const noexcept { return pieces.empty(); }
+
+  /// Calls visit(address, bytes, offset in the message) for each contiguous run of a range.
+  template <class Visit>
+  void for_each_run(std::uint64_t offset, std::uint64_t length, Visit visit) const {
+    if (length == 0) {
+      return;
+    }
+    if (plain()) {
+      visit(data + offset, length, offset);
+      return;
+    }
+    auto piece = std::partition_point(pieces.begin(), pieces.end(),
+                                      [&](const Piece& p) { return p.offset + p.bytes <= offset; });
+    for (; length != 0; ++piece) {
+      const std::uint64_t skipped = offset - piece->offset;
+      const std::uint64_t run = std::min(length, piece->bytes - skipped);
+      visit(piece->data + skipped, run, offset);
+      offset += run;
+      length -= run;
+    }
+  }
+
+  /// For host memory only.
+  void copy_out(std::uint64_t offset, std::span<std::byte> to) const {
+    for_each_run(offset, to.size(), [&](const std::byte* run, std::uint64_t n, std::uint64_t at) {
+      std::copy_n(run, n, to.data() + (at - offset));
+    });
+  }
+
+  /// For host memory only.
+  void copy_in(std::uint64_t offset, std::span<const std::byte> from) const {
+    for_each_run(offset, from.size(), [&](std::byte* run, std::uint64_t n, std::uint64_t at) {
+      std::copy_n(from.data() + (at - offset), n, run);
+    });
+  }
+};
+
+}  // namespace wpl

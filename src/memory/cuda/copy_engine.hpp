@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "memory/accelerator.hpp"
+#include "memory/cuda/driver.hpp"
+
+namespace wpl::cuda {
+
+/// The copy kernels, loaded into one context. They stay for as long as it does, since unloading
+/// would wait for the application's kernels.
+struct CopyKernels {
+  CopyKernels(const Driver& driver, CUcontext owner, CUdevice device);
+
+  CUcontext context;
+  CUfunction copy_one = nullptr;
+  CUfunction copy_list = nullptr;
+  unsigned multiprocessors = 0;
+};
+
+[[nodiscard]] std::unique_ptr<CopyEngine> make_copy_engine(const Driver& driver,
+                                                           const CopyKernels& kernels);
+
+}  // namespace wpl::cuda

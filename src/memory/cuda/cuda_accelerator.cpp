@@ -1,0 +1,194 @@
+#include "memory/cuda/cuda_accelerator.hpp"
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <mutex>
+#include <optional>
+
+#include "memory/cuda/copy_engine.hpp"
+#include "memory/cuda/driver.hpp"
+
+namespace wpl::cuda {
+namespace {
+
+/// A Device stands for a context. This many, over the life of the process, is past any real use.
+constexpr int kMostContexts = 256;
+
+struct PointerFacts {
+  CUcontext context = nullptr;  ///< Null for pools and virtual memory ranges.
+  int ordinal = 0;
+  CUdeviceptr base = 0;
+  std::size_t bytes = 0;
+  unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+  unsigned managed = 0;
+  unsigned legacy_ipc = 0;
+  unsigned synchronous = 0;
+};
+
+class CudaAccelerator final : public Accelerator {
+ public:
+  bool locate(const void* address, Allocation& found) override {
+    // Until the application initialises CUDA this fails at once, and no pointer is the GPU's.
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    unsigned type = 0;
+    void* result = &type;
+    const CUdeviceptr pointer = to_device_pointer(address);
+    if (driver_.cuPointerGetAttributes(1, &attribute, &result, pointer) != CUDA_SUCCESS ||
+        type == 0 || type == CU_MEMORYTYPE_HOST) {
+      return false;
+    }
+    const PointerFacts facts = query(pointer);
+    const bool legacy = facts.context != nullptr && facts.managed == 0;
+    if (legacy && facts.synchronous == 0) {
+      // Else cudaMemcpy and cudaMemset may return before they are done, and race with our copies.
+      const ContextScope scope(driver_, facts.context);
+      const unsigned on = 1;
+      driver_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, pointer);
+    }
+    found = {device_of(facts), to_address(facts.base), facts.bytes, facts.id,
+             legacy && facts.legacy_ipc != 0};
+    return true;
+  }
+
+  ShareHandle share(const Allocation& allocation) override {
+    const ContextScope scope(driver_, context(allocation.device));
+    CUipcMemHandle handle{};
+    driver_.check(driver_.cuIpcGetMemHandle(&handle, to_device_pointer(allocation.base)),
+                  "export GPU memory");
+    return std::bit_cast<ShareHandle>(handle);
+  }
+
+  std::byte* open(Device device, const ShareHandle& handle) override {
+    const ContextScope scope(driver_, context(device));
+    CUdeviceptr base = 0;
+    driver_.check(driver_.cuIpcOpenMemHandle(&base, std::bit_cast<CUipcMemHandle>(handle),
+                                             CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
+                  "map the peer's GPU memory");
+    return to_address(base);
+  }
+
+  void close(Device device, std::byte* base) noexcept override {
+    const ContextScope scope(driver_, context(device));
+    driver_.cuIpcCloseMemHandle(to_device_pointer(base));
+  }
+
+  bool reaches(Device device, Device other) override { return device == other; }
+
+  std::byte* allocate_pinned(Device device, std::size_t bytes) override {
+    const ContextScope scope(driver_, context(device));
+    void* memory = nullptr;
+    driver_.check(driver_.cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP),
+                  "allocate pinned memory");
+    return static_cast<std::byte*>(memory);
+  }
+
+  void free_pinned(Device device, std::byte* memory) noexcept override {
+    const ContextScope scope(driver_, context(device));
+    driver_.cuMemFreeHost(memory);
+  }
+
+  std::unique_ptr<CopyEngine> make_copy_engine(Device device) override {
+    const std::lock_guard lock(mutex_);
+    Known& known = known_.at(static_cast<std::size_t>(device));
+    if (!known.kernels) {
+      known.kernels.emplace(driver_, known.context, known.device);
+    }
+    return cuda::make_copy_engine(driver_, *known.kernels);
+  }
+
+ private:
+  struct Known {
+    CUcontext context = nullptr;
+    CUdevice device = 0;
+    int ordinal = 0;
+    std::atomic<bool> primary{false};
+    std::optional<CopyKernels> kernels;
+  };
+
+  [[nodiscard]] CUcontext context(Device device) const noexcept {
+    return known_[static_cast<std::size_t>(device)].context;
+  }
+
+  [[nodiscard]] PointerFacts query(CUdeviceptr pointer) const {
+    PointerFacts facts;
+    std::array attributes{CU_POINTER_ATTRIBUTE_CONTEXT,
+                          CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                          CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                          CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                          CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                          CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                          CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                          CU_POINTER_ATTRIBUTE_SYNC_MEMOPS};
+    std::array<void*, attributes.size()> results{
+        &facts.context, &facts.ordinal, &facts.base,       &facts.bytes,
+        &facts.id,      &facts.managed, &facts.legacy_ipc, &facts.synchronous};
+    driver_.check(driver_.cuPointerGetAttributes(attributes.size(), attributes.data(),
+                                                 results.data(), pointer),
+                  "identify a GPU pointer");
+    return facts;
+  }
+
+  /// Memory that belongs to no context is served by its GPU's primary one.
+  [[nodiscard]] Device try_find(const PointerFacts& facts) const noexcept {
+    const int count = count_.load(std::memory_order_acquire);
+    for (Device device = 0; device < count; ++device) {
+      const Known& known = known_[static_cast<std::size_t>(device)];
+      if (facts.context != nullptr ? known.context == facts.context
+                                   : known.primary && known.ordinal == facts.ordinal) {
+        return device;
+      }
+    }
+    return kHost;
+  }
+
+  [[nodiscard]] Device device_of(PointerFacts facts) {
+    if (const Device device = try_find(facts); device != kHost) [[likely]] {
+      return device;
+    }
+    const std::lock_guard lock(mutex_);
+    CUdevice gpu = 0;
+    driver_.check(driver_.cuDeviceGet(&gpu, facts.ordinal), "find the buffer's GPU");
+    const bool primary = facts.context == nullptr;
+    if (primary) {
+      driver_.check(driver_.cuDevicePrimaryCtxRetain(&facts.context, gpu), "use the buffer's GPU");
+    }
+    Device device = try_find(facts);
+    if (device == kHost) {
+      device = count_.load();
+      if (device == kMostContexts) {
+        throw Error(WPL_ERR_RESOURCE, "buffers of more than {} CUDA contexts", kMostContexts);
+      }
+      Known& known = known_.at(static_cast<std::size_t>(device));
+      known.context = facts.context;
+      known.device = gpu;
+      known.ordinal = facts.ordinal;
+      count_.store(device + 1, std::memory_order_release);  // For try_find's acquire.
+    }
+    if (primary) {
+      known_.at(static_cast<std::size_t>(device)).primary = true;
+    }
+    return device;
+  }
+
+  Driver driver_;
+  std::mutex mutex_;
+  std::array<Known, kMostContexts> known_;
+  std::atomic<int> count_{0};
+};
+
+}  // namespace
+
+Accelerator* accelerator() {
+  // Never destroyed: comms in static objects may outlive any static of ours.
+  static Accelerator* const kInstance = []() -> Accelerator* {
+    try {
+      return new CudaAccelerator;
+    } catch (const Error&) {
+      return nullptr;
+    }
+  }();
+  return kInstance;
+}
+
+}  // namespace wpl::cuda

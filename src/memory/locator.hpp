@@ -1,0 +1,64 @@
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "memory/accelerator.hpp"
+#include "memory/buffer.hpp"
+
+namespace wpl {
+
+enum class Access { kRead, kWrite };
+
+/// Turns users' pointers into Buffers: finds what memory they are in, and refuses bad ones.
+///
+/// GPU ranges are checked exactly. A host range has its two ends checked by the kernel the first
+/// time that their 2 MiB neighbourhood is seen. That catches wild pointers and freed GPU memory at
+/// no steady cost, but not a buffer that was unmapped beside one that was used.
+class Locator {
+ public:
+  explicit Locator(Accelerator* accelerator);
+
+  /// True if the range is known to be good host memory without more ado. Else call locate().
+  [[nodiscard]] bool is_plain(const void* data, std::size_t bytes, Access access,
+                              wpl_memory promise) noexcept {
+    const auto first = reinterpret_cast<std::uintptr_t>(data);
+    const bool seen =
+        is_seen(first, access) && is_seen(first + bytes - 1, access) && bytes - 1 < kMostBytes;
+    if (!seen) [[unlikely]] {
+      return bytes == 0;
+    }
+    return accelerator_ == nullptr || promise == WPL_MEMORY_HOST || is_host(data);
+  }
+
+  /// Throws an Error that names the bad pointer or size.
+  [[nodiscard]] Buffer locate(const void* data, std::size_t bytes, Access access,
+                              wpl_memory promise);
+  [[nodiscard]] Buffer locate(std::span<const wpl_piece> pieces, Access access, wpl_memory promise);
+
+ private:
+  static constexpr unsigned kNeighbourhoodBits = 21;
+  static constexpr std::size_t kRemembered = 256;
+  /// More than any address space holds; a size above it is a negative number.
+  static constexpr std::size_t kMostBytes = std::size_t{1} << 47;
+
+  [[nodiscard]] std::uintptr_t& entry(std::uintptr_t address, Access access) noexcept {
+    return seen_[static_cast<std::size_t>(access)][(address >> kNeighbourhoodBits) % kRemembered];
+  }
+  [[nodiscard]] bool is_seen(std::uintptr_t address, Access access) noexcept {
+    return entry(address, access) == address >> kNeighbourhoodBits;
+  }
+  [[nodiscard]] bool is_host(const void* data) noexcept;
+  [[nodiscard]] Allocation check(const void* data, std::size_t bytes, Access access,
+                                 wpl_memory promise);
+  [[nodiscard]] bool try_see(std::uintptr_t address, Access access);
+
+  Accelerator* accelerator_;
+  std::array<std::array<std::uintptr_t, kRemembered>, 2> seen_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+
+namespace wpl {
+
+/// Two lines, because x86 prefetches lines in pairs and some Arm and POWER lines are this long.
+inline constexpr std::size_t kFalseSharingBytes = 128;
+
+/// Tells the processor that this is a spin loop.
+inline void relax_cpu() noexcept {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Starts taking ownership of a line that is about to be written.
+inline void prefetch_for_write(const void* address) noexcept {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
+}  // namespace wpl

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+
+#include "sys/fd.hpp"
+
+namespace wpl {
+
+/// An epoll set whose descriptors each have a handler. It is what a waiting thread sleeps on.
+class Events {
+ public:
+  class Handler {
+   public:
+    virtual void on_readable(std::uint32_t token) = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+
+  Events();
+
+  /// Level-triggered. The handler must tolerate a call for a descriptor that it has just removed.
+  void add(const Fd& fd, Handler& handler, std::uint32_t token);
+  void remove(const Fd& fd) noexcept;
+
+  /// Runs the handlers of what is ready, without waiting. True if there were any.
+  bool dispatch();
+
+  [[nodiscard]] int fd() const noexcept { return epoll_.get(); }
+
+ private:
+  struct Watch {
+    Handler* handler;
+    std::uint32_t token;
+  };
+
+  Fd epoll_;
+  std::deque<Watch> watches_;
+};
+
+}  // namespace wpl

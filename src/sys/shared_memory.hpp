@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "sys/fd.hpp"
+
+namespace wpl {
+
+/// Zeroed anonymous memory that can be passed to another process and never changes size. Pages
+/// take space only once they are touched.
+[[nodiscard]] Fd create_shared_memory(std::size_t bytes);
+
+/// Owns a mapping of the whole of such memory.
+class SharedMapping {
+ public:
+  SharedMapping() = default;
+
+  /// Refuses memory of another size, or that could shrink and so raise SIGBUS.
+  SharedMapping(const Fd& memory, std::size_t bytes);
+
+  [[nodiscard]] std::byte* data() const noexcept { return data_.get(); }
+
+ private:
+  struct Unmap {
+    std::size_t bytes;
+    void operator()(std::byte* data) const noexcept;
+  };
+  std::unique_ptr<std::byte, Unmap> data_;
+};
+
+}  // namespace wpl

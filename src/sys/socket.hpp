@@ -1,0 +1,51 @@
+// Non-blocking stream sockets, for the few blocking exchanges of start-up.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include "base/deadline.hpp"
+#include "sys/fd.hpp"
+
+namespace wpl {
+
+/// Listens on a name in the abstract Unix namespace, which leaves nothing behind. Returns no
+/// descriptor if the name is taken.
+[[nodiscard]] Fd try_listen_local(std::string_view name);
+
+/// Returns no descriptor if nobody listens there. Refuses a listener that another user runs.
+[[nodiscard]] Fd try_connect_local(std::string_view name, const Deadline& deadline);
+
+/// Whether the other end is remote or belongs to this user.
+[[nodiscard]] bool is_trusted_user(const Fd& socket);
+
+/// The other end's process, as this one numbers it; 0 if it is not visible from here.
+[[nodiscard]] pid_t peer_process(const Fd& socket);
+
+/// A descriptor that becomes readable when the process ends, or none if the kernel has no pidfd.
+[[nodiscard]] Fd try_watch_process(pid_t process);
+
+enum class Exchange { kDone, kClosed, kTimedOut };
+
+/// Writes all of `data`, with a duplicate of `attached` if it is given.
+[[nodiscard]] Exchange write_all(const Fd& socket, std::span<const std::byte> data,
+                                 const Deadline& deadline, const Fd* attached = nullptr);
+
+/// Fills `data`, and takes a descriptor that came with it if `attached` is given.
+[[nodiscard]] Exchange read_all(const Fd& socket, std::span<std::byte> data,
+                                const Deadline& deadline, Fd* attached = nullptr);
+
+template <class T>
+[[nodiscard]] std::span<const std::byte> bytes_of(const T& value) {
+  return std::as_bytes(std::span(&value, 1));
+}
+
+template <class T>
+[[nodiscard]] std::span<std::byte> writable_bytes_of(T& value) {
+  return std::as_writable_bytes(std::span(&value, 1));
+}
+
+}  // namespace wpl

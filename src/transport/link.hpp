@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "base/deadline.hpp"
+#include "base/error.hpp"
+
+namespace wpl {
+
+/// The longest payload that every link carries in one frame.
+inline constexpr std::uint32_t kFrameBytes = 32 * 1024;
+
+/// A sender stores its frame and then looks whether the receiver is armed, with no fence between,
+/// since one would cost every message. So it can miss an arming while its store is still buffered.
+/// Store buffers drain within microseconds, and at once when a thread is preempted.
+inline constexpr Duration kArmingGrace{50};
+
+/// How a transport's paths are named in completions.
+struct PathNames {
+  const char* with_header;
+  const char* buffered;
+  const char* staged;
+};
+
+/// Carries frames between the ranks of a comm, reliably and in order for each pair. A frame is a
+/// kind, a word and a payload in host memory, and the link gives none of them a meaning.
+class Link {
+ public:
+  enum class Verdict {
+    kTaken,
+    kEnough,  ///< Taken, and the caller has what it came for: leave this peer's other frames.
+    kLater,   ///< Not taken: offer it again at the next poll.
+  };
+
+  class Listener {
+   public:
+    /// The payload is valid during the call, and the peer may still be able to write to it.
+    virtual Verdict on_frame(int peer, std::uint8_t kind, std::uint64_t word,
+                             const std::byte* payload, std::uint32_t bytes) = 0;
+
+    /// Called once, after the peer's last frame. The link has already disconnected it.
+    virtual void on_peer_lost(int peer, const Error& cause) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  virtual ~Link() = default;
+
+  [[nodiscard]] virtual const PathNames& paths() const noexcept = 0;
+
+  /// Takes a copy of the whole frame, or returns false if there is no room now.
+  [[nodiscard]] virtual bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
+                                      const std::byte* payload, std::uint32_t bytes) noexcept = 0;
+
+  /// Hands the listener what has arrived. True if it took anything.
+  virtual bool poll() = 0;
+
+  /// Housekeeping, to be called about once a millisecond while the comm is in use.
+  virtual void tend() noexcept = 0;
+
+  /// While armed, a new frame, or room for one that was refused, makes the comm's Events ready.
+  /// A frame sent just as the link is armed may not, so keep polling for kArmingGrace.
+  virtual void set_armed(bool armed) noexcept = 0;
+
+  /// A count that reaches the peer at once, however full the link is. It lets a peer that has read
+  /// one of our buffers learn that we may have taken it back meanwhile.
+  virtual void count_withdrawal(int peer) noexcept = 0;
+
+  /// The peer's count. It is the largest value once the peer has disconnected.
+  [[nodiscard]] virtual std::uint64_t withdrawals(int peer) const noexcept = 0;
+
+  /// Stops all traffic with one peer, which then sees us as lost. Not from inside poll().
+  virtual void disconnect(int peer) noexcept = 0;
+
+  /// Disconnects every peer, which still gets the frames already sent. `why` completes the
+  /// sentence "rank 3 ...".
+  virtual void close(std::string_view why) noexcept = 0;
+};
+
+}  // namespace wpl

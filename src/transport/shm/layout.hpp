@@ -1,0 +1,112 @@
+// The segment of shared memory that each rank of a comm owns. kWireVersion covers it.
+//
+//   header | a LaneControl for each sender | a ring of Slots for each sender | chunks
+//
+// Rings are in the receiver's segment. Payloads too long for a slot are in chunks of the sender's
+// segment, which all its peers share, so that a rank's memory barely grows with their number.
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "sys/cpu.hpp"
+#include "sys/secret.hpp"
+#include "transport/link.hpp"
+
+namespace wpl::shm {
+
+inline constexpr int kMostRanks = 1024;
+
+inline constexpr std::uint32_t kChunkBytes = kFrameBytes;
+inline constexpr std::uint32_t kSharedChunks = 64;
+
+/// One cache line, which only the sender writes. The control word is always in the same place, so
+/// that old payload can never pass for it.
+struct alignas(64) Slot {
+  /// The frame's number from 1 (32 bits), its kind (8) and its payload's length (24). Stored last.
+  std::atomic<std::uint64_t> control;
+  std::uint64_t word;
+  /// The payload if it fits, and otherwise its 32-bit offset among the sender's chunks.
+  std::array<std::byte, WPL_MAX_INLINE_BYTES> payload;
+};
+static_assert(sizeof(Slot) == 64);
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+
+/// Each word that changes often, or is read often, has lines to itself.
+struct LaneControl {
+  /// Receiver to sender: frames taken, whose slots and chunks are free again.
+  alignas(kFalseSharingBytes) std::atomic<std::uint32_t> consumed;
+  /// Receiver to sender: non-zero while it is watching this ring, so that frames need no notice.
+  alignas(kFalseSharingBytes) std::atomic<std::uint32_t> watched;
+  /// Sender to receiver: it is going to sleep until there is room.
+  std::atomic<std::uint32_t> wants_room;
+  /// Sender to receiver: see Link::count_withdrawal.
+  std::atomic<std::uint64_t> withdrawals;
+};
+static_assert(sizeof(LaneControl) == 256);
+
+struct Header {
+  std::uint32_t version;
+  /// Where the owner has this header mapped, and a value by which a reader of the owner's memory
+  /// knows that it has the right process.
+  std::uint64_t own_address;
+  Secret proof;
+  /// Why the owner left; `has_farewell` publishes it.
+  std::atomic<std::uint32_t> has_farewell;
+  std::array<char, 220> farewell;
+  /// Non-zero while the owner wants a byte on the sender's socket. The first sender clears it.
+  alignas(kFalseSharingBytes) std::atomic<std::uint32_t> asleep;
+  /// A bit for each sender whose unwatched ring has frames.
+  alignas(kFalseSharingBytes) std::array<std::atomic<std::uint64_t>, kMostRanks / 64> notices;
+};
+static_assert(sizeof(Header) == 512);
+
+/// Where things are in a segment. It depends only on the number of ranks.
+class Layout {
+ public:
+  explicit Layout(int ranks)
+      : ranks_(static_cast<std::size_t>(ranks)), slots_(ranks <= 32 ? 256 : 64) {}
+
+  /// A power of two.
+  [[nodiscard]] std::uint32_t slots() const noexcept { return slots_; }
+
+  /// The shared chunks, then one in reserve for each peer.
+  [[nodiscard]] std::size_t chunk_bytes() const noexcept {
+    return (kSharedChunks + ranks_) * kChunkBytes;
+  }
+  [[nodiscard]] std::size_t bytes() const noexcept { return chunks_at() + chunk_bytes(); }
+
+  [[nodiscard]] static Header& header(std::byte* segment) noexcept {
+    return *reinterpret_cast<Header*>(segment);
+  }
+  [[nodiscard]] static LaneControl& control(std::byte* segment, int sender) noexcept {
+    return reinterpret_cast<LaneControl*>(segment + sizeof(Header))[sender];
+  }
+  [[nodiscard]] Slot* ring(std::byte* segment, int sender) const noexcept {
+    return reinterpret_cast<Slot*>(segment + rings_at()) +
+           static_cast<std::size_t>(sender) * slots_;
+  }
+  [[nodiscard]] std::byte* chunks(std::byte* segment) const noexcept {
+    return segment + chunks_at();
+  }
+
+ private:
+  static constexpr std::size_t kPageBytes = 4096;
+
+  [[nodiscard]] std::size_t rings_at() const noexcept {
+    return (sizeof(Header) + ranks_ * sizeof(LaneControl) + kPageBytes - 1) / kPageBytes *
+           kPageBytes;
+  }
+  [[nodiscard]] std::size_t chunks_at() const noexcept {
+    return rings_at() + ranks_ * slots_ * sizeof(Slot);
+  }
+
+  std::size_t ranks_;
+  std::uint32_t slots_;
+};
+
+}  // namespace wpl::shm

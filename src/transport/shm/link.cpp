@@ -1,0 +1,371 @@
+#include "transport/shm/link.hpp"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <cstring>
+
+#include "base/small_copy.hpp"
+
+namespace wpl::shm {
+namespace {
+
+constexpr std::uint32_t kInlineBytes = WPL_MAX_INLINE_BYTES;
+
+/// Frames within one tending that earn a lane a place among the watched.
+constexpr std::uint32_t kFramesToWatch = 8;
+
+/// In an event's token, beside the peer's rank.
+constexpr std::uint32_t kProcessEnded = 1U << 31;
+
+constexpr std::uint64_t kDisconnected = UINT64_MAX;
+
+std::vector<const std::atomic<std::uint32_t>*> consumed_counts(
+    int rank, const std::vector<Neighbour>& neighbours) {
+  std::vector<const std::atomic<std::uint32_t>*> counts;
+  counts.reserve(neighbours.size());
+  for (const Neighbour& neighbour : neighbours) {
+    counts.push_back(&Layout::control(neighbour.segment.data(), rank).consumed);
+  }
+  return counts;
+}
+
+Layout layout_for(const std::vector<Neighbour>& neighbours) {
+  return Layout(static_cast<int>(neighbours.size()));
+}
+
+}  // namespace
+
+ShmLink::ShmLink(int rank, std::vector<Neighbour> neighbours, Events& events, Listener& listener)
+    : rank_(rank),
+      slot_mask_(layout_for(neighbours).slots() - 1),
+      chunk_bytes_(layout_for(neighbours).chunk_bytes()),
+      notice_words_((neighbours.size() + 63) / 64),
+      neighbours_(std::move(neighbours)),
+      own_header_(header(rank)),
+      own_chunks_(layout_for(neighbours_).chunks(neighbour(rank).segment.data())),
+      lanes_(neighbours_.size()),
+      chunks_(consumed_counts(rank, neighbours_)),
+      events_(events),
+      listener_(listener) {
+  const Layout layout = layout_for(neighbours_);
+  std::byte* const ours = neighbour(rank).segment.data();
+  watched_.reserve(kMostWatched);
+  for (int peer = 0; peer < static_cast<int>(lanes_.size()); ++peer) {
+    const Neighbour& other = neighbour(peer);
+    std::byte* const theirs = other.segment.data();
+    lane(peer) = {.out = layout.ring(theirs, rank),
+                  .out_control = &Layout::control(theirs, rank),
+                  .send_limit = layout.slots(),
+                  .in = layout.ring(ours, peer),
+                  .in_control = &Layout::control(ours, peer),
+                  .in_chunks = layout.chunks(theirs),
+                  .peer = peer};
+    if (peer == rank) {
+      continue;
+    }
+    events.add(other.socket, *this, static_cast<std::uint32_t>(peer));
+    if (other.process_watch) {
+      events.add(other.process_watch, *this, static_cast<std::uint32_t>(peer) | kProcessEnded);
+    }
+    if (lanes_.size() <= kMostWatched + 1) {
+      watch(lane(peer));
+    }
+  }
+}
+
+const PathNames& ShmLink::paths() const noexcept {
+  static constexpr PathNames kPaths{"shm/inline", "shm/buffered", "shm/staged"};
+  return kPaths;
+}
+
+// ---- Sending -----------------------------------------------------------------------------------
+
+inline void ShmLink::publish(Lane& lane, Slot& slot, std::uint8_t kind, std::uint64_t word,
+                             std::uint32_t bytes) noexcept {
+  slot.word = word;
+  // Released to the acquire in drain.
+  slot.control.store(++lane.sent | std::uint64_t{kind} << 32 | std::uint64_t{bytes} << 40,
+                     std::memory_order_release);
+  std::atomic_signal_fence(std::memory_order_seq_cst);  // No more than this: see kArmingGrace.
+  if (lane.out_control->watched.load(std::memory_order_relaxed) == 0) [[unlikely]] {
+    give_notice(lane);
+  }
+}
+
+bool ShmLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
+                       std::uint32_t bytes) noexcept {
+  Lane& to = lane(peer);
+  if (bytes > kInlineBytes || to.sent == to.send_limit) [[unlikely]] {
+    return try_send_slowly(to, kind, word, payload, bytes);
+  }
+  Slot& slot = to.out[to.sent & slot_mask_];
+  copy_small(slot.payload.data(), payload, bytes);
+  publish(to, slot, kind, word, bytes);
+  return true;
+}
+
+[[gnu::noinline]] bool ShmLink::try_send_slowly(Lane& lane, std::uint8_t kind, std::uint64_t word,
+                                                const std::byte* payload,
+                                                std::uint32_t bytes) noexcept {
+  if (lane.sent == lane.send_limit) {
+    // Acquires the release in drain.
+    lane.send_limit = lane.out_control->consumed.load(std::memory_order_acquire) + slot_mask_ + 1;
+    if (lane.sent == lane.send_limit) {
+      lane.refused = true;
+      return false;
+    }
+  }
+  Slot& slot = lane.out[lane.sent & slot_mask_];
+  if (bytes <= kInlineBytes) {
+    copy_small(slot.payload.data(), payload, bytes);
+  } else {
+    const std::uint32_t offset = chunks_.try_take(lane.peer, bytes, lane.sent + 1);
+    if (offset == Chunks::kNoRoom) {
+      lane.refused = true;
+      return false;
+    }
+    std::memcpy(own_chunks_ + offset, payload, bytes);
+    std::memcpy(slot.payload.data(), &offset, sizeof offset);
+  }
+  publish(lane, slot, kind, word, bytes);
+  return true;
+}
+
+[[gnu::noinline]] void ShmLink::give_notice(Lane& lane) noexcept {
+  const auto rank = static_cast<std::size_t>(rank_);
+  header(lane.peer).notices[rank / 64].fetch_or(std::uint64_t{1} << rank % 64);
+  wake(lane.peer);
+}
+
+[[gnu::noinline]] void ShmLink::wake(int peer) noexcept {
+  std::atomic<std::uint32_t>& asleep = header(peer).asleep;
+  if (peer != rank_ && asleep.load() != 0 && asleep.exchange(0) != 0) {
+    // If the socket is full the peer has bytes enough, and if it is closed we will hear of it.
+    ::send(neighbour(peer).socket.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+  }
+}
+
+// ---- Receiving ---------------------------------------------------------------------------------
+
+inline bool ShmLink::has_frame(const Lane& lane) const noexcept {
+  const Slot& slot = lane.in[lane.received & slot_mask_];
+  return static_cast<std::uint32_t>(slot.control.load(std::memory_order_relaxed)) ==
+         lane.received + 1;
+}
+
+[[gnu::always_inline]] inline bool ShmLink::drain(Lane& lane) {
+  const std::uint32_t first = lane.received;
+  // At most a ring at a time, so that a fast sender cannot keep us here.
+  do {
+    const Slot& slot = lane.in[lane.received & slot_mask_];
+    const std::uint64_t control = slot.control.load(std::memory_order_acquire);
+    if (static_cast<std::uint32_t>(control) != lane.received + 1) {
+      break;
+    }
+    const auto bytes = static_cast<std::uint32_t>(control >> 40);
+    const std::byte* payload = slot.payload.data();
+    if (bytes > kInlineBytes) {
+      std::uint32_t offset = 0;
+      std::memcpy(&offset, payload, sizeof offset);
+      if (bytes > kFrameBytes || offset > chunk_bytes_ - bytes) [[unlikely]] {
+        lane.health = Health::kCorrupt;
+        notice_later(lane);
+        break;
+      }
+      payload = lane.in_chunks + offset;
+    }
+    const Verdict verdict = listener_.on_frame(lane.peer, static_cast<std::uint8_t>(control >> 32),
+                                               slot.word, payload, bytes);
+    if (verdict == Verdict::kLater) [[unlikely]] {
+      break;
+    }
+    // Released to the acquires in try_send_slowly and Chunks::reclaim.
+    lane.in_control->consumed.store(++lane.received, std::memory_order_release);
+    if (verdict == Verdict::kEnough) {
+      break;
+    }
+  } while (lane.received - first <= slot_mask_);
+  if (lane.received == first) {
+    return false;
+  }
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  if (lane.in_control->wants_room.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+    wake(lane.peer);
+  }
+  return true;
+}
+
+bool ShmLink::poll() {
+  bool active = false;
+  for (std::size_t word = 0; word < notice_words_; ++word) {
+    if (own_header_.notices[word].load(std::memory_order_relaxed) != 0) [[unlikely]] {
+      active |= follow_notices(word);
+    }
+  }
+  for (Lane* lane : watched_) {
+    active |= drain(*lane);
+  }
+  return active;
+}
+
+[[gnu::noinline]] bool ShmLink::follow_notices(std::size_t word) {
+  bool active = false;
+  for (std::uint64_t bits = own_header_.notices[word].exchange(0); bits != 0; bits &= bits - 1) {
+    const std::size_t peer = word * 64 + static_cast<std::size_t>(std::countr_zero(bits));
+    if (peer >= lanes_.size() || lanes_[peer].health == Health::kDisconnected) {
+      continue;
+    }
+    Lane& from = lanes_[peer];
+    active |= drain(from);
+    if (from.health != Health::kCorrupt && has_frame(from)) {
+      notice_later(from);
+    } else if (from.health != Health::kOpen) {
+      report_loss(from);
+      active = true;
+    } else if (!from.watched && from.peer != rank_ && watched_.size() < kMostWatched &&
+               from.received - from.received_when_tended >= kFramesToWatch) {
+      watch(from);
+    }
+  }
+  return active;
+}
+
+void ShmLink::notice_later(const Lane& lane) noexcept {
+  const auto peer = static_cast<std::size_t>(lane.peer);
+  own_header_.notices[peer / 64].fetch_or(std::uint64_t{1} << peer % 64);
+}
+
+void ShmLink::watch(Lane& lane) noexcept {
+  lane.watched = true;
+  watched_.push_back(&lane);
+  lane.in_control->watched.store(armed_ ? 0 : 1, std::memory_order_relaxed);
+}
+
+// A quiet lane gives up its place in two steps. Its sender is told first, and the ring is still
+// polled until the next tending, by when any frame sent without notice has long been visible.
+void ShmLink::tend() noexcept {
+  if (lanes_.size() <= kMostWatched + 1) {
+    return;
+  }
+  std::erase_if(watched_, [&](Lane* lane) {
+    const bool quiet = lane->received == lane->received_when_tended;
+    const bool told = lane->in_control->watched.load(std::memory_order_relaxed) == 0 && !armed_;
+    if (quiet || told) {
+      lane->in_control->watched.store(quiet ? 0 : 1);
+    }
+    if (quiet && told) {
+      lane->watched = false;
+      notice_later(*lane);
+    }
+    return !lane->watched;
+  });
+  for (Lane& each : lanes_) {
+    each.received_when_tended = each.received;
+  }
+}
+
+// ---- Sleeping ----------------------------------------------------------------------------------
+
+void ShmLink::set_armed(bool armed) noexcept {
+  armed_ = armed;
+  own_header_.asleep.store(armed ? 1 : 0);
+  for (Lane* lane : watched_) {
+    lane->in_control->watched.store(armed ? 0 : 1);
+  }
+  for (Lane& each : lanes_) {
+    if (each.refused) {
+      each.out_control->wants_room.store(armed ? 1 : 0);
+      each.refused = armed;
+    }
+  }
+}
+
+// ---- Leaving -----------------------------------------------------------------------------------
+
+void ShmLink::count_withdrawal(int peer) noexcept {
+  if (lane(peer).health != Health::kDisconnected) {
+    lane(peer).out_control->withdrawals.fetch_add(1);
+  }
+}
+
+std::uint64_t ShmLink::withdrawals(int peer) const noexcept {
+  std::atomic_thread_fence(std::memory_order_acquire);  // After our reads of the peer's buffer.
+  return lanes_[static_cast<std::size_t>(peer)].in_control->withdrawals.load();
+}
+
+void ShmLink::on_readable(std::uint32_t token) {
+  Lane& from = lane(static_cast<int>(token & ~kProcessEnded));
+  Neighbour& other = neighbour(from.peer);
+  if (from.health != Health::kOpen) {
+    return;
+  }
+  if ((token & kProcessEnded) == 0) {
+    std::array<char, 64> rings;
+    const ssize_t got = ::recv(other.socket.get(), rings.data(), rings.size(), MSG_DONTWAIT);
+    if (got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR))) {
+      return;
+    }
+  }
+  // The loss is reported from poll, once the frames that the peer left have been taken.
+  from.health = Health::kHungUp;
+  events_.remove(other.socket);
+  events_.remove(other.process_watch);
+  notice_later(from);
+}
+
+void ShmLink::report_loss(Lane& lane) {
+  const bool corrupt = lane.health == Health::kCorrupt;
+  disconnect(lane.peer);
+  if (!corrupt) {
+    chunks_.release(lane.peer);  // Only a peer that hung up is sure to read no more.
+  }
+  const Header& theirs = header(lane.peer);
+  if (corrupt) {
+    listener_.on_peer_lost(
+        lane.peer,
+        Error(WPL_ERR_PROTOCOL, "rank {} sent a frame that lies outside its memory", lane.peer));
+  } else if (theirs.has_farewell.load(std::memory_order_acquire) != 0) {
+    const std::string_view why(theirs.farewell.data(),
+                               ::strnlen(theirs.farewell.data(), theirs.farewell.size()));
+    listener_.on_peer_lost(lane.peer, Error(WPL_ERR_PEER_LOST, "rank {} {}", lane.peer, why));
+  } else {
+    listener_.on_peer_lost(
+        lane.peer,
+        Error(WPL_ERR_PEER_LOST, "rank {} (pid {}) died, or exited without closing the comm",
+              lane.peer, neighbour(lane.peer).process));
+  }
+}
+
+void ShmLink::disconnect(int peer) noexcept {
+  Lane& gone = lane(peer);
+  if (gone.health == Health::kDisconnected) {
+    return;
+  }
+  gone.health = Health::kDisconnected;
+  gone.out_control->withdrawals.store(kDisconnected);
+  std::erase(watched_, &gone);
+  Neighbour& other = neighbour(peer);
+  if (other.socket) {
+    events_.remove(other.socket);
+    events_.remove(other.process_watch);
+    ::shutdown(other.socket.get(), SHUT_RDWR);  // A forked child may hold it open.
+    other.socket = {};
+    other.process_watch = {};
+  }
+}
+
+void ShmLink::close(std::string_view why) noexcept {
+  if (own_header_.has_farewell.load(std::memory_order_relaxed) != 0) {
+    return;
+  }
+  why.copy(own_header_.farewell.data(), own_header_.farewell.size());
+  own_header_.has_farewell.store(1, std::memory_order_release);  // For report_loss's acquire.
+  for (const Lane& each : lanes_) {
+    disconnect(each.peer);
+  }
+}
+
+}  // namespace wpl::shm

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <vector>
+
+#include "sys/events.hpp"
+#include "transport/link.hpp"
+#include "transport/shm/chunks.hpp"
+#include "transport/shm/layout.hpp"
+#include "transport/shm/mesh.hpp"
+
+namespace wpl::shm {
+
+/// Frames through shared memory. A lane is the two rings between us and one peer.
+///
+/// Polling every ring would cost more with each rank, so only the busiest are watched. The senders
+/// of the others set a bit in our header, which costs them an atomic operation.
+class ShmLink final : public Link, private Events::Handler {
+ public:
+  ShmLink(int rank, std::vector<Neighbour> neighbours, Events& events, Listener& listener);
+  ShmLink(const ShmLink&) = delete;
+  ShmLink& operator=(const ShmLink&) = delete;
+
+  [[nodiscard]] const std::vector<Neighbour>& neighbours() const noexcept { return neighbours_; }
+
+  [[nodiscard]] const PathNames& paths() const noexcept override;
+  [[nodiscard]] bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
+                              const std::byte* payload, std::uint32_t bytes) noexcept override;
+  bool poll() override;
+  void tend() noexcept override;
+  void set_armed(bool armed) noexcept override;
+  void count_withdrawal(int peer) noexcept override;
+  [[nodiscard]] std::uint64_t withdrawals(int peer) const noexcept override;
+  void disconnect(int peer) noexcept override;
+  void close(std::string_view why) noexcept override;
+
+ private:
+  static constexpr std::size_t kMostWatched = 16;
+
+  enum class Health : std::uint8_t { kOpen, kHungUp, kCorrupt, kDisconnected };
+
+  struct alignas(64) Lane {
+    Slot* out = nullptr;
+    LaneControl* out_control = nullptr;
+    std::uint32_t sent = 0;
+    std::uint32_t send_limit = 0;  ///< The value of `sent` at which the ring was last known full.
+    const Slot* in = nullptr;
+    LaneControl* in_control = nullptr;
+    const std::byte* in_chunks = nullptr;
+    std::uint32_t received = 0;
+    std::uint32_t received_when_tended = 0;
+    int peer = 0;
+    Health health = Health::kOpen;
+    bool refused = false;  ///< try_send found no room since the link was last disarmed.
+    bool watched = false;
+  };
+
+  [[nodiscard]] Lane& lane(int peer) noexcept { return lanes_[static_cast<std::size_t>(peer)]; }
+  [[nodiscard]] Neighbour& neighbour(int peer) noexcept {
+    return neighbours_[static_cast<std::size_t>(peer)];
+  }
+  [[nodiscard]] Header& header(int peer) noexcept {
+    return Layout::header(neighbour(peer).segment.data());
+  }
+
+  [[nodiscard]] bool try_send_slowly(Lane& lane, std::uint8_t kind, std::uint64_t word,
+                                     const std::byte* payload, std::uint32_t bytes) noexcept;
+  void publish(Lane& lane, Slot& slot, std::uint8_t kind, std::uint64_t word,
+               std::uint32_t bytes) noexcept;
+  void give_notice(Lane& lane) noexcept;
+  void wake(int peer) noexcept;
+
+  [[nodiscard]] bool has_frame(const Lane& lane) const noexcept;
+  bool drain(Lane& lane);
+  bool follow_notices(std::size_t word);
+  void notice_later(const Lane& lane) noexcept;
+  void watch(Lane& lane) noexcept;
+  void on_readable(std::uint32_t token) override;
+  void report_loss(Lane& lane);
+
+  const int rank_;
+  const std::uint32_t slot_mask_;
+  const std::size_t chunk_bytes_;
+  const std::size_t notice_words_;
+  std::vector<Neighbour> neighbours_;
+  Header& own_header_;
+  std::byte* const own_chunks_;
+  std::vector<Lane> lanes_;
+  std::vector<Lane*> watched_;
+  Chunks chunks_;
+  Events& events_;
+  Listener& listener_;
+  bool armed_ = false;
+};
+
+}  // namespace wpl::shm

@@ -1,0 +1,140 @@
+#include "transport/shm/mesh.hpp"
+
+#include <unistd.h>
+
+#include "base/error.hpp"
+#include "sys/lobby.hpp"
+#include "sys/socket.hpp"
+#include "transport/shm/layout.hpp"
+
+namespace wpl::shm {
+namespace {
+
+/// Connections that may wait in the lobby beside those of the real peers.
+constexpr std::size_t kStrangers = 64;
+
+std::string socket_name(const Address& address) { return "warpline-shm-" + address.name.hex(); }
+
+/// Each rank calls those below it, one at a time, and then answers those above it. So few
+/// descriptors are in flight at once, which the kernel counts against the user's limit.
+class Introductions {
+ public:
+  Introductions(int rank, int size, const Deadline& deadline)
+      : rank_(rank),
+        size_(size),
+        layout_(size),
+        deadline_(deadline),
+        memory_(create_shared_memory(layout_.bytes())),
+        neighbours_(static_cast<std::size_t>(size)) {
+    Neighbour& self = neighbour(rank);
+    self.segment = SharedMapping(memory_, layout_.bytes());
+    self.process = ::getpid();
+    Header& header = Layout::header(self.segment.data());
+    header.version = kWireVersion;
+    header.own_address = reinterpret_cast<std::uintptr_t>(&header);
+    header.proof = Secret::random();
+  }
+
+  void call(int peer, const Address& address) {
+    Fd socket = try_connect_local(socket_name(address), deadline_);
+    if (!socket) {
+      throw Error(WPL_ERR_PEER_LOST,
+                  "cannot reach rank {}: it failed during start-up, or it is not on this machine "
+                  "and in this network namespace",
+                  peer);
+    }
+    const Greeting greeting{.rank = rank_, .size = size_, .secret = address.password};
+    check(peer, write_all(socket, bytes_of(greeting), deadline_));
+    take_segment(peer, socket);
+    give_segment(peer, socket);
+    adopt(peer, std::move(socket));
+  }
+
+  void answer(Lobby& lobby) {
+    std::optional<Lobby::Guest> guest = lobby.admit(deadline_);
+    if (!guest) {
+      int missing = rank_ + 1;
+      while (neighbour(missing).socket) {
+        ++missing;
+      }
+      check(missing, Exchange::kTimedOut);
+      return;
+    }
+    const int peer = guest->greeting.rank;
+    if (peer <= rank_ || peer >= size_ || neighbour(peer).socket) {
+      throw Error(WPL_ERR_PROTOCOL, "a peer wrongly claims to be rank {}", peer);
+    }
+    give_segment(peer, guest->socket);
+    take_segment(peer, guest->socket);
+    adopt(peer, std::move(guest->socket));
+  }
+
+  std::vector<Neighbour> finish() { return std::move(neighbours_); }
+
+ private:
+  Neighbour& neighbour(int peer) { return neighbours_[static_cast<std::size_t>(peer)]; }
+
+  void check(int peer, Exchange result) const {
+    if (result == Exchange::kClosed) {
+      throw Error(WPL_ERR_PEER_LOST, "rank {} failed during start-up", peer);
+    }
+    if (result == Exchange::kTimedOut) {
+      throw Error(WPL_ERR_TIMEOUT, "rank {} did not share its memory within {}", peer,
+                  deadline_.describe());
+    }
+  }
+
+  void give_segment(int peer, const Fd& socket) {
+    const std::byte carrier{};
+    check(peer, write_all(socket, bytes_of(carrier), deadline_, &memory_));
+  }
+
+  void take_segment(int peer, const Fd& socket) {
+    std::byte carrier{};
+    Fd memory;
+    check(peer, read_all(socket, writable_bytes_of(carrier), deadline_, &memory));
+    neighbour(peer).segment = SharedMapping(memory, layout_.bytes());
+  }
+
+  void adopt(int peer, Fd socket) {
+    Neighbour& other = neighbour(peer);
+    other.process = peer_process(socket);
+    if (other.process != 0 && other.process != ::getpid()) {
+      other.process_watch = try_watch_process(other.process);
+    }
+    other.socket = std::move(socket);
+  }
+
+  int rank_;
+  int size_;
+  Layout layout_;
+  const Deadline& deadline_;
+  Fd memory_;
+  std::vector<Neighbour> neighbours_;
+};
+
+}  // namespace
+
+Mesh::Mesh()
+    : address_{Secret::random(), Secret::random()},
+      listener_(try_listen_local(socket_name(address_))) {
+  if (!listener_) {
+    throw Error(WPL_ERR_SYSTEM, "cannot listen on a Unix socket: its random name is taken");
+  }
+}
+
+std::vector<Neighbour> Mesh::connect(int rank, std::span<const Address> addresses,
+                                     const Deadline& deadline) && {
+  const auto size = static_cast<int>(addresses.size());
+  Introductions introductions(rank, size, deadline);
+  for (int peer = 0; peer < rank; ++peer) {
+    introductions.call(peer, addresses[static_cast<std::size_t>(peer)]);
+  }
+  Lobby lobby(std::move(listener_), address_.password, addresses.size() + kStrangers);
+  for (int answered = rank + 1; answered < size; ++answered) {
+    introductions.answer(lobby);
+  }
+  return introductions.finish();
+}
+
+}  // namespace wpl::shm

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <vector>
+
+#include "transport/mover.hpp"
+#include "transport/shm/mesh.hpp"
+
+namespace wpl::shm {
+
+/// Reads a peer's host memory with process_vm_readv. Whether that is allowed depends on ptrace
+/// rules, seccomp and namespaces, so it is found out by trying, for each peer.
+class SingleCopy final : public Mover {
+ public:
+  /// `neighbours` must outlive this.
+  SingleCopy(int rank, const std::vector<Neighbour>& neighbours);
+
+  void describe(int /*peer*/, const Piece& /*piece*/, std::byte* /*key*/) override {}
+  [[nodiscard]] bool can_read(int peer, Device device) const noexcept override;
+  [[nodiscard]] bool read(int peer, Device device, std::span<const Move> moves,
+                          Completion& completion) override;
+  void forget(int peer) noexcept override;
+
+ private:
+  void read_some(int peer, std::span<const Move> moves);
+
+  int rank_;
+  const std::vector<Neighbour>& neighbours_;
+  std::vector<bool> refused_;
+  std::vector<iovec> local_;
+  std::vector<iovec> remote_;
+};
+
+}  // namespace wpl::shm
