@@ -1,0 +1,78 @@
+#include "bench/command.hpp"
+
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "bench/rank.hpp"
+#include "bench/settings.hpp"
+#include "bench/startup.hpp"
+#include "run/launcher.hpp"
+#include "run/scoped_variable.hpp"
+
+namespace warpline::tool {
+namespace {
+
+constexpr const char* kTests = R"(Tests:
+  latency    Half a round trip of blocking sends and receives
+  bandwidth  A window of 64 messages, then a reply
+  match      The cost of a message when many receives are posted; the sizes are queue depths
+  startup    The time from launch to the first message, and the resident memory of a rank
+
+The command starts its own ranks, or joins the job that it was started in.
+It exits with 1 if a rank fails, 2 on bad input, and 3 if there is no GPU for --memory cuda.)";
+
+int run_bench(const bench::Arguments& arguments) {
+  const bench::Settings settings = bench::interpret(arguments);
+  std::optional<ScopedVariable> transport;
+  if (arguments.transport) {
+    transport.emplace("WARPLINE_TRANSPORT", *arguments.transport);
+  }
+  if (settings.cuda && !bench::find_cuda_driver()) {
+    return bench::kNoGpuStatus;
+  }
+  if (settings.in_job) {
+    return bench::run_rank(settings);
+  }
+  if (settings.plan.test == bench::Test::kStartup && !settings.launched_s) {
+    return bench::measure_startup(settings);
+  }
+  bench::require_host_memory(settings, settings.ranks.value_or(bench::kDefaultRanks));
+  Launch job;
+  job.ranks = settings.ranks.value_or(bench::kDefaultRanks);
+  job.command = bench::command_line(arguments);
+  return launch(job);
+}
+
+}  // namespace
+
+void add_bench_command(CLI::App& app, int& exit_code) {
+  const auto arguments = std::make_shared<bench::Arguments>();
+  CLI::App* command = app.add_subcommand("bench", "Measure messages between ranks");
+  // Values stay text here, and interpret() reads them as people type them.
+  const auto add = [command](const char* name, std::optional<std::string>& value, const char* form,
+                             const char* help) {
+    return command
+        ->add_option_function<std::string>(
+            name, [&value](const std::string& text) { value = text; }, help)
+        ->type_name(form);
+  };
+  command->add_option("test", arguments->test, "latency, bandwidth, match or startup")->required();
+  add("--sizes", arguments->sizes, "LIST", "Message sizes or queue depths, such as 8,64K,1M");
+  add("--memory", arguments->memory, "KIND", "Where the buffers are: host (default) or cuda");
+  add("--transport", arguments->transport, "NAME", "Sets WARPLINE_TRANSPORT");
+  add("--protocol", arguments->protocol, "NAME", "auto (default), inline, buffered or direct");
+  add("--ranks", arguments->ranks, "N", "How many ranks; pairs run at once (default 2)");
+  add("--time", arguments->time, "TIME", "How long to measure each row (default 0.2s)");
+  // For startup: the monotonic clock, in seconds, just before this command was started.
+  add("--launched-at", arguments->launched_at, "SECONDS", "")->group("");
+  command->add_flag("--touch", arguments->touch, "Write each message, and read it on arrival");
+  command->add_flag("--validate", arguments->validate, "Check every byte of every message");
+  command->add_flag("--json", arguments->json, "Print a JSON object for each row");
+  command->footer(kTests);
+  command->callback([arguments, &exit_code] { exit_code = run_bench(*arguments); });
+}
+
+}  // namespace warpline::tool

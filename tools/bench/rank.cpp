@@ -1,0 +1,117 @@
+#include "bench/rank.hpp"
+
+#include <fmt/format.h>
+
+#include <exception>
+#include <optional>
+#include <stdexcept>
+#include <type_traits>
+#include <warpline/warpline.hpp>
+
+#include "bench/messenger.hpp"
+#include "bench/output.hpp"
+#include "bench/work/first_message.hpp"
+#include "bench/work/host_arena.hpp"
+#include "bench/work/sweep.hpp"
+#include "run/report.hpp"
+
+#ifdef WARPLINE_HAS_CUDA
+#include "bench/cuda_arena.hpp"
+#include "bench/cuda_driver.hpp"
+#endif
+
+namespace warpline::bench {
+namespace {
+
+void check_size(const Settings& settings, int size) {
+  if (size < 2) {
+    throw std::runtime_error("a benchmark needs at least 2 ranks, and this job has 1");
+  }
+  if (settings.ranks.value_or(size) != size) {
+    throw std::runtime_error(
+        fmt::format("--ranks is {}, but this job has {} ranks", *settings.ranks, size));
+  }
+}
+
+/// `arena` is an empty place for the buffers. It belongs to the caller so as to outlive the comm.
+template <class Arena>
+void measure(const Settings& settings, Comm& comm, std::optional<Arena>& arena) {
+  WarplineMessenger messenger(comm.handle(), settings.protocol);
+  Team team(messenger);
+  Output output(settings, comm.size());
+  if (settings.plan.test == Test::kStartup) {
+    if (team.has_partner()) {
+      const Row row = measure_first_message(team, settings.launched_s.value());
+      if (team.rank() == 0) {
+        output.print(row);
+      }
+    }
+    return;
+  }
+  require_host_memory(settings, comm.size());
+  comm.barrier();  // Nobody allocates while another rank still looks at what is free.
+  if (team.has_partner()) {
+    if constexpr (std::is_same_v<Arena, HostArena>) {
+      arena.emplace(arena_bytes(settings.plan));
+    } else {
+      arena.emplace(arena_bytes(settings.plan), comm.rank());
+    }
+    sweep(team, *arena, settings.plan, [&output](const Row& row) { output.print(row); });
+  }
+}
+
+template <class Arena>
+int run_in(const Settings& settings) {
+  std::optional<Arena> arena;
+  Comm comm = Comm::world();
+  check_size(settings, comm.size());
+  try {
+    measure(settings, comm, arena);
+    comm.barrier();
+    return 0;
+  } catch (const std::exception& error) {
+    tool::report("rank {}: {}", comm.rank(), error.what());
+    comm.abort(error.what());
+    return kFailedStatus;
+  }
+}
+
+}  // namespace
+
+#ifdef WARPLINE_HAS_CUDA
+
+bool find_cuda_driver() {
+  try {
+    CudaDriver::get();
+    return true;
+  } catch (const NoGpu& error) {
+    tool::report("--memory cuda: {}", error.what());
+    return false;
+  }
+}
+
+int run_rank(const Settings& settings) {
+  if (!settings.cuda) {
+    return run_in<HostArena>(settings);
+  }
+  try {
+    CudaDriver::get().initialise();
+  } catch (const NoGpu& error) {
+    tool::report("--memory cuda: {}", error.what());
+    return kNoGpuStatus;
+  }
+  return run_in<CudaArena>(settings);
+}
+
+#else
+
+bool find_cuda_driver() {
+  tool::report("--memory cuda: this build has no CUDA support; build it with the CUDA toolkit");
+  return false;
+}
+
+int run_rank(const Settings& settings) { return run_in<HostArena>(settings); }
+
+#endif
+
+}  // namespace warpline::bench

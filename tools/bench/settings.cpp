@@ -1,0 +1,214 @@
+#include "bench/settings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <span>
+#include <sstream>
+#include <stdexcept>
+
+#include "bench/quantities.hpp"
+#include "run/launcher.hpp"
+
+namespace warpline::bench {
+namespace {
+
+// Each list is in the order of its enumeration.
+constexpr std::array<std::string_view, 4> kTests{"latency", "bandwidth", "match", "startup"};
+constexpr std::array<std::string_view, 3> kHandlings{"untouched", "touched", "validated"};
+constexpr std::array<std::string_view, 4> kProtocols{"auto", "inline", "buffered", "direct"};
+constexpr std::array<std::string_view, 2> kMemories{"host", "cuda"};
+
+constexpr const char* kDefaultSizes = "8,64,1K,8K,64K,1M,16M";
+constexpr const char* kDefaultDepths = "1000,10000,100000";
+constexpr const char* kDefaultTime = "0.2s";
+
+// These two keep the receives and the samples of a row within a few GiB.
+constexpr std::size_t kMostDepth = 10'000'000;
+constexpr double kMostSeconds = 60;
+
+/// A GPU copies 64 MiB in little more than the time of a reply, so it needs full windows of them.
+constexpr std::size_t kGpuWindowBytes = kFullWindow * 64 * kMiB;
+
+[[noreturn]] void refuse(std::string_view option, std::string_view wanted, std::string_view text) {
+  throw std::runtime_error(fmt::format("{} takes {}, not '{}'", option, wanted, text));
+}
+
+/// The position of `text` among `names`.
+std::size_t choose(std::string_view option, std::span<const std::string_view> names,
+                   std::string_view text) {
+  const auto found = std::find(names.begin(), names.end(), folded(text));
+  if (found == names.end()) {
+    std::string wanted(names.front());
+    for (const std::string_view name : names.subspan(1)) {
+      wanted.append(name == names.back() ? " or " : ", ").append(name);
+    }
+    refuse(option, wanted, text);
+  }
+  return static_cast<std::size_t>(found - names.begin());
+}
+
+std::size_t read_size(Test test, const std::string& text) {
+  const std::optional<std::size_t> size = parse_bytes(text);
+  if (test == Test::kMatch && (!size || *size < 1 || *size > kMostDepth)) {
+    refuse("--sizes", fmt::format("queue depths from 1 to {} for match", kMostDepth), text);
+  }
+  if (!size) {
+    refuse("--sizes", "whole numbers of bytes, such as 8,64K,1M", text);
+  }
+  return *size;
+}
+
+std::vector<std::size_t> read_sizes(Test test, const std::optional<std::string>& text) {
+  std::vector<std::size_t> sizes;
+  std::istringstream list(text.value_or(test == Test::kMatch ? kDefaultDepths : kDefaultSizes));
+  for (std::string entry; std::getline(list, entry, ',');) {
+    if (!folded(entry).empty()) {
+      sizes.push_back(read_size(test, entry));
+    }
+  }
+  if (sizes.empty()) {
+    refuse("--sizes", "at least one size", list.str());
+  }
+  return sizes;
+}
+
+double read_time(const std::string& text) {
+  const std::optional<double> seconds = parse_seconds(text);
+  if (!seconds || *seconds <= 0 || *seconds > kMostSeconds) {
+    refuse("--time", fmt::format("a time above 0 and up to {}s, such as 50ms", kMostSeconds), text);
+  }
+  return *seconds;
+}
+
+int read_ranks(const std::string& text) {
+  const std::optional<std::size_t> ranks = parse_count(text);
+  if (!ranks || *ranks < 2 || *ranks > tool::kMaxRanks) {
+    refuse("--ranks", fmt::format("a number from 2 to {}", tool::kMaxRanks), text);
+  }
+  return static_cast<int>(*ranks);
+}
+
+double read_clock(const std::string& text) {
+  const std::optional<double> seconds = parse_seconds(text);
+  if (!seconds) {
+    refuse("--launched-at", "a reading of the monotonic clock in seconds", text);
+  }
+  return *seconds;
+}
+
+/// The match test handles its payloads outside the timing, so it can always afford to check them.
+Handling handling_for(Test test, const Arguments& arguments) {
+  if (arguments.validate || test == Test::kMatch) {
+    return Handling::kValidated;
+  }
+  return arguments.touch ? Handling::kTouched : Handling::kUntouched;
+}
+
+void check_startup(const Arguments& arguments, const Settings& settings) {
+  if (arguments.sizes || arguments.protocol || arguments.touch || arguments.validate ||
+      settings.cuda) {
+    throw std::runtime_error(
+        "startup sends 8 bytes of host memory, and takes none of --sizes, --memory cuda, "
+        "--protocol, --touch and --validate");
+  }
+  if (settings.in_job && !settings.launched_s) {
+    throw std::runtime_error("startup times its own launch, so run it outside a job");
+  }
+}
+
+std::optional<double> available_host_bytes() {
+  std::ifstream file("/proc/meminfo");
+  for (std::string word; file >> word;) {
+    if (double kib = 0; word == "MemAvailable:" && file >> kib) {
+      return kib * 1024;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Settings interpret(const Arguments& arguments) {
+  Settings settings;
+  Plan& plan = settings.plan;
+  plan.test = static_cast<Test>(choose("bench", kTests, arguments.test));
+  plan.handling = handling_for(plan.test, arguments);
+  plan.seconds = read_time(arguments.time.value_or(kDefaultTime));
+  settings.cuda = choose("--memory", kMemories, arguments.memory.value_or("host")) == 1;
+  settings.protocol = static_cast<wpl_protocol>(
+      choose("--protocol", kProtocols, arguments.protocol.value_or("auto")));
+  settings.json = arguments.json;
+  settings.in_job = std::getenv("WARPLINE_RANK") != nullptr;
+  if (arguments.ranks) {
+    settings.ranks = read_ranks(*arguments.ranks);
+  }
+  if (arguments.launched_at) {
+    settings.launched_s = read_clock(*arguments.launched_at);
+  }
+  if (settings.cuda && plan.handling == Handling::kUntouched) {
+    plan.window_bytes = kGpuWindowBytes;
+  }
+  if (plan.test == Test::kStartup) {
+    check_startup(arguments, settings);
+  } else {
+    plan.sizes = read_sizes(plan.test, arguments.sizes);
+  }
+  return settings;
+}
+
+// The kernel would grant the memory and then kill some process to find it.
+void require_host_memory(const Settings& settings, int ranks) {
+  constexpr double kGiB = 1024.0 * kMiB;
+  if (settings.cuda || settings.plan.sizes.empty()) {
+    return;
+  }
+  const int paired_ranks = ranks / 2 * 2;
+  const double needed = static_cast<double>(arena_bytes(settings.plan)) * paired_ranks;
+  if (const std::optional<double> available = available_host_bytes();
+      available && needed > *available) {
+    throw std::runtime_error(
+        fmt::format("these --sizes need {:.1f} GiB of memory on {} ranks, and {:.1f} GiB are "
+                    "available; ask for smaller sizes or fewer ranks",
+                    needed / kGiB, ranks, *available / kGiB));
+  }
+}
+
+std::vector<std::string> command_line(const Arguments& arguments) {
+  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe"), "bench",
+                                   folded(arguments.test)};
+  const auto add_option = [&command](const char* name, const std::optional<std::string>& value) {
+    if (value) {
+      command.insert(command.end(), {name, *value});
+    }
+  };
+  const auto add_flag = [&command](const char* name, bool given) {
+    if (given) {
+      command.emplace_back(name);
+    }
+  };
+  add_option("--sizes", arguments.sizes);
+  add_option("--memory", arguments.memory);
+  add_option("--protocol", arguments.protocol);
+  add_option("--ranks", arguments.ranks);
+  add_option("--time", arguments.time);
+  add_option("--launched-at", arguments.launched_at);
+  add_flag("--touch", arguments.touch);
+  add_flag("--validate", arguments.validate);
+  add_flag("--json", arguments.json);
+  return command;
+}
+
+std::string_view name_of(Test test) { return kTests.at(static_cast<std::size_t>(test)); }
+
+std::string_view name_of(Handling handling) {
+  return kHandlings.at(static_cast<std::size_t>(handling));
+}
+
+std::string_view protocol_name(wpl_protocol protocol) { return kProtocols.at(protocol); }
+
+}  // namespace warpline::bench

@@ -1,0 +1,54 @@
+// The options of `warpline bench`, as typed and as understood.
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bench/work/plan.hpp"
+
+namespace warpline::bench {
+
+inline constexpr int kDefaultRanks = 2;
+
+struct Arguments {
+  std::string test;
+  std::optional<std::string> sizes;
+  std::optional<std::string> memory;
+  std::optional<std::string> transport;
+  std::optional<std::string> protocol;
+  std::optional<std::string> ranks;
+  std::optional<std::string> time;
+  std::optional<std::string> launched_at;
+  bool touch = false;
+  bool validate = false;
+  bool json = false;
+};
+
+struct Settings {
+  Plan plan;
+  bool cuda = false;
+  wpl_protocol protocol = WPL_PROTOCOL_AUTO;
+  std::optional<int> ranks;
+  std::optional<double> launched_s;
+  bool json = false;
+  bool in_job = false;  ///< A launcher started this process as a rank.
+};
+
+/// Throws std::runtime_error, naming the option that is wrong.
+Settings interpret(const Arguments& arguments);
+
+/// Throws std::runtime_error if the buffers of so many ranks would exhaust the machine's memory.
+void require_host_memory(const Settings& settings, int ranks);
+
+/// The command that runs this program with the arguments. The transport is left to the environment.
+std::vector<std::string> command_line(const Arguments& arguments);
+
+std::string_view name_of(Test test);
+std::string_view name_of(Handling handling);
+std::string_view protocol_name(wpl_protocol protocol);
+
+}  // namespace warpline::bench

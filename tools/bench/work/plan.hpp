@@ -1,0 +1,89 @@
+// What a benchmark is asked to measure, and what it reports.
+//
+// This folder is compiled into both `warpline bench` and the MPI program that it is compared with,
+// so it uses the standard library and Linux alone.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace warpline::bench {
+
+enum class Test { kLatency, kBandwidth, kMatch, kStartup };
+
+/// What the ranks do with a payload besides sending it.
+enum class Handling { kUntouched, kTouched, kValidated };
+
+inline constexpr std::size_t kMiB = std::size_t{1} << 20;
+inline constexpr std::size_t kFullWindow = 64;
+inline constexpr std::size_t kMatchBytes = 8;
+
+/// Matches between two replies: enough to hide the reply, and few enough for a peer's eager queue.
+inline constexpr std::size_t kMatchGroup = 250;
+
+struct Plan {
+  Test test = Test::kLatency;
+  Handling handling = Handling::kUntouched;
+  std::vector<std::size_t> sizes;  ///< Bytes; for kMatch, queue depths.
+  double seconds = 0;              ///< Of timed work for each row.
+  /// A window holds fewer than kFullWindow messages when they would add up to more than this.
+  std::size_t window_bytes = 64 * kMiB;
+  /// A pass of kMatch is cut short after this long.
+  double match_budget_s = std::numeric_limits<double>::infinity();
+};
+
+struct Row {
+  std::size_t size = 0;    ///< The entry of Plan::sizes.
+  std::size_t window = 1;  ///< Messages between two replies.
+  std::string path;
+  double median_us = 0;  ///< For each message of one pair.
+  double p99_us = 0;
+  std::size_t batches = 0;
+  bool partial = false;  ///< The match budget ran out.
+  std::optional<double> probe_before_ns;
+  std::optional<double> probe_after_ns;
+  std::size_t resident_bytes = 0;  ///< kStartup only.
+};
+
+inline std::size_t window_for(const Plan& plan, std::size_t bytes) {
+  return std::clamp<std::size_t>(plan.window_bytes / std::max<std::size_t>(bytes, 1), 1,
+                                 kFullWindow);
+}
+
+/// How far apart the buffers of a window lie. Untouched messages share one, as is customary.
+inline std::size_t stride_for(const Plan& plan, std::size_t bytes) {
+  return plan.handling == Handling::kUntouched ? 0 : bytes;
+}
+
+/// Where a ping-pong receives, counted from where it sends. Messages too large for any cache use
+/// one buffer for both, which halves the memory that a run of several GiB needs.
+inline std::size_t inbox_offset(std::size_t bytes) {
+  constexpr std::size_t kPage = 4096;
+  return bytes > 256 * kMiB ? 0 : (bytes + kPage - 1) / kPage * kPage;
+}
+
+inline std::size_t row_bytes(const Plan& plan, std::size_t size) {
+  if (plan.test == Test::kMatch) {
+    return size * kMatchBytes;
+  }
+  if (plan.test == Test::kBandwidth) {
+    return stride_for(plan, size) * (window_for(plan, size) - 1) + size;
+  }
+  return inbox_offset(size) + size;
+}
+
+/// The memory that a rank needs for all of the plan's rows; never 0.
+inline std::size_t arena_bytes(const Plan& plan) {
+  std::size_t bytes = 1;
+  for (const std::size_t size : plan.sizes) {
+    bytes = std::max(bytes, row_bytes(plan, size));
+  }
+  return bytes;
+}
+
+}  // namespace warpline::bench

@@ -1,0 +1,98 @@
+// Times an exchange of exchanges.hpp. A clock read costs a third of a small message, so the figure
+// that counts comes from batches of steps with no clock read inside.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+#include "bench/work/clock.hpp"
+#include "bench/work/plan.hpp"
+#include "bench/work/probe.hpp"
+#include "bench/work/samples.hpp"
+#include "bench/work/team.hpp"
+
+namespace warpline::bench {
+
+/// Long enough to hide the start and the end of a batch, and short enough that most batches miss
+/// the scheduler's tick.
+inline constexpr double kBatchS = 1e-3;
+
+/// The most steps that are timed singly after each batch.
+inline constexpr std::size_t kMostSingleSteps = 256;
+
+template <Messenger M, class Exchange>
+double time_batch(Team<M>& team, Exchange& exchange, std::size_t steps) {
+  return team.timed([&exchange, steps] {
+    for (std::size_t done = 0; done < steps; ++done) {
+      exchange.step();
+    }
+  });
+}
+
+/// Runs the exchange untimed for `seconds` or more, and returns the steps that make a batch. Two
+/// batches in a row must be long enough, since one may be slow from set-up or an interruption.
+template <Messenger M, class Exchange>
+std::size_t warm_up(Team<M>& team, Exchange& exchange, double seconds) {
+  std::size_t steps = 1;
+  int long_enough = 0;
+  for (double spent_s = 0; long_enough < 2 || spent_s < seconds;) {
+    const double took_s = time_batch(team, exchange, steps);
+    spent_s += took_s;
+    if (took_s < kBatchS) {
+      steps *= 2;
+      long_enough = 0;
+    } else {
+      ++long_enough;
+    }
+  }
+  return steps;
+}
+
+template <class Exchange>
+void time_single_steps(Exchange& exchange, bool leads, std::size_t steps, Samples& samples) {
+  if (!leads) {
+    for (std::size_t done = 0; done < steps; ++done) {
+      exchange.step();
+    }
+    return;
+  }
+  std::array<double, kMostSingleSteps + 1> times_s{};
+  times_s[0] = now_s();
+  for (std::size_t done = 1; done <= steps; ++done) {
+    exchange.step();
+    times_s[done] = now_s();
+  }
+  for (std::size_t done = 1; done <= steps; ++done) {
+    samples.add_step(times_s[done] - times_s[done - 1], exchange.messages_per_step());
+  }
+}
+
+/// Every rank of the team calls this. Rank 0's row is the whole one.
+template <Messenger M, class Exchange>
+Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange exchange, double seconds) {
+  Row row;
+  row.window = exchange.window();
+  team.messenger().watch(true);
+  const std::size_t steps = warm_up(team, exchange, seconds / 4);
+  team.messenger().watch(false);
+  row.path = team.from_follower(team.messenger().path());
+
+  Samples samples;
+  row.probe_before_ns = probe.measure_ns();
+  while (!samples.enough(seconds)) {
+    const double took_s = time_batch(team, exchange, steps);
+    samples.add_batch(took_s, steps * exchange.messages_per_step());
+    if (steps == 1) {
+      samples.add_step(took_s, exchange.messages_per_step());
+    } else {
+      time_single_steps(exchange, team.leads(), std::min((steps + 3) / 4, kMostSingleSteps),
+                        samples);
+    }
+  }
+  row.probe_after_ns = probe.measure_ns();
+  samples.summarise(team, row);
+  return row;
+}
+
+}  // namespace warpline::bench
