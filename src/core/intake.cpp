@@ -76,10 +76,18 @@ void Intake::accept(Inbound& in) {
 }
 
 void Intake::list(Inbound& in) noexcept {
-  if (!std::exchange(in.listed, true)) {
+  if (in.list != &to_advance_) {
+    unlist(in);
+    in.list = &to_advance_;
     to_advance_.push_back(in);
   }
   parts_.has_work = true;
+}
+
+void Intake::unlist(Inbound& in) noexcept {
+  if (InboundList* list = std::exchange(in.list, nullptr)) {
+    list->remove(in);
+  }
 }
 
 bool Intake::read_stalled_streams() noexcept {
@@ -100,8 +108,8 @@ bool Intake::pump() {
   bool active = false;
   // Ending one transfer can start or stop others, so no position in the list is kept across it.
   for (std::size_t turns = inbound_.size(); turns != 0 && !to_advance_.empty(); --turns) {
-    Inbound& in = *to_advance_.pop_front();
-    in.listed = false;
+    Inbound& in = *to_advance_.front();
+    unlist(in);
     const Step step = fetch(in);
     active |= end_if_ready(in) || step != Step::kNothing;
     if (step == Step::kLong) {
@@ -120,11 +128,15 @@ Intake::Step Intake::fetch(Inbound& in) {
     return wanted ? read(in) : Step::kNothing;
   }
   const std::uint64_t bytes = std::min<std::uint64_t>(kBlockBytes, in.bytes - in.front);
-  const bool taken = try_upload(in, std::span(in.arrival->payload).subspan(in.front, bytes));
+  if (!try_upload(in, std::span(in.arrival->payload).subspan(in.front, bytes))) {
+    in.list = &source(in).awaiting_block;
+    in.list->push_back(in);
+    return Step::kNothing;
+  }
   if (!in.has_all_bytes()) {
     list(in);
   }
-  return taken ? Step::kSome : Step::kNothing;
+  return Step::kSome;
 }
 
 Intake::Step Intake::read(Inbound& in) {
@@ -142,7 +154,7 @@ Intake::Step Intake::read(Inbound& in) {
   }
   in.back = from;
   if (!in.has_all_bytes()) {
-    in.listed = true;
+    in.list = &to_advance_;
     to_advance_.push_front(in);  // Messages are best finished in order.
   }
   return Step::kLong;
@@ -246,6 +258,13 @@ void Intake::flush_block(Inbound& in) {
 void Intake::give_back(Inbound& in, Block& block) noexcept {
   parts_.staging.give_back(block);
   --source(in).blocks;
+  wake_for_block(source(in));
+}
+
+void Intake::wake_for_block(Source& from) noexcept {
+  if (from.blocks < kBlocksInFlight && !from.awaiting_block.empty()) {
+    list(*from.awaiting_block.front());
+  }
 }
 
 void Intake::Inbound::complete(const Error* error) {
@@ -346,12 +365,12 @@ void Intake::break_up(Inbound& in) {
 }
 
 void Intake::erase(Inbound& in) noexcept {
-  if (in.listed) {
-    to_advance_.remove(in);
-  }
+  Source& from = source(in);
+  unlist(in);
   if (in.filling != nullptr) {
     give_back(in, *in.filling);
   }
+  wake_for_block(from);  // It may have been woken for a block that it never took.
   inbound_.erase(std::uint64_t{in.id});
 }
 

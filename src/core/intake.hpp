@@ -74,7 +74,7 @@ class Intake {
     Mover* mover = nullptr;                     ///< Null if we cannot read the sender's buffer.
     std::optional<std::uint64_t> reading_from;  ///< Set while a read up to `back` is in flight.
     bool streaming = false;
-    bool listed = false;
+    List<Inbound, &Inbound::hook>* list = nullptr;  ///< The one that it is in.
     Block* filling = nullptr;
     BlockList uploading;
 
@@ -83,8 +83,11 @@ class Intake {
     bool keep_message = false;     ///< And another receive may have the message.
   };
 
+  using InboundList = List<Inbound, &Inbound::hook>;
+
   struct Source {
     int blocks = 0;
+    InboundList awaiting_block;
     bool stalled = false;  ///< It has sent no data since we last had nothing to do.
     bool warned = false;
   };
@@ -96,6 +99,7 @@ class Intake {
   void begin(Inbound& in);
   void accept(Inbound& in);
   void list(Inbound& in) noexcept;
+  static void unlist(Inbound& in) noexcept;
 
   enum class Step { kNothing, kSome, kLong };
   Step fetch(Inbound& in);
@@ -105,6 +109,7 @@ class Intake {
   [[nodiscard]] bool try_upload(Inbound& in, std::span<const std::byte> data);
   void flush_block(Inbound& in);
   void give_back(Inbound& in, Block& block) noexcept;
+  void wake_for_block(Source& from) noexcept;
 
   bool end_if_ready(Inbound& in);
   void deliver(Inbound& in);
@@ -116,7 +121,7 @@ class Intake {
   Receiver& receiver_;
   std::map<std::uint64_t, Inbound> inbound_;
   std::uint64_t last_id_ = 0;
-  List<Inbound, &Inbound::hook> to_advance_;
+  InboundList to_advance_;
   std::vector<Source> sources_;
   std::vector<Move> moves_;
 };

@@ -1,0 +1,94 @@
+#include "base/settings.hpp"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cctype>
+#include <fstream>
+#include <sstream>
+
+#include "base/error.hpp"
+
+namespace wpl {
+namespace {
+
+using namespace std::chrono_literals;
+
+Settings from_text(std::string_view overrides) { return read_settings(nullptr, overrides); }
+
+std::string refusal_of(std::string_view overrides) {
+  try {
+    from_text(overrides);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+TEST(UnitSettings, SizesAreReadAsPeopleTypeThem) {
+  for (const char* text :
+       {"16384", "16K", "16k", " 16 KiB ", "16kb", "0.015625 M", "16384 bytes"}) {
+    EXPECT_EQ(from_text(std::string("eager_limit=") + text).eager_limit_bytes, 16384U) << text;
+  }
+}
+
+TEST(UnitSettings, TimesAndSwitchesAreReadAsPeopleTypeThem) {
+  EXPECT_EQ(from_text("spin = 250 US").spin, 250us);
+  EXPECT_EQ(from_text("spin=off").spin, 0us);
+  EXPECT_EQ(from_text("timeout=1.5").timeout, 1500ms);
+  EXPECT_EQ(from_text("Start-Timeout=2 min").start_timeout, 2min);
+  EXPECT_EQ(from_text("timeout=0").timeout, kForever);
+  EXPECT_EQ(from_text("timeout=1e30h").timeout, kForever);
+  EXPECT_EQ(from_text("single_copy= On ").single_copy, Switch::kOn);
+  EXPECT_EQ(from_text("WARPLINE_SINGLE_COPY=FALSE").single_copy, Switch::kOff);
+  EXPECT_TRUE(from_text("transport=SHM, cuda-ipc").cuda_ipc);
+  EXPECT_FALSE(from_text("transport=shm").cuda_ipc);
+}
+
+TEST(UnitSettings, ABadValueIsNamed) {
+  for (const char* value : {"-1", "33K", "nan", "inf", "12 furlongs", "K", "1 2"}) {
+    const std::string text = refusal_of(std::string("eager_limit=") + value);
+    EXPECT_NE(text.find(std::string("eager_limit=\"") + value), std::string::npos) << text;
+  }
+  EXPECT_NE(refusal_of("transport=shm,{}").find("\"{}\""), std::string::npos);
+  EXPECT_NE(refusal_of("spin").find("name=value"), std::string::npos);
+}
+
+TEST(UnitSettings, OverridesWinAndEmptyMeansDefault) {
+  const std::array<const char*, 4> environment{"WARPLINE_SPIN=7us", "WARPLINE_EAGER_LIMIT=1K",
+                                               "WARPLINE_LOG= ", nullptr};
+  const Settings settings = read_settings(environment.data(), "eager_limit=2K;");
+  EXPECT_EQ(settings.spin, 7us);
+  EXPECT_EQ(settings.eager_limit_bytes, 2048U);
+  EXPECT_EQ(settings.log, LogLevel::kOff);
+}
+
+TEST(UnitSettings, AMisspeltVariableWarnsAndAMisspeltOverrideFails) {
+  const std::array<const char*, 4> environment{"WARPLINE_EAGRE_LIMIT=1", "WARPLINE_RANK=0",
+                                               "OTHER=1", nullptr};
+  const Settings settings = read_settings(environment.data(), "");
+  ASSERT_EQ(settings.warnings.size(), 1U);
+  EXPECT_NE(settings.warnings[0].find("did you mean WARPLINE_EAGER_LIMIT"), std::string::npos);
+  EXPECT_NE(refusal_of("spinn=1").find("did you mean WARPLINE_SPIN"), std::string::npos);
+}
+
+TEST(UnitSettings, TheManualListsEverySettingWithItsDefault) {
+  const std::string here = __FILE__;
+  std::ifstream page(here.substr(0, here.rfind("tests/unit")) + "docs/settings.md");
+  if (!page) {
+    GTEST_SKIP() << "the source tree is not here";
+  }
+  std::stringstream text;
+  text << page.rdbuf();
+  for (const Setting& setting : setting_table()) {
+    std::string name(setting.name);
+    for (char& c : name) {
+      c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+    }
+    const std::string row = fmt::format("| `WARPLINE_{}` | `{}` |", name, setting.default_value);
+    EXPECT_NE(text.str().find(row), std::string::npos) << row;
+  }
+}
+
+}  // namespace
+}  // namespace wpl
