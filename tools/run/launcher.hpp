@@ -7,6 +7,9 @@
 
 namespace warpline::tool {
 
+/// The library's limit for one machine.
+inline constexpr int kMaxRanks = 1024;
+
 struct Launch {
   int ranks = 0;
   bool keep_going = false;           ///< The other ranks live on when one fails.

@@ -1,0 +1,28 @@
+find_package(CLI11 2 REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+# Only the header: the launcher loads hwloc when it needs it, so that the ranks of `warpline bench`
+# do not carry it.
+find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
+
+set(launcher
+  run/cores.cpp
+  run/descendants.cpp
+  run/keeper.cpp
+  run/launcher.cpp
+  run/rank_starter.cpp
+  run/topology.cpp)
+add_executable(warpline_tool main.cpp run/command.cpp ${launcher})
+set_target_properties(warpline_tool PROPERTIES OUTPUT_NAME warpline)
+target_include_directories(warpline_tool PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(warpline_tool SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+target_link_libraries(warpline_tool PRIVATE
+  warpline::warpline CLI11::CLI11 nlohmann_json::nlohmann_json fmt::fmt-header-only
+  ${CMAKE_DL_LIBS})
+
+add_subdirectory(bench)
+
+# CLI11 and fmt take seconds to compile in every unit that uses them.
+set_target_properties(warpline_tool PROPERTIES UNITY_BUILD ${WARPLINE_UNITY} UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${launcher} PROPERTIES UNITY_GROUP launcher)
+set_source_files_properties(main.cpp run/command.cpp bench/command.cpp
+                            PROPERTIES UNITY_GROUP command_line)

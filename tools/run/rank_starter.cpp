@@ -1,0 +1,122 @@
+#include "run/rank_starter.hpp"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <string>
+#include <tuple>
+
+#include "run/cores.hpp"
+#include "run/report.hpp"
+
+namespace warpline::tool {
+namespace {
+
+constexpr int kCannotExecute = 126;
+constexpr int kNotFound = 127;
+
+constexpr rlim_t kFilesForEachPeer = 2;
+/// What is left to the program itself under the customary limit of 1024 in a job of 64 ranks.
+constexpr rlim_t kFilesForProgram = 896;
+/// Enough for many comms. The hard limit can be a billion, and some programs loop up to the limit.
+constexpr rlim_t kRaisedFileLimit = 65536;
+
+/// A small job keeps its limit, since select() breaks on descriptors above 1023.
+void raise_file_limit(int ranks) {
+  const rlim_t needed = kFilesForEachPeer * static_cast<rlim_t>(ranks) + kFilesForProgram;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < needed) {
+    limit.rlim_cur = std::min(limit.rlim_max, kRaisedFileLimit);
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
+}
+
+void read_nothing() {
+  close(STDIN_FILENO);
+  open("/dev/null", O_RDONLY);  // Takes the lowest free number.
+}
+
+/// The system's reason misleads when the file is there.
+std::string explain(const std::string& program, int error) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(program, ignored)) {
+    return "it is a directory";
+  }
+  if (error != ENOENT || !std::filesystem::exists(program, ignored)) {
+    return std::strerror(error);
+  }
+  if (program.find('/') == std::string::npos) {
+    return fmt::format("it is not in PATH; for the file in this directory, write ./{}", program);
+  }
+  return "the interpreter that it names does not exist";
+}
+
+}  // namespace
+
+RankStarter::RankStarter(const Plan& plan) : plan_(plan) {
+  for (const std::string& argument : plan.job.command) {
+    arguments_.push_back(const_cast<char*>(argument.c_str()));
+  }
+  arguments_.push_back(nullptr);
+  setenv("WARPLINE_JOB", plan.id.c_str(), 1);
+  setenv("WARPLINE_SIZE", std::to_string(plan.job.ranks).c_str(), 1);
+  raise_file_limit(plan.job.ranks);
+}
+
+pid_t RankStarter::start(int rank) {
+  const pid_t keeper = getpid();
+  const pid_t pid = checked(fork(), "cannot start another rank");
+  if (pid == 0) {
+    become(rank, keeper);
+  }
+  if (plan_.terminal_group != 0) {
+    setpgid(pid, plan_.terminal_group);  // Both sides do it, so that it holds whichever runs first.
+  }
+  return pid;
+}
+
+int RankStarter::finish() {
+  failures_.writer.close();
+  int error = 0;
+  if (read(failures_.reader.get(), &error, sizeof error) != sizeof error) {
+    return 0;
+  }
+  const std::string& program = plan_.job.command.front();
+  report("cannot start '{}': {}", program, explain(program, error));
+  return error == ENOENT || error == ENOTDIR ? kNotFound : kCannotExecute;
+}
+
+void RankStarter::become(int rank, pid_t keeper) noexcept {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != keeper) {
+    _exit(kCannotExecute);
+  }
+  // Under Yama's scope 1 this lets the launcher's descendants, the other ranks, read our memory.
+  prctl(PR_SET_PTRACER, plan_.launcher);
+  if (plan_.terminal_group != 0) {
+    setpgid(0, plan_.terminal_group);
+  }
+  if (!plan_.shares.empty()) {
+    bind_to(plan_.shares[static_cast<std::size_t>(rank)]);
+  }
+  if (rank != 0) {
+    read_nothing();
+  }
+  setenv("WARPLINE_RANK", std::to_string(rank).c_str(), 1);
+  sigprocmask(SIG_SETMASK, &plan_.signal_mask, nullptr);
+  execvp(arguments_.front(), arguments_.data());
+
+  const int error = errno;
+  std::ignore = write(failures_.writer.get(), &error, sizeof error);
+  _exit(kCannotExecute);
+}
+
+}  // namespace warpline::tool
