@@ -1,0 +1,44 @@
+# Short names for the everyday commands. CMakePresets.json and scripts/ do the work.
+
+# INSTALL_PACKAGES=no builds with what is there and installs nothing.
+export INSTALL_PACKAGES
+# Extra options for configuring, such as -DWARPLINE_CUDA=OFF.
+CMAKE_ARGS ?=
+# The preset that `make test` builds and tests: release, asan, tsan or no-cuda.
+PRESET ?= release
+# Options for ctest in `make test`, and for the script in `make compare`.
+ARGS ?=
+
+.PHONY: all demo test compare format lint clean
+# The targets share build folders, and Ninja already uses every core.
+.NOTPARALLEL:
+
+# The first configuration leaves out the tests, so that their packages are not needed.
+all:
+	@scripts/install_packages.sh build
+	@test -f build/build.ninja || cmake --preset release -DWARPLINE_TESTS=OFF $(CMAKE_ARGS)
+	$(if $(CMAKE_ARGS),cmake -S . -B build $(CMAKE_ARGS))
+	cmake --build --preset release --target warpline_tool
+
+demo: all
+	@scripts/demo.sh build/bin/warpline
+
+test:
+	@scripts/install_packages.sh build test
+	cmake --preset $(PRESET) $(CMAKE_ARGS)
+	cmake --build --preset $(PRESET)
+	ctest --preset $(PRESET) $(ARGS)
+
+compare: all
+	python3 bench/compare.py --build build $(ARGS)
+
+format:
+	@scripts/install_packages.sh lint
+	@scripts/lint.sh fix
+
+lint:
+	@scripts/install_packages.sh build test lint
+	@scripts/lint.sh
+
+clean:
+	rm -rf build build-asan build-tsan build-no-cuda build-lint

@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# install_packages.sh GROUP...: installs the Debian or Ubuntu packages that are missing for build,
+# test or lint. It looks for what a package provides, so a tool from elsewhere counts.
+set -euo pipefail
+
+missing=()
+
+need_command() { command -v "$2" >/dev/null || missing+=("$1"); }
+
+need_header() { [[ -e /usr/include/$2 || -e /usr/local/include/$2 ]] || missing+=("$1"); }
+
+find_missing() {
+  case $1 in
+    build)
+      [[ -n ${CXX:-} ]] || need_command g++ c++
+      need_command cmake cmake
+      need_command ninja-build ninja
+      need_header libfmt-dev fmt/format.h
+      need_header libcli11-dev CLI/CLI.hpp
+      need_header nlohmann-json3-dev nlohmann/json.hpp
+      need_header libhwloc-dev hwloc.h
+      ;;
+    test)
+      need_command python3 python3
+      need_header libgtest-dev gtest/gtest.h
+      ;;
+    lint)
+      need_command clang-format clang-format
+      need_command clang-tidy clang-tidy
+      need_command shellcheck shellcheck
+      python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+      ;;
+    *)
+      echo "install_packages.sh: '$1' is none of build, test and lint" >&2
+      exit 2
+      ;;
+  esac
+}
+
+give_up() {
+  cat >&2 <<EOF
+Cannot install the missing packages: $1. As root, run
+  apt-get update && apt-get install ${missing[*]}
+or, if you have them in another place, run make with INSTALL_PACKAGES=no.
+EOF
+  exit 1
+}
+
+case ${INSTALL_PACKAGES:-yes} in
+  [Nn][Oo] | [Oo][Ff][Ff] | [Ff]alse | 0) exit 0 ;;
+esac
+for group in "$@"; do
+  find_missing "$group"
+done
+((${#missing[@]} > 0)) || exit 0
+
+if ! command -v apt-get >/dev/null; then
+  echo "These Debian packages, or this system's equivalents, seem to be missing: ${missing[*]}" >&2
+  exit 0
+fi
+
+apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+if ((EUID != 0)); then
+  command -v sudo >/dev/null || give_up "you are not root, and there is no sudo"
+  apt=(sudo "${apt[@]}")
+fi
+echo "Installing missing packages: ${missing[*]}"
+# One broken source fails the update, though the others may have all that is needed.
+"${apt[@]}" update || true
+"${apt[@]}" install -y --no-install-recommends "${missing[@]}" || give_up "the installation failed"
