@@ -3,7 +3,7 @@
 #include <vector>
 #include <warpline/warpline.hpp>
 
-int main() {
+int main() try {
   auto comm = warpline::Comm::world();
   const std::vector<int> numbers{2, 3, 5, 7};
   std::vector<int> echo(numbers.size());
@@ -17,4 +17,7 @@ int main() {
     comm.recv(echo, 0, 42);
     comm.send(echo, 0, 43);
   }
+} catch (const warpline::Error& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-readonly environment=build-lint/python
+readonly environment=build-lint
 readonly requirements=scripts/lint_requirements.txt
 
 sources() {
@@ -44,8 +44,8 @@ step_python() {
 }
 
 step_tidy() {
-  cmake --preset lint >/dev/null
-  python3 scripts/tidy.py build-lint
+  cmake --preset release >/dev/null
+  python3 scripts/tidy.py build
 }
 
 (($# > 0)) || set -- format layers shell python tidy
