@@ -110,7 +110,11 @@ const Arrival* Comm::probe(int source, std::uint64_t tag) {
     throw Error(*aborted_);
   }
   if (const Arrival* found = receiver_.find(kUserSpace, source, tag)) {
-    return found;
+    // An offer is not reported while news of its withdrawal may be on the way.
+    const Peer& sender = peer(found->source);
+    const bool in_doubt =
+        found->offer && sender.link->withdrawals(found->source) > sender.withdrawals_heard;
+    return in_doubt ? nullptr : found;
   }
   if (const std::optional<Error> loss = receiver_.why_hopeless(source)) {
     throw Error(*loss);
