@@ -1,0 +1,75 @@
+find_package(GTest REQUIRED)
+
+add_library(warpline_test_options INTERFACE)
+target_include_directories(warpline_test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(warpline_test_options INTERFACE fmt::fmt-header-only GTest::gtest
+                                                      Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB_RECURSE unit_tests CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(warpline_tests harness/payload.cpp ${unit_tests})
+target_link_libraries(warpline_tests PRIVATE warpline_objects warpline_test_options
+                                             GTest::gtest_main)
+# The tests spend their time in the library, and here.
+set_source_files_properties(harness/payload.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+# Most of a file's compile time goes on headers, so a group of files is compiled as one, and their
+# private names must differ. Optimising them would cost more time than it saves.
+add_library(warpline_suite OBJECT)
+set_target_properties(warpline_suite PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+# Never built: it gives clang-tidy and editors a compile command for each single file.
+add_library(warpline_suite_files OBJECT EXCLUDE_FROM_ALL)
+foreach(target warpline_suite warpline_suite_files)
+  target_link_libraries(${target} PRIVATE warpline_objects warpline_test_options)
+  target_compile_options(${target} PRIVATE -O0)
+endforeach()
+target_link_libraries(warpline_tests PRIVATE warpline_suite)
+
+function(warpline_suite_group name)
+  target_sources(warpline_suite PRIVATE ${ARGN})
+  target_sources(warpline_suite_files PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
+endfunction()
+warpline_suite_group(harness
+  doubles/cuda_memory.cpp doubles/test_accelerator.cpp
+  harness/checks.cpp harness/harness_test.cpp harness/job.cpp harness/rank.cpp)
+warpline_suite_group(messages
+  conformance/buffer_test.cpp conformance/ending_early_test.cpp conformance/gpu_test.cpp
+  conformance/matching_test.cpp conformance/matrix_test.cpp)
+warpline_suite_group(comms
+  conformance/argument_test.cpp conformance/comm_test.cpp conformance/progress_test.cpp
+  conformance/request_test.cpp conformance/scale_test.cpp)
+warpline_suite_group(fault
+  fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/lost_peer_test.cpp)
+
+if(WARPLINE_HAS_CUDA)
+  target_link_libraries(warpline_test_options INTERFACE warpline::cuda_headers)
+
+  # CMake links it, so that it gets the same sanitizers and run path as other programs.
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/static_runtime.o)
+  add_custom_command(
+    OUTPUT ${object}
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -c -std=c++17 -Xcompiler=-fPIE
+            -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=sm_90
+            -I${PROJECT_SOURCE_DIR}/include
+            ${CMAKE_CURRENT_SOURCE_DIR}/conformance/static_runtime.cu -o ${object}
+    DEPENDS conformance/static_runtime.cu ${PROJECT_SOURCE_DIR}/include/warpline/warpline.h
+    VERBATIM)
+  add_executable(warpline_static_runtime ${object})
+  set_target_properties(warpline_static_runtime PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(warpline_static_runtime PRIVATE warpline::warpline CUDA::cudart_static)
+  add_dependencies(warpline_tests warpline_static_runtime)
+endif()
+
+function(warpline_test_group name filter)
+  add_test(NAME ${name} COMMAND warpline_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+warpline_test_group(matrix "Matrix*-*Cuda*")
+warpline_test_group(fault "Fault*-*Cuda*")
+warpline_test_group(conformance "-Matrix*:Fault*:*Cuda*")
+add_test(NAME cuda COMMAND warpline_tests --gtest_filter=*Cuda*)
+set_tests_properties(cuda PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION "needs a GPU")
+
+if(WARPLINE_TOOL AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/tool/CMakeLists.txt)
+  add_subdirectory(tool)
+endif()

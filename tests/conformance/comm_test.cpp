@@ -1,0 +1,273 @@
+// Making and closing comms, and their collectives.
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+
+#include "harness/checks.hpp"
+#include "harness/job.hpp"
+#include "harness/system.hpp"
+
+namespace suite {
+namespace {
+
+using warpline::Comm;
+
+void expect_ring(Rank& self, Comm& comm, Where where = {}) {
+  ASSERT_EQ(comm.rank(), self.rank());
+  ASSERT_EQ(comm.size(), self.size());
+  const int left = (self.rank() + self.size() - 1) % self.size();
+  comm.send(Payload::of(self.rank(), 100), (self.rank() + 1) % self.size());
+  Payload in(100);
+  expect_message(comm.recv(in, kAnySource), left, 0, 100, where);
+  in.expect(left, where);
+  comm.barrier();
+}
+
+/// How wpl_comm_create ends. A comm that it makes is closed at once.
+wpl_status try_to_join(const std::string& id, int rank, int size,
+                       std::chrono::microseconds timeout) {
+  try {
+    std::ignore = Comm::from_id(id, rank, size, {.timeout = timeout});
+    return WPL_OK;
+  } catch (const warpline::Error& error) {
+    return error.status();
+  }
+}
+
+// ---- Making ----
+
+TEST(Comms, ComeFromAnIdInAnyOrderOfArrival) {
+  for (const Layout layout : {Layout::kProcesses, Layout::kThreads}) {
+    run({.ranks = 3, .layout = layout, .connected = false}, [](Rank& self) {
+      for (int last = 0; last < self.size(); ++last) {
+        const std::string id = self.agree_on_id();
+        EXPECT_TRUE(std::all_of(id.begin(), id.end(), isprint)) << id;
+        EXPECT_NE(id, self.agree_on_id());
+        std::this_thread::sleep_for(self.rank() == last ? 20ms : 0ms);
+        Comm comm = Comm::from_id(id, self.rank(), self.size());
+        expect_ring(self, comm);
+      }
+    });
+  }
+}
+
+TEST(Comms, ComeFromTheCallersAllgather) {
+  for (const Layout layout : {Layout::kProcesses, Layout::kThreads}) {
+    run({.ranks = 4, .layout = layout, .connected = false}, [](Rank& self) {
+      const std::thread::id caller = std::this_thread::get_id();
+      const auto allgather = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
+        EXPECT_TRUE(std::this_thread::get_id() == caller);
+        self.gather(mine.data(), all.data(), mine.size());
+      };
+      Comm comm = Comm::from_allgather(allgather, self.rank(), self.size());
+      expect_ring(self, comm);
+    });
+  }
+}
+
+TEST(Comms, ComeFromTheLaunchersEnvironmentAgainAndAgain) {
+  run({.ranks = 3, .connected = false}, [](Rank& self) {
+    self.export_launcher_environment();
+    Comm first = Comm::world();
+    for (int i = 0; i < 5; ++i) {
+      const warpline::Context context;
+      Comm next = Comm::world({.context = i % 2 == 0 ? &context : nullptr});
+      expect_ring(self, next);
+    }
+    expect_ring(self, first);
+  });
+}
+
+TEST(Comms, HaveOneRankWithoutALauncher) {
+  run({.ranks = 1, .connected = false}, [](Rank& self) {
+    Comm comm = Comm::world();
+    expect_ring(self, comm);
+  });
+}
+
+TEST(Comms, OutliveTheHandleOfTheirContext) {
+  run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
+    const std::string id = self.agree_on_id();
+    std::optional<warpline::Context> context(std::in_place);
+    Comm comm = Comm::from_id(id, self.rank(), 2, {.context = &*context});
+    context.reset();
+    expect_ring(self, comm);
+  });
+}
+
+TEST(Comms, ThatFailToFormNameTheMissingRank) {
+  for (const int missing : {0, 2}) {
+    SCOPED_TRACE(missing);
+    run({.ranks = 4, .connected = false}, [missing](Rank& self) {
+      const std::string id = self.agree_on_id();
+      if (self.rank() != missing) {
+        expect_status(try_to_join(id, self.rank(), 4, 300ms), WPL_ERR_TIMEOUT,
+                      {"rank", std::to_string(missing)});
+      }
+    });
+  }
+}
+
+TEST(Comms, WaitNoLongerThanTheStartTimeoutSetting) {
+  run({.ranks = 1, .settings = "start_timeout = 30ms"}, [](Rank& self) {
+    const std::string id = self.agree_on_id();
+    wpl_comm_options options{};
+    options.struct_bytes = sizeof options;
+    options.size = 2;
+    options.id = id.c_str();
+    wpl_comm* comm = nullptr;
+    expect_status(wpl_comm_create(self.context()->handle(), &options, &comm), WPL_ERR_TIMEOUT,
+                  {"1"});
+    EXPECT_EQ(comm, nullptr);
+  });
+}
+
+TEST(Comms, GiveNothingToAWrongSecretAndAreNotDisturbedByIt) {
+  run({.ranks = 3, .connected = false}, [](Rank& self) {
+    std::string id = self.agree_on_id();
+    if (self.rank() == 2) {
+      id.back() = id.back() == '0' ? '1' : '0';
+      EXPECT_LT(try_to_join(id, 1, 2, 100ms), 0);
+      self.signal(1);
+      return;
+    }
+    if (self.rank() == 1) {
+      self.await_signal(2);
+    }
+    Comm comm = Comm::from_id(id, self.rank(), 2);
+    expect_usable(comm, self.peer());
+    comm.barrier();
+  });
+}
+
+TEST(Comms, AreRefusedToRanksThatDisagreeOnTheSize) {
+  run({.connected = false}, [](Rank& self) {
+    const std::string id = self.agree_on_id();
+    expect_invalid(try_to_join(id, self.rank(), 2 + self.rank(), 5s), {"size", "2", "3"});
+  });
+}
+
+TEST(Comms, AreRefusedWhenARankComesTwice) {
+  run({.ranks = 3, .connected = false}, [](Rank& self) {
+    const std::string id = self.agree_on_id();
+    expect_invalid(try_to_join(id, std::min(self.rank(), 1), 3, 5s), {"rank 1"});
+  });
+}
+
+TEST(Comms, AreNotMadeByTwoRanksThatBothClaimToBeTheFirst) {
+  run({.connected = false}, [](Rank& self) {
+    const wpl_status mine = try_to_join(self.agree_on_id(), 0, 2, 300ms);
+    EXPECT_LT(mine, 0);
+    if (mine != WPL_ERR_TIMEOUT) {
+      expect_invalid(mine, {"rank 0"});
+    }
+    expect_invalid(std::max(self.value_of(0, mine), self.value_of(1, mine)), {});
+  });
+}
+
+TEST(Comms, PassOnTheFailureOfTheCallersAllgather) {
+  run({.connected = false}, [](Rank& self) {
+    const auto broken = [](auto /*mine*/, auto /*all*/) { throw std::out_of_range("broken"); };
+    EXPECT_THROW(Comm::from_allgather(broken, self.rank(), 2), std::out_of_range);
+    EXPECT_NE(std::string(wpl_last_error()).find("allgather"), std::string::npos)
+        << wpl_last_error();
+    self.connect();
+    expect_usable(self);
+  });
+}
+
+TEST(Comms, NameABadLauncherVariable) {
+  run({.ranks = 1, .connected = false}, [](Rank& self) {
+    for (const auto& [variable, value] :
+         {std::pair("WARPLINE_RANK", "first"), std::pair("WARPLINE_RANK", "7"),
+          std::pair("WARPLINE_SIZE", "-3"), std::pair("WARPLINE_SIZE", "99999999999"),
+          std::pair("WARPLINE_JOB", "nonsense")}) {
+      const Step step(self, fmt::format("{}={}", variable, value));
+      self.export_launcher_environment();
+      setenv(variable, value, 1);
+      wpl_comm* comm = nullptr;
+      expect_invalid(wpl_comm_create(nullptr, nullptr, &comm), {variable});
+    }
+    unsetenv("WARPLINE_JOB");
+    setenv("WARPLINE_SIZE", "2", 1);
+    wpl_comm* comm = nullptr;
+    expect_invalid(wpl_comm_create(nullptr, nullptr, &comm), {"WARPLINE_JOB"});
+  });
+}
+
+// ---- Collectives ----
+
+class Collectives : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(, Collectives, testing::Values(1, 2, 3, 5, 8),
+                         testing::PrintToStringParamName());
+
+TEST_P(Collectives, NobodyLeavesABarrierBeforeAllHaveCome) {
+  const Pages shared(sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS);
+  std::atomic<int>& arrivals = *new (shared.data()) std::atomic<int>;
+  run({.ranks = GetParam()}, [&](Rank& self) {
+    for (int round = 0; round < 30; ++round) {
+      std::this_thread::sleep_for(round % self.size() == self.rank() ? 1ms : 0ms);
+      ++arrivals;
+      self.comm().barrier();
+      ASSERT_GE(arrivals, (round + 1) * self.size());
+    }
+  });
+}
+
+void gather_and_check(Rank& self, std::size_t bytes, Kind kind, bool in_place) {
+  const Step step(self, fmt::format("{} bytes of {} memory{}", bytes, name(kind),
+                                    in_place ? ", in place" : ""));
+  // Rank r gives the r-th part of one message, so the result is that message.
+  Payload all(bytes * self.size(), kind);
+  const Payload apart(bytes, kind);
+  const std::span<std::byte> mine{in_place ? all.data() + bytes * self.rank() : apart.data(),
+                                  bytes};
+  memory(kind).write(
+      mine, [&](std::span<std::byte> image) { write_pattern(image, bytes, bytes * self.rank()); });
+  self.comm().allgather(mine, all);
+  all.expect(bytes);
+}
+
+TEST_P(Collectives, AllgatherPutsEachPartInPlaceAndMatchesNoReceive) {
+  run({.ranks = GetParam(), .gpu = Gpu::kDouble}, [](Rank& self) {
+    Payload in(8);
+    Request wildcard = self.comm().irecv(in, kAnySource, kAnyTag);
+    for (const Kind kind : {Kind::kHost, Kind::kDouble}) {
+      for (const std::size_t bytes : {0, 1, 49, 5000, 100'001}) {
+        gather_and_check(self, bytes, kind, false);
+        gather_and_check(self, bytes, kind, true);
+      }
+    }
+    self.comm().barrier();
+    EXPECT_TRUE(wildcard.cancel());
+    EXPECT_FALSE(self.comm().try_probe(kAnySource, kAnyTag));
+  });
+}
+
+TEST_P(Collectives, AllgatherIsRefusedEverywhereIfOneRankDisagreesOnTheSize) {
+  run({.ranks = GetParam() + 1}, [](Rank& self) {
+    for (const std::size_t odd_bytes : {0, 9, 100'000}) {
+      const std::size_t bytes = self.rank() == 1 ? odd_bytes : 16;
+      const Payload mine(bytes);
+      const Payload all(bytes * self.size());
+      expect_invalid(wpl_allgather(self.handle(), mine.data(), all.data(), bytes, nullptr),
+                     {"bytes"});
+      all.expect_blank();
+      gather_and_check(self, 24, Kind::kHost, false);
+    }
+  });
+}
+
+TEST(CollectiveTimeouts, EndTheCallAndLeaveMessagesWorking) {
+  run({}, [](Rank& self) {
+    if (self.rank() == 0) {
+      expect_status(wpl_barrier(self.handle(), With().timeout(10ms)), WPL_ERR_TIMEOUT, {"barrier"});
+    }
+    expect_usable(self);
+  });
+}
+
+}  // namespace
+}  // namespace suite

@@ -1,0 +1,214 @@
+#include "doubles/cuda_memory.hpp"
+
+#include <stdexcept>
+
+#ifdef WARPLINE_HAS_CUDA
+
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <vector>
+
+#include "harness/where.hpp"
+
+// Two levels, because cuda.h renames many functions with macros: cuMemAlloc is cuMemAlloc_v2.
+#define SUITE_QUOTE(name) #name
+#define SUITE_DRIVER(name) reinterpret_cast<decltype(&(name))>(symbol(SUITE_QUOTE(name)))
+#define SUITE_CALL(name, ...) check(SUITE_DRIVER(name)(__VA_ARGS__), #name)
+
+namespace suite {
+namespace {
+
+/// The granularity of cuMemCreate on every GPU so far.
+constexpr std::size_t kChunkBytes = std::size_t{2} << 20;
+
+void* driver() {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  return library;
+}
+
+void* symbol(const char* name) {
+  void* found = driver() != nullptr ? dlsym(driver(), name) : nullptr;
+  if (found == nullptr) {
+    throw std::runtime_error(std::string("cannot find ") + name + " in libcuda.so.1");
+  }
+  return found;
+}
+
+void check(CUresult result, const char* call) {
+  if (result != CUDA_SUCCESS) {
+    const char* text = nullptr;
+    SUITE_DRIVER(cuGetErrorName)(result, &text);
+    throw std::runtime_error(std::string(call) + ": " + (text != nullptr ? text : "unknown error"));
+  }
+}
+
+CUdeviceptr address_of(std::span<std::byte> range) {
+  return reinterpret_cast<CUdeviceptr>(range.data());
+}
+
+std::size_t whole_chunks(std::size_t bytes) {
+  return (bytes + kChunkBytes - 1) / kChunkBytes * kChunkBytes;
+}
+
+CUdeviceptr map_chunks(std::size_t bytes, CUmemAllocationHandleType handle_type) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.requestedHandleTypes = handle_type;
+  CUdeviceptr base = 0;
+  SUITE_CALL(cuMemAddressReserve, &base, bytes, kChunkBytes, 0, 0);
+  for (std::size_t offset = 0; offset < bytes; offset += kChunkBytes) {
+    CUmemGenericAllocationHandle chunk = 0;
+    SUITE_CALL(cuMemCreate, &chunk, kChunkBytes, &properties, 0);
+    SUITE_CALL(cuMemMap, base + offset, kChunkBytes, 0, chunk, 0);
+    SUITE_CALL(cuMemRelease, chunk);
+  }
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  SUITE_CALL(cuMemSetAccess, base, bytes, &access, 1);
+  return base;
+}
+
+void unmap_chunks(CUdeviceptr base, std::size_t bytes) {
+  for (std::size_t offset = 0; offset < bytes; offset += kChunkBytes) {
+    SUITE_CALL(cuMemUnmap, base + offset, kChunkBytes);
+  }
+  SUITE_CALL(cuMemAddressFree, base, bytes);
+}
+
+class CudaMemory : public Memory {
+ public:
+  explicit CudaMemory(Kind kind) : kind_(kind) {}
+
+  std::byte* allocate(std::size_t bytes) override {
+    CUdeviceptr base = 0;
+    if (kind_ == Kind::kCuda) {
+      SUITE_CALL(cuMemAlloc, &base, bytes);
+    } else if (kind_ == Kind::kCudaManaged) {
+      SUITE_CALL(cuMemAllocManaged, &base, bytes, CU_MEM_ATTACH_GLOBAL);
+    } else if (kind_ == Kind::kCudaPool) {
+      SUITE_CALL(cuMemAllocAsync, &base, bytes, nullptr);
+      SUITE_CALL(cuStreamSynchronize, nullptr);
+    } else {
+      base = map_chunks(whole_chunks(bytes), kind_ == Kind::kCudaExportable
+                                                 ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+                                                 : CU_MEM_HANDLE_TYPE_NONE);
+    }
+    return reinterpret_cast<std::byte*>(base);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  void release(std::span<std::byte> allocation) override {
+    try {
+      if (kind_ == Kind::kCudaChunks || kind_ == Kind::kCudaExportable) {
+        unmap_chunks(address_of(allocation), whole_chunks(allocation.size()));
+      } else {
+        SUITE_CALL(cuMemFree, address_of(allocation));
+      }
+    } catch (const std::runtime_error& error) {
+      Where().fail(error.what());
+    }
+  }
+
+  // No wait comes first: data must be visible as soon as the library reports a completion.
+  void read(std::span<std::byte> range, const Access& reader) override {
+    std::vector<std::byte> image(range.size());
+    SUITE_CALL(cuMemcpyDtoH, image.data(), address_of(range), range.size());
+    reader(image);
+  }
+
+  void write(std::span<std::byte> range, const Access& writer) override {
+    if (range.empty()) {
+      return;
+    }
+    std::vector<std::byte> image(range.size());
+    writer(image);
+    SUITE_CALL(cuMemcpyHtoD, address_of(range), image.data(), range.size());
+    // A copy from pageable memory returns before it has landed.
+    SUITE_CALL(cuStreamSynchronize, nullptr);
+  }
+
+ private:
+  Kind kind_;
+};
+
+class PinnedMemory : public Memory {
+ public:
+  std::byte* allocate(std::size_t bytes) override {
+    void* base = nullptr;
+    SUITE_CALL(cuMemAllocHost, &base, bytes);
+    return static_cast<std::byte*>(base);
+  }
+
+  void release(std::span<std::byte> allocation) override {
+    if (SUITE_DRIVER(cuMemFreeHost)(allocation.data()) != CUDA_SUCCESS) {
+      Where().fail("cuMemFreeHost failed");
+    }
+  }
+};
+
+}  // namespace
+
+std::string start_cuda() {
+  CUdevice device = 0;
+  try {
+    SUITE_CALL(cuInit, 0);
+    SUITE_CALL(cuDeviceGet, &device, 0);
+  } catch (const std::runtime_error& error) {
+    return std::string("needs a GPU: ") + error.what();
+  }
+  CUcontext context = nullptr;
+  SUITE_CALL(cuDevicePrimaryCtxRetain, &context, device);
+  SUITE_CALL(cuCtxSetCurrent, context);
+  return {};
+}
+
+Memory& cuda_memory(Kind kind) {
+  static PinnedMemory pinned;
+  static CudaMemory plain(Kind::kCuda);
+  static CudaMemory managed(Kind::kCudaManaged);
+  static CudaMemory pool(Kind::kCudaPool);
+  static CudaMemory chunks(Kind::kCudaChunks);
+  static CudaMemory exportable(Kind::kCudaExportable);
+  switch (kind) {
+    case Kind::kCudaPinned:
+      return pinned;
+    case Kind::kCudaManaged:
+      return managed;
+    case Kind::kCudaPool:
+      return pool;
+    case Kind::kCudaChunks:
+      return chunks;
+    case Kind::kCudaExportable:
+      return exportable;
+    default:
+      return plain;
+  }
+}
+
+CudaState cuda_state() {
+  if (driver() == nullptr) {
+    return CudaState::kAbsent;
+  }
+  CUcontext context = nullptr;
+  const CUresult result = SUITE_DRIVER(cuCtxGetCurrent)(&context);
+  if (result != CUDA_SUCCESS) {
+    return result == CUDA_ERROR_NOT_INITIALIZED ? CudaState::kNotInitialised : CudaState::kAbsent;
+  }
+  return context == nullptr ? CudaState::kNoCurrentContext : CudaState::kContextCurrent;
+}
+
+}  // namespace suite
+
+#else
+
+namespace suite {
+
+std::string start_cuda() { return "needs a GPU, and a build with CUDA"; }
+
+Memory& cuda_memory(Kind /*kind*/) { throw std::logic_error("this build has no CUDA"); }
+
+CudaState cuda_state() { return CudaState::kAbsent; }
+
+}  // namespace suite
+
+#endif

@@ -1,0 +1,23 @@
+// Real CUDA memory, to run the same tests as on the test accelerator. The tests load the driver
+// themselves, as an application would, and share no code with the library's use of it.
+#pragma once
+
+#include <string>
+
+#include "harness/memory.hpp"
+
+namespace suite {
+
+/// Initialises CUDA, and makes the first GPU's primary context current on this thread. Returns the
+/// reason for a skip, which starts with "needs a GPU", or nothing on success.
+[[nodiscard]] std::string start_cuda();
+
+/// Needs start_cuda() on the thread that uses it.
+[[nodiscard]] Memory& cuda_memory(Kind kind);
+
+enum class CudaState { kAbsent, kNotInitialised, kNoCurrentContext, kContextCurrent };
+
+/// As the calling thread sees it. Asking does not initialise CUDA.
+[[nodiscard]] CudaState cuda_state();
+
+}  // namespace suite

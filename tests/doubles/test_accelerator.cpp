@@ -1,0 +1,354 @@
+#include "doubles/test_accelerator.hpp"
+
+#include <fcntl.h>
+
+#include <cstring>
+#include <deque>
+#include <vector>
+
+#include "base/error.hpp"
+#include "harness/where.hpp"
+
+namespace suite {
+namespace {
+
+constexpr int kDevices = 2;
+constexpr int kPollsPerBatch = 4;
+constexpr std::size_t kAddressSpaceBytes = std::size_t{16} << 30;
+constexpr std::size_t kAlignment = 512;         // As cuMemAlloc packs small allocations.
+constexpr std::size_t kHeaderBytes = 64 << 10;  // A whole number of pages on any processor.
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+
+TestAccelerator* installed = nullptr;
+
+std::size_t round_up(std::size_t bytes, std::size_t unit) {
+  return (bytes + unit - 1) / unit * unit;
+}
+
+void complain(const std::string& misuse) { Where().fail("the test accelerator saw " + misuse); }
+
+[[noreturn]] void refuse(const std::string& misuse) {
+  complain(misuse);
+  throw wpl::Error(WPL_ERR_DEVICE, "{}", misuse);
+}
+
+void check_device(wpl::Device device) {
+  if (device < 0 || device >= kDevices) {
+    refuse(fmt::format("a call for device {}, which does not exist", device));
+  }
+}
+
+}  // namespace
+
+class TestAccelerator::Engine : public wpl::CopyEngine {
+ public:
+  Engine(TestAccelerator& gpu, wpl::Device device) : gpu_(gpu), device_(device) {}
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  ~Engine() override {
+    while (!batches_.empty()) {
+      retire_oldest();
+    }
+  }
+
+  std::uint64_t submit(std::span<const wpl::Copy> copies) override {
+    const std::scoped_lock lock(gpu_.mutex_);
+    gpu_.check_alive();
+    std::vector<wpl::Copy> batch;
+    for (const wpl::Copy& copy : copies) {
+      if (copy.bytes != 0) {
+        check_range(copy.to, copy.bytes);
+        check_range(copy.from, copy.bytes);
+        batch.push_back(copy);
+      }
+    }
+    for (const wpl::Copy& copy : batch) {
+      ++gpu_.find(copy.to)->copies_in_flight;
+      ++gpu_.find(copy.from)->copies_in_flight;
+    }
+    batches_.push_back(std::move(batch));
+    ++gpu_.batches_in_flight_;
+    gpu_.failed_ = gpu_.doomed_.load();
+    return completed_ + batches_.size();
+  }
+
+  std::uint64_t completed() noexcept override {
+    if (!batches_.empty() && !gpu_.held_ && !gpu_.failed_ && ++polls_ % kPollsPerBatch == 0) {
+      retire_oldest();
+      ++completed_;
+    }
+    return completed_;
+  }
+
+  void check() override { gpu_.check_alive(); }
+
+ private:
+  void check_range(const std::byte* address, std::uint64_t bytes) {
+    const Block* block = gpu_.find(address, bytes);
+    if (block == nullptr) {
+      refuse(
+          fmt::format("a copy of {} bytes at {}, outside any allocation, mapping or pinned block",
+                      bytes, fmt::ptr(address)));
+    }
+    const bool foreign = block->role != Role::kPinned && block->extent.device != device_;
+    if (foreign && (block->role == Role::kMapping || !gpu_.peer_access_)) {
+      refuse(fmt::format("a copy on device {} of memory that it cannot reach", device_));
+    }
+  }
+
+  /// Ends a copy's use of `address`, and returns where its bytes are; null if they are gone.
+  std::byte* finish_with(const std::byte* address) {
+    Block* block = gpu_.find(address);
+    if (block == nullptr || block->copies_in_flight == 0) {
+      return nullptr;
+    }
+    --block->copies_in_flight;
+    const std::size_t header = block->role == Role::kPinned ? 0 : kHeaderBytes;
+    return block->pages.data() + header + (address - block->extent.base);
+  }
+
+  void retire_oldest() {
+    const std::scoped_lock lock(gpu_.mutex_);
+    // Backwards, since the copies of a batch may run in any order.
+    for (auto copy = batches_.front().rbegin(); copy != batches_.front().rend(); ++copy) {
+      std::byte* to = finish_with(copy->to);
+      const std::byte* from = finish_with(copy->from);
+      if (to != nullptr && from != nullptr && !gpu_.failed_) {
+        std::memmove(to, from, copy->bytes);
+      }
+    }
+    batches_.pop_front();
+    --gpu_.batches_in_flight_;
+  }
+
+  TestAccelerator& gpu_;
+  wpl::Device device_;
+  std::deque<std::vector<wpl::Copy>> batches_;
+  std::uint64_t completed_ = 0;
+  std::uint64_t polls_ = 0;
+};
+
+TestAccelerator::TestAccelerator()
+    : addresses_(Pages::reserve(kAddressSpaceBytes)), file_(make_memory_file("test-gpu")) {
+  installed = this;
+  wpl::substitute_accelerator(this);
+}
+
+TestAccelerator::~TestAccelerator() {
+  wpl::substitute_accelerator(nullptr);
+  installed = nullptr;
+  if (const Counts left = counts(); left.mappings + left.pinned_blocks != 0) {
+    complain(fmt::format("{} mappings and {} pinned blocks outlive every context", left.mappings,
+                         left.pinned_blocks));
+  }
+}
+
+TestAccelerator& TestAccelerator::current() {
+  if (installed == nullptr) {
+    throw std::logic_error("this job has no test accelerator");
+  }
+  return *installed;
+}
+
+std::byte* TestAccelerator::allocate(wpl::Device device, std::size_t bytes, bool shareable) {
+  const std::scoped_lock lock(mutex_);
+  std::byte* base = free_address(bytes);
+  const Origin origin{getpid(), file_.get(), file_bytes_, reinterpret_cast<std::uintptr_t>(base),
+                      bytes,    ++last_id_};
+  // Offsets are never reused, so a stale mapping shows zeros and not the new owner's bytes.
+  const std::size_t file_share = kHeaderBytes + round_up(bytes, kHeaderBytes);
+  file_bytes_ += static_cast<off_t>(file_share);
+  checked(ftruncate(file_.get(), file_bytes_), "ftruncate");
+  Pages pages(file_share, kReadWrite, MAP_SHARED, file_.get(), origin.offset);
+  std::memcpy(pages.data(), &origin.id, sizeof origin.id);
+  const wpl::Allocation extent{device, base, bytes, origin.id, shareable};
+  blocks_.emplace(base, Block{Role::kAllocation, extent, std::move(pages), origin});
+  return base;
+}
+
+void TestAccelerator::release(std::byte* base) {
+  const std::scoped_lock lock(mutex_);
+  const Pages& pages = blocks_.at(base).pages;
+  madvise(pages.data(), pages.size(), MADV_REMOVE);
+  remove(Role::kAllocation, base, "the release of an allocation");
+}
+
+std::byte* TestAccelerator::contents(const std::byte* address) {
+  const std::scoped_lock lock(mutex_);
+  const Block* block = find(address);
+  if (block == nullptr) {
+    throw std::logic_error("not an address on the test accelerator");
+  }
+  return block->pages.data() + kHeaderBytes + (address - block->extent.base);
+}
+
+TestAccelerator::Counts TestAccelerator::counts() {
+  const std::scoped_lock lock(mutex_);
+  Counts counts{.opens = opens_, .batches_in_flight = batches_in_flight_};
+  for (const auto& [base, block] : blocks_) {
+    if (block.role == Role::kMapping) {
+      ++counts.mappings;
+      counts.mapped_bytes += block.extent.bytes;
+    } else if (block.role == Role::kPinned) {
+      ++counts.pinned_blocks;
+    }
+  }
+  return counts;
+}
+
+bool TestAccelerator::locate(const void* address, wpl::Allocation& found) {
+  const std::scoped_lock lock(mutex_);
+  const Block* block = find(static_cast<const std::byte*>(address));
+  if (block == nullptr || block->role == Role::kPinned) {
+    return false;
+  }
+  found = block->extent;
+  return true;
+}
+
+wpl::ShareHandle TestAccelerator::share(const wpl::Allocation& allocation) {
+  const std::scoped_lock lock(mutex_);
+  const Block* block = find(allocation.base);
+  if (block == nullptr || block->extent.base != allocation.base ||
+      block->extent.id != allocation.id || !block->extent.shareable) {
+    refuse("the sharing of something that is not a live, shareable allocation");
+  }
+  static_assert(sizeof(Origin) <= sizeof(wpl::ShareHandle));
+  wpl::ShareHandle handle{};
+  std::memcpy(handle.data(), &block->origin, sizeof(Origin));
+  return handle;
+}
+
+std::byte* TestAccelerator::open(wpl::Device device, const wpl::ShareHandle& handle) {
+  const std::scoped_lock lock(mutex_);
+  check_device(device);
+  check_alive();
+  Origin origin;
+  std::memcpy(static_cast<void*>(&origin), handle.data(), sizeof origin);
+  if (origin.id == 0 || origin.pid == getpid()) {
+    refuse("the opening of a blank handle, or of one from this same process");
+  }
+  if (open_refused_) {
+    throw wpl::Error(WPL_ERR_DEVICE, "the test GPU refuses to open handles");
+  }
+  if (Block* block = find_mapping(device, origin)) {
+    ++block->references;
+    ++opens_;
+    return block->extent.base;
+  }
+  const std::string path = fmt::format("/proc/{}/fd/{}", origin.pid, origin.fd);
+  const Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  std::uint64_t live_id = 0;
+  if (pread(file.get(), &live_id, sizeof live_id, origin.offset) < 0 || live_id != origin.id) {
+    throw wpl::Error(WPL_ERR_DEVICE, "the handle's allocation or its process is gone");
+  }
+  Pages pages(kHeaderBytes + origin.bytes, kReadWrite, MAP_SHARED, file.get(), origin.offset);
+  const wpl::Allocation extent{device, free_address(origin.bytes), origin.bytes, ++last_id_, false};
+  blocks_.emplace(extent.base, Block{Role::kMapping, extent, std::move(pages), origin});
+  ++opens_;
+  return extent.base;
+}
+
+void TestAccelerator::close(wpl::Device device, std::byte* base) noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (const Block* block = find(base); block != nullptr && block->extent.device != device) {
+    complain("the closing of a mapping on another device than it was opened for");
+  }
+  remove(Role::kMapping, base, "the closing of a mapping");
+}
+
+bool TestAccelerator::reaches(wpl::Device device, wpl::Device other) {
+  check_device(device);
+  check_device(other);
+  return device == other || peer_access_;
+}
+
+std::byte* TestAccelerator::allocate_pinned(wpl::Device device, std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  check_device(device);
+  check_alive();
+  if (pinned_refused_) {
+    throw wpl::Error(WPL_ERR_RESOURCE, "the test GPU has no pinned memory left");
+  }
+  Pages pages(bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS);
+  const wpl::Allocation extent{device, pages.data(), bytes, ++last_id_, false};
+  blocks_.emplace(extent.base, Block{Role::kPinned, extent, std::move(pages)});
+  return extent.base;
+}
+
+void TestAccelerator::free_pinned(wpl::Device /*device*/, std::byte* memory) noexcept {
+  const std::scoped_lock lock(mutex_);
+  remove(Role::kPinned, memory, "the freeing of pinned memory");
+}
+
+std::unique_ptr<wpl::CopyEngine> TestAccelerator::make_copy_engine(wpl::Device device) {
+  check_device(device);
+  check_alive();
+  return std::make_unique<Engine>(*this, device);
+}
+
+TestAccelerator::Block* TestAccelerator::find(const std::byte* address, std::uint64_t bytes) {
+  const auto after = blocks_.upper_bound(address);
+  if (after == blocks_.begin()) {
+    return nullptr;
+  }
+  Block& block = std::prev(after)->second;
+  const auto offset = static_cast<std::uint64_t>(address - block.extent.base);
+  return offset < block.extent.bytes && bytes <= block.extent.bytes - offset ? &block : nullptr;
+}
+
+TestAccelerator::Block* TestAccelerator::find_mapping(wpl::Device device, const Origin& origin) {
+  for (auto& [base, block] : blocks_) {
+    const Origin& mapped = block.origin;
+    if (block.role != Role::kMapping || block.extent.device != device || mapped.pid != origin.pid) {
+      continue;
+    }
+    if (mapped.id == origin.id) {
+      return &block;
+    }
+    // Not a complaint: another context of this process may hold the old mapping, and then an
+    // error is all that the caller has to go by.
+    if (mapped.base < origin.base + origin.bytes && origin.base < mapped.base + mapped.bytes) {
+      throw wpl::Error(WPL_ERR_DEVICE, "an older allocation at that address is already mapped");
+    }
+  }
+  return nullptr;
+}
+
+std::byte* TestAccelerator::free_address(std::uint64_t bytes) const {
+  std::byte* candidate = addresses_.data();
+  const std::byte* end = candidate + addresses_.size();
+  for (auto next = blocks_.lower_bound(candidate);
+       next != blocks_.end() && next->first < std::min<const std::byte*>(end, candidate + bytes);
+       ++next) {
+    candidate = next->second.extent.base + round_up(next->second.extent.bytes, kAlignment);
+  }
+  if (bytes == 0 || bytes > static_cast<std::uint64_t>(end - candidate)) {
+    throw wpl::Error(WPL_ERR_RESOURCE, "the test GPU has no room for {} bytes", bytes);
+  }
+  return candidate;
+}
+
+void TestAccelerator::remove(Role role, std::byte* base, const char* action) {
+  const auto found = blocks_.find(base);
+  if (found == blocks_.end() || found->second.role != role) {
+    complain(fmt::format("{} that does not exist", action));
+    return;
+  }
+  if (--found->second.references != 0) {
+    return;
+  }
+  if (found->second.copies_in_flight != 0 && !failed_) {
+    complain(fmt::format("{} that a copy in flight uses", action));
+  }
+  blocks_.erase(found);
+}
+
+void TestAccelerator::check_alive() const {
+  if (failed_) {
+    throw wpl::Error(WPL_ERR_DEVICE, "the test GPU has failed");
+  }
+}
+
+}  // namespace suite

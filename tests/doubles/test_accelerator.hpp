@@ -1,0 +1,110 @@
+// A pretend machine with two GPUs, so that the GPU routes are tested where there is none.
+//
+// A device address faults when the CPU touches it; the bytes live in a memory file, mapped
+// elsewhere. Copies run only after the engine has been polled a few times, so a completion that is
+// reported early, or a staging buffer that is reused early, shows as wrong data. Whatever CUDA
+// refuses or leaves undefined fails the current test.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+
+#include "harness/system.hpp"
+#include "memory/accelerator.hpp"
+
+namespace suite {
+
+class TestAccelerator : public wpl::Accelerator {
+ public:
+  struct Counts {
+    std::size_t opens = 0;  ///< Successful calls of open(), ever.
+    std::size_t mappings = 0;
+    std::size_t mapped_bytes = 0;
+    std::size_t pinned_blocks = 0;
+    std::size_t batches_in_flight = 0;
+  };
+
+  /// Contexts that are created during its life use it, and must not outlive it.
+  TestAccelerator();
+  TestAccelerator(const TestAccelerator&) = delete;
+  TestAccelerator& operator=(const TestAccelerator&) = delete;
+  /// Fails the test if a mapping or pinned block is left.
+  ~TestAccelerator() override;
+
+  [[nodiscard]] static TestAccelerator& current();
+
+  /// Takes the lowest free address, so a freed one comes back at once, under a new id.
+  [[nodiscard]] std::byte* allocate(wpl::Device device, std::size_t bytes, bool shareable);
+  void release(std::byte* base);
+  /// Where the test may touch the bytes behind a device address.
+  [[nodiscard]] std::byte* contents(const std::byte* address);
+
+  /// While held, no batch completes.
+  void hold_copies(bool held) { held_ = held; }
+  void refuse_open(bool refused) { open_refused_ = refused; }
+  void refuse_pinned(bool refused) { pinned_refused_ = refused; }
+  void allow_peer_access(bool allowed) { peer_access_ = allowed; }
+  /// The next batch is accepted but never completes, and the GPU refuses all work after it.
+  void fail_gpu_at_next_batch() { doomed_ = true; }
+  [[nodiscard]] Counts counts();
+
+  bool locate(const void* address, wpl::Allocation& found) override;
+  wpl::ShareHandle share(const wpl::Allocation& allocation) override;
+  std::byte* open(wpl::Device device, const wpl::ShareHandle& handle) override;
+  void close(wpl::Device device, std::byte* base) noexcept override;
+  bool reaches(wpl::Device device, wpl::Device other) override;
+  std::byte* allocate_pinned(wpl::Device device, std::size_t bytes) override;
+  void free_pinned(wpl::Device device, std::byte* memory) noexcept override;
+  std::unique_ptr<wpl::CopyEngine> make_copy_engine(wpl::Device device) override;
+
+ private:
+  class Engine;
+
+  enum class Role { kAllocation, kMapping, kPinned };
+
+  /// An allocation as its owner knows it. A share handle holds one.
+  struct Origin {
+    std::int32_t pid = 0;
+    std::int32_t fd = -1;
+    off_t offset = 0;
+    std::uintptr_t base = 0;
+    std::uint64_t bytes = 0;
+    std::uint64_t id = 0;
+  };
+
+  /// A range of addresses that copies may use.
+  struct Block {
+    Role role;
+    wpl::Allocation extent;
+    Pages pages;  ///< For GPU memory, a page that holds the id while it lives, then the contents.
+    Origin origin = {};
+    int references = 1;
+    int copies_in_flight = 0;
+  };
+
+  // The caller holds the mutex.
+  [[nodiscard]] Block* find(const std::byte* address, std::uint64_t bytes = 1);
+  [[nodiscard]] Block* find_mapping(wpl::Device device, const Origin& origin);
+  [[nodiscard]] std::byte* free_address(std::uint64_t bytes) const;
+  void remove(Role role, std::byte* base, const char* action);
+  void check_alive() const;
+
+  std::mutex mutex_;
+  Pages addresses_;
+  Descriptor file_;
+  off_t file_bytes_ = 0;
+  std::uint64_t last_id_ = 0;
+  std::map<const std::byte*, Block> blocks_;
+  std::size_t opens_ = 0;
+  std::size_t batches_in_flight_ = 0;
+  std::atomic<bool> held_ = false;
+  std::atomic<bool> open_refused_ = false;
+  std::atomic<bool> pinned_refused_ = false;
+  std::atomic<bool> peer_access_ = true;
+  std::atomic<bool> doomed_ = false;
+  std::atomic<bool> failed_ = false;
+};
+
+}  // namespace suite
