@@ -127,8 +127,9 @@ Row measure_matching(Team<M>& team, Probe<M>& probe, P& payloads, const Plan& pl
   MatchPass<M, P> pass(team, payloads, depth, plan.match_budget_s);
   Samples samples;
   row.probe_before_ns = probe.measure_ns();
-  while (!samples.enough(plan.seconds)) {
-    row.partial |= !pass.run(samples);
+  row.partial = !pass.run(samples);
+  while (!row.partial && !samples.enough(plan.seconds)) {
+    pass.run(samples);
   }
   row.probe_after_ns = probe.measure_ns();
   samples.summarise(team, row);

@@ -43,8 +43,9 @@ struct Row {
   std::string path;
   double median_us = 0;  ///< For each message of one pair.
   double p99_us = 0;
+  double first_us = 0;  ///< As the median, but of the first batch alone.
   std::size_t batches = 0;
-  bool partial = false;  ///< The match budget ran out.
+  bool partial = false;  ///< The match budget ran out in the first batch.
   std::optional<double> probe_before_ns;
   std::optional<double> probe_after_ns;
   std::size_t resident_bytes = 0;  ///< kStartup only.

@@ -33,6 +33,7 @@ class Samples {
   template <Messenger M>
   void summarise(Team<M>& team, Row& row) const {
     row.batches = batches_us_.size();
+    row.first_us = batches_us_.front();
     row.median_us = percentile(batches_us_, 0.5);
     const double tail_us = team.largest(team.leads() ? percentile(steps_us_, 0.99) : 0);
     // Stalls rarer than one step in a hundred lift the batches but not this percentile.

@@ -74,7 +74,7 @@ Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange exchange, double s
   Row row;
   row.window = exchange.window();
   team.messenger().watch(true);
-  const std::size_t steps = warm_up(team, exchange, seconds / 4);
+  std::size_t steps = warm_up(team, exchange, seconds / 4);
   team.messenger().watch(false);
   row.path = team.from_follower(team.messenger().path());
 
@@ -82,6 +82,10 @@ Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange exchange, double s
   row.probe_before_ns = probe.measure_ns();
   while (!samples.enough(seconds)) {
     const double took_s = time_batch(team, exchange, steps);
+    if (took_s < kBatchS / 4) {
+      steps *= 2;  // Other processes slowed the warm-up, and so the batch came out too small.
+      continue;
+    }
     samples.add_batch(took_s, steps * exchange.messages_per_step());
     if (steps == 1) {
       samples.add_step(took_s, exchange.messages_per_step());
