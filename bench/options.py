@@ -1,0 +1,156 @@
+"""The command line of compare.py, and the jobs that it asks for."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import machine
+from work import MIB, Job, parse_size
+
+TESTS = ("latency", "bandwidth", "match", "startup")
+PAYLOADS = ("untouched", "touched")
+
+# MPI counts bytes in an int, and UCX gives Open MPI 23 bits of tag.
+MOST_BYTES = 1024 * MIB
+MOST_DEPTH = 8_000_000
+
+HOST_DEFAULTS = {
+    "sizes": "8,64,1K,8K,64K,1M,16M",
+    "depths": "1000,10000,100000",
+    "rounds": "5",
+    "time": "0.03",
+}
+PERFTEST_DEFAULTS = {"sizes": "8,4K,64K,1M,64M", "rounds": "5", "time": "0.1", "limit": "60"}
+QUICK_DEFAULTS = {"sizes": "8,64K,1M", "depths": "100000", "rounds": "2", "time": "0.01"}
+
+
+def words(text: str) -> list[str]:
+    found = [word.strip().lower() for word in text.split(",") if word.strip()]
+    if not found:
+        raise argparse.ArgumentTypeError("the list is empty")
+    return list(dict.fromkeys(found))
+
+
+def list_from(choices: tuple[str, ...]) -> Callable[[str], list[str]]:
+    def read(text: str) -> list[str]:
+        for word in words(text):
+            if word not in choices:
+                raise argparse.ArgumentTypeError(f"'{word}' is none of {', '.join(choices)}")
+        return words(text)
+
+    return read
+
+
+def sizes_between(least: int, most: int) -> Callable[[str], tuple[int, ...]]:
+    def read(text: str) -> tuple[int, ...]:
+        try:
+            sizes = tuple(dict.fromkeys(map(parse_size, words(text))))
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        if min(sizes) < least or max(sizes) > most:
+            raise argparse.ArgumentTypeError(f"'{text}' is not within {least} to {most}")
+        return sizes
+
+    return read
+
+
+def seconds_up_to(most: float) -> Callable[[str], float]:
+    def seconds(text: str) -> float:
+        word = text.strip().lower()
+        value = float(word[:-2]) / 1e3 if word.endswith("ms") else float(word.removesuffix("s"))
+        if not 0 < value <= most:
+            raise argparse.ArgumentTypeError(f"'{text}' is not above 0 and up to {most} s")
+        return value
+
+    return seconds
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is less than 1")
+    return int(text)
+
+
+def cpus(text: str) -> list[int]:
+    return sorted({int(word) for word in words(text)})
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Runs the same work on Warpline and its peers, interleaved, and prints ratios.",
+        epilog="docs/benchmarks.md has the defaults, the method, and how to install the peers.",
+    )
+
+    def add(name: str, form: str, read: Callable[[str], object], purpose: str) -> None:
+        parser.add_argument(name, metavar=form, type=read, help=purpose)
+
+    parser.add_argument("--build", metavar="DIR", type=Path, default="build", help="Warpline's")
+    parser.add_argument(
+        "--peer",
+        metavar="DIR",
+        type=Path,
+        action="append",
+        default=[],
+        help="a peer's prefix, besides those in PEERS and on PATH; may be repeated",
+    )
+    add("--only", "LIST", words, "patterns of the peers to run, such as 'ompi-ucx*,mpich-shm'")
+    add("--tests", "LIST", list_from(TESTS), f"of {', '.join(TESTS)}")
+    add("--payloads", "LIST", list_from(PAYLOADS), f"of {', '.join(PAYLOADS)}")
+    add("--sizes", "LIST", sizes_between(0, MOST_BYTES), "message sizes, such as 8,64K,1M")
+    add("--depths", "LIST", sizes_between(1, MOST_DEPTH), "posted receives, for match")
+    add("--rounds", "N", count, "how often each contender runs each row")
+    add("--time", "TIME", seconds_up_to(60), "how long each row is timed in a round")
+    add("--limit", "TIME", seconds_up_to(86400), "start no round that would end later than this")
+    add("--cpus", "A,B", cpus, "the two CPUs to run on")
+    parser.add_argument("--quick", action="store_true", help="fewer sizes and rounds, and no TCP")
+    parser.add_argument("--memory", type=str.lower, choices=("host", "cuda"), default="host")
+    parser.add_argument(
+        "--perftest",
+        action="store_true",
+        help="compare with ucx_perftest rather than MPI, as --memory cuda does",
+    )
+    parser.add_argument(
+        "--json", metavar="FILE", nargs="?", const="-", help="save the results, or print them"
+    )
+    parser.add_argument(machine.INSIDE_NAMESPACE, action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def parse() -> argparse.Namespace:
+    parser = make_parser()
+    given = parser.parse_args()
+    perftest = given.perftest or given.memory == "cuda"
+    tests, payloads = (TESTS[:2], PAYLOADS[:1]) if perftest else (TESTS, PAYLOADS)
+    defaults = HOST_DEFAULTS | (PERFTEST_DEFAULTS if perftest else {})
+    parser.set_defaults(**defaults | (QUICK_DEFAULTS if given.quick else {}))
+    parser.set_defaults(perftest=perftest, tests=tests, payloads=payloads)
+    options = parser.parse_args()
+    options.cpus = options.cpus or machine.choose_cpus()
+    options.peer += [Path(path) for path in os.environ.get("PEERS", "").split(os.pathsep) if path]
+    options.peer = [prefix.expanduser().absolute() for prefix in options.peer]
+
+    if set(options.tests) - set(tests) or set(options.payloads) - set(payloads):
+        parser.error("ucx_perftest measures only latency and bandwidth, untouched")
+    if perftest and 0 in options.sizes:
+        parser.error("ucx_perftest cannot send 0 bytes")
+    allowed = os.sched_getaffinity(0)
+    if len(options.cpus) != 2 or not allowed.issuperset(options.cpus):
+        parser.error(f"a comparison needs two different CPUs out of {sorted(allowed)}")
+    return options
+
+
+def jobs(options: argparse.Namespace) -> list[Job]:
+    found = []
+    for test in options.tests:
+        if test == "startup":
+            found.append(Job(test, "untouched", (8,), options.time))
+        elif test == "match":
+            # A launch for each depth, since one deep queue slows some peers at the next.
+            found += [Job(test, "validated", (depth,), options.time) for depth in options.depths]
+        else:
+            found += [
+                Job(test, payload, options.sizes, options.time, options.memory)
+                for payload in options.payloads
+            ]
+    return found
