@@ -10,13 +10,14 @@ void Outbox::send(int peer, std::uint8_t kind, std::uint64_t word, std::span<con
   Frame frame{word, {}, kind, static_cast<std::uint8_t>(body.size()), then_finish};
   Peer& to = parts_.peer(peer);
   if (to.loss ||
-      (!waiting_.contains(peer) && to.link->try_send(peer, kind, word, body.data(), frame.bytes))) {
+      (!to.has_control_waiting && to.link->try_send(peer, kind, word, body.data(), frame.bytes))) {
     finish(frame);
     return;
   }
   std::copy(body.begin(), body.end(), frame.body.begin());
   parts_.has_work = true;
   waiting_[peer].push_back(frame);
+  to.has_control_waiting = true;
   if (then_finish != nullptr) {
     then_finish->set_stage(Stage::kConfirming);
   }
@@ -49,6 +50,7 @@ bool Outbox::pump() noexcept {
       finish(frame);
       active = true;
     }
+    parts_.peer(peer).has_control_waiting = !frames.empty();
     next = frames.empty() ? waiting_.erase(next) : std::next(next);
   }
   return active;

@@ -24,6 +24,7 @@ struct Flow {
 struct Peer {
   Link* link = nullptr;
   const PathNames* paths = nullptr;
+  bool has_control_waiting = false;  ///< In the Outbox. No message may overtake it.
   std::array<Flow, kSpaces> flows;
   std::uint64_t unexpected_limit_bytes = 0;  ///< The peer's own.
   std::uint64_t withdrawals_heard = 0;

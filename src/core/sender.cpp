@@ -42,7 +42,7 @@ std::uint64_t Sender::cost(const Request& request) const {
 }
 
 bool Sender::try_transmit(Request& request, Flow& flow) noexcept {
-  return try_spend(flow, cost(request), [&] {
+  return try_spend(parts_.peer(request.peer), flow, cost(request), [&] {
     const Buffer& buffer = request.buffer;
     std::span<const std::byte> payload(buffer.data, buffer.plain() ? buffer.bytes : 0);
     if (request.transfer != 0) {

@@ -21,7 +21,7 @@ class Sender {
     Peer& peer = parts_.peer(dest);
     Flow& flow = peer.flows[space];
     return bytes <= eager_limit_bytes_ && flow.queued.empty() &&
-           try_spend(flow, bytes + kMessageOverheadBytes, [&] {
+           try_spend(peer, flow, bytes + kMessageOverheadBytes, [&] {
              return peer.link->try_send(dest, in_space(kMessage, space), tag,
                                         static_cast<const std::byte*>(data),
                                         static_cast<std::uint32_t>(bytes));
@@ -49,8 +49,9 @@ class Sender {
 
  private:
   template <class Send>
-  [[nodiscard]] static bool try_spend(Flow& flow, std::uint64_t cost, Send send) noexcept {
-    if (flow.credit < cost || !send()) [[unlikely]] {
+  [[nodiscard]] static bool try_spend(const Peer& peer, Flow& flow, std::uint64_t cost,
+                                      Send send) noexcept {
+    if (flow.credit < cost || peer.has_control_waiting || !send()) [[unlikely]] {
       return false;
     }
     flow.credit -= cost;
