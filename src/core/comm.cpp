@@ -174,6 +174,10 @@ Link::Verdict Comm::on_frame(int peer, std::uint8_t kind, std::uint64_t word,
   return awaited_ != nullptr && awaited_->ended() ? Link::Verdict::kEnough : Link::Verdict::kTaken;
 }
 
+std::span<std::byte> Comm::landing(int peer, std::uint64_t word) {
+  return receiver_.intake().landing(peer, word);
+}
+
 bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
                         std::span<const std::byte> payload) {
   const auto space = static_cast<Space>(kind % kSpaces);

@@ -155,6 +155,7 @@ class Comm final : private Link::Listener {
   void connect(Bootstrap& bootstrap, const Deadline& deadline);
   Link::Verdict on_frame(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
                          std::uint32_t bytes) override;
+  [[nodiscard]] std::span<std::byte> landing(int peer, std::uint64_t word) override;
   Link::Verdict on_other_frame(int peer, std::uint8_t kind, std::uint64_t word,
                                const std::byte* payload, std::uint32_t bytes);
   [[nodiscard]] bool try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,

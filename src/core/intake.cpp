@@ -194,6 +194,24 @@ void Intake::stop_reading(Inbound& in, const Error& why) {
   }
 }
 
+std::span<std::byte> Intake::landing(int peer, std::uint64_t id) {
+  const auto found = inbound_.find(id);
+  if (found == inbound_.end()) {
+    return {};
+  }
+  Inbound& in = found->second;
+  if (in.arrival->source != peer || !in.streaming || in.is_breaking_up() || in.has_all_bytes()) {
+    return {};
+  }
+  std::span<std::byte> room;
+  if (in.buffer().device == kHost) {
+    room = in.buffer().run_at(in.front);
+  } else if (in.filling != nullptr) {
+    room = {in.filling->data + in.filling->filled, kBlockBytes - in.filling->filled};
+  }
+  return room.first(std::min(room.size(), in.bytes - in.front));
+}
+
 bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte> data) {
   sources_[static_cast<std::size_t>(peer)].stalled = false;
   const auto found = inbound_.find(id);
@@ -211,7 +229,9 @@ bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte
     throw Error(WPL_ERR_PROTOCOL, "more data than we asked for");
   }
   if (in.buffer().device == kHost) {
-    in.buffer().copy_in(in.front, data);
+    if (data.data() != in.buffer().run_at(in.front).data()) {
+      in.buffer().copy_in(in.front, data);
+    }
     in.front += data.size();
   } else if (!try_upload(in, data)) {
     return false;
@@ -232,7 +252,9 @@ bool Intake::try_upload(Inbound& in, std::span<const std::byte> data) {
       in.filling = &parts_.staging.take(in.buffer().device);
       ++source(in).blocks;
     }
-    std::copy(data.begin(), data.end(), in.filling->data + in.filling->filled);
+    if (std::byte* const to = in.filling->data + in.filling->filled; to != data.data()) {
+      std::copy(data.begin(), data.end(), to);
+    }
     in.filling->filled += static_cast<std::uint32_t>(data.size());
     in.front += data.size();
     if (in.has_all_bytes() || in.filling->filled == kBlockBytes) {

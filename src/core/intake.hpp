@@ -32,6 +32,9 @@ class Intake {
   void start_pull(Arrival& arrival);
   void stop_pull(Arrival& arrival);
 
+  /// See Link::Listener::landing.
+  [[nodiscard]] std::span<std::byte> landing(int peer, std::uint64_t id);
+
   /// False if the frame must wait for a staging block.
   [[nodiscard]] bool try_take_data(int peer, std::uint64_t id, std::span<const std::byte> data);
 

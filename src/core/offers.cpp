@@ -153,8 +153,8 @@ bool Offers::stream(Outbound& out) {
 
 bool Offers::try_send_data(Outbound& out, const std::byte* data, std::uint64_t bytes) {
   const int peer = out.request->peer;
-  if (!parts_.peer(peer).link->try_send(peer, kData, out.stream.id, data,
-                                        static_cast<std::uint32_t>(bytes))) {
+  if (!parts_.peer(peer).link->try_stream(peer, kData, out.stream.id, data,
+                                          static_cast<std::uint32_t>(bytes))) {
     return false;
   }
   out.sent_bytes += bytes;
@@ -165,12 +165,16 @@ bool Offers::stream_from_host(Outbound& out) {
   // Then the link is polled, which may show that the receiver has read the rest itself.
   constexpr std::uint64_t kTurnBytes = 256 * 1024;
   const std::uint64_t before = out.sent_bytes;
+  // The receiver's copy starts when the first frame is whole, so a message that is not one of a
+  // crowd arrives sooner in shorter frames.
+  const bool alone = outbound_.size() == 1 && out.stream.bytes <= kTurnBytes;
+  const std::uint64_t frame_bytes = alone ? kFrameBytes / 2 : kFrameBytes;
   bool has_room = true;
   out.request->buffer.for_each_run(
       before, std::min(kTurnBytes, out.stream.bytes - before),
       [&](const std::byte* run, std::uint64_t bytes, std::uint64_t /*offset*/) {
-        for (std::uint64_t at = 0; has_room && at < bytes; at += kFrameBytes) {
-          has_room = try_send_data(out, run + at, std::min<std::uint64_t>(kFrameBytes, bytes - at));
+        for (std::uint64_t at = 0; has_room && at < bytes; at += frame_bytes) {
+          has_room = try_send_data(out, run + at, std::min(frame_bytes, bytes - at));
         }
       });
   return out.sent_bytes != before;

@@ -25,10 +25,14 @@ void PostedReceives::hash_next() {
   hash(*fresh_.pop_front());
 }
 
-void PostedReceives::restore(Request& request) {
+void PostedReceives::hash_all() {
   while (!fresh_.empty()) {
     hash_next();
   }
+}
+
+void PostedReceives::restore(Request& request) {
+  hash_all();
   table_.reserve_one();
   hash(request);
   request.set_stage(Stage::kPosted);

@@ -25,6 +25,13 @@ class PostedReceives {
     fresh_.push_back(request);
   }
 
+  /// So many wait unhashed that one message might have to hash thousands: call hash_all() first.
+  [[nodiscard]] bool has_backlog() const noexcept {
+    constexpr std::uint64_t kMostFresh = 512;
+    return !fresh_.empty() && next_number_ - fresh_.front()->number >= kMostFresh;
+  }
+  void hash_all();
+
   /// Puts a receive back in the place that it had.
   void restore(Request& request);
 

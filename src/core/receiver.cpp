@@ -125,6 +125,8 @@ void Receiver::post(Request& request, Arrival* waiting) {
   if (waiting != nullptr) {
     posted_.remove(request);
     receive(request, take(*waiting));
+  } else if (posted_.has_backlog()) {
+    posted_.hash_all();
   }
 }
 

@@ -22,7 +22,7 @@ class Receiver {
 
   /// True if a new receive has nothing to look for, so that post_now() will do.
   [[nodiscard]] bool is_clear() const noexcept {
-    return arrivals_.all().empty() && lost_peers_ == 0;
+    return arrivals_.all().empty() && lost_peers_ == 0 && !posted_.has_backlog();
   }
   void post_now(Request& request) noexcept { posted_.add(request); }
 

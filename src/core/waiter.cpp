@@ -48,11 +48,7 @@ Duration resolve(Duration timeout, std::span<Comm* const> comms) {
 }  // namespace
 
 Waiter::Waiter(std::span<Comm* const> comms, Duration timeout, Sleeper& sleeper, Role role)
-    : comms_(comms),
-      sleeper_(sleeper),
-      role_(role),
-      deadline_(resolve(timeout, comms)),
-      since_(Clock::now()) {
+    : comms_(comms), sleeper_(sleeper), role_(role), deadline_(resolve(timeout, comms)) {
   if (role == Role::kProgressThread || comms.empty()) {
     return;
   }
@@ -77,7 +73,7 @@ bool Waiter::step(const Request* awaited) noexcept {
   }
   const Clock::time_point now = Clock::now();
   if (poll(awaited, now, sleeping) || (sleeper_.woken.load() && sleeper_.woken.exchange(false))) {
-    restart(now);
+    restart();
   } else if (awaited == nullptr || !awaited->ended()) {
     idle(now);
   }
@@ -119,6 +115,10 @@ bool Waiter::on_idle(bool for_long) noexcept {
 }
 
 void Waiter::idle(Clock::time_point now) noexcept {
+  if (phase_ == Phase::kActive) {
+    phase_ = Phase::kSpinning;
+    since_ = now;
+  }
   const auto quiet = now - since_;
   if (phase_ == Phase::kSpinning) {
     if (quiet < busy_spin_) {
@@ -128,7 +128,7 @@ void Waiter::idle(Clock::time_point now) noexcept {
     }
   } else if (phase_ == Phase::kYielding && quiet >= spin_) {
     if (on_idle(true)) {
-      restart(now);
+      restart();
     } else {
       arm();
     }
@@ -139,10 +139,9 @@ void Waiter::idle(Clock::time_point now) noexcept {
   }
 }
 
-void Waiter::restart(Clock::time_point now) noexcept {
+void Waiter::restart() noexcept {
   disarm();
-  phase_ = Phase::kSpinning;
-  since_ = now;
+  phase_ = Phase::kActive;
 }
 
 void Waiter::arm() noexcept {

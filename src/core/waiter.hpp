@@ -34,7 +34,7 @@ class Waiter {
   [[nodiscard]] const Deadline& deadline() const noexcept { return deadline_; }
 
  private:
-  enum class Phase { kSpinning, kYielding, kArmed, kAsleep };
+  enum class Phase { kActive, kSpinning, kYielding, kArmed, kAsleep };
 
   bool poll(const Request* awaited, Clock::time_point now, bool after_sleep) noexcept;
   bool on_idle(bool for_long) noexcept;
@@ -42,7 +42,7 @@ class Waiter {
   void arm() noexcept;
   void disarm() noexcept;
   void sleep() noexcept;
-  void restart(Clock::time_point now) noexcept;
+  void restart() noexcept;
 
   std::span<Comm* const> comms_;
   Sleeper& sleeper_;
@@ -50,7 +50,7 @@ class Waiter {
   const Deadline deadline_;
   Duration spin_{};       ///< How long to poll before sleeping,
   Duration busy_spin_{};  ///< and how much of that without yielding.
-  Phase phase_ = Phase::kSpinning;
+  Phase phase_ = Phase::kActive;
   Clock::time_point since_;  ///< When the comms went quiet, or were armed.
   bool must_poll_ = false;
   bool can_be_woken_ = false;

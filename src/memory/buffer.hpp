@@ -28,6 +28,21 @@ struct Buffer {
   /// One range of host memory.
   [[nodiscard]] bool plain() const noexcept { return pieces.empty(); }
 
+  [[nodiscard]] const Piece& piece_at(std::uint64_t offset) const noexcept {
+    return *std::partition_point(pieces.begin(), pieces.end(), [&](const Piece& piece) {
+      return piece.offset + piece.bytes <= offset;
+    });
+  }
+
+  /// The contiguous bytes from `offset`, which is within the buffer.
+  [[nodiscard]] std::span<std::byte> run_at(std::uint64_t offset) const noexcept {
+    if (plain()) {
+      return {data + offset, bytes - offset};
+    }
+    const Piece& piece = piece_at(offset);
+    return std::span(piece.data, piece.bytes).subspan(offset - piece.offset);
+  }
+
   /// Calls visit(address, bytes, offset in the message) for each contiguous run of a range.
   template <class Visit>
   void for_each_run(std::uint64_t offset, std::uint64_t length, Visit visit) const {
@@ -38,9 +53,7 @@ struct Buffer {
       visit(data + offset, length, offset);
       return;
     }
-    auto piece = std::partition_point(pieces.begin(), pieces.end(),
-                                      [&](const Piece& p) { return p.offset + p.bytes <= offset; });
-    for (; length != 0; ++piece) {
+    for (const Piece* piece = &piece_at(offset); length != 0; ++piece) {
       const std::uint64_t skipped = offset - piece->offset;
       const std::uint64_t run = std::min(length, piece->bytes - skipped);
       visit(piece->data + skipped, run, offset);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "base/deadline.hpp"
@@ -40,6 +41,10 @@ class Link {
     virtual Verdict on_frame(int peer, std::uint8_t kind, std::uint64_t word,
                              const std::byte* payload, std::uint32_t bytes) = 0;
 
+    /// Where the next bytes of a stream belong, or nothing if it cannot say. A link may put some
+    /// there itself, and then at once pass them to on_frame, which takes them.
+    [[nodiscard]] virtual std::span<std::byte> landing(int peer, std::uint64_t word) = 0;
+
     /// Called once, after the peer's last frame. The link has already disconnected it.
     virtual void on_peer_lost(int peer, const Error& cause) = 0;
 
@@ -54,6 +59,10 @@ class Link {
   /// Takes a copy of the whole frame, or returns false if there is no room now.
   [[nodiscard]] virtual bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
                                       const std::byte* payload, std::uint32_t bytes) noexcept = 0;
+
+  /// The same for part of a stream, which may reach the listener cut into other pieces.
+  [[nodiscard]] virtual bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
+                                        const std::byte* payload, std::uint32_t bytes) noexcept = 0;
 
   /// Hands the listener what has arrived. True if it took anything.
   virtual bool poll() = 0;

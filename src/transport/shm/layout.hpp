@@ -16,6 +16,7 @@
 #include "sys/cpu.hpp"
 #include "sys/secret.hpp"
 #include "transport/link.hpp"
+#include "transport/shm/copy_style.hpp"
 
 namespace wpl::shm {
 
@@ -30,11 +31,20 @@ struct alignas(64) Slot {
   /// The frame's number from 1 (32 bits), its kind (8) and its payload's length (24). Stored last.
   std::atomic<std::uint64_t> control;
   std::uint64_t word;
-  /// The payload if it fits, and otherwise its 32-bit offset among the sender's chunks.
+  /// The payload if it fits, and otherwise a ChunkReference.
   std::array<std::byte, WPL_MAX_INLINE_BYTES> payload;
 };
 static_assert(sizeof(Slot) == 64);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+
+struct ChunkReference {
+  std::uint32_t offset;       ///< Among the sender's chunks.
+  std::uint32_t nanoseconds;  ///< That the sender's copy took, or 0 if it was not timed.
+  CopyStyle style;
+  std::uint8_t is_stream;
+  std::uint16_t unused;
+};
+static_assert(sizeof(ChunkReference) == 12);
 
 /// Each word that changes often, or is read often, has lines to itself.
 struct LaneControl {
@@ -42,6 +52,8 @@ struct LaneControl {
   alignas(kFalseSharingBytes) std::atomic<std::uint32_t> consumed;
   /// Receiver to sender: non-zero while it is watching this ring, so that frames need no notice.
   alignas(kFalseSharingBytes) std::atomic<std::uint32_t> watched;
+  /// Receiver to sender: the CopyStyle for long payloads.
+  std::atomic<std::uint32_t> style;
   /// Sender to receiver: it is going to sleep until there is room.
   std::atomic<std::uint32_t> wants_room;
   /// Sender to receiver: see Link::count_withdrawal.

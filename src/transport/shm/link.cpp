@@ -17,6 +17,9 @@ constexpr std::uint32_t kInlineBytes = WPL_MAX_INLINE_BYTES;
 /// Frames within one tending that earn a lane a place among the watched.
 constexpr std::uint32_t kFramesToWatch = 8;
 
+/// Measured: from 2 to 4 do best, and 6 or more gain nothing.
+constexpr std::uint32_t kPrefetchSlots = 3;
+
 /// In an event's token, beside the peer's rank.
 constexpr std::uint32_t kProcessEnded = 1U << 31;
 
@@ -30,6 +33,10 @@ std::vector<const std::atomic<std::uint32_t>*> consumed_counts(
     counts.push_back(&Layout::control(neighbour.segment.data(), rank).consumed);
   }
   return counts;
+}
+
+std::uint32_t nanoseconds_since(Clock::time_point start) {
+  return static_cast<std::uint32_t>(std::chrono::nanoseconds(Clock::now() - start).count());
 }
 
 Layout layout_for(const std::vector<Neighbour>& neighbours) {
@@ -62,7 +69,8 @@ ShmLink::ShmLink(int rank, std::vector<Neighbour> neighbours, Events& events, Li
                   .in = layout.ring(ours, peer),
                   .in_control = &Layout::control(ours, peer),
                   .in_chunks = layout.chunks(theirs),
-                  .peer = peer};
+                  .peer = peer,
+                  .chooser = StyleChooser(styles_)};
     if (peer == rank) {
       continue;
     }
@@ -99,17 +107,46 @@ bool ShmLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const st
                        std::uint32_t bytes) noexcept {
   Lane& to = lane(peer);
   if (bytes > kInlineBytes || to.sent == to.send_limit) [[unlikely]] {
-    return try_send_slowly(to, kind, word, payload, bytes);
+    return try_send_slowly(to, kind, word, payload, bytes, false);
   }
   Slot& slot = to.out[to.sent & slot_mask_];
   copy_small(slot.payload.data(), payload, bytes);
   publish(to, slot, kind, word, bytes);
+  // The receiver still has the coming slots cached from the last lap. Asking for them early keeps
+  // a burst from paying for them one by one.
+  if (to.send_limit - to.sent > kPrefetchSlots) {
+    prefetch_for_write(&to.out[(to.sent + kPrefetchSlots) & slot_mask_]);
+  }
   return true;
 }
 
+bool ShmLink::try_stream(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
+                         std::uint32_t bytes) noexcept {
+  return try_send_slowly(lane(peer), kind, word, payload, bytes, true);
+}
+
+inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::byte* payload,
+                                std::uint32_t bytes) noexcept {
+  std::byte* const to = own_chunks_ + chunk.offset;
+  if (bytes < kStyledBytes) {
+    std::memcpy(to, payload, bytes);
+    return;
+  }
+  const std::uint32_t style = lane.out_control->style.load(std::memory_order_relaxed);
+  chunk.style = style < styles_ ? static_cast<CopyStyle>(style) : CopyStyle::kPlain;
+  lane.untimed_bytes += bytes;
+  const bool timed = lane.untimed_bytes >= StyleChooser::kSampleEveryBytes;
+  const Clock::time_point start = timed ? Clock::now() : Clock::time_point();
+  copy_to_chunk(chunk.style, to, payload, bytes);
+  if (timed) {
+    chunk.nanoseconds = nanoseconds_since(start);
+    lane.untimed_bytes = 0;
+  }
+}
+
 [[gnu::noinline]] bool ShmLink::try_send_slowly(Lane& lane, std::uint8_t kind, std::uint64_t word,
-                                                const std::byte* payload,
-                                                std::uint32_t bytes) noexcept {
+                                                const std::byte* payload, std::uint32_t bytes,
+                                                bool is_stream) noexcept {
   if (lane.sent == lane.send_limit) {
     // Acquires the release in drain.
     lane.send_limit = lane.out_control->consumed.load(std::memory_order_acquire) + slot_mask_ + 1;
@@ -127,8 +164,9 @@ bool ShmLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const st
       lane.refused = true;
       return false;
     }
-    std::memcpy(own_chunks_ + offset, payload, bytes);
-    std::memcpy(slot.payload.data(), &offset, sizeof offset);
+    ChunkReference chunk{offset, 0, CopyStyle::kPlain, is_stream, 0};
+    fill_chunk(lane, chunk, payload, bytes);
+    std::memcpy(slot.payload.data(), &chunk, sizeof chunk);
   }
   publish(lane, slot, kind, word, bytes);
   return true;
@@ -156,6 +194,37 @@ inline bool ShmLink::has_frame(const Lane& lane) const noexcept {
          lane.received + 1;
 }
 
+[[gnu::noinline]] Link::Verdict ShmLink::deliver_chunk(Lane& lane, const Slot& slot,
+                                                       std::uint8_t kind, std::uint32_t bytes) {
+  ChunkReference chunk{};
+  std::memcpy(&chunk, slot.payload.data(), sizeof chunk);
+  if (bytes > kFrameBytes || chunk.offset > chunk_bytes_ - bytes ||
+      static_cast<std::size_t>(chunk.style) >= styles_) [[unlikely]] {
+    lane.health = Health::kCorrupt;
+    notice_later(lane);
+    return Verdict::kLater;
+  }
+  const std::uint64_t word = slot.word;
+  const std::byte* payload = lane.in_chunks + chunk.offset;
+  const Clock::time_point start = chunk.nanoseconds != 0 ? Clock::now() : Clock::time_point();
+  if (chunk.is_stream != 0 && chunk.style != CopyStyle::kPlain) {
+    if (const std::span<std::byte> landing = listener_.landing(lane.peer, word);
+        landing.size() >= bytes) {
+      copy_from_chunk(chunk.style, landing.data(), payload, bytes);
+      payload = landing.data();
+    }
+  }
+  const Verdict verdict = listener_.on_frame(lane.peer, kind, word, payload, bytes);
+  if (chunk.nanoseconds != 0 && verdict != Verdict::kLater) {
+    const CopyStyle before = lane.chooser.wanted();
+    lane.chooser.observe(chunk.style, bytes, std::max(chunk.nanoseconds, nanoseconds_since(start)));
+    if (const CopyStyle wanted = lane.chooser.wanted(); wanted != before) {
+      lane.in_control->style.store(static_cast<std::uint32_t>(wanted), std::memory_order_relaxed);
+    }
+  }
+  return verdict;
+}
+
 [[gnu::always_inline]] inline bool ShmLink::drain(Lane& lane) {
   const std::uint32_t first = lane.received;
   // At most a ring at a time, so that a fast sender cannot keep us here.
@@ -166,19 +235,10 @@ inline bool ShmLink::has_frame(const Lane& lane) const noexcept {
       break;
     }
     const auto bytes = static_cast<std::uint32_t>(control >> 40);
-    const std::byte* payload = slot.payload.data();
-    if (bytes > kInlineBytes) {
-      std::uint32_t offset = 0;
-      std::memcpy(&offset, payload, sizeof offset);
-      if (bytes > kFrameBytes || offset > chunk_bytes_ - bytes) [[unlikely]] {
-        lane.health = Health::kCorrupt;
-        notice_later(lane);
-        break;
-      }
-      payload = lane.in_chunks + offset;
-    }
-    const Verdict verdict = listener_.on_frame(lane.peer, static_cast<std::uint8_t>(control >> 32),
-                                               slot.word, payload, bytes);
+    const auto kind = static_cast<std::uint8_t>(control >> 32);
+    const Verdict verdict = bytes <= kInlineBytes ? listener_.on_frame(lane.peer, kind, slot.word,
+                                                                       slot.payload.data(), bytes)
+                                                  : deliver_chunk(lane, slot, kind, bytes);
     if (verdict == Verdict::kLater) [[unlikely]] {
       break;
     }

@@ -25,6 +25,8 @@ class ShmLink final : public Link, private Events::Handler {
   [[nodiscard]] const PathNames& paths() const noexcept override;
   [[nodiscard]] bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
                               const std::byte* payload, std::uint32_t bytes) noexcept override;
+  [[nodiscard]] bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
+                                const std::byte* payload, std::uint32_t bytes) noexcept override;
   bool poll() override;
   void tend() noexcept override;
   void set_armed(bool armed) noexcept override;
@@ -52,6 +54,8 @@ class ShmLink final : public Link, private Events::Handler {
     Health health = Health::kOpen;
     bool refused = false;  ///< try_send found no room since the link was last disarmed.
     bool watched = false;
+    std::uint32_t untimed_bytes = 0;
+    StyleChooser chooser;
   };
 
   [[nodiscard]] Lane& lane(int peer) noexcept { return lanes_[static_cast<std::size_t>(peer)]; }
@@ -63,7 +67,10 @@ class ShmLink final : public Link, private Events::Handler {
   }
 
   [[nodiscard]] bool try_send_slowly(Lane& lane, std::uint8_t kind, std::uint64_t word,
-                                     const std::byte* payload, std::uint32_t bytes) noexcept;
+                                     const std::byte* payload, std::uint32_t bytes,
+                                     bool is_stream) noexcept;
+  void fill_chunk(Lane& lane, ChunkReference& chunk, const std::byte* payload,
+                  std::uint32_t bytes) noexcept;
   void publish(Lane& lane, Slot& slot, std::uint8_t kind, std::uint64_t word,
                std::uint32_t bytes) noexcept;
   void give_notice(Lane& lane) noexcept;
@@ -71,6 +78,8 @@ class ShmLink final : public Link, private Events::Handler {
 
   [[nodiscard]] bool has_frame(const Lane& lane) const noexcept;
   bool drain(Lane& lane);
+  [[nodiscard]] Verdict deliver_chunk(Lane& lane, const Slot& slot, std::uint8_t kind,
+                                      std::uint32_t bytes);
   bool follow_notices(std::size_t word);
   void notice_later(const Lane& lane) noexcept;
   void watch(Lane& lane) noexcept;
@@ -81,6 +90,7 @@ class ShmLink final : public Link, private Events::Handler {
   const std::uint32_t slot_mask_;
   const std::size_t chunk_bytes_;
   const std::size_t notice_words_;
+  const std::size_t styles_ = copy_styles_available();
   std::vector<Neighbour> neighbours_;
   Header& own_header_;
   std::byte* const own_chunks_;

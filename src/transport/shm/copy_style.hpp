@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace wpl::shm {
+
+/// How a long payload is copied into a chunk and out again. The best way depends on the processor
+/// and on whether the two cores share a cache, which a virtual machine neither tells nor keeps.
+enum class CopyStyle : std::uint8_t {
+  kPlain,      ///< memcpy on both sides.
+  kVector,     ///< Vector loops that prefetch. Best within one cache.
+  kViaMemory,  ///< The sender bypasses its cache. Up to 60% faster between two caches.
+};
+inline constexpr std::size_t kCopyStyles = 3;
+
+/// Shorter payloads are always copied plainly.
+inline constexpr std::uint32_t kStyledBytes = 4096;
+
+/// The styles that this processor has are the first so many.
+[[nodiscard]] std::size_t copy_styles_available() noexcept;
+
+/// `to` starts a cache line. The stores are ordered before the caller's next release.
+void copy_to_chunk(CopyStyle style, std::byte* to, const std::byte* from,
+                   std::size_t bytes) noexcept;
+void copy_from_chunk(CopyStyle style, std::byte* to, const std::byte* from,
+                     std::size_t bytes) noexcept;
+
+/// Finds the best style for one sender's frames by timing them, and now and then trying the others.
+class StyleChooser {
+ public:
+  explicit StyleChooser(std::size_t styles = copy_styles_available()) : styles_(styles) {}
+
+  /// Takes a timed frame: the slower side's time, since the two sides copy at once.
+  void observe(CopyStyle used, std::uint32_t bytes, std::uint32_t nanoseconds) noexcept;
+
+  /// What the sender should use from now on.
+  [[nodiscard]] CopyStyle wanted() const noexcept { return wanted_; }
+
+  /// The sender times a frame after each so many bytes.
+  static constexpr std::uint32_t kSampleEveryBytes = 128 * 1024;
+
+ private:
+  void conclude(float cost) noexcept;
+  void try_style_after(CopyStyle style) noexcept;
+
+  /// A style shows its worth only once it has gone round all the chunks in flight.
+  static constexpr int kSettlingSamples = 16;
+  static constexpr std::size_t kSamples = 5;
+
+  std::size_t styles_;
+  CopyStyle best_ = CopyStyle::kPlain;
+  CopyStyle wanted_ = CopyStyle::kPlain;
+  CopyStyle favourite_ = CopyStyle::kPlain;  ///< The best so far in this round of trials.
+  float cost_to_beat_ = 0;
+  float usual_cost_ = 0;  ///< Of `best_`, just after it was chosen; 0 until known.
+  int spans_since_trials_ = 0;
+  int spans_between_trials_ = 1;
+  int taken_ = -kSettlingSamples;
+  std::array<float, kSamples> costs_{};
+};
+
+}  // namespace wpl::shm
