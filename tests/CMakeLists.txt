@@ -1,32 +1,20 @@
 find_package(GTest REQUIRED)
 
-add_library(warpline_test_options INTERFACE)
-target_include_directories(warpline_test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(warpline_test_options INTERFACE fmt::fmt-header-only GTest::gtest
-                                                      Threads::Threads ${CMAKE_DL_LIBS})
-
 file(GLOB_RECURSE unit_tests CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(warpline_tests harness/payload.cpp ${unit_tests})
-target_link_libraries(warpline_tests PRIVATE warpline_objects warpline_test_options
-                                             GTest::gtest_main)
-# The tests spend their time in the library, and here.
+target_include_directories(warpline_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(warpline_tests PRIVATE warpline_objects GTest::gtest_main)
+
+# The tests spend their time in the library and on payloads. Optimising the rest would cost more
+# time than it saves.
+target_compile_options(warpline_tests PRIVATE -O0)
 set_source_files_properties(harness/payload.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
-# Most of a file's compile time goes on headers, so a group of files is compiled as one, and their
-# private names must differ. Optimising them would cost more time than it saves.
-add_library(warpline_suite OBJECT)
-set_target_properties(warpline_suite PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-# Never built: it gives clang-tidy and editors a compile command for each single file.
-add_library(warpline_suite_files OBJECT EXCLUDE_FROM_ALL)
-foreach(target warpline_suite warpline_suite_files)
-  target_link_libraries(${target} PRIVATE warpline_objects warpline_test_options)
-  target_compile_options(${target} PRIVATE -O0)
-endforeach()
-target_link_libraries(warpline_tests PRIVATE warpline_suite)
-
+# Most of a file's compile time goes on headers, so each group of files is compiled as one. Their
+# private names must differ.
+set_target_properties(warpline_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 function(warpline_suite_group name)
-  target_sources(warpline_suite PRIVATE ${ARGN})
-  target_sources(warpline_suite_files PRIVATE ${ARGN})
+  target_sources(warpline_tests PRIVATE ${ARGN})
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
 endfunction()
 warpline_suite_group(harness
@@ -42,7 +30,7 @@ warpline_suite_group(fault
   fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/lost_peer_test.cpp)
 
 if(WARPLINE_HAS_CUDA)
-  target_link_libraries(warpline_test_options INTERFACE warpline::cuda_headers)
+  target_link_libraries(warpline_tests PRIVATE warpline::cuda_headers)
 
   # CMake links it, so that it gets the same sanitizers and run path as other programs.
   set(object ${CMAKE_CURRENT_BINARY_DIR}/static_runtime.o)

@@ -130,8 +130,11 @@ TEST_P(EndingEarly, ASendThatGivesUpArrivesWholeOrNotAtAll) {
       });
 }
 
+class Cancelling : public RouteTest {};
+SUITE_ON_ALL_BUT_CUDA(Cancelling);
+
 /// In round 0 the receiver posts nothing until the send has ended. After that they race.
-TEST_P(EndingEarly, ACancelledSendIsDeliveredExactlyIfItEndedWell) {
+TEST_P(Cancelling, ACancelledSendIsDeliveredExactlyIfItEndedWell) {
   on_every_route(
       [](Rank& self, const Route& route) {
         Payload out = route.source(0);
@@ -168,7 +171,7 @@ TEST_P(EndingEarly, ACancelledSendIsDeliveredExactlyIfItEndedWell) {
       });
 }
 
-TEST_P(EndingEarly, AReceiveCanBeCancelledUntilItIsMatched) {
+TEST_P(Cancelling, AReceiveCanBeCancelledUntilItIsMatched) {
   on_every_route(
       [](Rank& self, const Route& route) {
         self.await_signal(1);
@@ -256,7 +259,7 @@ TEST(Withdrawal, CountsEvenIfTheLinkIsTooFullToSaySo) {
 // ---- All at once ----
 
 /// Message `i` has tag `i`, and a size that both ranks can work out.
-constexpr Tag kChaosMessages = 600;
+constexpr Tag kChaosMessages = kSanitized ? 200 : 600;
 
 std::size_t chaos_bytes(Tag tag) {
   constexpr std::array<std::size_t, 7> kSizes{8, 3000, 32 * kKiB, 40'000, 0, 300'000, 1'300'000};

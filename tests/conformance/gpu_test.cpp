@@ -254,14 +254,19 @@ TEST(Cuda, EveryKindOfAllocationWorksOnBothSides) {
   });
 }
 
-TEST(Cuda, SmallBuffersFromBeforeAndAfterInitWorkFromInteriorPointers) {
+TEST(Cuda, BuffersFromBeforeAndAfterInitWorkAtEveryAlignment) {
   run({.gpu = Gpu::kCuda, .connected = false}, [](Rank& self) {
     std::vector<Payload> payloads;
     for (std::size_t bytes = 1; bytes <= 512; bytes += 7) {
-      if (payloads.size() == 40) {
-        self.reconnect("");
+      payloads.emplace_back(bytes, Kind::kCuda, bytes % (self.rank() == 0 ? 37 : 23));
+    }
+    self.reconnect("");
+    // The distance between the two alignments decides how wide a copy's loads are, and from 4 MiB
+    // whether the driver copies instead of the kernel.
+    for (const std::size_t distance : {0, 1, 2, 4, 8, 16}) {
+      for (const std::size_t bytes : {std::size_t{333}, kMedium + 1, 4 * kMiB + 3}) {
+        payloads.emplace_back(bytes, Kind::kCuda, 3 + distance * self.rank());
       }
-      payloads.emplace_back(bytes, Kind::kCuda, (bytes + self.rank()) % 37);
     }
     for (Payload& payload : payloads) {
       if (self.rank() == 0) {

@@ -241,7 +241,7 @@ TEST(Matching, WildcardsAgreeWithAModel) {
 // ---- Probes ----
 
 class Probe : public RouteTest {};
-SUITE_ON_EVERY_PLATFORM(Probe);
+SUITE_ON_ALL_BUT_CUDA(Probe);
 
 TEST_P(Probe, DescribesTheEarliestMatchAndLeavesIt) {
   on_every_route(

@@ -241,29 +241,32 @@ TEST(Progress, AReceiverReadsFromASenderThatIsBusyElsewhere) {
 
 TEST(Progress, OneCommAdvancesWhileBlockedInAnotherOfItsContext) {
   for (const Layout layout : {Layout::kProcesses, Layout::kThreads}) {
-    run({.layout = layout, .settings = "single_copy = off"}, [](Rank& self) {
-      warpline::Comm other = self.make_comm();
-      Payload payload = Payload::of(1, kLarge);
-      for (const bool blocked_rank_sends : {true, false}) {
-        if (self.rank() == 0) {
-          Request request = blocked_rank_sends ? other.isend(payload, 1) : other.irecv(payload, 1);
-          self.comm().recv({}, 1);
-          request.wait();
-          payload.expect(blocked_rank_sends ? 1 : 2);
-          continue;
-        }
-        std::this_thread::sleep_for(10ms);
-        payload.fill(2);
-        if (blocked_rank_sends) {
-          other.recv(payload, 0);
-          payload.expect(1);
-        } else {
-          other.send(payload, 0);
-        }
-        self.comm().send({}, 0);
-      }
-      other.barrier();
-    });
+    run({.layout = layout, .settings = "single_copy = off; spin = 0", .deadline = 20s},
+        [](Rank& self) {
+          warpline::Comm other = self.make_comm();
+          Payload payload(40 * kKiB);
+          for (int round = 0; round < 200; ++round) {
+            const bool blocked_rank_sends = round % 2 == 0;
+            payload.fill(1 + self.rank());
+            if (self.rank() == 0) {
+              Request request =
+                  blocked_rank_sends ? other.isend(payload, 1) : other.irecv(payload, 1);
+              self.comm().recv({}, 1);
+              request.wait();
+              payload.expect(blocked_rank_sends ? 1 : 2);
+              continue;
+            }
+            std::this_thread::sleep_for(round % 4 * 200us);
+            if (blocked_rank_sends) {
+              other.recv(payload, 0);
+              payload.expect(1);
+            } else {
+              other.send(payload, 0);
+            }
+            self.comm().send({}, 0);
+          }
+          other.barrier();
+        });
   }
 }
 

@@ -148,9 +148,9 @@ struct Flood {
   std::string reason;
 };
 
-void flood_and_drain(Rank& self, std::size_t bytes, Kind kind) {
+void flood_and_drain(Rank& self, std::size_t bytes, Kind kind, const char* settings = kSmallLimit) {
   const Step step(self, fmt::format("{} bytes of {} memory", bytes, name(kind)));
-  self.reconnect(kSmallLimit);
+  self.reconnect(settings);
   if (self.rank() == 0) {
     Flood flood(self, bytes, kind);
     if (kind == Kind::kHost) {
@@ -258,22 +258,10 @@ TEST(FlowControl, ABufferedMessageMayExceedTheLimit) {
 
 TEST(FlowControl, RanksMayDifferInTheirSettings) {
   run({.connected = false}, [](Rank& self) {
-    self.reconnect(self.rank() == 0
-                       ? "single_copy = on"
-                       : "unexpected_limit = 256K; eager_limit = 0; single_copy = off");
-    if (self.rank() == 0) {
-      Flood flood(self, 1000);
-      self.signal(1);
-      std::ignore = self.value_of(0, flood.count);
-      expect_ok(await(flood.held));
-    } else {
-      self.progress_until_signal(0);
-      const std::size_t count = self.value_of(0, std::size_t{0});
-      for (std::size_t i = 0; i < count; ++i) {
-        expect_arrival(self, 0, 0, i, 1000);
-      }
-    }
-    expect_usable(self);
+    flood_and_drain(self, 1000, Kind::kHost,
+                    self.rank() == 0
+                        ? "single_copy = on"
+                        : "unexpected_limit = 256K; eager_limit = 0; single_copy = off");
   });
 }
 

@@ -303,7 +303,7 @@ TEST(FaultTiming, MillionsOfMessagesAreNeitherTornRepeatedNorInvented) {
   run({.settings = "unexpected_limit = 256K"}, [](Rank& self) {
     std::minstd_rand random(1);
     std::vector<std::byte> buffer(8 * kKiB);
-    for (std::uint64_t i = 0; i < 2'000'000; ++i) {
+    for (std::uint64_t i = 0; i < (kSanitized ? 200'000 : 2'000'000); ++i) {
       const std::size_t most = i % 128 == 0 ? buffer.size() : 130;
       const auto message = std::span(buffer).first(random() % most);
       if (self.rank() == 0) {

@@ -11,6 +11,13 @@
 
 namespace suite {
 
+/// Sanitized builds are unoptimised too, so the longest loops are cut short in them.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+
 enum class Layout {
   kProcesses,
   kThreads,  ///< Of one process, sharing one context.

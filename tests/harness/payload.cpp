@@ -1,11 +1,10 @@
 #include "harness/payload.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <new>
+#include <string>
 #include <utility>
 
 #include "doubles/cuda_memory.hpp"
@@ -183,6 +182,7 @@ void Payload::expect_blank(Where where) const { expect_part(0, 0, 0, where); }
 
 void Payload::expect_part(std::uint64_t number, std::size_t bytes, std::uint64_t position,
                           Where where) const {
+  using std::to_string;
   memory_.read(allocation_, [&](std::span<const std::byte> image) {
     const auto message = image.subspan(lead_bytes_, std::min(bytes, bytes_));
     const auto rest = image.subspan(lead_bytes_ + message.size());
@@ -190,11 +190,12 @@ void Payload::expect_part(std::uint64_t number, std::size_t bytes, std::uint64_t
       where.fail("a byte before the buffer was written");
     }
     if (const std::size_t good = match_pattern(message, number, position); good != bytes) {
-      where.fail(fmt::format("byte {} of {} is not that of message {}", good, bytes, number));
+      where.fail("byte " + to_string(good) + " of " + to_string(bytes) +
+                 " is not that of message " + to_string(number));
     }
     if (const std::size_t good = match_blank(rest); good != rest.size()) {
-      where.fail(fmt::format("byte {} was written, in a buffer of {} that should hold {}",
-                             bytes + good, bytes_, bytes));
+      where.fail("byte " + to_string(bytes + good) + " was written, past the " + to_string(bytes) +
+                 " that were due");
     }
   });
 }

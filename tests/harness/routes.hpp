@@ -83,7 +83,7 @@ inline constexpr std::array kPlatforms{
     Platform{"CudaProcesses", Layout::kProcesses, Gpu::kCuda},
 };
 
-/// Derive a suite from it, and instantiate that with SUITE_ON_EVERY_PLATFORM.
+/// Derive a suite from it, and instantiate that with one of the macros below.
 class RouteTest : public testing::TestWithParam<Platform> {
  protected:
   using Part = std::function<void(Rank& self, const Route& route)>;
@@ -105,6 +105,11 @@ class RouteTest : public testing::TestWithParam<Platform> {
 
 #define SUITE_ON_EVERY_PLATFORM(suite)                             \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(kPlatforms), \
+                           testing::PrintToStringParamName())
+
+/// For behaviour that a real GPU has no part in.
+#define SUITE_ON_ALL_BUT_CUDA(suite)                                                             \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(kPlatforms.begin(), kPlatforms.end() - 1), \
                            testing::PrintToStringParamName())
 
 }  // namespace suite
