@@ -38,7 +38,9 @@ def median(figure: Figure | None) -> str:
 
 
 def spread(figure: Figure | None) -> str:
-    return f"{figure.spread:.0%} ({figure.samples})" if figure else "-"
+    if figure is None:
+        return "-"
+    return f"{figure.spread:.0%} ({figure.samples})" if figure.samples > 1 else "(1)"
 
 
 def aligned(lines: Sequence[Sequence[str]]) -> str:
