@@ -78,7 +78,9 @@ Request& Comm::start(Operation operation) {
       request.queue = operation.queue;
     }
     if (operation.is_send) {
-      sender_.start(request);
+      if (sender_.start(request)) {
+        serve_earlier_offers();
+      }
       return request;
     }
   } catch (...) {
@@ -93,6 +95,14 @@ Request& Comm::start(Operation operation) {
     return waiting != nullptr && parts_.has_work && pump();
   });
   return request;
+}
+
+// A caller that produces and sends one long message after another may not wait until the end. So
+// each such send moves the earlier ones on, while their bytes are still in the cache.
+void Comm::serve_earlier_offers() noexcept {
+  constexpr int kMostTurns = 8;
+  for (int turn = 0; turn < kMostTurns && progress() && parts_.has_work; ++turn) {
+  }
 }
 
 void Comm::join_queue(Queue& queue) {

@@ -166,6 +166,7 @@ class Comm final : private Link::Listener {
   void abort_on_exception() noexcept;
   void shut_down(const Error& why, std::string_view farewell) noexcept;
   void leave(bool changed, Role role) noexcept;
+  void serve_earlier_offers() noexcept;
   void join_queue(Queue& queue);
 
   const std::shared_ptr<Context> context_;

@@ -34,6 +34,8 @@ class Offers {
   void on_done(int peer, std::uint64_t id, const Done& done);
   void on_peer_lost(int peer);
 
+  [[nodiscard]] bool any() const noexcept { return !outbound_.empty(); }
+
   bool pump();
   [[nodiscard]] bool has_work() const noexcept { return !streaming_peers_.empty(); }
 

@@ -15,8 +15,10 @@ bool Sender::is_eager(const Request& request) const noexcept {
           request.buffer.bytes <= eager_limit_bytes_);
 }
 
-void Sender::start(Request& request) {
-  if (!is_eager(request)) {
+bool Sender::start(Request& request) {
+  const bool eager = is_eager(request);
+  const bool joins_others = !eager && offers_.any();
+  if (!eager) {
     offers_.prepare(request);
   } else if (!request.buffer.plain()) {
     gathered_.resize(kFrameBytes);
@@ -25,7 +27,7 @@ void Sender::start(Request& request) {
   if (flow.queued.empty()) {
     if (try_transmit(request, flow)) {
       transmitted(request);
-      return;
+      return joins_others;
     }
     if (std::find(backlog_.begin(), backlog_.end(), &flow) == backlog_.end()) {
       backlog_.push_back(&flow);
@@ -34,6 +36,7 @@ void Sender::start(Request& request) {
   request.set_stage(Stage::kQueued);
   flow.queued.push_back(request);
   parts_.has_work = true;
+  return joins_others;
 }
 
 std::uint64_t Sender::cost(const Request& request) const {

@@ -28,8 +28,8 @@ class Sender {
            });
   }
 
-  /// If this throws, nothing was started.
-  void start(Request& request);
+  /// If this throws, nothing was started. True if it joins other offers that are in flight.
+  [[nodiscard]] bool start(Request& request);
 
   void cancel(Request& request);
 
