@@ -149,7 +149,7 @@ typedef uint32_t wpl_protocol;
 enum {
   WPL_PROTOCOL_AUTO = 0,
   WPL_PROTOCOL_INLINE = 1,   /* With the header: host memory, at most WPL_MAX_INLINE_BYTES. */
-  WPL_PROTOCOL_BUFFERED = 2, /* Through the library's buffers, at any size. */
+  WPL_PROTOCOL_BUFFERED = 2, /* Never straight from buffer to buffer; inline if it fits. */
   WPL_PROTOCOL_DIRECT = 3    /* Waits for the receive, then copies buffer to buffer if it can. */
 };
 #define WPL_MAX_INLINE_BYTES 48

@@ -15,6 +15,11 @@ bool contains(const std::vector<Comm*>& comms, const Comm* comm) {
   return std::find(comms.begin(), comms.end(), comm) != comms.end();
 }
 
+/// Its owner is calling the library again, and will drive it.
+bool is_reclaimed(const Comm& comm) {
+  return comm.attendance.owner_seen.load() && !comm.attendance.event_driven.load();
+}
+
 /// A thread inherits its signal mask, and the application's signals are not for ours.
 class SignalsBlocked {
  public:
@@ -53,7 +58,7 @@ void ProgressThread::start() {
 }
 
 void ProgressThread::adopt(Comm& comm) {
-  if (comm.attendance.adopted.load()) {
+  if (comm.attendance.adopted.load() && !is_reclaimed(comm)) {
     return;
   }
   const std::lock_guard lock(mutex_);
@@ -126,17 +131,19 @@ void ProgressThread::serve() {
 
 void ProgressThread::release_unneeded(bool all_quiet) {
   for (Comm* comm : served_) {
-    Comm::Attendance& attendance = comm->attendance;
-    const bool owner_is_back = attendance.owner_seen.load() && !attendance.event_driven.load();
-    if (!owner_is_back && !(all_quiet && comm->requests().in_flight() == 0)) {
+    const auto is_unneeded = [&] {
+      return is_reclaimed(*comm) || (all_quiet && comm->requests().in_flight() == 0);
+    };
+    if (!is_unneeded()) {
       continue;
     }
-    // Under the Pass, so that whoever posts next either is seen here or sees that it must adopt.
+    // Under both locks, so that whoever posts or adopts next either is seen here or sees the
+    // release.
     Comm::Pass pass(*comm, Role::kProgressThread);
     pass.changed_nothing();
-    if (!attendance.event_driven.load() || comm->requests().in_flight() == 0) {
-      const std::lock_guard lock(mutex_);
-      attendance.adopted = false;
+    const std::lock_guard lock(mutex_);
+    if (is_unneeded()) {
+      comm->attendance.adopted = false;
       std::erase(wanted_, comm);
       changed_ = true;
     }
