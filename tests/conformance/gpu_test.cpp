@@ -208,6 +208,36 @@ TEST(GpuCopies, TakeInASmallMessageWhoseReceiveIsLateUnlessItIsForcedDirect) {
   run({.gpu = Gpu::kDouble}, [](Rank& self) { receive_small_ones_late(self, Kind::kDouble); });
 }
 
+TEST(GpuCopies, TakeInASmallMessageThoughTheReceiverNeverWaitsLong) {
+  run({.gpu = Gpu::kDouble}, [](Rank& self) {
+    if (self.rank() == 0) {
+      self.await_signal(1);
+      expect_ok(send(self, Payload::of(1, 8, Kind::kDouble), 1, 0, With().timeout(3s)));
+      self.signal(1);
+      return;
+    }
+    Request never = self.comm().irecv({}, 0, 1);
+    self.signal(0);
+    while (!self.take_signal(0)) {
+      EXPECT_THROW(never.wait(100us), warpline::Error);
+    }
+  });
+}
+
+TEST(GpuCopies, TakeInASmallMessageThoughTheReceiverIsNeverIdle) {
+  run({.gpu = Gpu::kDouble}, [](Rank& self) {
+    if (self.rank() == 0) {
+      expect_ok(send(self, Payload::of(1, 8, Kind::kDouble), 1, 0, With().timeout(3s)));
+      self.signal(1);
+      return;
+    }
+    while (!self.take_signal(0)) {
+      self.comm().send({}, 1, 1);
+      self.comm().recv({}, 1, 1);
+    }
+  });
+}
+
 TEST(GpuCopies, CrossFromOneGpuToAnother) {
   for (const Layout layout : {Layout::kProcesses, Layout::kThreads}) {
     for (const bool peer_access : {true, false}) {

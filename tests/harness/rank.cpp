@@ -56,24 +56,20 @@ void Rank::export_launcher_environment() {
   setenv("WARPLINE_SIZE", std::to_string(size_).c_str(), 1);
 }
 
-void Rank::progress_briefly() {
+void Rank::wait_for_nothing(std::chrono::microseconds duration) {
   constexpr Tag kNeverSent = 0x6e65766572;
-  constexpr std::int64_t kSliceUs = 200;
-  wpl_probe(handle(), kAnySource, kNeverSent, kSliceUs, nullptr);
+  wpl_probe(handle(), kAnySource, kNeverSent, duration.count(), nullptr);
 }
 
 void Rank::progress_for(std::chrono::microseconds duration) {
-  const auto end = std::chrono::steady_clock::now() + duration;
-  while (std::chrono::steady_clock::now() < end) {
-    progress_briefly();
-  }
+  wait_for_nothing(duration);
   // Once more, in case this rank was off its core for the whole time.
-  progress_briefly();
+  wait_for_nothing(200us);
 }
 
 void Rank::progress_until_signal(int from) {
   while (!take_signal(from)) {
-    progress_briefly();
+    wait_for_nothing(3ms);
   }
 }
 

@@ -87,7 +87,7 @@ class Rank {
  private:
   friend class Step;
   void broadcast(int root, void* data, std::size_t bytes);
-  void progress_briefly();
+  void wait_for_nothing(std::chrono::microseconds duration);
 
   Board& board_;
   int rank_;
