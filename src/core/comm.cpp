@@ -230,11 +230,12 @@ bool Comm::pump() {
   }
   Intake& intake = receiver_.intake();
   active |= !outbox_.empty() && outbox_.pump();
+  active |= receiver_.may_have_pulls() && receiver_.pull_overdue_offers();
   active |= intake.has_work() && intake.pump();
   active |= sender_.has_work() && sender_.pump();
   active |= parts_.copier.busy() && parts_.copier.poll();
-  parts_.has_work =
-      !outbox_.empty() || intake.has_work() || sender_.has_work() || parts_.copier.busy();
+  parts_.has_work = !outbox_.empty() || intake.has_work() || sender_.has_work() ||
+                    parts_.copier.busy() || receiver_.may_have_pulls();
   return active;
 }
 

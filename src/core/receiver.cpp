@@ -1,6 +1,7 @@
 #include "core/receiver.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "sys/socket.hpp"
 
@@ -109,7 +110,11 @@ void Receiver::match_or_keep(std::unique_ptr<Arrival> arrival) {
     receive(*request, std::move(arrival));
     return;
   }
-  may_have_pulls_ |= arrival->offer && arrival->offer->may_pull != 0;
+  if (arrival->offer && arrival->offer->may_pull != 0) {
+    latest_pullable_ = std::max(latest_pullable_, arrival->number + 1);
+    may_have_pulls_ = true;
+    parts_.has_work = true;
+  }
   arrivals_.add(std::move(arrival));
 }
 
@@ -176,20 +181,32 @@ void Receiver::set_result(Request& request, int source, std::uint64_t tag,
   }
 }
 
-bool Receiver::pull_offers(bool only_our_own) {
-  if (!may_have_pulls_) {
+bool Receiver::pull_offers(bool only_our_own, std::uint64_t before_number) {
+  if (!std::exchange(may_have_pulls_, false)) {
     return false;
   }
-  may_have_pulls_ = only_our_own;
   bool started = false;
   arrivals_.all().for_each([&](Arrival& arrival) {
-    if (arrival.offer && arrival.offer->may_pull != 0 && arrival.pull == 0 &&
-        (!only_our_own || arrival.source == parts_.rank)) {
+    if (!arrival.offer || arrival.offer->may_pull == 0 || arrival.pull != 0) {
+      return;
+    }
+    if (arrival.number < before_number && (!only_our_own || arrival.source == parts_.rank)) {
       intake_.start_pull(arrival);
       started = true;
+    } else {
+      may_have_pulls_ = true;
     }
   });
   return started;
+}
+
+bool Receiver::pull_overdue_offers() {
+  constexpr std::uint32_t kPollsForEachClockRead = 32;
+  if (++pull_checks_ % kPollsForEachClockRead != 0 || !pulls_due_.passed()) {
+    return false;
+  }
+  pulls_due_ = Deadline(std::chrono::milliseconds(1));
+  return pull_offers(false, std::exchange(overdue_pullable_, latest_pullable_));
 }
 
 // ---- Ending early ------------------------------------------------------------------------------

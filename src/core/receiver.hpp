@@ -64,7 +64,11 @@ class Receiver {
 
   /// Fetches unmatched offers whose senders allow it, so that two ranks that both send a small GPU
   /// buffer first do not wait for each other. True if it started any.
-  bool pull_offers(bool only_our_own);
+  bool pull_offers(bool only_our_own) { return pull_offers(only_our_own, UINT64_MAX); }
+
+  /// The same for a rank that is never idle: fetches those that have waited a millisecond.
+  bool pull_overdue_offers();
+  [[nodiscard]] bool may_have_pulls() const noexcept { return may_have_pulls_; }
 
   void cancel(Request& request);
 
@@ -92,6 +96,7 @@ class Receiver {
   void return_credit_if_due(int peer, Space space);
   [[nodiscard]] std::unique_ptr<Arrival> take(Arrival& arrival);
   [[nodiscard]] Arrival* find_offer(int source, std::uint64_t id) const;
+  bool pull_offers(bool only_our_own, std::uint64_t before_number);
   void receive(Request& request, std::unique_ptr<Arrival> arrival);
   void copy_to_host(Request& request, int source, std::uint64_t tag,
                     std::span<const std::byte> message, const char* path) noexcept;
@@ -105,6 +110,10 @@ class Receiver {
   Outbox& outbox_;
   Intake intake_;
   bool may_have_pulls_ = false;
+  std::uint32_t pull_checks_ = 0;
+  std::uint64_t latest_pullable_ = 0;   ///< One past its arrival's number,
+  std::uint64_t overdue_pullable_ = 0;  ///< and what that was when `pulls_due_` was set.
+  Deadline pulls_due_{Duration::zero()};
 };
 
 }  // namespace wpl
