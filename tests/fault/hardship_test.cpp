@@ -139,6 +139,8 @@ TEST(FaultLeaks, DescriptorsMappingsAndThreadsGoWithTheCommAndItsContext) {
   run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
     const std::set<int> descriptors = entries_of("/proc/self/fd");
     const std::size_t mappings = count_shared_mappings();
+    // ThreadSanitizer starts a thread of its own along with the first of ours.
+    std::jthread([] {}).join();
     const std::size_t threads = entries_of("/proc/self/task").size();
     for (int i = 0; i < 3; ++i) {
       // A thread that has slept in the library keeps a descriptor until it ends.
@@ -146,7 +148,7 @@ TEST(FaultLeaks, DescriptorsMappingsAndThreadsGoWithTheCommAndItsContext) {
       EXPECT_EQ(entries_of("/proc/self/fd"), descriptors);
       EXPECT_EQ(count_shared_mappings(), mappings);
       // A joined thread stays listed for a moment.
-      sleep_until([&] { return entries_of("/proc/self/task").size() == threads; });
+      sleep_until([&] { return entries_of("/proc/self/task").size() <= threads; });
     }
   });
 }
