@@ -28,6 +28,18 @@ if(WARPLINE_HAS_CUDA)
                          memory/cuda/copy_kernel.hpp)
 endif()
 
+# Only its header is needed: the library is loaded at run time.
+find_package(PkgConfig QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(PMIX QUIET pmix)
+endif()
+if(PMIX_FOUND)
+  target_include_directories(warpline_objects SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
+  target_compile_definitions(warpline_objects PRIVATE WARPLINE_HAS_PMIX)
+else()
+  message(STATUS "Warpline: building without PMIx")
+endif()
+
 add_library(warpline SHARED)
 add_library(warpline::warpline ALIAS warpline)
 target_link_libraries(warpline PRIVATE warpline_objects)

@@ -82,10 +82,16 @@ typedef struct wpl_comm wpl_comm;
 /* Names a comm that is yet to be made. It is printable, NUL-terminated text that holds a secret:
  * pass it to the other ranks privately, and use it for one comm. */
 typedef struct wpl_comm_id {
-  char text[512];
+  char text[1024];
 } wpl_comm_id;
 
-WPL_API wpl_status wpl_comm_id_create(wpl_context* context, wpl_comm_id* id);
+enum {
+  /* The ranks may be on other machines. This process then listens on the network until it joins
+   * the comm, which it must do as rank 0. Without the flag, any process may make the id. */
+  WPL_ID_NETWORK = 1
+};
+
+WPL_API wpl_status wpl_comm_id_create(wpl_context* context, uint64_t flags, wpl_comm_id* id);
 
 /* Gathers `bytes` from every rank into `all`, in rank order, and returns 0 on success. It is called
  * only inside wpl_comm_create, on the calling thread, with host memory. */
@@ -113,7 +119,8 @@ typedef struct wpl_comm_options {
 WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options,
                                    wpl_comm** comm);
 
-/* Closes this rank's end without waiting for the others. Sends that have ended are still delivered.
+/* Closes this rank's end. Sends that have ended are still delivered, so it waits, for at most
+ * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them.
  * Operations in flight end with WPL_ERR_ABORTED, and the comm's request handles become invalid. No
  * other thread may be using the comm. NULL is ignored. */
 WPL_API void wpl_comm_destroy(wpl_comm* comm);

@@ -230,6 +230,11 @@ class Context {
   std::unique_ptr<wpl_context, detail::Deleter<wpl_context_destroy>> handle_;
 };
 
+struct IdOptions {
+  const Context* context = nullptr;  ///< Null for the default context.
+  bool network = false;              ///< See WPL_ID_NETWORK.
+};
+
 struct CommOptions {
   const Context* context = nullptr;  ///< Null for the default context.
   bool thread_safe = false;
@@ -253,9 +258,11 @@ class Comm {
   static Comm world(const CommOptions& options = {}) { return {options, {}}; }
 
   /// wpl_comm_id_create: text for one rank to hand to the others.
-  static std::string create_id(const Context* context = nullptr) {
+  static std::string create_id(const IdOptions& options = {}) {
     wpl_comm_id id;
-    detail::check(wpl_comm_id_create(context != nullptr ? context->handle() : nullptr, &id));
+    detail::check(
+        wpl_comm_id_create(options.context != nullptr ? options.context->handle() : nullptr,
+                           options.network ? WPL_ID_NETWORK : 0, &id));
     return id.text;
   }
 

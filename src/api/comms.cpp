@@ -4,6 +4,16 @@
 namespace wpl {
 namespace {
 
+std::shared_ptr<Context> shared(wpl_context* context) {
+  return context != nullptr ? context->shared : Context::shared_default();
+}
+
+void check_flags(std::uint64_t flags, std::uint64_t known) {
+  if ((flags & ~known) != 0) {
+    throw Error(WPL_ERR_INVALID, "there are unknown flags {:#x}", flags & ~known);
+  }
+}
+
 std::unique_ptr<Bootstrap> choose_bootstrap(const wpl_comm_options& options) {
   if (options.id != nullptr && options.allgather != nullptr) {
     throw Error(WPL_ERR_INVALID, "the options give both `id` and `allgather`");
@@ -37,10 +47,14 @@ wpl_status wpl_context_create(const wpl_context_options* options, wpl_context** 
 
 void wpl_context_destroy(wpl_context* context) { delete context; }
 
-wpl_status wpl_comm_id_create(wpl_context* /*context*/, wpl_comm_id* id) {
+wpl_status wpl_comm_id_create(wpl_context* context, uint64_t flags, wpl_comm_id* id) {
   return guarded("create a comm id", [&] {
     required(id, "id") = {};
-    CommId::create().text().copy(id->text, sizeof id->text - 1);
+    check_flags(flags, WPL_ID_NETWORK);
+    const CommId made = flags != 0
+                            ? CommId::create_listening(shared(context)->settings().interfaces)
+                            : CommId::create();
+    made.text().copy(id->text, sizeof id->text - 1);
     return WPL_OK;
   });
 }
@@ -49,14 +63,12 @@ wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options
   return guarded("create a comm", [&] {
     required(comm, "comm") = nullptr;
     const wpl_comm_options how = checked_options(options);
-    if (const std::uint64_t unknown = how.flags & ~std::uint64_t{WPL_COMM_THREAD_SAFE}) {
-      throw Error(WPL_ERR_INVALID, "the options have unknown flags {:#x}", unknown);
-    }
+    check_flags(how.flags, WPL_COMM_THREAD_SAFE);
     const Duration timeout = checked_option_timeout(how.timeout_us);
-    auto shared = context != nullptr ? context->shared : Context::shared_default();
-    const Deadline deadline(timeout.count() < 0 ? shared->settings().start_timeout : timeout);
+    std::shared_ptr<Context> owner = shared(context);
+    const Deadline deadline(timeout.count() < 0 ? owner->settings().start_timeout : timeout);
     *comm =
-        reinterpret_cast<wpl_comm*>(new Comm(std::move(shared), *choose_bootstrap(how),
+        reinterpret_cast<wpl_comm*>(new Comm(std::move(owner), *choose_bootstrap(how),
                                              (how.flags & WPL_COMM_THREAD_SAFE) != 0, deadline));
     return WPL_OK;
   });

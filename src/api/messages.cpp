@@ -45,7 +45,8 @@ bool is_rank(const Comm& comm, int rank) noexcept {
     return nullptr;
   }
   Request* request = nullptr;
-  if (comm->receiver().is_clear() && comm->requests().has_spare() &&
+  if (comm->receiver().is_clear() && comm->is_listening_to(source) &&
+      comm->requests().has_spare() &&
       comm->locator().is_plain(data, bytes, Access::kWrite, WPL_MEMORY_AUTO)) [[likely]] {
     request = &comm->requests().create(false, kUserSpace, source, tag);
     request->buffer.data = static_cast<std::byte*>(data);

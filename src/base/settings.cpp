@@ -17,19 +17,34 @@ constexpr std::uint64_t kKiB = 1024;
 constexpr std::uint64_t kTiB = std::uint64_t{1} << 40;
 
 /// Variables that describe the job rather than tune the library; the bootstrap reads them.
-constexpr std::array<Text, 3> kLauncherNames{"rank", "size", "job"};
+constexpr std::array<Text, 5> kLauncherNames{"rank", "size", "job", "root", "secret"};
 
-void apply_transports(Settings& settings, Text value) {
-  settings.cuda_ipc = false;
-  for (const Text part : split(value, ", ")) {
-    const std::string name = normalise(part);
-    if (name == "cuda_ipc" || name == "auto") {
-      settings.cuda_ipc = true;
-    } else if (name != "shm") {
-      throw Error(WPL_ERR_INVALID, "there is no transport \"{}\"; expected auto, shm or cuda_ipc",
-                  part);
+std::uint32_t parse_transport(Text typed) {
+  static constexpr std::array<std::pair<Text, std::uint32_t>, 4> kNames{
+      {{"auto", kShm | kCudaIpc | kTcp},
+       {"shm", kShm},
+       {"cuda_ipc", kShm | kCudaIpc},
+       {"tcp", kTcp}}};
+  for (const auto& [name, transports] : kNames) {
+    if (name == normalise(typed)) {
+      return transports;
     }
   }
+  throw Error(WPL_ERR_INVALID, "there is no transport \"{}\"; expected auto, shm, cuda_ipc or tcp",
+              typed);
+}
+
+void apply_transports(Settings& settings, Text value) {
+  const std::vector<Text> names = split(value, ", ");
+  settings.transports = names.empty() ? parse_transport(value) : 0;
+  for (const Text name : names) {
+    settings.transports |= parse_transport(name);
+  }
+}
+
+void apply_interfaces(Settings& settings, Text value) {
+  const std::vector<Text> names = split(normalise(value) == "auto" ? "" : value, ", ");
+  settings.interfaces.assign(names.begin(), names.end());
 }
 
 LogLevel parse_log_level(Text value) {
@@ -61,8 +76,9 @@ Duration parse_spin(Text value) {
 
 constexpr std::array kTable{
     Setting{"transport", "auto", apply_transports},
-    Setting{"eager_limit", "32 KiB",
-            [](Settings& s, Text v) { s.eager_limit_bytes = parse_bytes(v, 0, 32 * kKiB); }},
+    Setting{"interface", "auto", apply_interfaces},
+    Setting{"eager_limit", "256 KiB",
+            [](Settings& s, Text v) { s.eager_limit_bytes = parse_bytes(v, 0, 256 * kKiB); }},
     Setting{
         "unexpected_limit", "8 MiB",
         [](Settings& s, Text v) { s.unexpected_limit_bytes = parse_bytes(v, 256 * kKiB, kTiB); }},
@@ -71,6 +87,8 @@ constexpr std::array kTable{
     Setting{"timeout", "off", [](Settings& s, Text v) { s.timeout = parse_timeout(v); }},
     Setting{"start_timeout", "60 s",
             [](Settings& s, Text v) { s.start_timeout = parse_timeout(v); }},
+    Setting{"network_timeout", "60 s",
+            [](Settings& s, Text v) { s.network_timeout = parse_timeout(v); }},
     Setting{"ipc_cache", "128",
             [](Settings& s, Text v) { s.ipc_cache_mappings = parse_count(v, 0, 1U << 20); }},
     Setting{"ipc_cache_bytes", "4 GiB",

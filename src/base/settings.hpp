@@ -12,9 +12,14 @@
 
 namespace wpl {
 
+/// On the wire.
+enum Transport : std::uint32_t { kShm = 1, kCudaIpc = 2, kTcp = 4 };
+
 /// The values of the WARPLINE_* settings. The defaults are in setting_table().
 struct Settings {
-  bool cuda_ipc{};
+  std::uint32_t transports{};  ///< A set of Transport.
+  std::vector<std::string> interfaces;
+  Duration network_timeout{};
   std::uint64_t eager_limit_bytes{};
   std::uint64_t unexpected_limit_bytes{};
   Switch single_copy{};

@@ -8,13 +8,15 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/deadline.hpp"
+#include "sys/network.hpp"
 #include "sys/secret.hpp"
 
 namespace wpl {
 
-inline constexpr int kMostRanks = 1024;
+inline constexpr int kMostRanks = 65536;
 
 class Bootstrap {
  public:
@@ -22,7 +24,7 @@ class Bootstrap {
   Bootstrap(int own_rank, int ranks);
   virtual ~Bootstrap() = default;
 
-  /// `all` holds `size` times the bytes of `mine`. Called once. Throws Error.
+  /// `all` holds `size` times the bytes of `mine`. Throws Error.
   virtual void allgather(std::span<const std::byte> mine, std::span<std::byte> all,
                          const Deadline& deadline) = 0;
 
@@ -35,13 +37,27 @@ struct CommId {
   Secret name;  ///< Visible to other users of the machine.
   Secret password;
 
+  /// Where rank 0 listens. With none, it is on a Unix socket that `name` names.
+  std::vector<Endpoint> endpoints;
+
+  /// For ranks on this machine.
   [[nodiscard]] static CommId create();
+
+  /// For ranks anywhere. This process listens from now on, and must hold rank 0.
+  [[nodiscard]] static CommId create_listening(std::span<const std::string> interfaces);
+
   [[nodiscard]] static CommId parse(std::string_view text);
   [[nodiscard]] std::string text() const;
 };
 
-/// The ranks meet at a socket on which rank 0 listens.
 [[nodiscard]] std::unique_ptr<Bootstrap> bootstrap_from_id(const CommId& id, int rank, int size);
+
+/// The ranks meet at rank 0, which has `listener` if the id has endpoints. If it may not be
+/// listening yet, the others keep calling.
+[[nodiscard]] std::unique_ptr<Bootstrap> bootstrap_at_rank_0(const CommId& id, int rank, int size,
+                                                             Fd listener, bool keep_calling);
+
+[[nodiscard]] std::unique_ptr<Bootstrap> bootstrap_from_pmix();
 
 [[nodiscard]] std::unique_ptr<Bootstrap> bootstrap_from_allgather(wpl_allgather_fn allgather,
                                                                   void* user, int rank, int size);

@@ -1,5 +1,5 @@
-// The bootstrap from an id: every rank sends its part to rank 0, which sends the whole back, or
-// else the reason why the comm cannot be made.
+// The bootstrap with no launcher's help: every rank sends its part to rank 0, which sends the whole
+// back, or else the reason why the comm cannot be made.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "bootstrap/bootstrap.hpp"
+#include "sys/dialler.hpp"
 #include "sys/lobby.hpp"
 #include "sys/socket.hpp"
 
@@ -15,9 +16,6 @@ namespace wpl {
 namespace {
 
 using namespace std::chrono_literals;
-
-/// Connections that may wait in the lobby beside those of the real ranks.
-constexpr std::size_t kStrangers = 64;
 
 /// Rank 0's answer. This layout is the same in every version.
 struct Verdict {
@@ -28,8 +26,12 @@ static_assert(sizeof(Verdict) == 512);
 
 class Star final : public Bootstrap {
  public:
-  Star(const CommId& id, int own_rank, int ranks)
-      : Bootstrap(own_rank, ranks), name_("warpline-" + id.name.hex()), password_(id.password) {}
+  Star(const CommId& id, int own_rank, int ranks, Fd listener, bool keep_calling)
+      : Bootstrap(own_rank, ranks),
+        id_(id),
+        name_("warpline-" + id.name.hex()),
+        keep_calling_(keep_calling),
+        listener_(std::move(listener)) {}
 
   void allgather(std::span<const std::byte> mine, std::span<std::byte> all,
                  const Deadline& deadline) override {
@@ -39,7 +41,8 @@ class Star final : public Bootstrap {
     }
     std::copy(mine.begin(), mine.end(), all.begin());
     try {
-      gather(mine.size(), all, deadline);
+      visitors_.empty() ? admit_all(mine.size(), all, deadline)
+                        : gather_again(mine.size(), all, deadline);
     } catch (const Error& error) {
       Verdict refusal{error.status()};
       std::string_view(error.what()).copy(refusal.text.data(), refusal.text.size() - 1);
@@ -56,38 +59,69 @@ class Star final : public Bootstrap {
     int rank;
   };
 
-  void gather(std::size_t part_bytes, std::span<std::byte> all, const Deadline& deadline) {
-    Fd listener = try_listen_local(name_);
+  static std::span<std::byte> part_of(int other, std::size_t part_bytes, std::span<std::byte> all) {
+    return all.subspan(static_cast<std::size_t>(other) * part_bytes, part_bytes);
+  }
+
+  void admit_all(std::size_t part_bytes, std::span<std::byte> all, const Deadline& deadline) {
+    if (size == 1) {
+      return;
+    }
+    Fd listener = id_.endpoints.empty() ? try_listen_local(name_) : std::move(listener_);
     if (!listener) {
       throw Error(WPL_ERR_INVALID, "two ranks claim to be rank 0 of this comm id");
     }
-    Lobby lobby(std::move(listener), password_, static_cast<std::size_t>(size) + kStrangers);
+    Lobby lobby(std::move(listener), id_.password, static_cast<std::size_t>(size));
     std::vector<pollfd> departures;
+    joined_.assign(static_cast<std::size_t>(size), false);
+    joined_[0] = true;
     while (static_cast<int>(visitors_.size()) < size - 1) {
       std::optional<Lobby::Guest> guest = lobby.admit(deadline, departures);
       if (!guest) {
         explain_absence(departures, lobby, deadline);
       }
-      const Greeting greeting = guest->greeting;
-      const bool repeated = has_joined(greeting.rank);
-      const Fd& socket =
-          visitors_.emplace_back(Visitor{std::move(guest->socket), greeting.rank}).socket;
-      check(greeting, repeated);
-      const auto part =
-          all.subspan(static_cast<std::size_t>(greeting.rank) * part_bytes, part_bytes);
-      if (read_all(socket, part, deadline) != Exchange::kDone) {
-        throw Error(WPL_ERR_PEER_LOST, "rank {} left during start-up", greeting.rank);
+      if (try_admit(std::move(*guest), part_bytes, all, deadline)) {
+        departures.push_back({visitors_.back().socket.get(), POLLIN, 0});
       }
-      departures.push_back({socket.get(), POLLIN, 0});
+    }
+  }
+
+  /// A rank that tried several of our addresses hangs up on all but one.
+  bool try_admit(Lobby::Guest guest, std::size_t part_bytes, std::span<std::byte> all,
+                 const Deadline& deadline) {
+    const Greeting& greeting = guest.greeting;
+    std::vector<std::byte> part(greeting.version == kWireVersion ? part_bytes : 0);
+    if (!id_.endpoints.empty()) {
+      tune_connection(guest.socket, kForever);
+    }
+    if (write_all(guest.socket, bytes_of(kWelcome), deadline) != Exchange::kDone ||
+        read_all(guest.socket, part, deadline) != Exchange::kDone) {
+      return false;
+    }
+    visitors_.push_back({std::move(guest.socket), greeting.rank});
+    check(greeting);
+    joined_[static_cast<std::size_t>(greeting.rank)] = true;
+    std::copy(part.begin(), part.end(), part_of(greeting.rank, part_bytes, all).begin());
+    return true;
+  }
+
+  void gather_again(std::size_t part_bytes, std::span<std::byte> all,
+                    const Deadline& deadline) const {
+    for (const Visitor& visitor : visitors_) {
+      const Exchange result =
+          read_all(visitor.socket, part_of(visitor.rank, part_bytes, all), deadline);
+      if (result != Exchange::kDone) {
+        throw Error(result == Exchange::kClosed ? WPL_ERR_PEER_LOST : WPL_ERR_TIMEOUT,
+                    "rank {} failed during start-up", visitor.rank);
+      }
     }
   }
 
   [[nodiscard]] bool has_joined(int other) const {
-    return other == 0 || std::any_of(visitors_.begin(), visitors_.end(),
-                                     [&](const Visitor& visitor) { return visitor.rank == other; });
+    return joined_[static_cast<std::size_t>(other)];
   }
 
-  void check(const Greeting& greeting, bool repeated) const {
+  void check(const Greeting& greeting) const {
     if (greeting.version != kWireVersion) {
       throw Error(WPL_ERR_PROTOCOL, "rank {} speaks wire version {}, and rank 0 version {}",
                   greeting.rank, greeting.version, kWireVersion);
@@ -96,7 +130,7 @@ class Star final : public Bootstrap {
       throw Error(WPL_ERR_INVALID, "rank {} says that the comm's size is {}, and rank 0 says {}",
                   greeting.rank, greeting.size, size);
     }
-    if (repeated) {
+    if (has_joined(greeting.rank)) {
       throw Error(WPL_ERR_INVALID, "two ranks claim to be rank {}", greeting.rank);
     }
   }
@@ -131,26 +165,66 @@ class Star final : public Bootstrap {
     }
   }
 
-  [[nodiscard]] Fd connect(const Deadline& deadline) const {
-    for (Duration pause = 50us;; pause = std::min<Duration>(pause * 5 / 4, 20ms)) {
-      if (Fd socket = try_connect_local(name_, deadline)) {
+  [[noreturn]] static void report_hang_up() {
+    throw Error(WPL_ERR_PEER_LOST, "rank 0 hung up: it has ended, or our secret is wrong");
+  }
+
+  [[nodiscard]] Fd try_call_locally(const Greeting& greeting, const Deadline& deadline) const {
+    Fd socket = try_connect_local(name_, deadline);
+    std::byte welcome{};
+    if (socket && (write_all(socket, bytes_of(greeting), deadline) == Exchange::kClosed ||
+                   read_all(socket, writable_bytes_of(welcome), deadline) == Exchange::kClosed)) {
+      report_hang_up();
+    }
+    return welcome == kWelcome ? std::move(socket) : Fd();
+  }
+
+  [[nodiscard]] Fd try_call_network(const Greeting& greeting, const Deadline& deadline,
+                                    std::string& trouble) const {
+    Dialler dialler(id_.endpoints, greeting, kForever);
+    for (std::vector<pollfd> fds;; fds.clear()) {
+      if (Fd socket = dialler.advance(deadline)) {
         return socket;
       }
-      if (deadline.passed()) {
-        throw Error(WPL_ERR_TIMEOUT,
-                    "rank 0 did not appear within {}; it needs the same comm id, machine and "
-                    "network namespace",
-                    deadline.describe());
+      if (dialler.has_failed() || deadline.passed()) {
+        break;
+      }
+      const Duration longest = dialler.watch(fds, deadline);
+      poll_for(fds, std::min(longest, deadline.left()));
+    }
+    trouble = dialler.explain();
+    if (dialler.was_hung_up_on()) {
+      report_hang_up();
+    }
+    if (!keep_calling_ && !deadline.passed()) {
+      throw Error(WPL_ERR_PEER_LOST, "cannot reach rank 0 ({})", trouble);
+    }
+    return {};
+  }
+
+  [[nodiscard]] Fd call(const Deadline& deadline) const {
+    const Greeting greeting{.rank = rank, .size = size, .secret = id_.password};
+    const bool local = id_.endpoints.empty();
+    std::string trouble = "it needs the same comm id, machine and network namespace";
+    for (Duration pause = 50us;; pause = std::min<Duration>(pause * 5 / 4, local ? 20ms : 200ms)) {
+      if (Fd socket = local ? try_call_locally(greeting, deadline)
+                            : try_call_network(greeting, deadline, trouble)) {
+        return socket;
       }
       poll_for({}, std::min(pause, deadline.left()));
+      if (deadline.passed()) {
+        throw Error(WPL_ERR_TIMEOUT, "rank 0 did not appear within {}; {}", deadline.describe(),
+                    trouble);
+      }
     }
   }
 
   void visit(std::span<const std::byte> mine, std::span<std::byte> all, const Deadline& deadline) {
-    const Fd socket = connect(deadline);
-    const Greeting greeting{.rank = rank, .size = size, .secret = password_};
-    // If rank 0 has hung up it may have left its reason, so the writes' results do not matter.
-    static_cast<void>(write_all(socket, bytes_of(greeting), deadline));
+    if (!to_rank_0_) {
+      to_rank_0_ = call(deadline);
+    }
+    const Fd& socket = to_rank_0_;
+    // If rank 0 has hung up it may have left its reason, so the write's result does not matter.
     static_cast<void>(write_all(socket, mine, deadline));
     // Rank 0 knows who is missing, and its deadline is likely to be near ours.
     const Deadline patient(deadline.left() + 250ms);
@@ -164,8 +238,7 @@ class Star final : public Bootstrap {
       result = read_all(socket, all, patient);
     }
     if (result == Exchange::kClosed) {
-      throw Error(WPL_ERR_PEER_LOST,
-                  "rank 0 hung up: it has ended, or the secret in our comm id is wrong");
+      throw Error(WPL_ERR_PEER_LOST, "rank 0 left during start-up");
     }
     if (result == Exchange::kTimedOut) {
       throw Error(WPL_ERR_TIMEOUT, "rank 0 was still waiting for other ranks to join after {}",
@@ -173,15 +246,20 @@ class Star final : public Bootstrap {
     }
   }
 
+  CommId id_;
   std::string name_;
-  Secret password_;
+  bool keep_calling_;
+  Fd listener_;
+  Fd to_rank_0_;
   std::vector<Visitor> visitors_;
+  std::vector<bool> joined_;
 };
 
 }  // namespace
 
-std::unique_ptr<Bootstrap> bootstrap_from_id(const CommId& id, int rank, int size) {
-  return std::make_unique<Star>(id, rank, size);
+std::unique_ptr<Bootstrap> bootstrap_at_rank_0(const CommId& id, int rank, int size, Fd listener,
+                                               bool keep_calling) {
+  return std::make_unique<Star>(id, rank, size, std::move(listener), keep_calling);
 }
 
 }  // namespace wpl

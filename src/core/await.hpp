@@ -15,11 +15,13 @@ namespace wpl {
   constexpr int kBusyPollCost = 32;
   // Other ranks want the processor, or other threads the lock.
   int budget = comm.is_crowded() || comm.is_thread_safe() ? 1 : kIdlePolls;
+  const Reach reach = comm.reach_for(request.peer);
   while (!request.ended()) {
     if (budget <= 0) {
       return false;
     }
-    budget -= comm.progress(alone ? &request : nullptr) ? kBusyPollCost : 1;
+    const bool busy = comm.progress(reach, alone ? &request : nullptr);
+    budget -= busy || reach == Reach::kEverywhere ? kBusyPollCost : 1;
   }
   return true;
 }

@@ -35,11 +35,12 @@ Comm::~Comm() {
   }
   outbox_.pump();
   or_abort([&] {
-    shut_down(Error(WPL_ERR_ABORTED, "the comm was destroyed"), "closed the comm");
+    shut_down(Error(WPL_ERR_ABORTED, "the comm was destroyed"), "closed the comm",
+              Link::Leaving::kInGoodOrder);
     return true;
   });
   while (must_poll()) {
-    progress();
+    progress(Reach::kMostlyLocal);
     tend(Clock::now(), false);
     ::sched_yield();
   }
@@ -53,6 +54,7 @@ Request& Comm::start(Operation operation) {
   }
   Arrival* waiting = nullptr;
   if (!operation.is_send) {
+    listen_to(operation.peer);
     waiting = receiver_.find(operation.space, operation.peer, operation.tag);
     if (operation.buffer.device != kHost) {
       parts_.copier.prepare(operation.buffer.device);
@@ -79,7 +81,7 @@ Request& Comm::start(Operation operation) {
     }
     if (operation.is_send) {
       if (sender_.start(request)) {
-        serve_earlier_offers();
+        serve_earlier_offers(operation.peer);
       }
       return request;
     }
@@ -99,9 +101,34 @@ Request& Comm::start(Operation operation) {
 
 // A caller that produces and sends one long message after another may not wait until the end. So
 // each such send moves the earlier ones on, while their bytes are still in the cache.
-void Comm::serve_earlier_offers() noexcept {
+void Comm::serve_earlier_offers(int dest) noexcept {
   constexpr int kMostTurns = 8;
-  for (int turn = 0; turn < kMostTurns && progress() && parts_.has_work; ++turn) {
+  for (int turn = 0; turn < kMostTurns && progress(reach_for(dest)) && parts_.has_work; ++turn) {
+  }
+}
+
+// Only a connection tells of a peer's death. A receive from any source fails when the last peer has
+// gone, so one live connection at a time is enough for it.
+void Comm::listen_to(int source) {
+  if (is_listening_to(source)) {
+    return;
+  }
+  if (source != WPL_ANY_SOURCE) {
+    parts_.peer(source).link->contact(source);
+    parts_.peer(source).contacted = true;
+    return;
+  }
+  wants_witness_ = true;
+  std::optional<int> witness;
+  for (int distance = size() - 1; distance != 0; --distance) {
+    const int other = (rank() + distance) % size();
+    if (!peer(other).loss && (!witness || !peer(*witness).contacted)) {
+      witness = other;
+    }
+  }
+  if (witness) {
+    listen_to(*witness);
+    has_witness_ = true;
   }
 }
 
@@ -119,6 +146,7 @@ const Arrival* Comm::probe(int source, std::uint64_t tag) {
   if (aborted_) {
     throw Error(*aborted_);
   }
+  listen_to(source);
   if (const Arrival* found = receiver_.find(kUserSpace, source, tag)) {
     // An offer is not reported while news of its withdrawal may be on the way.
     const Peer& sender = peer(found->source);
@@ -221,11 +249,18 @@ bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
   return true;
 }
 
+bool Comm::poll_network() {
+  // Some tens of microseconds of spinning, so that the system call takes under 1% of the time.
+  constexpr std::uint32_t kLocalPolls = 8192;
+  local_polls_left_ = kLocalPolls;
+  return network_ && network_->poll();
+}
+
 bool Comm::pump() {
   bool active = !faults_.empty();
   for (; !faults_.empty(); faults_.pop_back()) {
     const auto& [peer, fault] = faults_.back();
-    link_->disconnect(peer);
+    parts_.peer(peer).link->disconnect(peer);
     on_peer_lost(peer, fault);
   }
   Intake& intake = receiver_.intake();
@@ -234,6 +269,9 @@ bool Comm::pump() {
   active |= intake.has_work() && intake.pump();
   active |= sender_.has_work() && sender_.pump();
   active |= parts_.copier.busy() && parts_.copier.poll();
+  if (active && network_) {
+    network_->flush();
+  }
   parts_.has_work = !outbox_.empty() || intake.has_work() || sender_.has_work() ||
                     parts_.copier.busy() || receiver_.may_have_pulls();
   return active;
@@ -247,7 +285,7 @@ bool Comm::tend(Clock::time_point now, bool now_or_never) noexcept {
   return or_abort([&] {
     if (due) {
       attendance.tended.store(now, std::memory_order_relaxed);
-      link_->tend();
+      local_->tend();
       parts_.copier.check_devices();
     }
     return events_.dispatch();
@@ -263,14 +301,28 @@ bool Comm::on_idle(bool for_long) noexcept {
 
 // ---- Sleeping ----------------------------------------------------------------------------------
 
+void Comm::set_armed(bool armed) noexcept {
+  local_->set_armed(armed);
+  if (network_) {
+    network_->set_armed(armed);
+  }
+}
+
+void Comm::append_fds(std::vector<pollfd>& fds) const {
+  fds.push_back({events_.fd(), POLLIN, 0});
+  if (network_) {
+    fds.push_back({network_->fd(), POLLIN, 0});
+  }
+}
+
 void Comm::add_sleeper(Sleeper& sleeper) {
   sleepers_.push_back(&sleeper);
-  link_->set_armed(true);
+  set_armed(true);
 }
 
 void Comm::remove_sleeper(Sleeper& sleeper) noexcept {
   if (std::erase(sleepers_, &sleeper) != 0 && sleepers_.empty()) {
-    link_->set_armed(false);
+    set_armed(false);
   }
 }
 
@@ -283,7 +335,7 @@ void Comm::leave(bool changed, Role role) noexcept {
       sleeper->wake();
     }
     sleepers_.clear();
-    link_->set_armed(false);
+    set_armed(false);
   }
   gate_.unlock();
 }
@@ -295,6 +347,10 @@ void Comm::on_peer_lost(int peer, const Error& cause) {
     parts_.log.info("rank {}: {}", rank(), cause.what());
     parts_.peer(peer).loss = cause;
     end_traffic_with(peer);
+    has_witness_ = false;
+    if (wants_witness_) {
+      listen_to(WPL_ANY_SOURCE);
+    }
   }
 }
 
@@ -316,22 +372,25 @@ void Comm::abort(std::string_view reason) {
   gate_.admit_guest();
   {
     const Pass pass(*this);
-    shut_down(why, farewell);
+    shut_down(why, farewell, Link::Leaving::kAtOnce);
   }
   gate_.dismiss_guest();
 }
 
 void Comm::abort_on_exception() noexcept {
-  shut_down(current_error(), "failed, and aborted the comm");
+  shut_down(current_error(), "failed, and aborted the comm", Link::Leaving::kAtOnce);
 }
 
 // Every peer is lost, this rank included. Requests with GPU copies in flight end when those do.
-void Comm::shut_down(const Error& why, std::string_view farewell) noexcept {
+void Comm::shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept {
   if (aborted_) {
     return;
   }
   aborted_ = why;
-  link_->close(farewell);
+  local_->close(farewell, leaving);
+  if (network_) {
+    network_->close(farewell, leaving);
+  }
   for (Peer& each : parts_.peers) {
     each.loss = why;
   }

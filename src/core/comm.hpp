@@ -20,6 +20,11 @@
 
 namespace wpl {
 
+class Cards;
+namespace shm {
+class Mesh;
+}
+
 /// A send or a receive, as the caller described it.
 struct Operation {
   bool is_send = false;
@@ -34,6 +39,9 @@ struct Operation {
 };
 
 enum class Role { kCaller, kProgressThread };
+
+/// Polling the network costs a system call, which a wait for shared memory cannot afford each time.
+enum class Reach { kMostlyLocal, kEverywhere };
 
 /// One rank's end of a comm. Its members need a Pass, except where they say otherwise.
 class Comm final : private Link::Listener {
@@ -81,7 +89,8 @@ class Comm final : private Link::Listener {
   [[nodiscard]] bool is_crowded() const noexcept { return crowded_; }
   [[nodiscard]] Context& context() const noexcept { return *context_; }
   [[nodiscard]] Gate& gate() noexcept { return gate_; }
-  [[nodiscard]] int events_fd() const noexcept { return events_.fd(); }
+  /// Appends what becomes ready when a sleeper should wake.
+  void append_fds(std::vector<pollfd>& fds) const;
 
   /// From any thread, which must hold no Pass.
   void abort(std::string_view reason);
@@ -108,12 +117,29 @@ class Comm final : private Link::Listener {
 
   /// Does what can be done without waiting, and returns whether there was anything. It stops taking
   /// a peer's frames once `awaited` has ended. A failure in here aborts the comm.
-  bool progress(const Request* awaited = nullptr) noexcept {
+  bool progress(Reach reach, const Request* awaited = nullptr) noexcept {
     awaited_ = awaited;
     return or_abort([&] {
-      const bool active = link_->poll();
+      bool active = local_->poll();
+      if (reach == Reach::kEverywhere || --local_polls_left_ == 0) {
+        active |= poll_network();
+      }
       return parts_.has_work ? pump() || active : active;
     });
+  }
+
+  /// What a wait for `source`, which may be the wildcard, needs.
+  [[nodiscard]] Reach reach_for(int source) const noexcept {
+    if (!network_) [[likely]] {
+      return Reach::kMostlyLocal;
+    }
+    const bool local = source == WPL_ANY_SOURCE ? has_local_peer_ : peer(source).is_local;
+    return local ? Reach::kMostlyLocal : Reach::kEverywhere;
+  }
+
+  /// Whether a receive from `source` would learn that it can never be matched.
+  [[nodiscard]] bool is_listening_to(int source) const noexcept {
+    return !network_ || (source == WPL_ANY_SOURCE ? has_witness_ : peer(source).contacted);
   }
 
   /// Looks at the sockets and the GPU, if that is due or `now_or_never`. Returns as progress does.
@@ -153,6 +179,8 @@ class Comm final : private Link::Listener {
   }
 
   void connect(Bootstrap& bootstrap, const Deadline& deadline);
+  void connect_locally(const Cards& cards, shm::Mesh mesh, const Deadline& deadline);
+  void connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadline& deadline);
   Link::Verdict on_frame(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
                          std::uint32_t bytes) override;
   [[nodiscard]] std::span<std::byte> landing(int peer, std::uint64_t word) override;
@@ -162,11 +190,14 @@ class Comm final : private Link::Listener {
                                   std::span<const std::byte> payload);
   void on_peer_lost(int peer, const Error& cause) override;
   void end_traffic_with(int peer);
+  void listen_to(int source);
+  void set_armed(bool armed) noexcept;
+  bool poll_network();
   bool pump();
   void abort_on_exception() noexcept;
-  void shut_down(const Error& why, std::string_view farewell) noexcept;
+  void shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept;
   void leave(bool changed, Role role) noexcept;
-  void serve_earlier_offers() noexcept;
+  void serve_earlier_offers(int dest) noexcept;
   void join_queue(Queue& queue);
 
   const std::shared_ptr<Context> context_;
@@ -174,7 +205,12 @@ class Comm final : private Link::Listener {
   bool crowded_ = false;
   Gate gate_;
   Events events_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Link> local_;
+  std::unique_ptr<Link> network_;  ///< Null if every peer is local.
+  std::uint32_t local_polls_left_ = 1;
+  bool has_local_peer_ = false;
+  bool wants_witness_ = false;  ///< A receive from any source has been posted.
+  bool has_witness_ = false;    ///< We would hear of the loss of some peer that is not yet lost.
   const Request* awaited_ = nullptr;
   Parts parts_;
   Outbox outbox_;

@@ -1,109 +1,85 @@
-// Making a comm: the ranks swap cards through the bootstrap, and the transports connect.
-#include <sched.h>
-
+// Making a comm: the ranks swap cards through the bootstrap, and each peer is given a link.
+#include "core/cards.hpp"
 #include "core/comm.hpp"
-#include "sys/lobby.hpp"
 #include "sys/socket.hpp"
 #include "transport/cuda_ipc/mover.hpp"
 #include "transport/shm/link.hpp"
 #include "transport/shm/single_copy.hpp"
+#include "transport/tcp/link.hpp"
 
 namespace wpl {
-namespace {
-
-/// What each rank tells all the others.
-struct Card {
-  std::uint32_t version;  ///< First in every version.
-  std::int32_t rank;
-  std::uint64_t unexpected_limit_bytes;
-  Secret process;
-  shm::Address shm;
-  cpu_set_t processors;
-};
-static_assert(sizeof(Card) == 192);
-static_assert(kMostRanks <= shm::kMostRanks);
-
-cpu_set_t allowed_processors() {
-  cpu_set_t set;
-  if (::sched_getaffinity(0, sizeof set, &set) != 0) {
-    std::memset(&set, 0xff, sizeof set);  // There are more than the set holds.
-  }
-  return set;
-}
-
-bool has_more_ranks_than_processors(std::span<const Card> cards) {
-  cpu_set_t all;
-  CPU_ZERO(&all);
-  for (const Card& card : cards) {
-    CPU_OR(&all, &all, &card.processors);
-  }
-  return static_cast<std::size_t>(CPU_COUNT(&all)) < cards.size();
-}
-
-void check(std::span<const Card> cards) {
-  for (int rank = 0; const Card& card : cards) {
-    if (card.version != kWireVersion) {
-      throw Error(WPL_ERR_PROTOCOL,
-                  "rank {} speaks wire version {} and we speak {}, or the allgather is faulty",
-                  rank, card.version, kWireVersion);
-    }
-    if (card.rank != rank) {
-      throw Error(WPL_ERR_INVALID, "the allgather put rank {} in the place of rank {}", card.rank,
-                  rank);
-    }
-    ++rank;
-  }
-}
-
-template <class Field>
-std::vector<Field> column(std::span<const Card> cards, Field Card::*field) {
-  std::vector<Field> values;
-  values.reserve(cards.size());
-  for (const Card& card : cards) {
-    values.push_back(card.*field);
-  }
-  return values;
-}
-
-}  // namespace
 
 void Comm::connect(Bootstrap& bootstrap, const Deadline& deadline) {
-  const Settings& settings = parts_.settings;
   shm::Mesh mesh;
-  const Card mine{kWireVersion,       rank(),         settings.unexpected_limit_bytes,
-                  process_identity(), mesh.address(), allowed_processors()};
-  std::vector<Card> cards(parts_.peers.size());
-  bootstrap.allgather(bytes_of(mine), std::as_writable_bytes(std::span(cards)), deadline);
-  check(cards);
-  crowded_ = has_more_ranks_than_processors(cards);
+  const Cards cards(bootstrap, parts_.settings, mesh.address(), deadline);
+  crowded_ = cards.is_crowded();
+  if (cards.needs_network()) {
+    connect_network(cards, bootstrap, deadline);
+  }
+  connect_locally(cards, std::move(mesh), deadline);
 
-  auto link = std::make_unique<shm::ShmLink>(
-      rank(), std::move(mesh).connect(rank(), column(cards, &Card::shm), deadline), events_,
-      static_cast<Link::Listener&>(*this));
+  int local_peers = -1;
+  for (const Card& card : cards.all()) {
+    Peer& other = parts_.peer(card.rank);
+    other.is_local = cards.is_local(card);
+    other.contacted = other.is_local;
+    other.link = other.is_local ? local_.get() : network_.get();
+    other.unexpected_limit_bytes = card.unexpected_limit_bytes;
+    other.eager_limit_bytes = static_cast<std::uint32_t>(
+        std::min(parts_.settings.eager_limit_bytes,
+                 longest_eager_bytes(*other.link, card.unexpected_limit_bytes)));
+    for (Flow& flow : other.flows) {
+      flow.credit = card.unexpected_limit_bytes;
+    }
+    local_peers += other.is_local ? 1 : 0;
+  }
+  has_local_peer_ = local_peers != 0;
+  parts_.log.info("rank {} of {} reaches {} peers by shm and {} by tcp{}", rank(), size(),
+                  local_peers, size() - 1 - local_peers,
+                  crowded_ ? "; there are more ranks than processors, so waits will not spin" : "");
+}
+
+void Comm::connect_locally(const Cards& cards, shm::Mesh mesh, const Deadline& deadline) {
+  const Settings& settings = parts_.settings;
+  std::vector<shm::Member> members;
+  std::vector<Secret> processes;
+  for (const Card& card : cards.all()) {
+    processes.push_back(card.process);
+    if (cards.is_local(card)) {
+      members.push_back({card.rank, card.shm});
+    }
+  }
+  auto link = std::make_unique<shm::ShmLink>(rank(), size(),
+                                             std::move(mesh).connect(rank(), members, deadline),
+                                             events_, static_cast<Link::Listener&>(*this));
   const auto add_mover = [&](std::unique_ptr<Mover> mover) {
     const auto id = static_cast<std::size_t>(mover->traits.id);
     parts_.movers.at(id) = std::move(mover);
   };
   if (settings.single_copy != Switch::kOff) {
-    add_mover(std::make_unique<shm::SingleCopy>(rank(), link->neighbours()));
+    add_mover(std::make_unique<shm::SingleCopy>(rank(), size(), *link));
   }
-  if (Accelerator* accelerator = context_->accelerator(); accelerator && settings.cuda_ipc) {
-    add_mover(std::make_unique<cuda_ipc::IpcMover>(
-        rank(), column(cards, &Card::process), *accelerator, context_->mappings(), parts_.copier));
+  Accelerator* accelerator = context_->accelerator();
+  if (accelerator != nullptr && (settings.transports & kCudaIpc) != 0) {
+    add_mover(std::make_unique<cuda_ipc::IpcMover>(rank(), std::move(processes), *accelerator,
+                                                   context_->mappings(), parts_.copier));
   }
-  link_ = std::move(link);
+  local_ = std::move(link);
+}
 
-  for (const Card& card : cards) {
-    Peer& other = parts_.peer(card.rank);
-    other.link = link_.get();
-    other.paths = &link_->paths();
-    other.unexpected_limit_bytes = card.unexpected_limit_bytes;
-    for (Flow& flow : other.flows) {
-      flow.credit = card.unexpected_limit_bytes;
-    }
+// A second exchange, so that a job on one machine never listens on the network.
+void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadline& deadline) {
+  NetworkPort port(parts_.settings, cards.is_on_one_host());
+  std::vector<NetworkAddress> addresses(cards.all().size());
+  bootstrap.allgather(bytes_of(port.address), std::as_writable_bytes(std::span(addresses)),
+                      deadline);
+  std::vector<bool> served;
+  for (const Card& card : cards.all()) {
+    served.push_back(!cards.is_local(card));
   }
-  parts_.log.info("rank {} of {} is connected{}", rank(), size(),
-                  crowded_ ? "; there are more ranks than processors, so waits will not spin" : "");
+  network_ = std::make_unique<tcp::TcpLink>(rank(), std::move(port), std::move(addresses), served,
+                                            parts_.settings, context_->progress_thread(),
+                                            static_cast<Link::Listener&>(*this));
 }
 
 }  // namespace wpl

@@ -57,7 +57,8 @@ void Intake::begin(Inbound& in) {
   const Arrival& arrival = *in.arrival;
   if (arrival.offer) {
     Mover* mover = parts_.mover(arrival.offer->mover);
-    if (mover != nullptr && mover->can_read(arrival.source, in.buffer().device)) {
+    if (mover != nullptr && parts_.peer(arrival.source).is_local &&
+        mover->can_read(arrival.source, in.buffer().device)) {
       in.mover = mover;
     }
     const bool direct = arrival.offer->direct != 0 || parts_.settings.single_copy == Switch::kOn;
@@ -338,8 +339,8 @@ void Intake::deliver(Inbound& in) {
   Request* const request = in.request;
   std::unique_ptr<Arrival> owned = std::move(in.owned);
   if (request != nullptr) {
-    const PathNames& paths = *parts_.peer(sender).paths;
-    const char* streamed = staged ? paths.staged : paths.buffered;
+    const Link::Traits& link = parts_.peer(sender).link->traits;
+    const char* streamed = staged ? link.staged_path : link.streamed_path;
     receiver_.set_result(*request, sender, arrival.tag, arrival.message_bytes(),
                          mostly_read ? in.mover->traits.path : streamed);
     request->transfer = 0;

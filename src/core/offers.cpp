@@ -14,7 +14,7 @@ Offers::Offers(Parts& parts, Outbox& outbox)
 // ---- Offering ----------------------------------------------------------------------------------
 
 Mover* Offers::choose_mover(const Request& request) const noexcept {
-  if (request.protocol == WPL_PROTOCOL_BUFFERED) {
+  if (request.protocol == WPL_PROTOCOL_BUFFERED || !parts_.peer(request.peer).is_local) {
     return nullptr;
   }
   return parts_.mover(request.buffer.device == kHost ? MoverId::kSingleCopy : MoverId::kCudaIpc);
@@ -54,7 +54,8 @@ void Offers::prepare(Request& request) {
   const bool forced = request.protocol == WPL_PROTOCOL_DIRECT;
   const bool on_gpu = buffer.device != kHost;
   const std::uint64_t pull_limit =
-      to_self ? parts_.settings.unexpected_limit_bytes / 2 : parts_.settings.eager_limit_bytes;
+      to_self ? parts_.settings.unexpected_limit_bytes / 2
+              : std::min(parts_.peer(request.peer).eager_limit_bytes, kFrameBytes);
   Offer offer{.id = ++last_id_,
               .bytes = buffer.bytes,
               .pieces = 0,
@@ -151,6 +152,10 @@ bool Offers::stream(Outbound& out) {
   }
 }
 
+std::uint32_t Offers::stream_frame_bytes(const Outbound& out) const noexcept {
+  return parts_.peer(out.request->peer).link->traits.stream_frame_bytes;
+}
+
 bool Offers::try_send_data(Outbound& out, const std::byte* data, std::uint64_t bytes) {
   const int peer = out.request->peer;
   if (!parts_.peer(peer).link->try_stream(peer, kData, out.stream.id, data,
@@ -164,14 +169,15 @@ bool Offers::try_send_data(Outbound& out, const std::byte* data, std::uint64_t b
 bool Offers::stream_from_host(Outbound& out) {
   // Then the link is polled, which may show that the receiver has read the rest itself.
   constexpr std::uint64_t kTurnBytes = 256 * 1024;
+  const std::uint64_t longest = stream_frame_bytes(out);
   const std::uint64_t before = out.sent_bytes;
   // The receiver's copy starts when the first frame is whole, so a message that is not one of a
   // crowd arrives sooner in shorter frames.
   const bool alone = outbound_.size() == 1 && out.stream.bytes <= kTurnBytes;
-  const std::uint64_t frame_bytes = alone ? kFrameBytes / 2 : kFrameBytes;
+  const std::uint64_t frame_bytes = alone ? longest / 2 : longest;
   bool has_room = true;
   out.request->buffer.for_each_run(
-      before, std::min(kTurnBytes, out.stream.bytes - before),
+      before, std::min(std::max(kTurnBytes, longest), out.stream.bytes - before),
       [&](const std::byte* run, std::uint64_t bytes, std::uint64_t /*offset*/) {
         for (std::uint64_t at = 0; has_room && at < bytes; at += frame_bytes) {
           has_room = try_send_data(out, run + at, std::min(frame_bytes, bytes - at));
@@ -183,7 +189,7 @@ bool Offers::stream_from_host(Outbound& out) {
 bool Offers::stream_from_gpu(Outbound& out) {
   const std::uint64_t before = out.sent_bytes + out.staged_bytes;
   while (Block* block = out.ready.front()) {
-    const std::uint32_t bytes = std::min(kFrameBytes, block->filled - block->drained);
+    const std::uint32_t bytes = std::min(stream_frame_bytes(out), block->filled - block->drained);
     if (!try_send_data(out, block->data + block->drained, bytes)) {
       break;
     }
@@ -251,8 +257,8 @@ void Offers::on_done(int peer, std::uint64_t id, const Done& done) {
   }
   if (done.status == WPL_OK) {
     const Mover* mover = parts_.mover(done.mover);
-    const PathNames& paths = *parts_.peer(peer).paths;
-    const char* streamed = done.staged != 0 ? paths.staged : paths.buffered;
+    const Link::Traits& link = parts_.peer(peer).link->traits;
+    const char* streamed = done.staged != 0 ? link.staged_path : link.streamed_path;
     end(*out, mover != nullptr ? mover->traits.path : streamed, nullptr);
     return;
   }

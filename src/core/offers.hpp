@@ -70,6 +70,7 @@ class Offers {
   bool stream_from_host(Outbound& out);
   bool stream_from_gpu(Outbound& out);
   void stage_next_block(Outbound& out);
+  [[nodiscard]] std::uint32_t stream_frame_bytes(const Outbound& out) const noexcept;
   [[nodiscard]] bool try_send_data(Outbound& out, const std::byte* data, std::uint64_t bytes);
   void stop_stream(Outbound& out) noexcept;
   void give_back(Outbound& out, Block& block) noexcept;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -21,9 +22,17 @@ struct Flow {
   std::uint64_t held = 0;        ///< What the peer's unreceived messages cost.
 };
 
+/// The longest eager message that a link may carry to a rank with this limit.
+[[nodiscard]] inline std::uint64_t longest_eager_bytes(
+    const Link& link, std::uint64_t unexpected_limit_bytes) noexcept {
+  return std::min<std::uint64_t>(link.traits.frame_bytes, unexpected_limit_bytes / 4);
+}
+
 struct Peer {
   Link* link = nullptr;
-  const PathNames* paths = nullptr;
+  std::uint32_t eager_limit_bytes = 0;
+  bool is_local = false;  ///< It shares our memory, and movers can read its buffers.
+  bool contacted = false;
   bool has_control_waiting = false;  ///< In the Outbox. No message may overtake it.
   std::array<Flow, kSpaces> flows;
   std::uint64_t unexpected_limit_bytes = 0;  ///< The peer's own.
@@ -31,7 +40,7 @@ struct Peer {
   std::optional<Error> loss;
 
   [[nodiscard]] const char* eager_path(std::uint64_t bytes) const noexcept {
-    return bytes <= WPL_MAX_INLINE_BYTES ? paths->with_header : paths->buffered;
+    return bytes <= WPL_MAX_INLINE_BYTES ? link->traits.inline_path : link->traits.buffered_path;
   }
 };
 

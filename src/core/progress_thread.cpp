@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <utility>
 
 #include "core/comm.hpp"
 #include "core/waiter.hpp"
@@ -83,6 +84,38 @@ void ProgressThread::forget(Comm& comm) noexcept {
   served_changed_.wait(lock, [&] { return !contains(served_, &comm); });
 }
 
+void ProgressThread::add(Chore& chore) {
+  const std::scoped_lock locks(mutex_, chores_mutex_);
+  if (!thread_.joinable()) {
+    start();
+  }
+  chores_.push_back(&chore);
+  nudge();
+}
+
+void ProgressThread::remove(Chore& chore) noexcept {
+  const std::lock_guard lock(chores_mutex_);
+  std::erase(chores_, &chore);
+  nudge();
+}
+
+void ProgressThread::nudge() noexcept {
+  if (!nudged_.exchange(true)) {
+    sleeper_.wake();
+  }
+}
+
+void ProgressThread::run_chores(Waiter& waiter, bool events) {
+  Waiter::Extra& extra = waiter.extra();
+  events |= std::exchange(extra.ready, false);
+  extra.fds.clear();
+  extra.longest = kForever;
+  const std::lock_guard lock(chores_mutex_);
+  for (Chore* chore : chores_) {
+    extra.longest = std::min(extra.longest, chore->run(events, extra.fds));
+  }
+}
+
 void ProgressThread::run() noexcept {
   for (;;) {
     try {
@@ -90,7 +123,7 @@ void ProgressThread::run() noexcept {
         return;
       }
       serve();
-    } catch (const std::bad_alloc&) {
+    } catch (const std::exception&) {  // Out of memory.
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
@@ -123,7 +156,15 @@ bool ProgressThread::take_up_wanted() {
 
 void ProgressThread::serve() {
   Waiter waiter(served_, kForever, sleeper_, Role::kProgressThread);
+  // While the comms keep the thread awake, nothing tells it of the chores' events.
+  constexpr Duration kChorePeriod{200};
+  Deadline chores_due(Duration::zero());
   while (!changed_.load()) {
+    const bool unsure = nudged_.exchange(false) || (!waiter.sleeps_next() && chores_due.passed());
+    if (unsure || waiter.sleeps_next()) {
+      run_chores(waiter, unsure);
+      chores_due = Deadline(kChorePeriod);
+    }
     static_cast<void>(waiter.step());
     release_unneeded(waiter.is_about_to_sleep());
   }

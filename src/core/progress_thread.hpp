@@ -7,15 +7,17 @@
 #include <vector>
 
 #include "core/sleeper.hpp"
+#include "transport/chore.hpp"
 
 namespace wpl {
 
 class Comm;
+class Waiter;
 
-/// Drives the comms that have operations in flight and no caller. It starts with the first such
-/// comm, sleeps while nothing happens, and hands a comm back as soon as it is not needed, since the
-/// owner's calls take a lock meanwhile.
-class ProgressThread {
+/// Drives the comms that have operations in flight and no caller, and runs the transports' chores.
+/// It starts with the first of either, sleeps while nothing happens, and hands a comm back as soon
+/// as it is not needed, since the owner's calls take a lock meanwhile.
+class ProgressThread final : public ChoreRunner {
  public:
   ProgressThread() = default;
   ProgressThread(const ProgressThread&) = delete;
@@ -28,11 +30,16 @@ class ProgressThread {
   /// Returns once the thread has let go of the comm.
   void forget(Comm& comm) noexcept;
 
+  void add(Chore& chore) override;
+  void remove(Chore& chore) noexcept override;
+  void nudge() noexcept override;
+
  private:
   void start();
   void run() noexcept;
   [[nodiscard]] bool take_up_wanted();
   void serve();
+  void run_chores(Waiter& waiter, bool events);
   void release_unneeded(bool all_quiet);
 
   std::mutex mutex_;
@@ -41,6 +48,9 @@ class ProgressThread {
   std::vector<Comm*> served_;  ///< Those in whose gate the thread is a guest. Only it writes this.
   bool stopping_ = false;
   std::atomic<bool> changed_{false};
+  std::mutex chores_mutex_;  ///< Held while they run.
+  std::vector<Chore*> chores_;
+  std::atomic<bool> nudged_{false};
   Sleeper sleeper_;
   std::thread thread_;
 };

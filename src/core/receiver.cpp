@@ -6,24 +6,26 @@
 #include "sys/socket.hpp"
 
 namespace wpl {
-namespace {
-
-/// The dearest frame from another rank: a full offer that may be pulled.
-constexpr std::uint64_t kLargestCost = kMessageOverheadBytes + 2 * std::uint64_t{kFrameBytes};
-
-}  // namespace
 
 Receiver::Receiver(Parts& parts, Outbox& outbox)
     : parts_(parts), outbox_(outbox), intake_(parts, outbox, *this) {}
 
 // ---- Credit ------------------------------------------------------------------------------------
 
+// A full offer that may be pulled, or the longest eager message.
+std::uint64_t Receiver::largest_cost(int peer) const noexcept {
+  const std::uint64_t limit = parts_.settings.unexpected_limit_bytes;
+  return kMessageOverheadBytes + std::max(2 * std::uint64_t{kFrameBytes},
+                                          longest_eager_bytes(*parts_.peer(peer).link, limit));
+}
+
 // Credit goes back a quarter of the limit at a time, and sooner when so much is held that the
 // sender may need the rest.
 void Receiver::return_credit_if_due(int peer, Space space) {
   Flow& flow = parts_.peer(peer).flows[space];
   const std::uint64_t limit = parts_.settings.unexpected_limit_bytes;
-  const std::uint64_t needed = flow.held + (peer == parts_.rank ? limit / 2 : 0) + kLargestCost;
+  const std::uint64_t needed =
+      flow.held + (peer == parts_.rank ? limit / 2 : 0) + largest_cost(peer);
   flow.owed_limit = std::clamp<std::uint64_t>(limit - std::min(limit, needed), 1, limit / 4);
   if (flow.owed >= flow.owed_limit) {
     outbox_.send(peer, in_space(kCredit, space), flow.owed);
@@ -153,7 +155,8 @@ void Receiver::receive(Request& request, std::unique_ptr<Arrival> arrival) {
   }
   const Peer& peer = parts_.peer(arrival->source);
   copy_to_host(request, arrival->source, arrival->tag, arrival->payload,
-               arrival->was_on_gpu ? peer.paths->staged : peer.eager_path(arrival->payload.size()));
+               arrival->was_on_gpu ? peer.link->traits.staged_path
+                                   : peer.eager_path(arrival->payload.size()));
   consume(std::move(arrival));
 }
 
@@ -301,7 +304,7 @@ std::string Receiver::explain_absence(Space space, int source) const {
   arrivals_.all().for_each([&](const Arrival& arrival) {
     if (arrival.space == space && (source == WPL_ANY_SOURCE || arrival.source == source)) {
       first = others++ == 0 ? &arrival : first;
-      if (parts_.peer(arrival.source).flows[space].held + kLargestCost > limit) {
+      if (parts_.peer(arrival.source).flows[space].held + largest_cost(arrival.source) > limit) {
         held_back = arrival.source;
       }
     }
@@ -310,6 +313,9 @@ std::string Receiver::explain_absence(Space space, int source) const {
   if (first != nullptr && space == kUserSpace) {
     text += fmt::format("; {} with other tags {} waiting, the first from rank {} with tag {}",
                         others, others == 1 ? "is" : "are", first->source, first->tag);
+  }
+  if (source != WPL_ANY_SOURCE && !parts_.peer(source).link->is_connected(source)) {
+    text += fmt::format("; the connection to rank {} is still being made", source);
   }
   if (held_back) {
     text += fmt::format(

@@ -50,7 +50,7 @@ class Receiver {
     }
     flow.owed = owed;
     posted_.pop_next();
-    request->result = {WPL_OK, source, tag, bytes, bytes, nullptr, peer.paths->with_header};
+    request->result = {WPL_OK, source, tag, bytes, bytes, nullptr, peer.link->traits.inline_path};
     copy_small(request->buffer.data, payload, bytes);
     parts_.requests.finish_simple(*request);
     return request;
@@ -91,6 +91,7 @@ class Receiver {
 
   [[nodiscard]] std::unique_ptr<Arrival> admit(int source, Space space, std::uint64_t tag,
                                                std::span<const std::byte> payload);
+  [[nodiscard]] std::uint64_t largest_cost(int peer) const noexcept;
   void hold(Arrival& arrival, std::uint64_t cost);
   void owe(int peer, Space space, std::uint64_t cost);
   void return_credit_if_due(int peer, Space space);

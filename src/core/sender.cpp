@@ -4,15 +4,14 @@
 
 namespace wpl {
 
-Sender::Sender(Parts& parts, Outbox& outbox)
-    : parts_(parts), eager_limit_bytes_(parts.settings.eager_limit_bytes), offers_(parts, outbox) {
+Sender::Sender(Parts& parts, Outbox& outbox) : parts_(parts), offers_(parts, outbox) {
   backlog_.reserve(parts.peers.size() * kSpaces);
 }
 
 bool Sender::is_eager(const Request& request) const noexcept {
   return request.protocol == WPL_PROTOCOL_INLINE ||
          (request.protocol != WPL_PROTOCOL_DIRECT && request.buffer.device == kHost &&
-          request.buffer.bytes <= eager_limit_bytes_);
+          request.buffer.bytes <= parts_.peer(request.peer).eager_limit_bytes);
 }
 
 bool Sender::start(Request& request) {
@@ -21,7 +20,7 @@ bool Sender::start(Request& request) {
   if (!eager) {
     offers_.prepare(request);
   } else if (!request.buffer.plain()) {
-    gathered_.resize(kFrameBytes);
+    gathered_.resize(std::max(gathered_.size(), request.buffer.bytes));
   }
   Flow& flow = parts_.peer(request.peer).flows[request.space];
   if (flow.queued.empty()) {
@@ -146,6 +145,9 @@ std::string Sender::explain(const Request& request) const {
         "flow control holds it back, because rank {} has yet to receive earlier messages that fill "
         "its WARPLINE_UNEXPECTED_LIMIT of {}",
         request.peer, format_bytes(peer.unexpected_limit_bytes));
+  }
+  if (!peer.link->is_connected(request.peer)) {
+    return fmt::format("the connection to rank {} is still being made", request.peer);
   }
   return fmt::format("the link is full, because rank {} is not calling the library", request.peer);
 }

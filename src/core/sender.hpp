@@ -20,7 +20,7 @@ class Sender {
                                   std::size_t bytes) noexcept {
     Peer& peer = parts_.peer(dest);
     Flow& flow = peer.flows[space];
-    return bytes <= eager_limit_bytes_ && flow.queued.empty() &&
+    return bytes <= peer.eager_limit_bytes && flow.queued.empty() &&
            try_spend(peer, flow, bytes + kMessageOverheadBytes, [&] {
              return peer.link->try_send(dest, in_space(kMessage, space), tag,
                                         static_cast<const std::byte*>(data),
@@ -66,7 +66,6 @@ class Sender {
   bool pump(Flow& flow) noexcept;
 
   Parts& parts_;
-  const std::uint64_t eager_limit_bytes_;
   Offers offers_;
   std::vector<Flow*> backlog_;       ///< Flows that have queued sends.
   std::vector<std::byte> gathered_;  ///< An eager list, made contiguous.

@@ -85,9 +85,9 @@ bool Waiter::poll(const Request* awaited, Clock::time_point now, bool after_slee
   must_poll_ = false;
   for (Comm* comm : comms_) {
     Comm::Pass pass(*comm, role_);
-    bool active = comm->progress(awaited);
+    bool active = comm->progress(Reach::kEverywhere, awaited);
     if (comm->tend(now, after_sleep && !active)) {
-      comm->progress(awaited);
+      comm->progress(Reach::kEverywhere, awaited);
       active = true;
     }
     must_poll_ |= comm->must_poll();
@@ -132,7 +132,7 @@ void Waiter::idle(Clock::time_point now) noexcept {
     } else {
       arm();
     }
-  } else if (phase_ == Phase::kArmed && quiet >= kArmingGrace) {
+  } else if (phase_ == Phase::kArmed && (quiet >= kArmingGrace || comms_.empty())) {
     phase_ = Phase::kAsleep;
   } else if (phase_ != Phase::kAsleep) {
     ::sched_yield();
@@ -155,7 +155,7 @@ void Waiter::arm() noexcept {
       Comm::Pass pass(*comm, role_);
       pass.changed_nothing();
       comm->add_sleeper(sleeper_);
-      fds_.push_back({comm->events_fd(), POLLIN, 0});
+      comm->append_fds(fds_);
     }
     can_be_woken_ = bell != nullptr;
   } catch (...) {
@@ -184,13 +184,20 @@ void Waiter::sleep() noexcept {
     return;
   }
   const Duration longest = must_poll_ || !can_be_woken_ ? kNap : kLongestSleep;
+  const std::size_t own = fds_.size();
   try {
-    if (poll_for(fds_, std::min(longest, deadline_.left())) && fds_.front().revents != 0) {
-      sleeper_.bell.load()->clear();
+    fds_.insert(fds_.end(), extra_.fds.begin(), extra_.fds.end());
+    if (poll_for(fds_, std::min({longest, deadline_.left(), extra_.longest}))) {
+      if (own != 0 && fds_.front().revents != 0) {
+        sleeper_.bell.load()->clear();
+      }
+      extra_.ready |= std::any_of(fds_.begin() + static_cast<std::ptrdiff_t>(own), fds_.end(),
+                                  [](const pollfd& fd) { return fd.revents != 0; });
     }
   } catch (...) {
     ::sched_yield();
   }
+  fds_.resize(own);
 }
 
 void poll_once(Comm& comm) noexcept {
@@ -199,11 +206,11 @@ void poll_once(Comm& comm) noexcept {
   {
     Comm::Pass pass(comm);
     bool active = comm.tend(now, false);
-    active |= comm.progress();
+    active |= comm.progress(Reach::kEverywhere);
     const bool due = comm.attendance.tended.load(std::memory_order_relaxed) != tended;
     if (!active && due && comm.on_idle(true)) {
       active = true;
-      comm.progress();
+      comm.progress(Reach::kEverywhere);
     }
     if (!active) {
       pass.changed_nothing();

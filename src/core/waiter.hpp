@@ -31,6 +31,15 @@ class Waiter {
     return phase_ == Phase::kAsleep && !must_poll_;
   }
 
+  /// What else ends a sleep.
+  struct Extra {
+    std::vector<pollfd> fds;
+    Duration longest = kForever;
+    bool ready = false;  ///< Set when one of `fds` was.
+  };
+  [[nodiscard]] Extra& extra() noexcept { return extra_; }
+  [[nodiscard]] bool sleeps_next() const noexcept { return phase_ == Phase::kAsleep; }
+
   [[nodiscard]] const Deadline& deadline() const noexcept { return deadline_; }
 
  private:
@@ -55,6 +64,7 @@ class Waiter {
   bool must_poll_ = false;
   bool can_be_woken_ = false;
   std::vector<pollfd> fds_;
+  Extra extra_;
 };
 
 /// One look at a comm, for calls that do not wait. The caller holds no Pass.

@@ -10,17 +10,21 @@
 
 namespace wpl {
 
-Lobby::Lobby(Fd listener, const Secret& secret, std::size_t capacity)
-    : listener_(std::move(listener)), secret_(secret), capacity_(capacity) {}
+Lobby::Lobby(Fd listener, const Secret& secret, std::size_t peers)
+    : listener_(std::move(listener)), secret_(secret), capacity_(peers + kStrangers) {}
+
+void Lobby::watch(std::vector<pollfd>& fds) const {
+  for (const Guest& guest : waiting_) {
+    fds.push_back({guest.socket.get(), POLLIN, 0});
+  }
+  fds.push_back({listener_.get(), POLLIN, 0});
+}
 
 std::optional<Lobby::Guest> Lobby::admit(const Deadline& deadline, std::span<pollfd> watched) {
   std::vector<pollfd> fds;
   do {
     fds.assign(watched.begin(), watched.end());
-    for (const Guest& guest : waiting_) {
-      fds.push_back({guest.socket.get(), POLLIN, 0});
-    }
-    fds.push_back({listener_.get(), POLLIN, 0});
+    watch(fds);
     poll_for(fds, deadline.left());
     std::copy_n(fds.begin(), watched.size(), watched.begin());
     if (std::optional<Guest> guest = read_greetings(std::span(fds).subspan(watched.size()))) {

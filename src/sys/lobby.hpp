@@ -26,6 +26,10 @@ struct Greeting {
 };
 static_assert(sizeof(Greeting) == 32);
 
+/// What a listener sends a connection that it accepts. It is not how a greeting starts, since
+/// dialling a free local port can connect a socket to itself.
+inline constexpr std::byte kWelcome{0xa5};
+
 /// Holds a listener's new connections until they have shown the secret. One that is silent, slow
 /// or wrong delays nobody, and is told nothing.
 class Lobby {
@@ -36,13 +40,18 @@ class Lobby {
     std::size_t received_bytes = 0;
   };
 
-  /// At most `capacity` connections wait; the oldest then makes room.
-  Lobby(Fd listener, const Secret& secret, std::size_t capacity);
+  /// Connections that may wait beside those of the peers. Then the oldest makes room.
+  static constexpr std::size_t kStrangers = 64;
+
+  Lobby(Fd listener, const Secret& secret, std::size_t peers);
 
   /// The next connection that knows the secret. Returns none at the deadline, or when one of
   /// `watched` is ready, whose revents then say so.
   [[nodiscard]] std::optional<Guest> admit(const Deadline& deadline,
                                            std::span<pollfd> watched = {});
+
+  /// Appends what admit() would wait on.
+  void watch(std::vector<pollfd>& fds) const;
 
   /// How many connections greeted us with another secret.
   [[nodiscard]] int wrong_secrets() const noexcept { return wrong_secrets_; }

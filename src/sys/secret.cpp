@@ -32,6 +32,16 @@ std::optional<Secret> Secret::from_hex(std::string_view text) {
   return secret;
 }
 
+// FNV-1a with 128 bits, whose prime is 2^88 + 0x13b.
+Secret Secret::from_phrase(std::string_view phrase) {
+  using Wide = __uint128_t;
+  Wide hash = Wide{0x6c62272e07bb0142} << 64 | 0x62b821756295c58d;
+  for (const char letter : phrase) {
+    hash = (hash ^ static_cast<unsigned char>(letter)) * (Wide{1} << 88 | 0x13b);
+  }
+  return {{static_cast<std::uint64_t>(hash >> 64), static_cast<std::uint64_t>(hash)}};
+}
+
 std::string Secret::hex() const { return fmt::format("{:016x}{:016x}", words[0], words[1]); }
 
 Secret process_identity() {

@@ -59,7 +59,7 @@ struct Envelope {
 
 /// After a call that moved nothing: kDone to try again, or how the exchange ends.
 Exchange await_retry(const Fd& socket, short event, const Deadline& deadline) {
-  if (errno == EPIPE || errno == ECONNRESET) {
+  if (errno == EPIPE || errno == ECONNRESET || errno == ETIMEDOUT || errno == EHOSTUNREACH) {
     return Exchange::kClosed;
   }
   if (errno != EAGAIN && errno != EINTR) {

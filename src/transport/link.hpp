@@ -18,17 +18,23 @@ inline constexpr std::uint32_t kFrameBytes = 32 * 1024;
 /// Store buffers drain within microseconds, and at once when a thread is preempted.
 inline constexpr Duration kArmingGrace{50};
 
-/// How a transport's paths are named in completions.
-struct PathNames {
-  const char* with_header;
-  const char* buffered;
-  const char* staged;
-};
-
 /// Carries frames between the ranks of a comm, reliably and in order for each pair. A frame is a
 /// kind, a word and a payload in host memory, and the link gives none of them a meaning.
 class Link {
  public:
+  struct Traits {
+    /// How its paths are named in completions.
+    const char* inline_path;
+    const char* buffered_path;
+    const char* streamed_path;
+    const char* staged_path;
+    /// The longest payloads for try_send and try_stream. At least kFrameBytes.
+    std::uint32_t frame_bytes;
+    std::uint32_t stream_frame_bytes;
+  };
+
+  enum class Leaving { kInGoodOrder, kAtOnce };
+
   enum class Verdict {
     kTaken,
     kEnough,  ///< Taken, and the caller has what it came for: leave this peer's other frames.
@@ -52,9 +58,12 @@ class Link {
     ~Listener() = default;
   };
 
+  explicit Link(const Traits& facts) : traits(facts) {}
   virtual ~Link() = default;
 
-  [[nodiscard]] virtual const PathNames& paths() const noexcept = 0;
+  /// Starts connecting, if the link waits for first use, so that the peer's loss would be noticed.
+  virtual void contact(int /*peer*/) {}
+  [[nodiscard]] virtual bool is_connected(int /*peer*/) const noexcept { return true; }
 
   /// Takes a copy of the whole frame, or returns false if there is no room now.
   [[nodiscard]] virtual bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
@@ -64,15 +73,19 @@ class Link {
   [[nodiscard]] virtual bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
                                         const std::byte* payload, std::uint32_t bytes) noexcept = 0;
 
+  /// Sends the frames that it was holding in the hope of more. True if there were any.
+  virtual bool flush() noexcept { return false; }
+
   /// Hands the listener what has arrived. True if it took anything.
   virtual bool poll() = 0;
 
   /// Housekeeping, to be called about once a millisecond while the comm is in use.
   virtual void tend() noexcept = 0;
 
-  /// While armed, a new frame, or room for one that was refused, makes the comm's Events ready.
-  /// A frame sent just as the link is armed may not, so keep polling for kArmingGrace.
+  /// While armed, a new frame, or room for one that was refused, makes the comm's Events or fd()
+  /// ready. A frame sent just as the link is armed may not, so keep polling for kArmingGrace.
   virtual void set_armed(bool armed) noexcept = 0;
+  [[nodiscard]] virtual int fd() const noexcept { return -1; }
 
   /// A count that reaches the peer at once, however full the link is. It lets a peer that has read
   /// one of our buffers learn that we may have taken it back meanwhile.
@@ -84,9 +97,11 @@ class Link {
   /// Stops all traffic with one peer, which then sees us as lost. Not from inside poll().
   virtual void disconnect(int peer) noexcept = 0;
 
-  /// Disconnects every peer, which still gets the frames already sent. `why` completes the
-  /// sentence "rank 3 ...".
-  virtual void close(std::string_view why) noexcept = 0;
+  /// Disconnects every peer. In good order, each still gets the frames already sent. `why`
+  /// completes the sentence "rank 3 ...".
+  virtual void close(std::string_view why, Leaving leaving) noexcept = 0;
+
+  const Traits traits;
 };
 
 }  // namespace wpl

@@ -216,7 +216,7 @@ TEST(BadArguments, NullHandlesAndResults) {
     expect_invalid(wpl_queue_wait(queue.handle(), &completion, 1, 0, nullptr), {"count"});
     expect_invalid(wpl_context_create(nullptr, nullptr), {"context"});
     expect_invalid(wpl_comm_create(nullptr, nullptr, nullptr), {"comm"});
-    expect_invalid(wpl_comm_id_create(nullptr, nullptr), {"id"});
+    expect_invalid(wpl_comm_id_create(nullptr, 0, nullptr), {"id"});
     EXPECT_EQ(wpl_comm_rank(nullptr), -1);
     EXPECT_EQ(wpl_comm_size(nullptr), -1);
     wpl_comm_destroy(nullptr);

@@ -20,7 +20,7 @@ Rank::Rank(Board& board, int rank, int size, const warpline::Context* context)
 std::string Rank::agree_on_id() {
   wpl_comm_id id{};
   if (rank_ == 0) {
-    warpline::Comm::create_id(context_).copy(id.text, sizeof id.text - 1);
+    warpline::Comm::create_id({context_}).copy(id.text, sizeof id.text - 1);
   }
   return value_of(0, id).text;
 }

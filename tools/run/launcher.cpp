@@ -77,7 +77,7 @@ void validate(const Launch& job) {
 std::string create_job_id() {
   const char* log = std::getenv("WARPLINE_LOG");
   const Context context(log != nullptr && *log != '\0' ? "" : "log = warn");
-  return Comm::create_id(&context);
+  return Comm::create_id({&context});
 }
 
 /// On a terminal the ranks join the launcher's group, where reading, Ctrl-C and Ctrl-Z work as for

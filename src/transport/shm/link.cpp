@@ -26,11 +26,11 @@ constexpr std::uint32_t kProcessEnded = 1U << 31;
 constexpr std::uint64_t kDisconnected = UINT64_MAX;
 
 std::vector<const std::atomic<std::uint32_t>*> consumed_counts(
-    int rank, const std::vector<Neighbour>& neighbours) {
+    int place, const std::vector<Neighbour>& neighbours) {
   std::vector<const std::atomic<std::uint32_t>*> counts;
   counts.reserve(neighbours.size());
   for (const Neighbour& neighbour : neighbours) {
-    counts.push_back(&Layout::control(neighbour.segment.data(), rank).consumed);
+    counts.push_back(&Layout::control(neighbour.segment.data(), place).consumed);
   }
   return counts;
 }
@@ -39,54 +39,60 @@ std::uint32_t nanoseconds_since(Clock::time_point start) {
   return static_cast<std::uint32_t>(std::chrono::nanoseconds(Clock::now() - start).count());
 }
 
+int place_of(int rank, const std::vector<Neighbour>& neighbours) {
+  return static_cast<int>(std::count_if(neighbours.begin(), neighbours.end(),
+                                        [&](const Neighbour& other) { return other.rank < rank; }));
+}
+
 Layout layout_for(const std::vector<Neighbour>& neighbours) {
   return Layout(static_cast<int>(neighbours.size()));
 }
 
 }  // namespace
 
-ShmLink::ShmLink(int rank, std::vector<Neighbour> neighbours, Events& events, Listener& listener)
-    : rank_(rank),
+ShmLink::ShmLink(int rank, int size, std::vector<Neighbour> neighbours, Events& events,
+                 Listener& listener)
+    : Link({"shm/inline", "shm/buffered", "shm/buffered", "shm/staged", kFrameBytes, kFrameBytes}),
+      rank_(rank),
+      place_(place_of(rank, neighbours)),
       slot_mask_(layout_for(neighbours).slots() - 1),
       chunk_bytes_(layout_for(neighbours).chunk_bytes()),
       notice_words_((neighbours.size() + 63) / 64),
       neighbours_(std::move(neighbours)),
-      own_header_(header(rank)),
-      own_chunks_(layout_for(neighbours_).chunks(neighbour(rank).segment.data())),
+      own_header_(Layout::header(own_segment())),
+      own_chunks_(layout_for(neighbours_).chunks(own_segment())),
       lanes_(neighbours_.size()),
-      chunks_(consumed_counts(rank, neighbours_)),
+      lane_of_(static_cast<std::size_t>(size)),
+      chunks_(consumed_counts(place_, neighbours_)),
       events_(events),
       listener_(listener) {
   const Layout layout = layout_for(neighbours_);
-  std::byte* const ours = neighbour(rank).segment.data();
   watched_.reserve(kMostWatched);
-  for (int peer = 0; peer < static_cast<int>(lanes_.size()); ++peer) {
-    const Neighbour& other = neighbour(peer);
+  for (std::uint16_t place = 0; const Neighbour& other : neighbours_) {
     std::byte* const theirs = other.segment.data();
-    lane(peer) = {.out = layout.ring(theirs, rank),
-                  .out_control = &Layout::control(theirs, rank),
-                  .send_limit = layout.slots(),
-                  .in = layout.ring(ours, peer),
-                  .in_control = &Layout::control(ours, peer),
-                  .in_chunks = layout.chunks(theirs),
-                  .peer = peer,
-                  .chooser = StyleChooser(styles_)};
-    if (peer == rank) {
+    Lane& made = lanes_[place] = {.out = layout.ring(theirs, place_),
+                                  .out_control = &Layout::control(theirs, place_),
+                                  .send_limit = layout.slots(),
+                                  .in = layout.ring(own_segment(), place),
+                                  .in_control = &Layout::control(own_segment(), place),
+                                  .in_chunks = layout.chunks(theirs),
+                                  .peer = other.rank,
+                                  .place = place,
+                                  .chooser = StyleChooser(styles_)};
+    ++place;
+    lane_of_[static_cast<std::size_t>(other.rank)] = &made;
+    if (other.rank == rank) {
       continue;
     }
-    events.add(other.socket, *this, static_cast<std::uint32_t>(peer));
+    events.add(other.socket, *this, static_cast<std::uint32_t>(other.rank));
     if (other.process_watch) {
-      events.add(other.process_watch, *this, static_cast<std::uint32_t>(peer) | kProcessEnded);
+      events.add(other.process_watch, *this,
+                 static_cast<std::uint32_t>(other.rank) | kProcessEnded);
     }
     if (lanes_.size() <= kMostWatched + 1) {
-      watch(lane(peer));
+      watch(made);
     }
   }
-}
-
-const PathNames& ShmLink::paths() const noexcept {
-  static constexpr PathNames kPaths{"shm/inline", "shm/buffered", "shm/staged"};
-  return kPaths;
 }
 
 // ---- Sending -----------------------------------------------------------------------------------
@@ -159,7 +165,7 @@ inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::by
   if (bytes <= kInlineBytes) {
     copy_small(slot.payload.data(), payload, bytes);
   } else {
-    const std::uint32_t offset = chunks_.try_take(lane.peer, bytes, lane.sent + 1);
+    const std::uint32_t offset = chunks_.try_take(lane.place, bytes, lane.sent + 1);
     if (offset == Chunks::kNoRoom) {
       lane.refused = true;
       return false;
@@ -173,8 +179,8 @@ inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::by
 }
 
 [[gnu::noinline]] void ShmLink::give_notice(Lane& lane) noexcept {
-  const auto rank = static_cast<std::size_t>(rank_);
-  header(lane.peer).notices[rank / 64].fetch_or(std::uint64_t{1} << rank % 64);
+  const auto place = static_cast<std::size_t>(place_);
+  header(lane.peer).notices[place / 64].fetch_or(std::uint64_t{1} << place % 64);
   wake(lane.peer);
 }
 
@@ -274,11 +280,11 @@ bool ShmLink::poll() {
 [[gnu::noinline]] bool ShmLink::follow_notices(std::size_t word) {
   bool active = false;
   for (std::uint64_t bits = own_header_.notices[word].exchange(0); bits != 0; bits &= bits - 1) {
-    const std::size_t peer = word * 64 + static_cast<std::size_t>(std::countr_zero(bits));
-    if (peer >= lanes_.size() || lanes_[peer].health == Health::kDisconnected) {
+    const std::size_t place = word * 64 + static_cast<std::size_t>(std::countr_zero(bits));
+    if (place >= lanes_.size() || lanes_[place].health == Health::kDisconnected) {
       continue;
     }
-    Lane& from = lanes_[peer];
+    Lane& from = lanes_[place];
     active |= drain(from);
     if (from.health != Health::kCorrupt && has_frame(from)) {
       notice_later(from);
@@ -294,8 +300,7 @@ bool ShmLink::poll() {
 }
 
 void ShmLink::notice_later(const Lane& lane) noexcept {
-  const auto peer = static_cast<std::size_t>(lane.peer);
-  own_header_.notices[peer / 64].fetch_or(std::uint64_t{1} << peer % 64);
+  own_header_.notices[lane.place / 64U].fetch_or(std::uint64_t{1} << lane.place % 64U);
 }
 
 void ShmLink::watch(Lane& lane) noexcept {
@@ -353,7 +358,7 @@ void ShmLink::count_withdrawal(int peer) noexcept {
 
 std::uint64_t ShmLink::withdrawals(int peer) const noexcept {
   std::atomic_thread_fence(std::memory_order_acquire);  // After our reads of the peer's buffer.
-  return lanes_[static_cast<std::size_t>(peer)].in_control->withdrawals.load();
+  return lane_of_[static_cast<std::size_t>(peer)]->in_control->withdrawals.load();
 }
 
 void ShmLink::on_readable(std::uint32_t token) {
@@ -380,7 +385,7 @@ void ShmLink::report_loss(Lane& lane) {
   const bool corrupt = lane.health == Health::kCorrupt;
   disconnect(lane.peer);
   if (!corrupt) {
-    chunks_.release(lane.peer);  // Only a peer that hung up is sure to read no more.
+    chunks_.release(lane.place);  // Only a peer that hung up is sure to read no more.
   }
   const Header& theirs = header(lane.peer);
   if (corrupt) {
@@ -417,7 +422,7 @@ void ShmLink::disconnect(int peer) noexcept {
   }
 }
 
-void ShmLink::close(std::string_view why) noexcept {
+void ShmLink::close(std::string_view why, Leaving /*leaving*/) noexcept {
   if (own_header_.has_farewell.load(std::memory_order_relaxed) != 0) {
     return;
   }

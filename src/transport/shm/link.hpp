@@ -16,13 +16,17 @@ namespace wpl::shm {
 /// of the others set a bit in our header, which costs them an atomic operation.
 class ShmLink final : public Link, private Events::Handler {
  public:
-  ShmLink(int rank, std::vector<Neighbour> neighbours, Events& events, Listener& listener);
+  ShmLink(int rank, int size, std::vector<Neighbour> neighbours, Events& events,
+          Listener& listener);
   ShmLink(const ShmLink&) = delete;
   ShmLink& operator=(const ShmLink&) = delete;
 
-  [[nodiscard]] const std::vector<Neighbour>& neighbours() const noexcept { return neighbours_; }
+  /// Null for a rank that this link does not serve.
+  [[nodiscard]] const Neighbour* find(int peer) const noexcept {
+    const Lane* lane = lane_of_[static_cast<std::size_t>(peer)];
+    return lane != nullptr ? &neighbours_[lane->place] : nullptr;
+  }
 
-  [[nodiscard]] const PathNames& paths() const noexcept override;
   [[nodiscard]] bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
                               const std::byte* payload, std::uint32_t bytes) noexcept override;
   [[nodiscard]] bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
@@ -33,7 +37,7 @@ class ShmLink final : public Link, private Events::Handler {
   void count_withdrawal(int peer) noexcept override;
   [[nodiscard]] std::uint64_t withdrawals(int peer) const noexcept override;
   void disconnect(int peer) noexcept override;
-  void close(std::string_view why) noexcept override;
+  void close(std::string_view why, Leaving leaving) noexcept override;
 
  private:
   static constexpr std::size_t kMostWatched = 16;
@@ -51,6 +55,7 @@ class ShmLink final : public Link, private Events::Handler {
     std::uint32_t received = 0;
     std::uint32_t received_when_tended = 0;
     int peer = 0;
+    std::uint16_t place = 0;  ///< Among the neighbours.
     Health health = Health::kOpen;
     bool refused = false;  ///< try_send found no room since the link was last disarmed.
     bool watched = false;
@@ -58,9 +63,10 @@ class ShmLink final : public Link, private Events::Handler {
     StyleChooser chooser;
   };
 
-  [[nodiscard]] Lane& lane(int peer) noexcept { return lanes_[static_cast<std::size_t>(peer)]; }
-  [[nodiscard]] Neighbour& neighbour(int peer) noexcept {
-    return neighbours_[static_cast<std::size_t>(peer)];
+  [[nodiscard]] Lane& lane(int peer) noexcept { return *lane_of_[static_cast<std::size_t>(peer)]; }
+  [[nodiscard]] Neighbour& neighbour(int peer) noexcept { return neighbours_[lane(peer).place]; }
+  [[nodiscard]] std::byte* own_segment() const noexcept {
+    return neighbours_[static_cast<std::size_t>(place_)].segment.data();
   }
   [[nodiscard]] Header& header(int peer) noexcept {
     return Layout::header(neighbour(peer).segment.data());
@@ -87,6 +93,7 @@ class ShmLink final : public Link, private Events::Handler {
   void report_loss(Lane& lane);
 
   const int rank_;
+  const int place_;
   const std::uint32_t slot_mask_;
   const std::size_t chunk_bytes_;
   const std::size_t notice_words_;
@@ -95,6 +102,7 @@ class ShmLink final : public Link, private Events::Handler {
   Header& own_header_;
   std::byte* const own_chunks_;
   std::vector<Lane> lanes_;
+  std::vector<Lane*> lane_of_;  ///< By rank.
   std::vector<Lane*> watched_;
   Chunks chunks_;
   Events& events_;

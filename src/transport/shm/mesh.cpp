@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "sys/lobby.hpp"
 #include "sys/socket.hpp"
@@ -10,23 +12,23 @@
 namespace wpl::shm {
 namespace {
 
-/// Connections that may wait in the lobby beside those of the real peers.
-constexpr std::size_t kStrangers = 64;
-
 std::string socket_name(const Address& address) { return "warpline-shm-" + address.name.hex(); }
 
 /// Each rank calls those below it, one at a time, and then answers those above it. So few
 /// descriptors are in flight at once, which the kernel counts against the user's limit.
 class Introductions {
  public:
-  Introductions(int rank, int size, const Deadline& deadline)
-      : rank_(rank),
-        size_(size),
-        layout_(size),
+  Introductions(int place, std::span<const Member> members, const Deadline& deadline)
+      : place_(place),
+        size_(static_cast<int>(members.size())),
+        layout_(size_),
         deadline_(deadline),
         memory_(create_shared_memory(layout_.bytes())),
-        neighbours_(static_cast<std::size_t>(size)) {
-    Neighbour& self = neighbour(rank);
+        neighbours_(members.size()) {
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      neighbours_[i].rank = members[i].rank;
+    }
+    Neighbour& self = neighbour(place);
     self.segment = SharedMapping(memory_, layout_.bytes());
     self.process = ::getpid();
     Header& header = Layout::header(self.segment.data());
@@ -38,12 +40,9 @@ class Introductions {
   void call(int peer, const Address& address) {
     Fd socket = try_connect_local(socket_name(address), deadline_);
     if (!socket) {
-      throw Error(WPL_ERR_PEER_LOST,
-                  "cannot reach rank {}: it failed during start-up, or it is not on this machine "
-                  "and in this network namespace",
-                  peer);
+      throw Error(WPL_ERR_PEER_LOST, "rank {} failed during start-up", neighbour(peer).rank);
     }
-    const Greeting greeting{.rank = rank_, .size = size_, .secret = address.password};
+    const Greeting greeting{.rank = place_, .size = size_, .secret = address.password};
     check(peer, write_all(socket, bytes_of(greeting), deadline_));
     take_segment(peer, socket);
     give_segment(peer, socket);
@@ -53,7 +52,7 @@ class Introductions {
   void answer(Lobby& lobby) {
     std::optional<Lobby::Guest> guest = lobby.admit(deadline_);
     if (!guest) {
-      int missing = rank_ + 1;
+      int missing = place_ + 1;
       while (neighbour(missing).socket) {
         ++missing;
       }
@@ -61,8 +60,8 @@ class Introductions {
       return;
     }
     const int peer = guest->greeting.rank;
-    if (peer <= rank_ || peer >= size_ || neighbour(peer).socket) {
-      throw Error(WPL_ERR_PROTOCOL, "a peer wrongly claims to be rank {}", peer);
+    if (peer <= place_ || peer >= size_ || neighbour(peer).socket) {
+      throw Error(WPL_ERR_PROTOCOL, "a peer wrongly claims place {} on this machine", peer);
     }
     give_segment(peer, guest->socket);
     take_segment(peer, guest->socket);
@@ -74,13 +73,13 @@ class Introductions {
  private:
   Neighbour& neighbour(int peer) { return neighbours_[static_cast<std::size_t>(peer)]; }
 
-  void check(int peer, Exchange result) const {
+  void check(int peer, Exchange result) {
     if (result == Exchange::kClosed) {
-      throw Error(WPL_ERR_PEER_LOST, "rank {} failed during start-up", peer);
+      throw Error(WPL_ERR_PEER_LOST, "rank {} failed during start-up", neighbour(peer).rank);
     }
     if (result == Exchange::kTimedOut) {
-      throw Error(WPL_ERR_TIMEOUT, "rank {} did not share its memory within {}", peer,
-                  deadline_.describe());
+      throw Error(WPL_ERR_TIMEOUT, "rank {} did not share its memory within {}",
+                  neighbour(peer).rank, deadline_.describe());
     }
   }
 
@@ -105,7 +104,7 @@ class Introductions {
     other.socket = std::move(socket);
   }
 
-  int rank_;
+  int place_;
   int size_;
   Layout layout_;
   const Deadline& deadline_;
@@ -123,15 +122,21 @@ Mesh::Mesh()
   }
 }
 
-std::vector<Neighbour> Mesh::connect(int rank, std::span<const Address> addresses,
+std::vector<Neighbour> Mesh::connect(int rank, std::span<const Member> members,
                                      const Deadline& deadline) && {
-  const auto size = static_cast<int>(addresses.size());
-  Introductions introductions(rank, size, deadline);
-  for (int peer = 0; peer < rank; ++peer) {
-    introductions.call(peer, addresses[static_cast<std::size_t>(peer)]);
+  const auto size = static_cast<int>(members.size());
+  if (size > kMostRanks) {
+    throw Error(WPL_ERR_RESOURCE, "{} ranks are on this machine, and the limit is {}", size,
+                kMostRanks);
   }
-  Lobby lobby(std::move(listener_), address_.password, addresses.size() + kStrangers);
-  for (int answered = rank + 1; answered < size; ++answered) {
+  const auto place = static_cast<int>(std::count_if(
+      members.begin(), members.end(), [&](const Member& other) { return other.rank < rank; }));
+  Introductions introductions(place, members, deadline);
+  for (int peer = 0; peer < place; ++peer) {
+    introductions.call(peer, members[static_cast<std::size_t>(peer)].address);
+  }
+  Lobby lobby(std::move(listener_), address_.password, members.size());
+  for (int answered = place + 1; answered < size; ++answered) {
     introductions.answer(lobby);
   }
   return introductions.finish();

@@ -20,7 +20,14 @@ struct Address {
 };
 static_assert(sizeof(Address) == 32);
 
+/// A rank that shares our memory. Lanes and segments go by its place in the list of those.
+struct Member {
+  int rank;
+  Address address;
+};
+
 struct Neighbour {
+  int rank = 0;
   SharedMapping segment;
   Fd socket;  ///< The doorbell, and by closing, the news of the peer's end. None for ourselves.
   Fd process_watch;  ///< The same news when a forked child keeps the socket open. May be none.
@@ -34,8 +41,8 @@ class Mesh {
 
   [[nodiscard]] const Address& address() const noexcept { return address_; }
 
-  /// Returns a Neighbour for each address, our own included.
-  [[nodiscard]] std::vector<Neighbour> connect(int rank, std::span<const Address> addresses,
+  /// Returns a Neighbour for each member, ourselves included.
+  [[nodiscard]] std::vector<Neighbour> connect(int rank, std::span<const Member> members,
                                                const Deadline& deadline) &&;
 
  private:

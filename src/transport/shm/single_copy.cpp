@@ -19,11 +19,11 @@ void* to_pointer(std::uint64_t address) {
 
 }  // namespace
 
-SingleCopy::SingleCopy(int rank, const std::vector<Neighbour>& neighbours)
+SingleCopy::SingleCopy(int rank, int size, const ShmLink& link)
     : Mover({MoverId::kSingleCopy, "shm/direct", 0, kSliceBytes}),
       rank_(rank),
-      neighbours_(neighbours),
-      refused_(neighbours.size()) {}
+      link_(link),
+      refused_(static_cast<std::size_t>(size)) {}
 
 bool SingleCopy::can_read(int peer, Device device) const noexcept {
   return device == kHost && !refused_[static_cast<std::size_t>(peer)];
@@ -48,7 +48,7 @@ bool SingleCopy::read(int peer, Device /*device*/, std::span<const Move> moves,
 // The same call reads the proof in the peer's header, since a pid can be reused or mean another
 // process in our namespace.
 void SingleCopy::read_some(int peer, std::span<const Move> moves) {
-  const Neighbour& other = neighbours_[static_cast<std::size_t>(peer)];
+  const Neighbour& other = *link_.find(peer);
   const Header& header = Layout::header(other.segment.data());
   Secret proof;
   local_.assign(1, {&proof, sizeof proof});

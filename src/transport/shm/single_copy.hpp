@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "transport/mover.hpp"
-#include "transport/shm/mesh.hpp"
+#include "transport/shm/link.hpp"
 
 namespace wpl::shm {
 
@@ -13,8 +13,8 @@ namespace wpl::shm {
 /// rules, seccomp and namespaces, so it is found out by trying, for each peer.
 class SingleCopy final : public Mover {
  public:
-  /// `neighbours` must outlive this.
-  SingleCopy(int rank, const std::vector<Neighbour>& neighbours);
+  /// `link` must outlive this.
+  SingleCopy(int rank, int size, const ShmLink& link);
 
   void describe(int /*peer*/, const Piece& /*piece*/, std::byte* /*key*/) override {}
   [[nodiscard]] bool can_read(int peer, Device device) const noexcept override;
@@ -26,7 +26,7 @@ class SingleCopy final : public Mover {
   void read_some(int peer, std::span<const Move> moves);
 
   int rank_;
-  const std::vector<Neighbour>& neighbours_;
+  const ShmLink& link_;
   std::vector<bool> refused_;
   std::vector<iovec> local_;
   std::vector<iovec> remote_;

@@ -1,0 +1,104 @@
+#include "core/cards.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "sys/lobby.hpp"
+#include "sys/network.hpp"
+#include "sys/socket.hpp"
+
+namespace wpl {
+namespace {
+
+cpu_set_t allowed_processors() {
+  cpu_set_t set;
+  if (::sched_getaffinity(0, sizeof set, &set) != 0) {
+    std::memset(&set, 0xff, sizeof set);  // There are more than the set holds.
+  }
+  return set;
+}
+
+}  // namespace
+
+Cards::Cards(Bootstrap& bootstrap, const Settings& settings, const shm::Address& address,
+             const Deadline& deadline)
+    : rank_(bootstrap.rank), cards_(static_cast<std::size_t>(bootstrap.size)) {
+  const Card mine{kWireVersion,
+                  rank_,
+                  settings.unexpected_limit_bytes,
+                  settings.transports,
+                  machine_identity(),
+                  host_identity(),
+                  process_identity(),
+                  address,
+                  allowed_processors()};
+  bootstrap.allgather(bytes_of(mine), std::as_writable_bytes(std::span(cards_)), deadline);
+  check_order();
+  check_transports();
+}
+
+void Cards::check_order() const {
+  for (int rank = 0; const Card& card : cards_) {
+    if (card.version != kWireVersion) {
+      throw Error(WPL_ERR_PROTOCOL,
+                  "rank {} speaks wire version {} and we speak {}, or the allgather is faulty",
+                  rank, card.version, kWireVersion);
+    }
+    if (card.rank != rank) {
+      throw Error(WPL_ERR_INVALID, "the allgather put rank {} in the place of rank {}", card.rank,
+                  rank);
+    }
+    ++rank;
+  }
+}
+
+// If any two ranks do not share memory, then every rank has a peer with which it does not.
+void Cards::check_transports() const {
+  const auto without_network = std::find_if(
+      cards_.begin(), cards_.end(), [](const Card& card) { return (card.transports & kTcp) == 0; });
+  if (without_network == cards_.end()) {
+    return;
+  }
+  for (const Card& other : cards_) {
+    if (!share_memory(*without_network, other)) {
+      throw Error(
+          WPL_ERR_UNSUPPORTED,
+          "ranks {} and {} have no transport in common: the first's WARPLINE_TRANSPORT has no "
+          "network, and the second {}",
+          without_network->rank, other.rank,
+          other.host == without_network->host
+              ? "does not allow shm"
+              : "is on another machine, in another network namespace or another user's");
+    }
+  }
+}
+
+bool Cards::share_memory(const Card& a, const Card& b) noexcept {
+  return a.rank == b.rank || (a.host == b.host && (a.transports & b.transports & kShm) != 0);
+}
+
+bool Cards::needs_network() const noexcept {
+  return !std::all_of(cards_.begin(), cards_.end(),
+                      [&](const Card& card) { return is_local(card); });
+}
+
+bool Cards::is_on_one_host() const noexcept {
+  return std::all_of(cards_.begin(), cards_.end(),
+                     [&](const Card& card) { return card.host == own().host; });
+}
+
+bool Cards::is_crowded() const noexcept {
+  cpu_set_t processors;
+  CPU_ZERO(&processors);
+  int ranks = 0;
+  for (const Card& card : cards_) {
+    if (card.machine == own().machine) {
+      CPU_OR(&processors, &processors, &card.processors);
+      ++ranks;
+    }
+  }
+  return CPU_COUNT(&processors) < ranks;
+}
+
+}  // namespace wpl

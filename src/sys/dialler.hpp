@@ -1,0 +1,63 @@
+#pragma once
+
+#include <list>
+#include <string>
+#include <vector>
+
+#include "base/deadline.hpp"
+#include "sys/fd.hpp"
+#include "sys/lobby.hpp"
+#include "sys/network.hpp"
+
+namespace wpl {
+
+/// Finds which of a peer's addresses reaches it, without blocking. It starts on them in order, a
+/// little apart, greets each one that connects, and keeps the first that says kWelcome.
+class Dialler {
+ public:
+  /// A connection that is made but not yet welcomed lives until its machine has been silent for
+  /// `silence`: the listener's process may be stopped, which is not death.
+  Dialler(std::vector<Endpoint> endpoints, const Greeting& greeting, Duration silence);
+
+  /// Returns the welcomed connection once there is one. Gives up on the addresses that have not
+  /// connected by the deadline.
+  [[nodiscard]] Fd advance(const Deadline& deadline);
+
+  /// Appends what to wait for, and returns for how long at most.
+  [[nodiscard]] Duration watch(std::vector<pollfd>& fds, const Deadline& deadline) const;
+
+  [[nodiscard]] bool has_failed() const noexcept {
+    return attempts_.empty() && started_ == endpoints_.size();
+  }
+
+  /// A machine was reached, and it refused or hung up.
+  [[nodiscard]] bool was_turned_away() const noexcept { return turned_away_; }
+  [[nodiscard]] bool was_hung_up_on() const noexcept { return hung_up_; }
+
+  /// What happened at each address.
+  [[nodiscard]] std::string explain() const;
+
+ private:
+  struct Attempt {
+    Endpoint to;
+    Fd socket;
+    bool greeted = false;
+  };
+  enum class Progress { kPending, kWelcomed, kFailed };
+
+  void start_next();
+  [[nodiscard]] Progress advance(Attempt& attempt, const Deadline& deadline);
+  Progress fail(const Endpoint& to, int code);
+
+  std::vector<Endpoint> endpoints_;
+  Greeting greeting_;
+  Duration silence_;
+  std::size_t started_ = 0;
+  Deadline next_start_{Duration::zero()};
+  std::list<Attempt> attempts_;
+  std::vector<std::string> failures_;
+  bool turned_away_ = false;
+  bool hung_up_ = false;
+};
+
+}  // namespace wpl

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <poll.h>
+
+#include <vector>
+
+#include "base/deadline.hpp"
+
+namespace wpl {
+
+/// Work that a transport needs done whether or not anybody calls the library. It runs on the
+/// progress thread without the comm's gate, so it has a lock of its own.
+class Chore {
+ public:
+  /// Does what can be done without waiting. Appends the descriptors that should bring the next
+  /// call, and returns the longest time until then. Unless `events`, none of those was ready.
+  virtual Duration run(bool events, std::vector<pollfd>& fds) = 0;
+
+ protected:
+  ~Chore() = default;
+};
+
+class ChoreRunner {
+ public:
+  virtual void add(Chore& chore) = 0;
+
+  /// Returns once the chore is not running. Not with the chore's lock held.
+  virtual void remove(Chore& chore) noexcept = 0;
+
+  /// Has the chores run soon, as if there were events.
+  virtual void nudge() noexcept = 0;
+
+ protected:
+  ~ChoreRunner() = default;
+};
+
+}  // namespace wpl

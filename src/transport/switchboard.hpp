@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/error.hpp"
+#include "base/settings.hpp"
+#include "sys/dialler.hpp"
+#include "sys/lobby.hpp"
+#include "sys/network.hpp"
+
+namespace wpl {
+
+/// How to reach a rank over the network. It travels through the bootstrap.
+struct NetworkAddress {
+  Secret host;
+  Secret password;
+  std::uint16_t port;
+  std::uint16_t count;
+  std::uint32_t unused;
+  std::array<Endpoint, kMostEndpoints> endpoints;
+};
+static_assert(sizeof(NetworkAddress) == 200);
+
+/// A rank's listener, before it knows its peers.
+struct NetworkPort {
+  /// If all ranks are on this host, only loopback can reach it.
+  NetworkPort(const Settings& settings, bool loopback_only);
+
+  Fd listener;
+  NetworkAddress address{};
+};
+
+/// Makes one authenticated TCP connection for each pair of ranks that talks, when either first asks
+/// for it. It never blocks, and is used by one thread at a time.
+class Switchboard {
+ public:
+  class Listener {
+   public:
+    /// One or the other is called, at most once for each peer.
+    virtual void on_connected(int peer, Fd socket) = 0;
+    virtual void on_unreachable(int peer, const Error& why) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  /// `served` says which peers may connect.
+  Switchboard(int rank, NetworkPort port, std::vector<NetworkAddress> addresses,
+              const std::vector<bool>& served, const Settings& settings, Listener& listener);
+
+  /// Takes effect at the next run(). Does nothing for a peer that is connected or being called.
+  void call(int peer);
+
+  /// No connection with the peer is made from now on.
+  void bar(int peer) noexcept;
+
+  /// As Chore::run.
+  Duration run(std::vector<pollfd>& watch);
+
+ private:
+  struct Call {
+    Dialler dialler;
+    Deadline deadline;
+    Fd crossing;  ///< The peer's own call, which waits for the outcome of ours.
+  };
+
+  void answer(Lobby::Guest guest);
+  [[nodiscard]] bool try_welcome(int peer, Fd& socket);
+  void advance(int peer, Call& call);
+  [[nodiscard]] std::vector<Endpoint> endpoints_of(int peer) const;
+
+  const int rank_;
+  const Settings& settings_;
+  const std::vector<NetworkAddress> addresses_;
+  const std::vector<Endpoint> own_endpoints_;
+  std::vector<bool> wanted_;  ///< A connection is allowed, and none has been made.
+  Lobby lobby_;
+  Listener& listener_;
+  std::map<int, Call> calls_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,79 @@
+// What a TcpLink does on the progress thread.
+#include <sys/socket.h>
+
+#include "transport/tcp/link.hpp"
+
+namespace wpl::tcp {
+
+Duration TcpLink::run(bool events, std::vector<pollfd>& fds) {
+  const std::lock_guard lock(mutex_);
+  if (!switchboard_) {
+    return kForever;
+  }
+  if (events || switchboard_due_.passed()) {
+    switchboard_fds_.clear();
+    switchboard_due_ = Deadline(switchboard_->run(switchboard_fds_));
+  }
+  fds.insert(fds.end(), switchboard_fds_.begin(), switchboard_fds_.end());
+  if (silence_check_due_.passed()) {
+    check_silence();
+    silence_check_due_ = Deadline(settings_.network_timeout / 4);
+  }
+  return std::min(
+      {flush_for_absent_caller(fds), switchboard_due_.left(), silence_check_due_.left()});
+}
+
+// A nudge only starts the ticks: flushing at once would break up the burst that caused it.
+Duration TcpLink::flush_for_absent_caller(std::vector<pollfd>& fds) {
+  if (quiet_ticks_left_ != 0 && !next_tick_) {
+    next_tick_ = Deadline(kTick);
+  }
+  if (!next_tick_ || next_tick_->passed()) {
+    flush_all();
+    quiet_ticks_left_ -= quiet_ticks_left_ != 0 ? 1 : 0;
+    next_tick_ = quiet_ticks_left_ != 0 ? std::optional(Deadline(kTick)) : std::nullopt;
+  }
+  chore_awaits_room_ = !next_tick_ && !unflushed_.empty();
+  if (next_tick_) {
+    return next_tick_->left();
+  }
+  for (const Connection* to : unflushed_) {
+    fds.push_back({to->socket.get(), POLLOUT, 0});
+  }
+  return kForever;
+}
+
+void TcpLink::check_silence() {
+  for (Connection* each : used_) {
+    each->writer.trim();
+    if (each->socket && !each->failure &&
+        has_gone_silent(each->socket, settings_.network_timeout)) {
+      each->failure =
+          Error(WPL_ERR_PEER_LOST,
+                "the network to rank {} has been silent for the WARPLINE_NETWORK_TIMEOUT of {}",
+                each->peer, format_duration(settings_.network_timeout));
+      ::shutdown(each->socket.get(), SHUT_RDWR);  // The reader finds the end, and reports it.
+    }
+  }
+}
+
+void TcpLink::on_connected(int peer, Fd socket) {
+  Connection& made = connection(peer);
+  made.socket = std::move(socket);
+  made.writer.flush(made.socket);
+  announce(made);
+}
+
+void TcpLink::on_unreachable(int peer, const Error& why) {
+  Connection& failed = connection(peer);
+  failed.failure = why;
+  announce(failed);
+}
+
+void TcpLink::announce(Connection& connection) noexcept {
+  news_.push_back(&connection);
+  has_news_ = true;
+  news_bell_.ring();
+}
+
+}  // namespace wpl::tcp

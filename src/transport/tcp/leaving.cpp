@@ -1,0 +1,121 @@
+// How the connections of a TcpLink end.
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "transport/tcp/link.hpp"
+
+namespace wpl::tcp {
+
+using namespace std::chrono_literals;
+
+void TcpLink::report_loss(Connection& lost) {
+  std::unique_lock lock(mutex_);
+  const Reader::End end = lost.reader.end().value_or(Reader::End{});
+  const int code = end.failure != 0 ? end.failure : lost.writer.failure();
+  std::optional<Error> cause = lost.failure;
+  close(lost);
+  lock.unlock();
+  if (end.malformed) {
+    cause = Error(WPL_ERR_PROTOCOL, "rank {} sent a malformed frame header", lost.peer);
+  } else if (end.farewell) {
+    cause = Error(WPL_ERR_PEER_LOST, "rank {} {}", lost.peer, *end.farewell);
+  } else if (!cause && (code == 0 || code == ECONNRESET || code == EPIPE)) {
+    cause = Error(WPL_ERR_PEER_LOST, "rank {} died, or exited without closing the comm", lost.peer);
+  } else if (!cause) {
+    cause = Error(WPL_ERR_PEER_LOST,
+                  "the connection to rank {} failed: {}; see WARPLINE_NETWORK_TIMEOUT", lost.peer,
+                  std::generic_category().message(code));
+  }
+  listener_.on_peer_lost(lost.peer, *cause);
+}
+
+void TcpLink::close(Connection& connection) noexcept {
+  if (switchboard_) {
+    switchboard_->bar(connection.peer);
+  }
+  if (std::exchange(connection.open, false)) {
+    watch(EPOLL_CTL_DEL, connection.socket.get(), 0, nullptr);
+    --open_count_;
+  }
+  if (connection.socket) {
+    ::shutdown(connection.socket.get(), SHUT_RDWR);  // A forked child may hold it open.
+  }
+  latest_ = latest_ == &connection ? nullptr : latest_;
+  connection.closed = true;
+  connection.socket = {};
+  connection.writer = {};
+  connection.reader = {};
+}
+
+void TcpLink::disconnect(int peer) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (const std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)]) {
+    close(*entry);
+  }
+}
+
+void TcpLink::close(std::string_view why, Leaving leaving) noexcept {
+  std::unique_lock lock(mutex_);
+  try {
+    const WireHeader farewell{static_cast<std::uint32_t>(std::min<std::size_t>(why.size(), 256)), 0,
+                              Form::kFarewell, 0, 0};
+    for (Connection* to : used_) {
+      if (to->socket || to->writer.kept_bytes() != 0) {
+        to->writer.write(to->socket, farewell, reinterpret_cast<const std::byte*>(why.data()));
+      }
+    }
+    if (leaving == Leaving::kInGoodOrder) {
+      linger(lock);
+    }
+  } catch (...) {
+    // Out of memory. The peers see the connections close.
+  }
+  for (Connection* each : used_) {
+    close(*each);
+  }
+  switchboard_.reset();
+  chores_.nudge();  // Its poll holds the listener open.
+}
+
+// Closing a socket that has unread data, or that gets more, resets the connection, and the peer
+// loses what it had not yet acknowledged. So we read and discard until it has all.
+bool TcpLink::has_undelivered(Connection& to) noexcept {
+  if (to.closed || to.failure || to.writer.failure() != 0) {
+    return false;
+  }
+  if (!to.socket) {
+    return to.writer.kept_bytes() != 0;
+  }
+  to.writer.flush(to.socket);
+  constexpr std::size_t kDiscardedBytes = 64 << 20;
+  const ssize_t got = ::recv(to.socket.get(), nullptr, kDiscardedBytes, MSG_TRUNC);
+  const bool peer_has_left = got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR);
+  return !peer_has_left && (to.writer.kept_bytes() != 0 || unacknowledged_bytes(to.socket) != 0);
+}
+
+void TcpLink::linger(std::unique_lock<std::mutex>& lock) {
+  const Deadline deadline(std::min(settings_.network_timeout, settings_.timeout));
+  for (Duration pause = 20us;; pause = std::min<Duration>(2 * pause, 1ms)) {
+    const Connection* slow = nullptr;
+    for (Connection* to : used_) {
+      slow = has_undelivered(*to) ? to : slow;
+    }
+    if (slow == nullptr) {
+      return;
+    }
+    if (deadline.passed()) {
+      Log(settings_.log)
+          .warn("rank {}: closing, though rank {} has not taken our last messages within {}", rank_,
+                slow->peer, deadline.describe());
+      return;
+    }
+    lock.unlock();
+    poll_for({}, pause);
+    lock.lock();
+  }
+}
+
+}  // namespace wpl::tcp

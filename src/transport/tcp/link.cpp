@@ -1,0 +1,263 @@
+#include "transport/tcp/link.hpp"
+
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+namespace wpl::tcp {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Link::Traits kTraits{"tcp/inline", "tcp/buffered",     "tcp/stream",
+                               "tcp/staged", kLongestFrameBytes, kLongestStreamFrameBytes};
+
+/// A frame is held if it comes this soon after a write to the same peer, with no poll between.
+constexpr Duration kBurstGap = 50us;
+
+/// Past these, copying a frame costs about as much as the system call that it would save.
+constexpr std::uint32_t kLongestHeldFrameBytes = 16 * 1024;
+constexpr std::size_t kMostHeldBytes = 60 * 1024;
+
+}  // namespace
+
+TcpLink::TcpLink(int rank, NetworkPort port, std::vector<NetworkAddress> addresses,
+                 const std::vector<bool>& served, const Settings& settings, ChoreRunner& chores,
+                 Link::Listener& listener)
+    : Link(kTraits),
+      rank_(rank),
+      settings_(settings),
+      chores_(chores),
+      listener_(listener),
+      epoll_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set")),
+      switchboard_(std::in_place, rank, std::move(port), std::move(addresses), served, settings,
+                   static_cast<Switchboard::Listener&>(*this)),
+      connections_(served.size()) {
+  // So that adding to these never fails. Untouched, they take no memory.
+  used_.reserve(served.size());
+  unflushed_.reserve(served.size());
+  news_.reserve(served.size());
+  watch(EPOLL_CTL_ADD, news_bell_.fd(), EPOLLIN, nullptr);
+  chores_.add(*this);
+}
+
+TcpLink::~TcpLink() { chores_.remove(*this); }
+
+// Only adding can fail.
+void TcpLink::watch(int operation, int fd, std::uint32_t events, Connection* owner) {
+  epoll_event event{events, {owner}};
+  if (::epoll_ctl(epoll_.get(), operation, fd, &event) != 0 && operation == EPOLL_CTL_ADD) {
+    throw_errno("watch a TCP connection");
+  }
+}
+
+TcpLink::Connection& TcpLink::connection(int peer) {
+  std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)];
+  if (!entry) {
+    entry = std::make_unique<Connection>(peer);
+    used_.push_back(entry.get());
+  }
+  return *entry;
+}
+
+TcpLink::Connection& TcpLink::contacted(int peer) {
+  if (!connections_[static_cast<std::size_t>(peer)] && switchboard_) {
+    switchboard_->call(peer);
+    chores_.nudge();
+  }
+  return connection(peer);
+}
+
+void TcpLink::contact(int peer) {
+  const std::lock_guard lock(mutex_);
+  static_cast<void>(contacted(peer));
+}
+
+bool TcpLink::is_connected(int peer) const noexcept {
+  const std::lock_guard lock(mutex_);
+  const std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)];
+  return entry && entry->socket;
+}
+
+// ---- Sending -----------------------------------------------------------------------------------
+
+bool TcpLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
+                       std::uint32_t bytes) noexcept {
+  return try_put(peer, {bytes, kind, Form::kWhole, 0, word}, payload);
+}
+
+bool TcpLink::try_stream(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
+                         std::uint32_t bytes) noexcept {
+  return try_put(peer, {bytes, kind, Form::kStream, 0, word}, payload);
+}
+
+bool TcpLink::is_in_burst(const Connection& to, const WireHeader& header) const noexcept {
+  return header.bytes <= kLongestHeldFrameBytes &&
+         to.writer.kept_bytes() + header.bytes <= kMostHeldBytes &&
+         (polling_ || (to.written_in_poll == polls_ && Clock::now() - to.written_at < kBurstGap));
+}
+
+bool TcpLink::try_put(int peer, const WireHeader& header, const std::byte* payload) noexcept {
+  const std::lock_guard lock(mutex_);
+  try {
+    Connection& to = contacted(peer);
+    if (to.closed) {
+      return true;
+    }
+    to.refused = !to.writer.has_room(to.socket, header.bytes);
+    if (to.refused) {
+      return false;
+    }
+    if (is_in_burst(to, header)) {
+      to.writer.hold(header, payload);
+    } else {
+      to.writer.write(to.socket, header, payload);
+      to.written_in_poll = polls_;
+      to.written_at = Clock::now();
+    }
+    if (to.writer.kept_bytes() != 0) {
+      note_unflushed(to);
+    }
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+void TcpLink::note_unflushed(Connection& to) noexcept {
+  if (!std::exchange(to.unflushed, true)) {
+    unflushed_.push_back(&to);
+    has_unflushed_.store(true, std::memory_order_relaxed);
+    chore_awaits_room_ = false;
+  }
+  if (!polling_) {
+    expect_no_poll();
+  }
+}
+
+void TcpLink::expect_no_poll() noexcept {
+  if (std::exchange(quiet_ticks_left_, kQuietTicks) == 0) {
+    chores_.nudge();
+  }
+}
+
+bool TcpLink::flush_all() noexcept {
+  bool active = false;
+  std::erase_if(unflushed_, [&](Connection* to) {
+    active |= to->writer.flush(to->socket);
+    to->unflushed = to->writer.kept_bytes() != 0;
+    return !to->unflushed;
+  });
+  has_unflushed_.store(!unflushed_.empty(), std::memory_order_relaxed);
+  return active;
+}
+
+bool TcpLink::flush() noexcept {
+  if (!has_unflushed_.load(std::memory_order_relaxed)) {
+    return false;
+  }
+  const std::lock_guard lock(mutex_);
+  const bool active = flush_all();
+  if (!unflushed_.empty() && !chore_awaits_room_) {
+    expect_no_poll();
+  }
+  return active;
+}
+
+void TcpLink::set_armed(bool armed) noexcept {
+  const std::lock_guard lock(mutex_);
+  for (Connection* to : used_) {
+    const bool awaits_room = armed && to->refused && to->open;
+    if (std::exchange(to->awaits_room, awaits_room) != awaits_room && to->socket) {
+      watch(EPOLL_CTL_MOD, to->socket.get(), awaits_room ? EPOLLIN | EPOLLOUT : EPOLLIN, to);
+    }
+    to->refused &= armed;  // Whoever still wants room asks again before the next arming.
+  }
+}
+
+// ---- Receiving ---------------------------------------------------------------------------------
+
+bool TcpLink::poll() {
+  ++polls_;
+  bool active = flush();
+  if (has_news_.load(std::memory_order_relaxed)) {
+    active |= take_news();
+  }
+  // What the listener sends in answer to these frames goes in one write.
+  polling_ = true;
+  try {
+    active |= read_ready();
+  } catch (...) {
+    polling_ = false;
+    throw;
+  }
+  polling_ = false;
+  if (active) {
+    flush();
+  }
+  return active;
+}
+
+bool TcpLink::read_ready() {
+  bool active = false;
+  if (!with_leftovers_.empty()) {
+    for (Connection* from : std::exchange(with_leftovers_, {})) {
+      active |= read(*from);
+    }
+  }
+  // Reading the likeliest socket outright saves a system call on the way to its data.
+  const bool guess = latest_ != nullptr && (open_count_ == 1 || polls_ % 2 == 0);
+  if (guess) {
+    return active || read(*latest_);
+  }
+  std::array<epoll_event, 32> ready;
+  const int count =
+      open_count_ == 0 ? 0 : ::epoll_wait(epoll_.get(), ready.data(), ready.size(), 0);
+  for (const epoll_event& event :
+       std::span(ready).first(static_cast<std::size_t>(std::max(count, 0)))) {
+    if (event.data.ptr != nullptr) {
+      active |= read(*static_cast<Connection*>(event.data.ptr));
+    }
+  }
+  return active;
+}
+
+bool TcpLink::read(Connection& from) {
+  if (!from.open) {
+    return false;
+  }
+  const bool active = from.reader.poll(from.peer, from.socket, listener_, spare_space_);
+  if (from.reader.end()) {
+    report_loss(from);
+    return true;
+  }
+  if (from.reader.has_leftovers() &&
+      std::count(with_leftovers_.begin(), with_leftovers_.end(), &from) == 0) {
+    with_leftovers_.push_back(&from);
+  }
+  latest_ = active ? &from : latest_;
+  return active;
+}
+
+bool TcpLink::take_news() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    if (news_.empty()) {
+      has_news_ = false;
+      news_bell_.clear();
+      return true;
+    }
+    Connection& connection = *news_.back();
+    news_.pop_back();
+    if (connection.socket) {
+      watch(EPOLL_CTL_ADD, connection.socket.get(), EPOLLIN, &connection);
+      connection.open = true;
+      ++open_count_;
+    } else if (!connection.closed) {
+      lock.unlock();
+      report_loss(connection);
+    }
+  }
+}
+
+}  // namespace wpl::tcp

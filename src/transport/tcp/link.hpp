@@ -1,0 +1,130 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "transport/chore.hpp"
+#include "transport/link.hpp"
+#include "transport/switchboard.hpp"
+#include "transport/tcp/reader.hpp"
+#include "transport/tcp/writer.hpp"
+
+namespace wpl::tcp {
+
+/// Frames over one TCP connection for each peer, made at first use.
+///
+/// A system call costs fifty times what a small frame does, so those that follow each other closely
+/// are held and written together, at the next poll. The link's chore writes them if no poll comes,
+/// and also makes the connections. The comm's thread and the chore share the sending side under a
+/// lock; only the comm's thread receives.
+class TcpLink final : public Link, private Chore, private Switchboard::Listener {
+ public:
+  TcpLink(int rank, NetworkPort port, std::vector<NetworkAddress> addresses,
+          const std::vector<bool>& served, const Settings& settings, ChoreRunner& chores,
+          Link::Listener& listener);
+  TcpLink(const TcpLink&) = delete;
+  TcpLink& operator=(const TcpLink&) = delete;
+  ~TcpLink() override;
+
+  [[nodiscard]] bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
+                              const std::byte* payload, std::uint32_t bytes) noexcept override;
+  [[nodiscard]] bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
+                                const std::byte* payload, std::uint32_t bytes) noexcept override;
+  bool flush() noexcept override;
+  void contact(int peer) override;
+  [[nodiscard]] bool is_connected(int peer) const noexcept override;
+  bool poll() override;
+  void tend() noexcept override {}
+  void set_armed(bool armed) noexcept override;
+  [[nodiscard]] int fd() const noexcept override { return epoll_.get(); }
+  // No mover reads the buffers of a TCP peer.
+  void count_withdrawal(int /*peer*/) noexcept override {}
+  [[nodiscard]] std::uint64_t withdrawals(int /*peer*/) const noexcept override { return 0; }
+  void disconnect(int peer) noexcept override;
+  void close(std::string_view why, Leaving leaving) noexcept override;
+
+ private:
+  /// The longest that a frame is held when no poll comes. The chore ticks at this rate while frames
+  /// are being held, since waking it for each burst would cost more than the burst.
+  static constexpr Duration kTick{400};
+  static constexpr int kQuietTicks = 8;
+
+  struct Connection {
+    explicit Connection(int rank) : peer(rank) {}
+    const int peer;
+
+    // Under the lock. The comm's thread reads `socket` without it once `open` is set.
+    Fd socket;
+    Writer writer;
+    std::optional<Error> failure;
+    bool closed = false;
+    bool unflushed = false;    ///< It is in `unflushed_`.
+    bool refused = false;      ///< A frame found no room, and none has been taken since.
+    bool awaits_room = false;  ///< The epoll set watches it for writing.
+    std::uint64_t written_in_poll = UINT64_MAX;
+    Clock::time_point written_at;
+
+    // The comm's thread's own.
+    bool open = false;
+    Reader reader;
+  };
+
+  [[nodiscard]] Connection& connection(int peer);
+  [[nodiscard]] Connection& contacted(int peer);
+  [[nodiscard]] bool try_put(int peer, const WireHeader& header, const std::byte* payload) noexcept;
+  [[nodiscard]] bool is_in_burst(const Connection& to, const WireHeader& header) const noexcept;
+  void note_unflushed(Connection& to) noexcept;
+  void expect_no_poll() noexcept;
+  bool flush_all() noexcept;
+  void watch(int operation, int fd, std::uint32_t events, Connection* owner);
+
+  bool read_ready();
+  bool read(Connection& from);
+  bool take_news();
+  void report_loss(Connection& lost);
+  void close(Connection& connection) noexcept;
+  [[nodiscard]] static bool has_undelivered(Connection& to) noexcept;
+  void linger(std::unique_lock<std::mutex>& lock);
+
+  Duration run(bool events, std::vector<pollfd>& fds) override;
+  [[nodiscard]] Duration flush_for_absent_caller(std::vector<pollfd>& fds);
+  void check_silence();
+  void on_connected(int peer, Fd socket) override;
+  void on_unreachable(int peer, const Error& why) override;
+  void announce(Connection& connection) noexcept;
+
+  const int rank_;
+  const Settings& settings_;
+  ChoreRunner& chores_;
+  Link::Listener& listener_;
+  Fd epoll_;
+  Bell news_bell_;
+  std::atomic<bool> has_news_{false};
+  std::atomic<bool> has_unflushed_{false};
+
+  mutable std::mutex mutex_;
+  std::optional<Switchboard> switchboard_;
+  std::vector<std::unique_ptr<Connection>> connections_;  ///< By rank; null until first use.
+  std::vector<Connection*> used_;
+  std::vector<Connection*> unflushed_;
+  std::vector<Connection*> news_;  ///< Connected or failed, and the comm's thread is yet to hear.
+  int quiet_ticks_left_ = 0;
+  std::optional<Deadline> next_tick_;
+  bool chore_awaits_room_ = false;  ///< It is polling the unflushed sockets, and needs no ticks.
+  std::vector<pollfd> switchboard_fds_;
+  Deadline switchboard_due_{Duration::zero()};
+  Deadline silence_check_due_{Duration::zero()};
+
+  // The comm's thread's own.
+  std::uint64_t polls_ = 0;
+  bool polling_ = false;
+  std::size_t open_count_ = 0;
+  Connection* latest_ = nullptr;  ///< The last that had data, and the likeliest to have more.
+  std::vector<Connection*> with_leftovers_;
+  std::unique_ptr<Reader::Space> spare_space_;
+};
+
+}  // namespace wpl::tcp

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "base/deadline.hpp"
+#include "sys/fd.hpp"
+#include "transport/tcp/wire.hpp"
+
+namespace wpl::tcp {
+
+/// The sending half of a connection. It writes from the caller's memory when it can, and keeps a
+/// copy of what it holds back or the socket does not take.
+class Writer {
+ public:
+  /// Whether a frame can be taken now. Flushes first if that would help.
+  [[nodiscard]] bool has_room(const Fd& socket, std::size_t payload_bytes) noexcept;
+
+  /// Keeps the frame for a later flush.
+  void hold(const WireHeader& header, const std::byte* payload);
+
+  /// Writes what was kept and then the frame, in one system call.
+  void write(const Fd& socket, const WireHeader& header, const std::byte* payload);
+
+  /// True if it wrote anything.
+  bool flush(const Fd& socket) noexcept;
+
+  /// Frees the memory of a writer that keeps nothing.
+  void trim() noexcept;
+
+  [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_.size() - written_; }
+
+  /// The last write left bytes over.
+  [[nodiscard]] bool is_blocked() const noexcept { return blocked_; }
+
+  /// The errno of a failed write, after which frames are dropped; else 0.
+  [[nodiscard]] int failure() const noexcept { return failure_; }
+
+ private:
+  [[nodiscard]] std::size_t account(ssize_t result) noexcept;
+  void keep(std::span<const std::byte> bytes);
+
+  std::vector<std::byte> kept_;
+  std::size_t written_ = 0;  ///< Of `kept_`.
+  bool blocked_ = false;
+  int failure_ = 0;
+};
+
+}  // namespace wpl::tcp
