@@ -52,7 +52,8 @@ class Roster:
         tool = options.build.absolute() / "bin" / "warpline"
         if not tool.is_file():
             raise Refused(f"there is no {tool}; run make, or name the build folder with --build")
-        self.contenders: list[Contender] = [Warpline(tool)]
+        settings = {"WARPLINE_TRANSPORT": "tcp"} if options.transport == "tcp" else {}
+        self.contenders: list[Contender] = [Warpline(tool, settings=settings)]
         self.origins = {WARPLINE: str(tool)}
         if options.perftest:
             self._add_perftests()
@@ -99,7 +100,7 @@ class Roster:
         if self._options.only:
             wanted = any(fnmatch.fnmatch(peer.name, pattern) for pattern in self._options.only)
         else:
-            wanted = not (self._options.quick and "-tcp" in peer.name)
+            wanted = ("-tcp" in peer.name) == (self._options.transport == "tcp")
         if wanted:
             self.contenders.append(peer)
             self.origins[peer.name] = str(origin)
@@ -150,6 +151,7 @@ def describe_conditions(options: argparse.Namespace, results: Results) -> dict[s
         "only_loopback": machine.only_loopback(),
         "build_type": cmake_value(options.build, "CMAKE_BUILD_TYPE"),
         "memory": options.memory,
+        "transport": options.transport,
         "rounds": results.rounds,
         "seconds_per_row": options.time,
         "inherited_settings": {

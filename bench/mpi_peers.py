@@ -61,6 +61,7 @@ CONFIGURATIONS = {
         "ob1": OMPI_OB1,
         "ob1-2copy": OMPI_OB1 | OB1_TWO_COPY,
         "ucx-tcp": OMPI_UCX | UCX_TCP,
+        "ob1-tcp": mca(pml="ob1", btl="self,tcp"),
     },
     "mpich": {
         "shm": UCX_SHM,

@@ -103,7 +103,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("--time", "TIME", seconds_up_to(60), "how long each row is timed in a round")
     add("--limit", "TIME", seconds_up_to(86400), "start no round that would end later than this")
     add("--cpus", "A,B", cpus, "the two CPUs to run on")
-    parser.add_argument("--quick", action="store_true", help="fewer sizes and rounds, and no TCP")
+    parser.add_argument("--quick", action="store_true", help="fewer sizes and rounds")
+    parser.add_argument(
+        "--transport",
+        type=str.lower,
+        choices=("auto", "tcp"),
+        default="auto",
+        help="tcp keeps Warpline and its peers to TCP over loopback",
+    )
     parser.add_argument("--memory", type=str.lower, choices=("host", "cuda"), default="host")
     parser.add_argument(
         "--perftest",

@@ -25,6 +25,7 @@ CONFIGURATIONS = {
     "ucx": {},
     # Small GPU messages then go by CUDA IPC, in one copy, rather than through the host in two.
     "ucx-rndv": {"UCX_RNDV_THRESH": "0"},
+    "ucx-tcp": {"UCX_TLS": "tcp,cuda_copy"},
 }
 
 

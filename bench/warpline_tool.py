@@ -1,4 +1,4 @@
-"""Warpline as a contender: `warpline bench`, with no setting changed."""
+"""Warpline as a contender: `warpline bench`, with no setting changed but the transport."""
 
 import time
 from dataclasses import dataclass, field

@@ -20,6 +20,8 @@ constexpr std::uint32_t kFramesToWatch = 8;
 /// Measured: from 2 to 4 do best, and 6 or more gain nothing.
 constexpr std::uint32_t kPrefetchSlots = 3;
 
+constexpr std::uint32_t kPrefetchBytes = 512;
+
 /// In an event's token, beside the peer's rank.
 constexpr std::uint32_t kProcessEnded = 1U << 31;
 
@@ -136,6 +138,11 @@ inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::by
   std::byte* const to = own_chunks_ + chunk.offset;
   if (bytes < kStyledBytes) {
     std::memcpy(to, payload, bytes);
+    // The next payload most likely goes right after this one, and is as long.
+    const std::uint32_t lines = (bytes + 63) & ~63U;
+    for (std::uint32_t at = lines; at < lines + std::min(lines, kPrefetchBytes); at += 64) {
+      prefetch_for_write(to + at);
+    }
     return;
   }
   const std::uint32_t style = lane.out_control->style.load(std::memory_order_relaxed);
