@@ -19,10 +19,14 @@ find_missing() {
       need_header libcli11-dev CLI/CLI.hpp
       need_header nlohmann-json3-dev nlohmann/json.hpp
       need_header libhwloc-dev hwloc.h
+      need_command pkg-config pkg-config
+      pkg-config --exists pmix 2>/dev/null || missing+=(libpmix-dev)
       ;;
     test)
       need_command python3 python3
       need_header libgtest-dev gtest/gtest.h
+      need_command openmpi-bin mpirun
+      PATH=$PATH:/usr/sbin:/sbin need_command iproute2 ip
       ;;
     lint)
       need_command clang-format clang-format

@@ -255,7 +255,7 @@ TEST(BadArguments, CommOptions) {
     refused([](auto& options) { options.rank = 5; }, {"rank", "5"});
     refused([](auto& options) { options.rank = -1; }, {"rank", "-1"});
     refused([](auto& options) { options.size = 0; }, {"size", "0"});
-    refused([](auto& options) { options.size = 1025; }, {"1025", "1024"});
+    refused([](auto& options) { options.size = 65537; }, {"65537", "65536"});
     refused([](auto& options) { options.timeout_us = -7; }, {"timeout"});
     refused([](auto& options) { options.id = ""; }, {"id"});
     refused([](auto& options) { options.id = "not an id"; }, {"id"});
@@ -280,7 +280,7 @@ TEST(BadSettings, AreNamedWithTheirValue) {
   run({.ranks = 1, .connected = false}, [](Rank& /*self*/) {
     const std::vector<std::pair<std::string, std::string>> bad{
         {"TRANSPORT", "pigeon"},
-        {"EAGER_LIMIT", "33K"},
+        {"EAGER_LIMIT", "257K"},
         {"EAGER_LIMIT", "-1"},
         {"EAGER_LIMIT", "8 lines"},
         {"UNEXPECTED_LIMIT", "255K"},
@@ -288,6 +288,7 @@ TEST(BadSettings, AreNamedWithTheirValue) {
         {"SPIN", "fast"},
         {"TIMEOUT", "-3s"},
         {"START_TIMEOUT", "soon"},
+        {"NETWORK_TIMEOUT", "long"},
         {"IPC_CACHE", "many"},
         {"IPC_CACHE_BYTES", "99999999999999999999G"},
         {"LOG", "loud"}};

@@ -326,7 +326,8 @@ std::vector<bool> receive_chaos(Rank& self, std::mt19937& random) {
 
 TEST(Withdrawal, MixedWithCancelsAndTimeoutsKeepsOrderAndContents) {
   for (const char* settings : {"", "single_copy = on; spin = 0; ipc_cache = 1",
-                               "transport = shm; unexpected_limit = 256K; spin = 20us"}) {
+                               "transport = shm; unexpected_limit = 256K; spin = 20us",
+                               "transport = tcp; unexpected_limit = 256K; spin = 20us"}) {
     SCOPED_TRACE(settings);
     run({.gpu = Gpu::kDouble, .settings = settings}, [](Rank& self) {
       std::mt19937 random(self.rank());

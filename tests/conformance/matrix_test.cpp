@@ -13,13 +13,11 @@
 namespace suite {
 namespace {
 
-constexpr std::size_t kEagerLimit = 32 * kKiB;
-
 /// Both sides of the inline limit, a frame, a staging block, all four of those (which is also the
 /// ring) and a slice of a direct read, with odd sizes between.
 std::vector<std::size_t> sizes() {
   std::vector<std::size_t> all{0, 1, 7, 8, 17, 64, 113, 1000, 4099, 64 * kKiB + 1, 700'001};
-  for (const std::size_t limit : {std::size_t{48}, kEagerLimit, 256 * kKiB, kMiB, 2 * kMiB}) {
+  for (const std::size_t limit : {std::size_t{48}, 32 * kKiB, 256 * kKiB, kMiB, 2 * kMiB}) {
     all.insert(all.end(), {limit - 1, limit, limit + 1});
   }
   return all;
@@ -45,7 +43,7 @@ std::vector<Cell> cells() {
     for (const Transport& transport : kTransports) {
       for (const Layout layout : {Layout::kProcesses, Layout::kThreads}) {
         all.push_back({transport, layout, gpu, "auto"});
-        if (gpu != Gpu::kCuda) {
+        if (gpu != Gpu::kCuda && transport.has_single_copy) {
           all.push_back({transport, layout, gpu, "on"});
           all.push_back({transport, layout, gpu, "off"});
         }
@@ -92,8 +90,14 @@ Paths host_paths(Rank& self, const Cell& cell, Protocol protocol, std::size_t by
   if (protocol != Protocol::kDirect && bytes <= WPL_MAX_INLINE_BYTES) {
     return {link + "/inline"};
   }
-  if (protocol == Protocol::kBuffered || (automatic && bytes <= kEagerLimit)) {
+  if (protocol != Protocol::kDirect && bytes <= cell.transport.eager_bytes) {
     return {link + "/buffered"};
+  }
+  if (protocol == Protocol::kBuffered) {
+    return {link + "/buffered", cell.transport.stream_path};
+  }
+  if (!cell.transport.has_single_copy) {
+    return {cell.transport.stream_path};
   }
   const bool readable = cell.layout == Layout::kThreads || self.may_read(0);
   if (bytes == 0 || (automatic && readable && cell.single_copy == "auto")) {
@@ -116,7 +120,7 @@ Paths allowed_paths(Rank& self, const Cell& cell, const Sweep& sweep, std::size_
   }
   // A small message does not wait long for its receive.
   const bool may_be_late = sweep.late || !sweep.starter.posts_at_once;
-  if (may_be_late && bytes <= kEagerLimit && sweep.protocol == Protocol::kAuto) {
+  if (may_be_late && bytes <= cell.transport.eager_bytes && sweep.protocol == Protocol::kAuto) {
     return {cell.transport.gpu_path, staged};
   }
   return {cell.transport.gpu_path};
@@ -315,9 +319,9 @@ void transfer_huge(Rank& self, Memory& memory, std::byte* data) {
 TEST(MatrixPast4GiB, Host) {
   run({.connected = false}, [](Rank& self) {
     const AliasedPages pages;
-    for (const std::string single_copy : {"on", "off"}) {
-      const Step step(self, "single_copy = " + single_copy);
-      self.reconnect("single_copy = " + single_copy);
+    for (const char* settings : {"single_copy = on", "single_copy = off", "transport = tcp"}) {
+      const Step step(self, settings);
+      self.reconnect(settings);
       write_pattern(pages.period(), 2 + self.rank());
       transfer_huge(self, memory(Kind::kHost), pages.data());
       EXPECT_EQ(match_pattern(pages.period(), 2), AliasedPages::kPeriod);

@@ -7,6 +7,7 @@
 
 #include "harness/checks.hpp"
 #include "harness/job.hpp"
+#include "harness/transports.hpp"
 
 namespace suite {
 namespace {
@@ -34,7 +35,7 @@ void expect_empty(warpline::Queue& queue, Where where = {}) {
 // ---- Queues ----
 
 TEST(Queues, GiveEachOperationOfSeveralCommsOneCompletion) {
-  run({}, [](Rank& self) {
+  run_on_every_link({}, [](Rank& self) {
     constexpr std::array<std::size_t, 5> kSizes{0, 8, 3000, 50 * kKiB, 400 * kKiB};
     constexpr std::size_t kCount = 40;
     warpline::Queue queue;
@@ -137,7 +138,8 @@ void drive_by_descriptor(Rank& self, Kind kind) {
 }
 
 TEST(Queues, AdvanceWithoutCallsOnceTheDescriptorIsTaken) {
-  for (const char* settings : {"", "single_copy = off", "transport = shm; spin = 0"}) {
+  for (const char* settings :
+       {"", "single_copy = off", "transport = shm; spin = 0", "transport = tcp"}) {
     SCOPED_TRACE(settings);
     run({.gpu = Gpu::kDouble, .settings = settings}, [](Rank& self) {
       drive_by_descriptor(self, Kind::kHost);
@@ -151,7 +153,7 @@ TEST(Queues, AdvanceWithoutCallsInCudaMemory) {
 }
 
 TEST(Queues, DescriptorCoversWhatWasPostedBeforeItWasTaken) {
-  run({.settings = "single_copy = off"}, [](Rank& self) {
+  run_on_every_link({.settings = "single_copy = off"}, [](Rank& self) {
     if (self.rank() == 0) {
       self.await_signal(1);
       self.comm().send(Payload::of(1, kLarge), 1);
@@ -172,7 +174,7 @@ TEST(Queues, DescriptorCoversWhatWasPostedBeforeItWasTaken) {
 }
 
 TEST(Queues, ProgressThreadAndOwnerShareACommThatIsNotThreadSafe) {
-  run({}, [](Rank& self) {
+  run_on_every_link({}, [](Rank& self) {
     warpline::Queue queue;
     Payload in(8);
     self.comm().irecv(in, self.peer(), 1, queue, nullptr);
@@ -191,7 +193,7 @@ TEST(Queues, ProgressThreadAndOwnerShareACommThatIsNotThreadSafe) {
 TEST(Progress, SmallBlockingSendsMayCross) {
   for (const Kind kind : {Kind::kHost, Kind::kDouble, Kind::kDoublePrivate}) {
     SCOPED_TRACE(name(kind));
-    run({.gpu = Gpu::kDouble}, [kind](Rank& self) {
+    run_on_every_link({.gpu = Gpu::kDouble}, [kind](Rank& self) {
       // Together the last ones are more than the ring holds.
       std::vector<std::size_t> sizes{1, 48, 49, 4096};
       sizes.resize(44, 32 * kKiB);
@@ -206,7 +208,7 @@ TEST(Progress, SmallBlockingSendsMayCross) {
 }
 
 TEST(Progress, TheEagerLimitDecidesWhichSendsWait) {
-  run({.settings = "eager_limit = 8K"}, [](Rank& self) {
+  run_on_every_link({.settings = "eager_limit = 8K"}, [](Rank& self) {
     if (self.rank() == 0) {
       expect_ok(send(self, Payload::of(1, 8 * kKiB), 1, 0));
       const Payload above = Payload::of(2, 8 * kKiB + 1);
@@ -241,7 +243,8 @@ TEST(Progress, AReceiverReadsFromASenderThatIsBusyElsewhere) {
 
 TEST(Progress, OneCommAdvancesWhileBlockedInAnotherOfItsContext) {
   for (const Layout layout : {Layout::kProcesses, Layout::kThreads}) {
-    run({.layout = layout, .settings = "single_copy = off; spin = 0", .deadline = 20s},
+    run_on_every_link(
+        {.layout = layout, .settings = "single_copy = off; spin = 0", .deadline = 20s},
         [](Rank& self) {
           warpline::Comm other = self.make_comm();
           Payload payload(40 * kKiB);
@@ -301,16 +304,17 @@ void ping_pong(warpline::Comm& comm, Tag tag, Kind kind) {
 TEST(Threads, ShareAThreadSafeComm) {
   for (const char* settings : {"spin = 0", "spin = 50us; single_copy = off"}) {
     SCOPED_TRACE(settings);
-    run({.gpu = Gpu::kDouble, .settings = settings, .thread_safe = true}, [](Rank& self) {
-      on_threads([&](int thread) {
-        ping_pong(self.comm(), thread, thread == 0 ? Kind::kDouble : Kind::kHost);
-      });
-    });
+    run_on_every_link({.gpu = Gpu::kDouble, .settings = settings, .thread_safe = true},
+                      [](Rank& self) {
+                        on_threads([&](int thread) {
+                          ping_pong(self.comm(), thread, thread == 0 ? Kind::kDouble : Kind::kHost);
+                        });
+                      });
   }
 }
 
 TEST(Threads, EachUseAPlainCommOfOneContext) {
-  run({.gpu = Gpu::kDouble, .settings = "spin = 20us"}, [](Rank& self) {
+  run_on_every_link({.gpu = Gpu::kDouble, .settings = "spin = 20us"}, [](Rank& self) {
     std::vector<warpline::Comm> comms;
     for (int thread = 0; thread < kThreads; ++thread) {
       comms.push_back(self.make_comm());
@@ -323,7 +327,7 @@ TEST(Threads, EachUseAPlainCommOfOneContext) {
 }
 
 TEST(Threads, ThatSleepAreWokenByThePeerByASelfSendAndByACancel) {
-  run({.settings = "spin = 0", .thread_safe = true}, [](Rank& self) {
+  run_on_every_link({.settings = "spin = 0", .thread_safe = true}, [](Rank& self) {
     if (self.rank() == 1) {
       self.await_signal(0);
       self.comm().send(Payload::of(0, 8), 0, 0);
@@ -350,7 +354,7 @@ TEST(Threads, ThatSleepAreWokenByThePeerByASelfSendAndByACancel) {
 }
 
 TEST(Threads, ThatShareATagGetEachMessageOnceAndEachSendersInOrder) {
-  run({.settings = "spin = 20us", .thread_safe = true}, [](Rank& self) {
+  run_on_every_link({.settings = "spin = 20us", .thread_safe = true}, [](Rank& self) {
     constexpr int kEach = 3000;
     std::vector<std::atomic<int>> seen(std::size_t{kThreads} * kEach);
     on_threads([&](int thread) {

@@ -6,6 +6,7 @@
 
 #include "harness/checks.hpp"
 #include "harness/job.hpp"
+#include "harness/transports.hpp"
 
 namespace suite {
 namespace {
@@ -47,7 +48,7 @@ TEST(Scale, AHundredThousandPostedReceives) {
 }
 
 TEST(Scale, FiftyThousandUnexpectedMessages) {
-  run({}, [](Rank& self) {
+  run_on_every_link({}, [](Rank& self) {
     constexpr std::size_t kCount = 50'000;
     if (self.rank() == 0) {
       for (Tag tag = 0; tag < kCount; ++tag) {
@@ -101,7 +102,7 @@ TEST(Scale, AllToAll) {
 }
 
 TEST(Scale, ManySendersKeepTheirOrderAndTakeTurnsAtBeingBusy) {
-  run({.ranks = 24, .settings = kSmallLimit}, [](Rank& self) {
+  run_on_every_link({.ranks = 24, .settings = kSmallLimit}, [](Rank& self) {
     constexpr std::uint64_t kEach = 3000;
     if (self.rank() != 0) {
       for (std::uint64_t i = 0; i < kEach; ++i) {
@@ -170,7 +171,7 @@ void flood_and_drain(Rank& self, std::size_t bytes, Kind kind, const char* setti
 }
 
 TEST(FlowControl, HoldsTheSenderAtTheLimitAndLosesNothing) {
-  run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
+  run_on_every_link({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
     flood_and_drain(self, 1, Kind::kHost);
     flood_and_drain(self, 5000, Kind::kHost);
     flood_and_drain(self, 30'000, Kind::kDouble);
@@ -178,7 +179,7 @@ TEST(FlowControl, HoldsTheSenderAtTheLimitAndLosesNothing) {
 }
 
 TEST(FlowControl, LeavesCollectivesOtherCommsAndTheOtherDirectionFree) {
-  run({.settings = kSmallLimit}, [](Rank& self) {
+  run_on_every_link({.settings = kSmallLimit}, [](Rank& self) {
     warpline::Comm other = self.make_comm();
     std::optional<Flood> flood;
     if (self.rank() == 0) {
@@ -202,7 +203,7 @@ TEST(FlowControl, LeavesCollectivesOtherCommsAndTheOtherDirectionFree) {
 }
 
 TEST(FlowControl, AHeldSendIsCancelledOrTimesOutWithoutThePeer) {
-  run({.settings = kSmallLimit}, [](Rank& self) {
+  run_on_every_link({.settings = kSmallLimit}, [](Rank& self) {
     if (self.rank() == 1) {
       self.progress_until_signal(0);
       const std::size_t count = self.value_of(0, std::size_t{0});
@@ -226,7 +227,7 @@ TEST(FlowControl, AHeldSendIsCancelledOrTimesOutWithoutThePeer) {
 }
 
 TEST(FlowControl, QueuedSendsKeepTheirOrder) {
-  run({.settings = kSmallLimit}, [](Rank& self) {
+  run_on_every_link({.settings = kSmallLimit}, [](Rank& self) {
     constexpr std::array<std::size_t, 5> kSizes{20'000, 8, 700, 40'000, 0};
     constexpr std::size_t kCount = 1000;
     std::vector<Payload> sources;
@@ -243,21 +244,22 @@ TEST(FlowControl, QueuedSendsKeepTheirOrder) {
 }
 
 TEST(FlowControl, ABufferedMessageMayExceedTheLimit) {
-  run({.settings = kSmallLimit}, [](Rank& self) {
+  run_on_every_link({.settings = kSmallLimit}, [](Rank& self) {
     for (const std::size_t bytes : {kLimit / 2, kLimit - kOverheadBytes, kLimit, 20 * kLimit}) {
       const Step step(self, fmt::format("{} bytes", bytes));
       if (self.rank() == 0) {
         self.comm().send(Payload::of(bytes, bytes), 1, 0, {.protocol = Protocol::kBuffered});
       } else {
         self.progress_for(5ms);
-        EXPECT_EQ(expect_arrival(self, 0, 0, bytes, bytes), "shm/buffered");
+        const std::string path = expect_arrival(self, 0, 0, bytes, bytes);
+        EXPECT_TRUE(path.ends_with("/buffered") || path == "tcp/stream") << path;
       }
     }
   });
 }
 
 TEST(FlowControl, RanksMayDifferInTheirSettings) {
-  run({.connected = false}, [](Rank& self) {
+  run_on_every_link({.connected = false}, [](Rank& self) {
     flood_and_drain(self, 1000, Kind::kHost,
                     self.rank() == 0
                         ? "single_copy = on"

@@ -24,7 +24,7 @@ std::vector<std::pair<const char*, std::function<wpl_status(Rank&)>>> blocking_c
   return {
       {"recv",
        [](Rank& self) { return wpl_recv(self.handle(), nullptr, 0, 1, 0, nullptr, nullptr); }},
-      {"send", [](Rank& self) { return send(self, Payload(100 * kKiB), 1, 0); }},
+      {"send", [](Rank& self) { return send(self, Payload(300 * kKiB), 1, 0); }},
       {"send into a full ring",
        [](Rank& self) {
          const Payload out(8);
@@ -65,7 +65,7 @@ std::vector<std::pair<const char*, std::function<wpl_status(Rank&)>>> blocking_c
 TEST(FaultKilledPeer, EndsEveryKindOfWaitAndFailsLaterCalls) {
   for (const auto& [name, call] : blocking_calls()) {
     SCOPED_TRACE(name);
-    run({.victims = {1}}, [&call = call](Rank& self) {
+    run_on_every_link({.victims = {1}}, [&call = call](Rank& self) {
       if (self.rank() == 1) {
         std::this_thread::sleep_for(10ms);
         die();
@@ -78,7 +78,7 @@ TEST(FaultKilledPeer, EndsEveryKindOfWaitAndFailsLaterCalls) {
 }
 
 TEST(FaultKilledPeer, IsNoticedByAWaitThatNeverSleepsAndByAnEventLoop) {
-  run({.ranks = 3, .settings = "spin = 1000s", .victims = {2}}, [](Rank& self) {
+  run_on_every_link({.ranks = 3, .settings = "spin = 1000s", .victims = {2}}, [](Rank& self) {
     if (self.rank() == 2) {
       self.await_signal(1);
       std::this_thread::sleep_for(10ms);
@@ -200,7 +200,7 @@ TEST(FaultKilledPeer, InAStreamOfTransfers) {
 }
 
 TEST(FaultKilledPeer, FailsAnAnySourceReceiveOnlyWhenNoSenderRemains) {
-  run({.ranks = 3, .victims = {1, 2}}, [](Rank& self) {
+  run_on_every_link({.ranks = 3, .victims = {1, 2}}, [](Rank& self) {
     if (self.rank() == 1) {
       self.await_signal(0);
       self.comm().send(Payload::of(1, 8), 0);
@@ -229,7 +229,7 @@ TEST(FaultKilledPeer, FailsAnAnySourceReceiveOnlyWhenNoSenderRemains) {
 TEST(FaultKilledPeer, FailsACollectiveOnEveryRank) {
   for (const int victim : {0, 3}) {
     for (const bool barrier : {true, false}) {
-      run({.ranks = 6, .victims = {victim}}, [&](Rank& self) {
+      run_on_every_link({.ranks = 6, .victims = {victim}}, [&](Rank& self) {
         if (self.rank() == victim) {
           std::this_thread::sleep_for(10ms);
           die();
@@ -266,6 +266,7 @@ TEST(FaultKilledPeer, LeavesNothingForARestartUnderTheSameId) {
 
 // ---- Gone, one way or another ----
 
+/// Of shared memory only: a network takes in just so much for a receiver that does not read.
 TEST(FaultDepartedPeer, StillDeliversTheSendsThatHadEnded) {
   constexpr std::array<std::size_t, 4> kSizes{0, 48, 1000, 32 * kKiB};
   for (const bool killed : {true, false}) {
@@ -341,7 +342,7 @@ TEST(FaultDepartedPeer, ItsUnfinishedSendNeverDeliversWhatTheBufferHeldLater) {
 }
 
 TEST(FaultStoppedPeer, IsNotTakenForDead) {
-  run({}, [](Rank& self) {
+  run_on_every_link({}, [](Rank& self) {
     if (self.rank() == 1) {
       self.await_signal(0);
     } else {
@@ -358,11 +359,13 @@ TEST(FaultStoppedPeer, IsNotTakenForDead) {
 // ---- Aborted ----
 
 TEST(FaultAbort, FromAnotherThreadEndsEveryKindOfWaitAndRefusesLaterCalls) {
-  run({.connected = false}, [](Rank& self) {
+  run_on_every_link({.connected = false}, [](Rank& self) {
     for (const bool thread_safe : {false, true}) {
       for (const auto& [name, call] : blocking_calls()) {
         const Step step(self, name);
         self.connect(thread_safe);
+        expect_usable(self);  // The reason reaches only the peers that are connected.
+        self.sync();
         if (self.rank() == 1) {
           self.await_signal(0);
           expect_status(wpl_recv(self.handle(), nullptr, 0, 0, 9, nullptr, nullptr),
@@ -383,8 +386,10 @@ TEST(FaultAbort, FromAnotherThreadEndsEveryKindOfWaitAndRefusesLaterCalls) {
 }
 
 TEST(FaultAbort, ReachesPeersWhileTheOwnerIsBusyAndSparesOtherComms) {
-  run({.ranks = 3}, [](Rank& self) {
+  run_on_every_link({.ranks = 3}, [](Rank& self) {
     warpline::Comm other = self.make_comm();
+    self.comm().barrier();  // The reason reaches only the peers that are connected.
+    self.sync();
     if (self.rank() == 2) {
       Payload in(8);
       wpl_request* pending = irecv(self, in, 0, 0);

@@ -53,7 +53,7 @@ void expect_usable(Rank& self, Where where) { expect_usable(self.comm(), self.pe
 
 void expect_usable(warpline::Comm& comm, int peer, Where where) {
   constexpr Tag kTag = 0x757361626c65;
-  for (const std::size_t bytes : {std::size_t{24}, 100 * kKiB}) {
+  for (const std::size_t bytes : {std::size_t{24}, 300 * kKiB}) {
     const Payload out = Payload::of(bytes + comm.rank(), bytes);
     Payload in(bytes);
     Request receive = comm.irecv(in, peer, kTag);

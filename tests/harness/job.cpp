@@ -129,6 +129,9 @@ void run_ranks(const Job& job, const Body& body, Board& board, const std::vector
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);
   forget_warpline_variables();
+  if (!job.transport.empty()) {
+    setenv("WARPLINE_TRANSPORT", job.transport.c_str(), 1);
+  }
   testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
   listeners.Append(new Reporter(board));

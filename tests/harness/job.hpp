@@ -33,6 +33,7 @@ struct Job {
   int ranks = 2;
   Layout layout = Layout::kProcesses;
   Gpu gpu = Gpu::kNone;
+  std::string transport = {};  ///< WARPLINE_TRANSPORT, so it holds for the body's contexts too.
   std::string settings = {};
   bool thread_safe = false;
   bool connected = true;          ///< False if the body makes its own contexts and comms.

@@ -59,6 +59,9 @@ inline std::vector<Route> routes(Gpu gpu) {
       continue;
     }
     for (Route route : gpu == Gpu::kNone ? on_host : on_gpu) {
+      if (!transport.has_single_copy && route.settings.starts_with("single_copy")) {
+        continue;
+      }
       route.name += fmt::format(" on {}", transport.name);
       route.settings = fmt::format("transport = {}; {}", transport.value, route.settings);
       all.push_back(route);

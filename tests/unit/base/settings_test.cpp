@@ -41,12 +41,20 @@ TEST(UnitSettings, TimesAndSwitchesAreReadAsPeopleTypeThem) {
   EXPECT_EQ(from_text("timeout=1e30h").timeout, kForever);
   EXPECT_EQ(from_text("single_copy= On ").single_copy, Switch::kOn);
   EXPECT_EQ(from_text("WARPLINE_SINGLE_COPY=FALSE").single_copy, Switch::kOff);
-  EXPECT_TRUE(from_text("transport=SHM, cuda-ipc").cuda_ipc);
-  EXPECT_FALSE(from_text("transport=shm").cuda_ipc);
+  EXPECT_EQ(from_text("transport=SHM, cuda-ipc").transports, kShm | kCudaIpc);
+  EXPECT_EQ(from_text("transport= TCP ").transports, kTcp);
+  EXPECT_EQ(from_text("").transports, kShm | kCudaIpc | kTcp);
+  EXPECT_EQ(from_text("network_timeout = 90 S").network_timeout, 90s);
+}
+
+TEST(UnitSettings, InterfaceNamesKeepTheirOrderAndSpelling) {
+  const std::vector<std::string> names{"ib*", "enP1s0", "br-lan"};
+  EXPECT_EQ(from_text("interface = ib*, enP1s0 ,br-lan").interfaces, names);
+  EXPECT_TRUE(from_text("interface = Auto").interfaces.empty());
 }
 
 TEST(UnitSettings, ABadValueIsNamed) {
-  for (const char* value : {"-1", "33K", "nan", "inf", "12 furlongs", "K", "1 2"}) {
+  for (const char* value : {"-1", "257K", "nan", "inf", "12 furlongs", "K", "1 2"}) {
     const std::string text = refusal_of(std::string("eager_limit=") + value);
     EXPECT_NE(text.find(std::string("eager_limit=\"") + value), std::string::npos) << text;
   }
