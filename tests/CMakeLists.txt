@@ -28,6 +28,15 @@ warpline_suite_group(comms
   conformance/request_test.cpp conformance/scale_test.cpp)
 warpline_suite_group(fault
   fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/lost_peer_test.cpp)
+warpline_suite_group(network
+  harness/hosts.cpp network/delivery_test.cpp network/reach_test.cpp network/start_test.cpp)
+
+add_executable(warpline_comms_in_a_row network/comms_in_a_row.cpp)
+target_link_libraries(warpline_comms_in_a_row PRIVATE warpline::warpline)
+add_dependencies(warpline_tests warpline_comms_in_a_row)
+if(PMIX_FOUND)
+  target_compile_definitions(warpline_tests PRIVATE SUITE_HAS_PMIX)
+endif()
 
 if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_tests PRIVATE warpline::cuda_headers)
@@ -54,7 +63,8 @@ function(warpline_test_group name filter)
 endfunction()
 warpline_test_group(matrix "Matrix*-*Cuda*")
 warpline_test_group(fault "Fault*-*Cuda*")
-warpline_test_group(conformance "-Matrix*:Fault*:*Cuda*")
+warpline_test_group(network "Network*")
+warpline_test_group(conformance "-Matrix*:Fault*:Network*:*Cuda*")
 add_test(NAME cuda COMMAND warpline_tests --gtest_filter=*Cuda*)
 set_tests_properties(cuda PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION "needs a GPU")
 

@@ -93,10 +93,7 @@ Paths host_paths(Rank& self, const Cell& cell, Protocol protocol, std::size_t by
   if (protocol != Protocol::kDirect && bytes <= cell.transport.eager_bytes) {
     return {link + "/buffered"};
   }
-  if (protocol == Protocol::kBuffered) {
-    return {link + "/buffered", cell.transport.stream_path};
-  }
-  if (!cell.transport.has_single_copy) {
+  if (protocol == Protocol::kBuffered || !cell.transport.has_single_copy) {
     return {cell.transport.stream_path};
   }
   const bool readable = cell.layout == Layout::kThreads || self.may_read(0);

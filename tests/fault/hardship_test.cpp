@@ -20,6 +20,7 @@
 #include "harness/checks.hpp"
 #include "harness/job.hpp"
 #include "harness/system.hpp"
+#include "harness/transports.hpp"
 
 namespace suite {
 namespace {
@@ -136,7 +137,7 @@ void use_everything(Rank& self) {
 }
 
 TEST(FaultLeaks, DescriptorsMappingsAndThreadsGoWithTheCommAndItsContext) {
-  run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
+  run_on_every_link({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
     const std::set<int> descriptors = entries_of("/proc/self/fd");
     const std::size_t mappings = count_shared_mappings();
     const std::size_t threads = entries_of("/proc/self/task").size();
@@ -268,7 +269,9 @@ void ping_pong_with_gaps(Rank& self, Tag tag, int rounds) {
 }
 
 TEST(FaultTiming, NoWakeUpIsLost) {
-  for (const char* settings : {"spin = 0", "spin = 10us; single_copy = off"}) {
+  for (const char* settings :
+       {"spin = 0", "spin = 10us; single_copy = off", "transport = tcp; spin = 0",
+        "transport = tcp; spin = 10us; eager_limit = 32K"}) {
     SCOPED_TRACE(settings);
     run({.settings = settings}, [](Rank& self) { ping_pong_with_gaps(self, 0, 5000); });
     run({.settings = settings, .thread_safe = true}, [](Rank& self) {
@@ -279,7 +282,7 @@ TEST(FaultTiming, NoWakeUpIsLost) {
 }
 
 TEST(FaultTiming, SignalsDoNotEndAWait) {
-  run({.connected = false}, [](Rank& self) {
+  run_on_every_link({.connected = false}, [](Rank& self) {
     struct sigaction action {};
     action.sa_handler = [](int /*number*/) {};
     sigaction(SIGALRM, &action, nullptr);

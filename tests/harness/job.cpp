@@ -134,7 +134,11 @@ void run_ranks(const Job& job, const Body& body, Board& board, const std::vector
   }
   testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
-  listeners.Append(new Reporter(board));
+  // A rank may launch a job of its own, whose ranks report to that job alone.
+  static Reporter* reporter = nullptr;
+  delete listeners.Release(reporter);
+  reporter = new Reporter(board);
+  listeners.Append(reporter);
   report_exceptions([&] { run_ranks(job, body, board, ranks); });
   // Not _exit: the leak check and the library's static destructors are part of the test.
   std::exit(0);

@@ -20,7 +20,7 @@ Rank::Rank(Board& board, int rank, int size, const warpline::Context* context)
 std::string Rank::agree_on_id() {
   wpl_comm_id id{};
   if (rank_ == 0) {
-    warpline::Comm::create_id({context_}).copy(id.text, sizeof id.text - 1);
+    warpline::Comm::create_id({context_, network_ids_}).copy(id.text, sizeof id.text - 1);
   }
   return value_of(0, id).text;
 }
@@ -52,6 +52,13 @@ void Rank::close() {
 
 void Rank::export_launcher_environment() {
   setenv("WARPLINE_JOB", agree_on_id().c_str(), 1);
+  setenv("WARPLINE_RANK", std::to_string(rank_).c_str(), 1);
+  setenv("WARPLINE_SIZE", std::to_string(size_).c_str(), 1);
+}
+
+void Rank::export_root_environment(const std::string& root) const {
+  setenv("WARPLINE_ROOT", root.c_str(), 1);
+  setenv("WARPLINE_SECRET", "the test's phrase", 1);
   setenv("WARPLINE_RANK", std::to_string(rank_).c_str(), 1);
   setenv("WARPLINE_SIZE", std::to_string(size_).c_str(), 1);
 }

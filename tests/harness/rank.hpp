@@ -56,6 +56,11 @@ class Rank {
 
   /// Sets the variables that a launcher would. Every rank calls it together.
   void export_launcher_environment();
+  /// Sets those of a job with no launcher, whose rank 0 is at `root`.
+  void export_root_environment(const std::string& root) const;
+
+  /// Their maker listens on all addresses, so they are only for a rank on one of the Hosts.
+  void use_network_ids(bool use = true) { network_ids_ = use; }
 
   // These call the library, so that it serves the peers, but receive nothing.
 
@@ -92,6 +97,7 @@ class Rank {
   Board& board_;
   int rank_;
   int size_;
+  bool network_ids_ = false;
   const warpline::Context* context_;
   std::optional<warpline::Context> own_context_;
   std::optional<warpline::Comm> comm_;
