@@ -27,7 +27,8 @@ warpline_suite_group(comms
   conformance/argument_test.cpp conformance/comm_test.cpp conformance/progress_test.cpp
   conformance/request_test.cpp conformance/scale_test.cpp)
 warpline_suite_group(fault
-  fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/lost_peer_test.cpp)
+  fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/leftovers_test.cpp
+  fault/lost_peer_test.cpp)
 warpline_suite_group(network
   harness/hosts.cpp network/delivery_test.cpp network/reach_test.cpp network/start_test.cpp)
 

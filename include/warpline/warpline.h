@@ -120,10 +120,11 @@ WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options*
                                    wpl_comm** comm);
 
 /* Closes this rank's end. Sends that have ended are still delivered, so it waits, for at most
- * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them.
- * Operations in flight end with WPL_ERR_ABORTED, and the comm's request handles become invalid. No
- * other thread may be using the comm. NULL is ignored. */
-WPL_API void wpl_comm_destroy(wpl_comm* comm);
+ * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them, and gives WPL_ERR_TIMEOUT
+ * if they have not. The comm is gone either way. Operations in flight end with WPL_ERR_ABORTED, and
+ * the comm's request handles become invalid. No other thread may be using the comm. NULL is
+ * ignored, and so is a comm that a forked child inherited. */
+WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 /* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other
  * ranks see this one as lost. Any thread may call it on any comm, but not from a signal handler.
@@ -188,7 +189,8 @@ typedef struct wpl_completion {
   uint64_t bytes;         /* Sent, or written to the receive buffer. */
   uint64_t message_bytes; /* The message's length, which exceeds `bytes` after truncation. */
   void* cookie;
-  const char* path; /* Static text such as "shm/inline"; empty if nothing travelled. */
+  const char* path;     /* Static text such as "shm/inline"; empty if nothing travelled. */
+  uint64_t reserved[2]; /* Zero. Completions come in arrays, so the struct can never grow. */
 } wpl_completion;
 
 /* Sends, and returns once the buffer may be reused. A message above WARPLINE_EAGER_LIMIT waits for

@@ -355,6 +355,13 @@ class Comm {
         wpl_irecv(handle(), buffer.data_, buffer.bytes_, source, tag, lowered.get(), nullptr));
   }
 
+  /// A temporary container would be gone before the send ends.
+  template <detail::Contiguous Range>
+  requires(!std::ranges::borrowed_range<Range> &&
+           !std::same_as<std::ranges::range_value_t<Range>, Piece>) void isend(Range&& temporary,
+                                                                               auto&&... rest) =
+      delete;
+
   /// Waits for a matching message and describes it, without receiving it.
   Completion probe(int source, Tag tag, Timeout timeout = {}) {
     Completion completion;

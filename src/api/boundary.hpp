@@ -15,6 +15,7 @@
 
 struct wpl_context {  // NOLINT(readability-identifier-naming): the C header's name.
   std::shared_ptr<wpl::Context> shared;
+  pid_t process;  ///< A forked child has no progress thread to stop, and no mappings to close.
 };
 
 namespace wpl {

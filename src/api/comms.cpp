@@ -40,12 +40,17 @@ wpl_status wpl_context_create(const wpl_context_options* options, wpl_context** 
   return guarded("create a context", [&] {
     required(context, "context") = nullptr;
     const char* settings = checked_options(options).settings;
-    *context = new wpl_context{std::make_shared<Context>(settings != nullptr ? settings : "")};
+    *context =
+        new wpl_context{std::make_shared<Context>(settings != nullptr ? settings : ""), ::getpid()};
     return WPL_OK;
   });
 }
 
-void wpl_context_destroy(wpl_context* context) { delete context; }
+void wpl_context_destroy(wpl_context* context) {
+  if (context != nullptr && context->process == ::getpid()) {
+    delete context;
+  }
+}
 
 wpl_status wpl_comm_id_create(wpl_context* context, uint64_t flags, wpl_comm_id* id) {
   return guarded("create a comm id", [&] {
@@ -74,7 +79,14 @@ wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options
   });
 }
 
-void wpl_comm_destroy(wpl_comm* comm) { delete unwrap(comm); }
+wpl_status wpl_comm_destroy(wpl_comm* comm) {
+  return guarded("destroy a comm", [&] {
+    if (comm != nullptr && !unwrap(comm)->is_inherited()) {
+      std::unique_ptr<Comm>(unwrap(comm))->close();
+    }
+    return WPL_OK;
+  });
+}
 
 wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason) {
   return guarded("abort", [&] {

@@ -190,7 +190,7 @@ bool try_probe(Comm& comm, int source, std::uint64_t tag, wpl_completion* comple
   const Arrival* found = comm.probe(source, tag);
   if (found != nullptr && completion != nullptr) {
     const std::uint64_t bytes = found->message_bytes();
-    *completion = {WPL_OK, found->source, found->tag, bytes, bytes, nullptr, ""};
+    *completion = {WPL_OK, found->source, found->tag, bytes, bytes, nullptr, "", {}};
   }
   return found != nullptr;
 }

@@ -21,7 +21,7 @@ namespace wpl {
 /// The completion of no operation in particular.
 inline void fill_blank(wpl_completion* completion, wpl_status status) noexcept {
   if (completion != nullptr) {
-    *completion = {status, WPL_ANY_SOURCE, WPL_ANY_TAG, 0, 0, nullptr, ""};
+    *completion = {status, WPL_ANY_SOURCE, WPL_ANY_TAG, 0, 0, nullptr, "", {}};
   }
 }
 

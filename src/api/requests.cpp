@@ -250,6 +250,9 @@ wpl_status wpl_abandon(wpl_request* request) {
     if (request != nullptr) {
       Request& unwanted = checked_request(request);
       if (!unwanted.ended()) {
+        if (unwanted.comm->is_inherited()) {
+          return WPL_OK;
+        }
         withdraw_and_drain(unwanted, abandoned());
       }
       const Comm::Pass pass(*unwanted.comm);

@@ -24,6 +24,10 @@ Collective::~Collective() {
       release(message);
     }
   }
+  if (std::uncaught_exceptions() > exceptions_) {
+    const Comm::Pass pass(comm_);
+    comm_.give_up_collective(tag_);
+  }
 }
 
 std::size_t Collective::start(bool is_send, int peer, Buffer buffer) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <optional>
 #include <vector>
 
@@ -41,6 +42,7 @@ class Collective {
   Comm& comm_;
   Deadline deadline_;
   std::uint64_t tag_;
+  const int exceptions_ = std::uncaught_exceptions();  ///< One more, and the collective has failed.
   std::vector<Message> messages_;
 };
 

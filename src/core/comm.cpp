@@ -28,17 +28,24 @@ Comm::Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, bool thread_s
   context_->add(*this);
 }
 
-Comm::~Comm() {
+void Comm::close() {
+  // Seeing the abort is the owner's cue to come here, and the other thread may not yet be out.
+  while (aborts_under_way_.load() != 0) {
+    ::sched_yield();
+  }
   context_->remove(*this);
   for (const std::shared_ptr<Queue>& queue : queues_) {
     queue->detach(*this);
   }
   outbox_.pump();
-  or_abort([&] {
-    shut_down(Error(WPL_ERR_ABORTED, "the comm was destroyed"), "closed the comm",
-              Link::Leaving::kInGoodOrder);
-    return true;
-  });
+  if (!shut_down(destroyed_, "closed the comm", Link::Leaving::kInGoodOrder)) {
+    throw Error(WPL_ERR_TIMEOUT,
+                "a peer did not take our last messages in time, and may have lost them; see "
+                "WARPLINE_NETWORK_TIMEOUT");
+  }
+}
+
+Comm::~Comm() {
   while (must_poll()) {
     progress(Reach::kMostlyLocal);
     tend(Clock::now(), false);
@@ -369,12 +376,14 @@ void Comm::abort(std::string_view reason) {
   const std::string because = reason.empty() ? "" : fmt::format(": {}", reason);
   const Error why(WPL_ERR_ABORTED, "the comm was aborted{}", because);
   const std::string farewell = "aborted the comm" + because;
+  ++aborts_under_way_;
   gate_.admit_guest();
   {
-    const Pass pass(*this);
+    const Pass pass(*this, Role::kGuest);
     shut_down(why, farewell, Link::Leaving::kAtOnce);
   }
   gate_.dismiss_guest();
+  --aborts_under_way_;
 }
 
 void Comm::abort_on_exception() noexcept {
@@ -382,15 +391,14 @@ void Comm::abort_on_exception() noexcept {
 }
 
 // Every peer is lost, this rank included. Requests with GPU copies in flight end when those do.
-void Comm::shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept {
+// Returns false if the network gave up on frames that it had taken.
+bool Comm::shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept {
   if (aborted_) {
-    return;
+    return true;
   }
   aborted_ = why;
   local_->close(farewell, leaving);
-  if (network_) {
-    network_->close(farewell, leaving);
-  }
+  const bool delivered = !network_ || network_->close(farewell, leaving);
   for (Peer& each : parts_.peers) {
     each.loss = why;
   }
@@ -414,6 +422,7 @@ void Comm::shut_down(const Error& why, std::string_view farewell, Link::Leaving 
       return true;
     });
   }
+  return delivered;
 }
 
 }  // namespace wpl

@@ -38,7 +38,8 @@ struct Operation {
   bool detached = false;
 };
 
-enum class Role { kCaller, kProgressThread };
+/// A guest has been admitted to the comm's gate: the progress thread, or a thread that aborts.
+enum class Role { kCaller, kGuest };
 
 /// Polling the network costs a system call, which a wait for shared memory cannot afford each time.
 enum class Reach { kMostlyLocal, kEverywhere };
@@ -50,7 +51,7 @@ class Comm final : private Link::Listener {
   class Pass {
    public:
     explicit Pass(Comm& comm, Role role = Role::kCaller)
-        : comm_(comm), role_(role), locked_(!comm.gate_.try_slip_in()) {
+        : comm_(comm), role_(role), locked_(role == Role::kGuest || !comm.gate_.try_slip_in()) {
       if (locked_) [[unlikely]] {
         comm.gate_.lock();
       }
@@ -91,6 +92,12 @@ class Comm final : private Link::Listener {
   [[nodiscard]] Gate& gate() noexcept { return gate_; }
   /// Appends what becomes ready when a sleeper should wake.
   void append_fds(std::vector<pollfd>& fds) const;
+
+  /// This is a forked child's copy, which shares the parent's rings and must leave them alone.
+  [[nodiscard]] bool is_inherited() const noexcept { return process_ != ::getpid(); }
+
+  /// Must come before it is destroyed. Throws if sends that had ended may not have been delivered.
+  void close();
 
   /// From any thread, which must hold no Pass.
   void abort(std::string_view reason);
@@ -158,6 +165,13 @@ class Comm final : private Link::Listener {
   /// Numbers the collectives, which every rank calls in the same order.
   [[nodiscard]] std::uint64_t next_collective() noexcept { return collectives_++; }
 
+  void give_up_collective(std::uint64_t tag) noexcept {
+    or_abort([&] {
+      receiver_.give_up_collective(tag);
+      return true;
+    });
+  }
+
   /// Who is looking after the comm. Any thread may read it.
   struct Attendance {
     std::atomic<int> waiters{0};
@@ -195,13 +209,15 @@ class Comm final : private Link::Listener {
   bool poll_network();
   bool pump();
   void abort_on_exception() noexcept;
-  void shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept;
+  bool shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept;
   void leave(bool changed, Role role) noexcept;
   void serve_earlier_offers(int dest) noexcept;
   void join_queue(Queue& queue);
 
   const std::shared_ptr<Context> context_;
   const bool thread_safe_;
+  const pid_t process_ = ::getpid();
+  std::atomic<int> aborts_under_way_{0};
   bool crowded_ = false;
   Gate gate_;
   Events events_;
@@ -219,6 +235,8 @@ class Comm final : private Link::Listener {
   Locator locator_;
   std::vector<std::pair<int, Error>> faults_;  ///< Peers that broke the protocol in this poll.
   std::optional<Error> aborted_;
+  const Error destroyed_{WPL_ERR_ABORTED,
+                         "the comm was destroyed"};  ///< Made while there is memory.
   std::vector<Sleeper*> sleepers_;
   std::vector<std::shared_ptr<Queue>> queues_;
   std::uint64_t collectives_ = 0;

@@ -50,8 +50,7 @@ void Context::help_neglected_comms(Duration at_least) noexcept {
   const Clock::time_point now = Clock::now();
   const std::lock_guard lock(mutex_);
   for (Comm* comm : comms_) {
-    if (comm->requests().in_flight() != 0 && comm->attendance.waiters.load() == 0 &&
-        now - comm->attendance.tended.load() >= at_least) {
+    if (comm->attendance.waiters.load() == 0 && now - comm->attendance.tended.load() >= at_least) {
       try {
         progress_thread_.adopt(*comm);
       } catch (...) {

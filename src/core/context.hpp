@@ -32,8 +32,8 @@ class Context {
   void add(Comm& comm);
   void remove(Comm& comm) noexcept;
 
-  /// Gives the progress thread each comm that has operations in flight, no thread waiting on it,
-  /// and no call for `at_least`.
+  /// Gives the progress thread each comm that has no thread waiting on it and has had no call for
+  /// `at_least`. Even one with no operations may be keeping a sender waiting.
   void help_neglected_comms(Duration at_least) noexcept;
 
  private:

@@ -117,6 +117,9 @@ void Offers::on_accept(int peer, std::uint64_t id, const Accept& accept) {
   out->sent_bytes = 0;
   out->staged_bytes = 0;
   if (accept.bytes == 0) {
+    if (out->cancelling) {
+      outbox_.send(peer, kCancel, id);  // The first found the offer matched.
+    }
     return;
   }
   out->streaming = true;
@@ -262,9 +265,12 @@ void Offers::on_done(int peer, std::uint64_t id, const Done& done) {
     end(*out, mover != nullptr ? mover->traits.path : streamed, nullptr);
     return;
   }
-  const Error failure = done.status == WPL_ERR_CANCELLED && out->cancelling
-                            ? Error(WPL_ERR_CANCELLED, "it was cancelled")
-                            : Error(WPL_ERR_DEVICE, "rank {} could not copy it to its GPU", peer);
+  Error failure(WPL_ERR_DEVICE, "rank {} could not copy it to its GPU", peer);
+  if (done.status == WPL_ERR_CANCELLED && out->cancelling) {
+    failure = Error(WPL_ERR_CANCELLED, "it was cancelled");
+  } else if (done.status == WPL_ERR_TIMEOUT) {
+    failure = Error(WPL_ERR_TIMEOUT, "rank {} had given up on this collective", peer);
+  }
   end(*out, "", &failure);
 }
 
@@ -301,7 +307,8 @@ void Offers::on_peer_lost(int peer) {
 void Offers::end(Outbound& out, const char* path, const Error* failure) noexcept {
   Request& request = *out.request;
   const std::uint64_t bytes = failure == nullptr ? request.buffer.bytes : 0;
-  request.result = {WPL_OK, request.peer, request.tag, bytes, bytes, request.result.cookie, path};
+  request.result = {WPL_OK, request.peer,          request.tag, bytes,
+                    bytes,  request.result.cookie, path,        {}};
   if (failure != nullptr) {
     parts_.requests.mark_failed(request, *failure);
   }

@@ -155,7 +155,7 @@ bool ProgressThread::take_up_wanted() {
 }
 
 void ProgressThread::serve() {
-  Waiter waiter(served_, kForever, sleeper_, Role::kProgressThread);
+  Waiter waiter(served_, kForever, sleeper_, Role::kGuest);
   // While the comms keep the thread awake, nothing tells it of the chores' events.
   constexpr Duration kChorePeriod{200};
   Deadline chores_due(Duration::zero());
@@ -173,14 +173,15 @@ void ProgressThread::serve() {
 void ProgressThread::release_unneeded(bool all_quiet) {
   for (Comm* comm : served_) {
     const auto is_unneeded = [&] {
-      return is_reclaimed(*comm) || (all_quiet && comm->requests().in_flight() == 0);
+      return is_reclaimed(*comm) ||
+             (all_quiet && comm->requests().in_flight() == 0 && sleeping_callers.load() == 0);
     };
     if (!is_unneeded()) {
       continue;
     }
     // Under both locks, so that whoever posts or adopts next either is seen here or sees the
     // release.
-    Comm::Pass pass(*comm, Role::kProgressThread);
+    Comm::Pass pass(*comm, Role::kGuest);
     pass.changed_nothing();
     const std::lock_guard lock(mutex_);
     if (is_unneeded()) {

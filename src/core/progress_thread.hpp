@@ -30,6 +30,9 @@ class ProgressThread final : public ChoreRunner {
   /// Returns once the thread has let go of the comm.
   void forget(Comm& comm) noexcept;
 
+  /// While any caller sleeps in the library, the comms that it may depend on stay adopted.
+  std::atomic<int> sleeping_callers{0};
+
   void add(Chore& chore) override;
   void remove(Chore& chore) noexcept override;
   void nudge() noexcept override;

@@ -90,6 +90,8 @@ void Receiver::on_message(int source, Space space, std::uint64_t tag,
   }
   if (request != nullptr) {
     intake_.start(*request, std::move(arrival));
+  } else if (is_unwanted(*arrival)) {
+    refuse(std::move(arrival), WPL_ERR_TIMEOUT);
   } else {
     arrivals_.add(std::move(arrival));
   }
@@ -110,6 +112,10 @@ void Receiver::on_offer(int source, Space space, std::uint64_t tag,
 void Receiver::match_or_keep(std::unique_ptr<Arrival> arrival) {
   if (Request* request = posted_.take(arrival->space, arrival->source, arrival->tag)) {
     receive(*request, std::move(arrival));
+    return;
+  }
+  if (is_unwanted(*arrival)) {
+    refuse(std::move(arrival), WPL_ERR_TIMEOUT);
     return;
   }
   if (arrival->offer && arrival->offer->may_pull != 0) {
@@ -172,7 +178,7 @@ void Receiver::set_result(Request& request, int source, std::uint64_t tag,
   const std::uint64_t room = request.buffer.bytes;
   request.result = {
       WPL_OK, source, tag, std::min(room, message_bytes), message_bytes, request.result.cookie,
-      path};
+      path,   {}};
   if (message_bytes <= room) [[likely]] {
     return;
   }
@@ -220,10 +226,26 @@ Arrival* Receiver::find_offer(int source, std::uint64_t id) const {
   });
 }
 
+void Receiver::refuse(std::unique_ptr<Arrival> arrival, wpl_status why) {
+  if (arrival->offer) {
+    outbox_.send(arrival->source, kDone, arrival->offer->id,
+                 bytes_of(Done{why, MoverId::kNone, 0, 0}));
+  }
+  consume(std::move(arrival));
+}
+
+void Receiver::give_up_collective(std::uint64_t tag) {
+  first_wanted_collective_ = tag + 1;
+  arrivals_.all().for_each([&](Arrival& arrival) {
+    if (is_unwanted(arrival)) {
+      refuse(take(arrival), WPL_ERR_TIMEOUT);
+    }
+  });
+}
+
 void Receiver::on_cancel(int source, std::uint64_t id) {
   if (Arrival* arrival = find_offer(source, id)) {
-    consume(take(*arrival));
-    outbox_.send(source, kDone, id, bytes_of(Done{WPL_ERR_CANCELLED, MoverId::kNone, 0, 0}));
+    refuse(take(*arrival), WPL_ERR_CANCELLED);
   }
 }
 

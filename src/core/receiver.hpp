@@ -50,7 +50,8 @@ class Receiver {
     }
     flow.owed = owed;
     posted_.pop_next();
-    request->result = {WPL_OK, source, tag, bytes, bytes, nullptr, peer.link->traits.inline_path};
+    request->result = {WPL_OK, source, tag, bytes, bytes, nullptr, peer.link->traits.inline_path,
+                       {}};
     copy_small(request->buffer.data, payload, bytes);
     parts_.requests.finish_simple(*request);
     return request;
@@ -69,6 +70,10 @@ class Receiver {
   /// The same for a rank that is never idle: fetches those that have waited a millisecond.
   bool pull_overdue_offers();
   [[nodiscard]] bool may_have_pulls() const noexcept { return may_have_pulls_; }
+
+  /// Drops the messages of collectives up to `tag`, now and when they come, and so frees their
+  /// credit.
+  void give_up_collective(std::uint64_t tag);
 
   void cancel(Request& request);
 
@@ -98,6 +103,10 @@ class Receiver {
   [[nodiscard]] std::unique_ptr<Arrival> take(Arrival& arrival);
   [[nodiscard]] Arrival* find_offer(int source, std::uint64_t id) const;
   bool pull_offers(bool only_our_own, std::uint64_t before_number);
+  [[nodiscard]] bool is_unwanted(const Arrival& arrival) const noexcept {
+    return arrival.space == kCollectiveSpace && arrival.tag < first_wanted_collective_;
+  }
+  void refuse(std::unique_ptr<Arrival> arrival, wpl_status why);
   void receive(Request& request, std::unique_ptr<Arrival> arrival);
   void copy_to_host(Request& request, int source, std::uint64_t tag,
                     std::span<const std::byte> message, const char* path) noexcept;
@@ -110,6 +119,7 @@ class Receiver {
   Arrivals arrivals_;
   Outbox& outbox_;
   Intake intake_;
+  std::uint64_t first_wanted_collective_ = 0;
   bool may_have_pulls_ = false;
   std::uint32_t pull_checks_ = 0;
   std::uint64_t latest_pullable_ = 0;   ///< One past its arrival's number,

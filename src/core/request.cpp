@@ -17,7 +17,7 @@ void Requests::grow() {
 }
 
 void Requests::fail(Request& request, const Error& error) noexcept {
-  request.result = {WPL_OK, request.peer, request.tag, 0, 0, request.result.cookie, ""};
+  request.result = {WPL_OK, request.peer, request.tag, 0, 0, request.result.cookie, "", {}};
   mark_failed(request, error);
   finish(request);
 }
@@ -26,15 +26,20 @@ void Requests::mark_failed(Request& request, const Error& error) noexcept {
   request.simple = false;
   request.result.status = error.status();
   request.failure = error;
-  ++failures_;
 }
 
-void Requests::finish_to_queue(Request& request) noexcept {
-  request.queue->push({request.result, request.is_send, request.failure});
+void Requests::finish_fully(Request& request) noexcept {
+  const bool failed = request.failure.has_value();
+  if (request.queue != nullptr) {
+    request.queue->push({request.result, request.is_send, request.failure});
+  }
   if (request.detached) {
     release(request);
   } else {
     request.set_stage(Stage::kEnded);
+  }
+  if (failed) {
+    ++failures_;  // Last, so that whoever sees the count finds the request ended.
   }
 }
 

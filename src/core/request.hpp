@@ -89,8 +89,8 @@ class Requests {
   /// Ends a request whose `result` has been filled in.
   void finish(Request& request) noexcept {
     count_in_flight(-1);
-    if (request.queue != nullptr) [[unlikely]] {
-      finish_to_queue(request);
+    if (request.queue != nullptr || request.failure) [[unlikely]] {
+      finish_fully(request);
     } else {
       request.set_stage(Stage::kEnded);
     }
@@ -143,7 +143,7 @@ class Requests {
     in_flight_.store(in_flight() + change, std::memory_order_relaxed);
   }
   void grow();
-  void finish_to_queue(Request& request) noexcept;
+  void finish_fully(Request& request) noexcept;
   static void reset(Request& request) noexcept;
 
   Request* spare_ = nullptr;

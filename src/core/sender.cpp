@@ -72,7 +72,8 @@ void Sender::transmitted(Request& request) noexcept {
                     bytes,
                     bytes,
                     request.result.cookie,
-                    parts_.peer(request.peer).eager_path(bytes)};
+                    parts_.peer(request.peer).eager_path(bytes),
+                    {}};
   parts_.requests.finish(request);
 }
 

@@ -49,7 +49,7 @@ Duration resolve(Duration timeout, std::span<Comm* const> comms) {
 
 Waiter::Waiter(std::span<Comm* const> comms, Duration timeout, Sleeper& sleeper, Role role)
     : comms_(comms), sleeper_(sleeper), role_(role), deadline_(resolve(timeout, comms)) {
-  if (role == Role::kProgressThread || comms.empty()) {
+  if (role == Role::kGuest || comms.empty()) {
     return;
   }
   spin_ = comms.front()->context().settings().spin;
@@ -144,6 +144,11 @@ void Waiter::restart() noexcept {
   phase_ = Phase::kActive;
 }
 
+// What a caller waits for may depend on another comm of its context, which nobody is driving.
+Context* Waiter::callers_context() const noexcept {
+  return role_ == Role::kCaller && !comms_.empty() ? &comms_.front()->context() : nullptr;
+}
+
 void Waiter::arm() noexcept {
   phase_ = Phase::kArmed;
   can_be_woken_ = false;
@@ -161,9 +166,9 @@ void Waiter::arm() noexcept {
   } catch (...) {
     fds_.clear();  // Naps will do.
   }
-  // What we wait for may depend on an operation in another comm, which nobody is driving.
-  if (role_ == Role::kCaller && !comms_.empty()) {
-    comms_.front()->context().help_neglected_comms(Duration::zero());
+  if (Context* context = callers_context()) {
+    ++context->progress_thread().sleeping_callers;
+    context->help_neglected_comms(Duration::zero());
   }
   since_ = Clock::now();
 }
@@ -171,6 +176,9 @@ void Waiter::arm() noexcept {
 void Waiter::disarm() noexcept {
   if (phase_ != Phase::kArmed && phase_ != Phase::kAsleep) {
     return;
+  }
+  if (Context* context = callers_context()) {
+    --context->progress_thread().sleeping_callers;
   }
   for (Comm* comm : comms_) {
     Comm::Pass pass(*comm, role_);
@@ -193,6 +201,8 @@ void Waiter::sleep() noexcept {
       }
       extra_.ready |= std::any_of(fds_.begin() + static_cast<std::ptrdiff_t>(own), fds_.end(),
                                   [](const pollfd& fd) { return fd.revents != 0; });
+    } else if (Context* context = callers_context()) {
+      context->help_neglected_comms(kNeglect);  // Those whose own threads have since left them.
     }
   } catch (...) {
     ::sched_yield();

@@ -48,6 +48,7 @@ class Waiter {
   bool poll(const Request* awaited, Clock::time_point now, bool after_sleep) noexcept;
   bool on_idle(bool for_long) noexcept;
   void idle(Clock::time_point now) noexcept;
+  [[nodiscard]] Context* callers_context() const noexcept;
   void arm() noexcept;
   void disarm() noexcept;
   void sleep() noexcept;

@@ -24,6 +24,7 @@ void Dialler::start_next() {
     fail(to, errno);
     return;
   }
+  socket.withhold_from_children();
   tune_connection(socket, silence_);
   attempts_.push_back({to, std::move(socket), false});
   next_start_ = Deadline(kHeadStart);

@@ -34,7 +34,7 @@ class Gate {
   void lock() { mutex_.lock(); }
   void unlock() noexcept { mutex_.unlock(); }
 
-  /// Lets the calling thread, which must be outside, come and go like an owner until dismissed.
+  /// Lets the calling thread, which must be outside, use lock() until it is dismissed.
   void admit_guest() noexcept;
   void dismiss_guest() noexcept { guests_.fetch_sub(1, std::memory_order_release); }
 

@@ -11,7 +11,9 @@
 namespace wpl {
 
 Lobby::Lobby(Fd listener, const Secret& secret, std::size_t peers)
-    : listener_(std::move(listener)), secret_(secret), capacity_(peers + kStrangers) {}
+    : listener_(std::move(listener)), secret_(secret), capacity_(peers + kStrangers) {
+  listener_.withhold_from_children();
+}
 
 void Lobby::watch(std::vector<pollfd>& fds) const {
   for (const Guest& guest : waiting_) {
@@ -50,6 +52,7 @@ void Lobby::accept_one() {
   if (!is_trusted_user(socket)) {
     return;
   }
+  socket.withhold_from_children();
   if (waiting_.size() >= capacity_) {
     waiting_.pop_front();
   }

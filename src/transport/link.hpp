@@ -98,8 +98,8 @@ class Link {
   virtual void disconnect(int peer) noexcept = 0;
 
   /// Disconnects every peer. In good order, each still gets the frames already sent. `why`
-  /// completes the sentence "rank 3 ...".
-  virtual void close(std::string_view why, Leaving leaving) noexcept = 0;
+  /// completes the sentence "rank 3 ...". False if it gave up on some.
+  virtual bool close(std::string_view why, Leaving leaving) noexcept = 0;
 
   const Traits traits;
 };

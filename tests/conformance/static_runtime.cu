@@ -60,10 +60,7 @@ void receive(wpl_comm* comm, unsigned* words, unsigned count) {
           completion.path);
 }
 
-}  // namespace
-
-int main() {
-  alarm(kDeadlineSeconds);
+void exchange() {
   unsigned* words = nullptr;
   check(cudaMalloc(&words, kMostWords * sizeof *words));
   wpl_comm* comm = nullptr;
@@ -75,5 +72,14 @@ int main() {
   check(wpl_barrier(comm, nullptr));
   wpl_comm_destroy(comm);
   check(cudaFree(words));
+}
+
+}  // namespace
+
+int main() {
+  alarm(kDeadlineSeconds);
+  exchange();
+  check(cudaDeviceReset());
+  exchange();
   return 0;
 }

@@ -119,7 +119,7 @@ class KernelCopyEngine final : public CopyEngine {
   }
 
   const Driver& driver_;
-  const CopyKernels& kernels_;
+  const CopyKernels kernels_;
   CUstream stream_ = nullptr;
   std::uint64_t* flag_ = nullptr;
   CUdeviceptr finished_blocks_ = 0;

@@ -91,8 +91,12 @@ class CudaAccelerator final : public Accelerator {
   std::unique_ptr<CopyEngine> make_copy_engine(Device device) override {
     const std::lock_guard lock(mutex_);
     Known& known = known_.at(static_cast<std::size_t>(device));
-    if (!known.kernels) {
+    // After cudaDeviceReset the same handle stands for a new context, without our kernels.
+    unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+    driver_.check(driver_.cuCtxGetId(known.context, &id), "identify the buffer's CUDA context");
+    if (!known.kernels || known.kernels_context_id != id) {
       known.kernels.emplace(driver_, known.context, known.device);
+      known.kernels_context_id = id;
     }
     return cuda::make_copy_engine(driver_, *known.kernels);
   }
@@ -104,6 +108,7 @@ class CudaAccelerator final : public Accelerator {
     int ordinal = 0;
     std::atomic<bool> primary{false};
     std::optional<CopyKernels> kernels;
+    std::uint64_t kernels_context_id = 0;
   };
 
   [[nodiscard]] CUcontext context(Device device) const noexcept {

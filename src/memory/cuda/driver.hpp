@@ -22,6 +22,7 @@ struct Driver {
   WPL_FUNCTION(cuDeviceGetAttribute);
   WPL_FUNCTION(cuDevicePrimaryCtxRetain);
   WPL_FUNCTION(cuCtxGetCurrent);
+  WPL_FUNCTION(cuCtxGetId);
   WPL_FUNCTION(cuCtxPushCurrent);
   WPL_FUNCTION(cuCtxPopCurrent);
   WPL_FUNCTION(cuCtxGetStreamPriorityRange);

@@ -364,8 +364,8 @@ void ShmLink::count_withdrawal(int peer) noexcept {
 }
 
 std::uint64_t ShmLink::withdrawals(int peer) const noexcept {
-  std::atomic_thread_fence(std::memory_order_acquire);  // After our reads of the peer's buffer.
-  return lane_of_[static_cast<std::size_t>(peer)]->in_control->withdrawals.load();
+  // Adding zero, with release, keeps this after our reads of the peer's buffer.
+  return lane_of_[static_cast<std::size_t>(peer)]->in_control->withdrawals.fetch_add(0);
 }
 
 void ShmLink::on_readable(std::uint32_t token) {
@@ -429,15 +429,13 @@ void ShmLink::disconnect(int peer) noexcept {
   }
 }
 
-void ShmLink::close(std::string_view why, Leaving /*leaving*/) noexcept {
-  if (own_header_.has_farewell.load(std::memory_order_relaxed) != 0) {
-    return;
-  }
+bool ShmLink::close(std::string_view why, Leaving /*leaving*/) noexcept {
   why.copy(own_header_.farewell.data(), own_header_.farewell.size());
   own_header_.has_farewell.store(1, std::memory_order_release);  // For report_loss's acquire.
   for (const Lane& each : lanes_) {
     disconnect(each.peer);
   }
+  return true;
 }
 
 }  // namespace wpl::shm

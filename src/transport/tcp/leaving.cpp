@@ -57,7 +57,8 @@ void TcpLink::disconnect(int peer) noexcept {
   }
 }
 
-void TcpLink::close(std::string_view why, Leaving leaving) noexcept {
+bool TcpLink::close(std::string_view why, Leaving leaving) noexcept {
+  bool delivered = false;
   std::unique_lock lock(mutex_);
   try {
     const WireHeader farewell{static_cast<std::uint32_t>(std::min<std::size_t>(why.size(), 256)), 0,
@@ -67,9 +68,7 @@ void TcpLink::close(std::string_view why, Leaving leaving) noexcept {
         to->writer.write(to->socket, farewell, reinterpret_cast<const std::byte*>(why.data()));
       }
     }
-    if (leaving == Leaving::kInGoodOrder) {
-      linger(lock);
-    }
+    delivered = leaving == Leaving::kInGoodOrder && linger(lock);
   } catch (...) {
     // Out of memory. The peers see the connections close.
   }
@@ -78,6 +77,7 @@ void TcpLink::close(std::string_view why, Leaving leaving) noexcept {
   }
   switchboard_.reset();
   chores_.nudge();  // Its poll holds the listener open.
+  return delivered;
 }
 
 // Closing a socket that has unread data, or that gets more, resets the connection, and the peer
@@ -96,7 +96,7 @@ bool TcpLink::has_undelivered(Connection& to) noexcept {
   return !peer_has_left && (to.writer.kept_bytes() != 0 || unacknowledged_bytes(to.socket) != 0);
 }
 
-void TcpLink::linger(std::unique_lock<std::mutex>& lock) {
+bool TcpLink::linger(std::unique_lock<std::mutex>& lock) {
   const Deadline deadline(std::min(settings_.network_timeout, settings_.timeout));
   for (Duration pause = 20us;; pause = std::min<Duration>(2 * pause, 1ms)) {
     const Connection* slow = nullptr;
@@ -104,13 +104,13 @@ void TcpLink::linger(std::unique_lock<std::mutex>& lock) {
       slow = has_undelivered(*to) ? to : slow;
     }
     if (slow == nullptr) {
-      return;
+      return true;
     }
     if (deadline.passed()) {
       Log(settings_.log)
           .warn("rank {}: closing, though rank {} has not taken our last messages within {}", rank_,
                 slow->peer, deadline.describe());
-      return;
+      return false;
     }
     lock.unlock();
     poll_for({}, pause);

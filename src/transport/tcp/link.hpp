@@ -44,7 +44,7 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   void count_withdrawal(int /*peer*/) noexcept override {}
   [[nodiscard]] std::uint64_t withdrawals(int /*peer*/) const noexcept override { return 0; }
   void disconnect(int peer) noexcept override;
-  void close(std::string_view why, Leaving leaving) noexcept override;
+  bool close(std::string_view why, Leaving leaving) noexcept override;
 
  private:
   /// The longest that a frame is held when no poll comes. The chore ticks at this rate while frames
@@ -87,7 +87,7 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   void report_loss(Connection& lost);
   void close(Connection& connection) noexcept;
   [[nodiscard]] static bool has_undelivered(Connection& to) noexcept;
-  void linger(std::unique_lock<std::mutex>& lock);
+  [[nodiscard]] bool linger(std::unique_lock<std::mutex>& lock);
 
   Duration run(bool events, std::vector<pollfd>& fds) override;
   [[nodiscard]] Duration flush_for_absent_caller(std::vector<pollfd>& fds);

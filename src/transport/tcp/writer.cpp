@@ -46,9 +46,10 @@ void Writer::hold(const WireHeader& header, const std::byte* payload) {
 }
 
 // Returns how many bytes were written beyond those that had been kept.
-std::size_t Writer::account(ssize_t result) noexcept {
+std::size_t Writer::account(const Fd& socket, ssize_t result) noexcept {
   if (result < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS) {
     failure_ = errno;
+    ::shutdown(socket.get(), SHUT_RDWR);  // So that both readers find the end, and report it.
     result = SSIZE_MAX;
   }
   const auto wrote = static_cast<std::size_t>(std::max<ssize_t>(result, 0));
@@ -79,7 +80,7 @@ void Writer::write(const Fd& socket, const WireHeader& header, const std::byte* 
   msghdr message{};
   message.msg_iov = pieces.data();
   message.msg_iovlen = pieces.size();
-  std::size_t wrote = account(::sendmsg(socket.get(), &message, MSG_NOSIGNAL));
+  std::size_t wrote = account(socket, ::sendmsg(socket.get(), &message, MSG_NOSIGNAL));
   for (const std::span<const std::byte> piece : {bytes_of(header), {payload, header.bytes}}) {
     const std::size_t gone = std::min(wrote, piece.size());
     keep(piece.subspan(gone));
@@ -91,7 +92,8 @@ void Writer::write(const Fd& socket, const WireHeader& header, const std::byte* 
 bool Writer::flush(const Fd& socket) noexcept {
   const std::size_t before = kept_bytes();
   if (before != 0 && socket) {
-    static_cast<void>(account(::send(socket.get(), kept_.data() + written_, before, MSG_NOSIGNAL)));
+    static_cast<void>(
+        account(socket, ::send(socket.get(), kept_.data() + written_, before, MSG_NOSIGNAL)));
   }
   return kept_bytes() != before;
 }

@@ -38,7 +38,7 @@ class Writer {
   [[nodiscard]] int failure() const noexcept { return failure_; }
 
  private:
-  [[nodiscard]] std::size_t account(ssize_t result) noexcept;
+  [[nodiscard]] std::size_t account(const Fd& socket, ssize_t result) noexcept;
   void keep(std::span<const std::byte> bytes);
 
   std::vector<std::byte> kept_;

@@ -12,8 +12,8 @@ TEST(UnitGate, OwnerAndGuestAreNeverInsideTogether) {
   Gate gate(false);
   std::atomic<int> inside{0};
   std::atomic<int> overlaps{0};
-  const auto pass = [&] {
-    const bool slipped = gate.try_slip_in();
+  const auto pass = [&](bool owner) {
+    const bool slipped = owner && gate.try_slip_in();
     if (!slipped) {
       gate.lock();
     }
@@ -32,13 +32,13 @@ TEST(UnitGate, OwnerAndGuestAreNeverInsideTogether) {
   std::thread guest([&] {
     for (int visit = 0; visit < kVisits; ++visit) {
       gate.admit_guest();
-      pass();
+      pass(false);
       gate.dismiss_guest();
     }
     done = true;
   });
   for (int calls = 1; !done; ++calls) {
-    pass();
+    pass(true);
     if (calls % 256 == 0) {
       std::this_thread::yield();
     }
