@@ -82,10 +82,16 @@ typedef struct wpl_comm wpl_comm;
 /* Names a comm that is yet to be made. It is printable, NUL-terminated text that holds a secret:
  * pass it to the other ranks privately, and use it for one comm. */
 typedef struct wpl_comm_id {
-  char text[512];
+  char text[1024];
 } wpl_comm_id;
 
-WPL_API wpl_status wpl_comm_id_create(wpl_context* context, wpl_comm_id* id);
+enum {
+  /* The ranks may be on other machines. This process then listens on the network until it joins
+   * the comm, which it must do as rank 0. Without the flag, any process may make the id. */
+  WPL_ID_NETWORK = 1
+};
+
+WPL_API wpl_status wpl_comm_id_create(wpl_context* context, uint64_t flags, wpl_comm_id* id);
 
 /* Gathers `bytes` from every rank into `all`, in rank order, and returns 0 on success. It is called
  * only inside wpl_comm_create, on the calling thread, with host memory. */
@@ -113,10 +119,12 @@ typedef struct wpl_comm_options {
 WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options,
                                    wpl_comm** comm);
 
-/* Closes this rank's end without waiting for the others. Sends that have ended are still delivered.
- * Operations in flight end with WPL_ERR_ABORTED, and the comm's request handles become invalid. No
- * other thread may be using the comm. NULL is ignored. */
-WPL_API void wpl_comm_destroy(wpl_comm* comm);
+/* Closes this rank's end. Sends that have ended are still delivered, so it waits, for at most
+ * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them, and gives WPL_ERR_TIMEOUT
+ * if they have not. The comm is gone either way. Operations in flight end with WPL_ERR_ABORTED, and
+ * the comm's request handles become invalid. No other thread may be using the comm. NULL is
+ * ignored, and so is a comm that a forked child inherited. */
+WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 /* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other
  * ranks see this one as lost. Any thread may call it on any comm, but not from a signal handler.
@@ -181,7 +189,8 @@ typedef struct wpl_completion {
   uint64_t bytes;         /* Sent, or written to the receive buffer. */
   uint64_t message_bytes; /* The message's length, which exceeds `bytes` after truncation. */
   void* cookie;
-  const char* path; /* Static text such as "shm/inline"; empty if nothing travelled. */
+  const char* path;     /* Static text such as "shm/inline"; empty if nothing travelled. */
+  uint64_t reserved[2]; /* Zero. Completions come in arrays, so the struct can never grow. */
 } wpl_completion;
 
 /* Sends, and returns once the buffer may be reused. A message above WARPLINE_EAGER_LIMIT waits for

@@ -31,6 +31,15 @@ class Waiter {
     return phase_ == Phase::kAsleep && !must_poll_;
   }
 
+  /// What else ends a sleep.
+  struct Extra {
+    std::vector<pollfd> fds;
+    Duration longest = kForever;
+    bool ready = false;  ///< Set when one of `fds` was.
+  };
+  [[nodiscard]] Extra& extra() noexcept { return extra_; }
+  [[nodiscard]] bool sleeps_next() const noexcept { return phase_ == Phase::kAsleep; }
+
   [[nodiscard]] const Deadline& deadline() const noexcept { return deadline_; }
 
  private:
@@ -39,6 +48,7 @@ class Waiter {
   bool poll(const Request* awaited, Clock::time_point now, bool after_sleep) noexcept;
   bool on_idle(bool for_long) noexcept;
   void idle(Clock::time_point now) noexcept;
+  [[nodiscard]] Context* callers_context() const noexcept;
   void arm() noexcept;
   void disarm() noexcept;
   void sleep() noexcept;
@@ -55,6 +65,7 @@ class Waiter {
   bool must_poll_ = false;
   bool can_be_woken_ = false;
   std::vector<pollfd> fds_;
+  Extra extra_;
 };
 
 /// One look at a comm, for calls that do not wait. The caller holds no Pass.
