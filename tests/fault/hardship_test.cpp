@@ -122,11 +122,13 @@ std::size_t count_shared_mappings() {
   return count;
 }
 
-void use_everything(Rank& self) {
-  self.reconnect("single_copy = off");
-  expect_path(self, Kind::kHost, 2 * kMiB, "shm/buffered");
-  expect_path(self, Kind::kDouble, 2 * kMiB, "cuda_ipc/direct");
-  expect_path(self, Kind::kDoublePrivate, 2 * kMiB, "shm/staged");
+void use_everything(Rank& self, const Transport& transport) {
+  self.reconnect(fmt::format("transport = {}; single_copy = off", transport.value));
+  const std::string staged = fmt::format("{}/staged", transport.link);
+  expect_path(self, Kind::kHost, 2 * kMiB, transport.stream_path);
+  expect_path(self, Kind::kDouble, kMiB,
+              transport.gpu_path != nullptr ? transport.gpu_path : staged);
+  expect_path(self, Kind::kDoublePrivate, 2 * kMiB, staged);
   warpline::Queue queue;
   Payload never(8);
   self.comm().irecv(never, self.peer(), 1, queue, nullptr);
@@ -137,13 +139,14 @@ void use_everything(Rank& self) {
 }
 
 TEST(FaultLeaks, DescriptorsMappingsAndThreadsGoWithTheCommAndItsContext) {
-  run_on_every_link({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
+  run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
     const std::set<int> descriptors = entries_of("/proc/self/fd");
     const std::size_t mappings = count_shared_mappings();
     const std::size_t threads = entries_of("/proc/self/task").size();
-    for (int i = 0; i < 3; ++i) {
+    for (const Transport& transport : kTransports) {
+      const Step step(self, transport.name);
       // A thread that has slept in the library keeps a descriptor until it ends.
-      std::jthread([&] { use_everything(self); }).join();
+      std::jthread([&] { use_everything(self, transport); }).join();
       EXPECT_EQ(entries_of("/proc/self/fd"), descriptors);
       EXPECT_EQ(count_shared_mappings(), mappings);
       // A joined thread stays listed for a moment.

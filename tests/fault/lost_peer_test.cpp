@@ -100,19 +100,36 @@ TEST(FaultKilledPeer, IsNoticedByAWaitThatNeverSleepsAndByAnEventLoop) {
   });
 }
 
-TEST(FaultKilledPeer, IsNoticedThoughAChildOfItHoldsItsDescriptors) {
-  run({.victims = {1}}, [](Rank& self) {
-    if (self.rank() == 1) {
-      if (checked(fork(), "fork") == 0) {
-        alarm(90);
-        self.await_signal(0);
-        _exit(0);
-      }
-      die();
+void die_leaving_a_child(Rank& self) {
+  if (self.rank() == 1) {
+    if (checked(fork(), "fork") == 0) {
+      alarm(90);
+      self.await_signal(0);
+      _exit(0);
     }
-    Payload in(8);
-    expect_status(recv(self, in, 1, 0, With().timeout(20s)), WPL_ERR_PEER_LOST);
-    self.signal(1);
+    die();
+  }
+  self.await_death(1);
+  Payload in(8);
+  expect_status(recv(self, in, 1, 0, With().timeout(5s)), WPL_ERR_PEER_LOST);
+  self.signal(1);
+}
+
+TEST(FaultKilledPeer, IsNoticedThoughAChildOfItHoldsItsDescriptors) {
+  run({.victims = {1}}, die_leaving_a_child);
+}
+
+TEST(FaultKilledPeer, IsNoticedOverTcpThoughAChildOfItHoldsItsSockets) {
+  const Job job{.transport = "tcp", .settings = "network_timeout = 2s", .victims = {1}};
+  run(job, [](Rank& self) {
+    const Step step(self, "before first contact");
+    die_leaving_a_child(self);
+  });
+  run(job, [](Rank& self) {
+    const Step step(self, "connected");
+    expect_usable(self);
+    self.sync();
+    die_leaving_a_child(self);
   });
 }
 
