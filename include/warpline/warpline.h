@@ -128,7 +128,7 @@ WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 /* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other
  * ranks see this one as lost. Any thread may call it on any comm, but not from a signal handler.
- * `reason` may be NULL; it goes into the error text here and at the peers. */
+ * `reason` may be NULL; it goes into the error text here, and at the peers that are connected. */
 WPL_API wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason);
 
 /* Any thread may call these. They return -1 for NULL. */
