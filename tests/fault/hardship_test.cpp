@@ -140,6 +140,10 @@ void use_everything(Rank& self, const Transport& transport) {
 
 TEST(FaultLeaks, DescriptorsMappingsAndThreadsGoWithTheCommAndItsContext) {
   run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
+    // ThreadSanitizer starts a thread of its own along with a process's first.
+    pid_t first = 0;
+    std::jthread([&] { first = gettid(); }).join();
+    sleep_until([&] { return !entries_of("/proc/self/task").contains(first); });
     const std::set<int> descriptors = entries_of("/proc/self/fd");
     const std::size_t mappings = count_shared_mappings();
     const std::size_t threads = entries_of("/proc/self/task").size();
