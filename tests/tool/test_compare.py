@@ -178,7 +178,12 @@ class Runs(unittest.TestCase):
     def test_mpi_runs_the_same_rows(self) -> None:
         if not mpi_peers.find_installations(PEERS):
             self.skipTest("no MPI is on PATH or in PEERS")
-        results = self.results("--only", "*-ob1,*-shm", "--sizes", "0,4099", "--depths", "300")
+        work = ("--only", "*-ob1,*-shm", "--sizes", "0,4099", "--depths", "300")
+        result = compare(*BRIEF, *work, "--json")
+        if result.returncode != 0 and "mpi.h: No such file" in result.stderr:
+            self.skipTest("the MPI on PATH has a launcher but no headers")
+        self.assertEqual(result.returncode, 0, result.stderr)
+        results = json.loads(result.stdout)
         self.assertEqual(results["failures"], [])
         self.assert_same_rows_for_all(results)
 
