@@ -90,8 +90,14 @@ bool TcpLink::has_undelivered(Connection& to) noexcept {
     return to.writer.kept_bytes() != 0;
   }
   to.writer.flush(to.socket);
-  constexpr std::size_t kDiscardedBytes = 64 << 20;
-  const ssize_t got = ::recv(to.socket.get(), nullptr, kDiscardedBytes, MSG_TRUNC);
+  std::array<std::byte, 16384> discarded;
+  ssize_t got = 0;
+  for (int reads = 0; reads < 256; ++reads) {
+    got = ::recv(to.socket.get(), discarded.data(), discarded.size(), 0);
+    if (got <= 0) {
+      break;
+    }
+  }
   const bool peer_has_left = got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR);
   return !peer_has_left && (to.writer.kept_bytes() != 0 || unacknowledged_bytes(to.socket) != 0);
 }
