@@ -91,15 +91,19 @@ void StyleChooser::observe(CopyStyle used, std::uint32_t bytes,
   if (taken_ == kSamples) {
     // The median, because an interrupt or a page fault can spoil any one.
     std::nth_element(costs_.begin(), costs_.begin() + kSamples / 2, costs_.end());
-    conclude(costs_[kSamples / 2]);
+    // A near tie goes to the vector loop: memcpy can halve its speed when a message outgrows the
+    // cache, and going through memory takes bandwidth from the other cores.
+    constexpr float kHandicap = 1.2F;
+    conclude(costs_[kSamples / 2] * (used == CopyStyle::kVector ? 1 : kHandicap));
     taken_ = wanted_ == used ? 0 : -kSettlingSamples;
   }
 }
 
 // Trials cost time, so they grow rarer while they change nothing: in the end under 1% of the bytes.
-// They come at once when the style in use has become much faster or slower, as when a thread moves.
+// They come sooner when the style in use stays much faster or slower, as when a thread moves.
 void StyleChooser::conclude(float cost) noexcept {
-  constexpr int kFewestSpans = 16;
+  constexpr int kSurprisesToAct = 24;
+  constexpr int kFewestSpans = 64;
   constexpr int kMostSpans = 1024;
   constexpr float kMargin = 0.95F;
   constexpr float kSurprise = 1.5F;
@@ -121,8 +125,9 @@ void StyleChooser::conclude(float cost) noexcept {
   }
   usual_cost_ = usual_cost_ == 0 ? cost : usual_cost_;
   const bool surprising = cost > usual_cost_ * kSurprise || cost * kSurprise < usual_cost_;
-  spans_since_trials_ += surprising ? kMostSpans / kFewestSpans : 1;
-  if (spans_since_trials_ >= spans_between_trials_) {
+  surprises_in_a_row_ = surprising ? surprises_in_a_row_ + 1 : 0;
+  if (++spans_since_trials_ >= spans_between_trials_ || surprises_in_a_row_ == kSurprisesToAct) {
+    surprises_in_a_row_ = 0;
     spans_since_trials_ = 0;
     cost_to_beat_ = cost * kMargin;
     try_style_after(best_);

@@ -55,6 +55,7 @@ class StyleChooser {
   CopyStyle favourite_ = CopyStyle::kPlain;  ///< The best so far in this round of trials.
   float cost_to_beat_ = 0;
   float usual_cost_ = 0;  ///< Of `best_`, just after it was chosen; 0 until known.
+  int surprises_in_a_row_ = 0;
   int spans_since_trials_ = 0;
   int spans_between_trials_ = 1;
   int taken_ = -kSettlingSamples;
