@@ -74,7 +74,15 @@ void Receiver::on_message(int source, Space space, std::uint64_t tag,
   const std::uint64_t cost = payload.size() + kMessageOverheadBytes;
   Request* request = posted_.take(space, source, tag);
   if (request != nullptr && request->buffer.device == kHost) {
-    copy_to_host(*request, source, tag, payload, parts_.peer(source).eager_path(payload.size()));
+    const Peer& peer = parts_.peer(source);
+    const Buffer& buffer = request->buffer;
+    if (buffer.plain() && !payload.empty() && payload.size() <= buffer.bytes) {
+      peer.link->copy_payload(buffer.data, payload);
+      set_result(*request, source, tag, payload.size(), peer.eager_path(payload.size()));
+      parts_.requests.finish(*request);
+    } else {
+      copy_to_host(*request, source, tag, payload, peer.eager_path(payload.size()));
+    }
     owe(source, space, cost);
     return;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -78,6 +79,11 @@ class Link {
 
   /// Hands the listener what has arrived. True if it took anything.
   virtual bool poll() = 0;
+
+  /// For the listener, inside on_frame: copies from the payload in the way that suits it best.
+  virtual void copy_payload(std::byte* to, std::span<const std::byte> from) const noexcept {
+    std::copy(from.begin(), from.end(), to);
+  }
 
   /// Housekeeping, to be called about once a millisecond while the comm is in use.
   virtual void tend() noexcept = 0;

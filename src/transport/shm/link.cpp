@@ -217,6 +217,7 @@ inline bool ShmLink::has_frame(const Lane& lane) const noexcept {
     notice_later(lane);
     return Verdict::kLater;
   }
+  delivering_ = chunk.style;
   const std::uint64_t word = slot.word;
   const std::byte* payload = lane.in_chunks + chunk.offset;
   const Clock::time_point start = chunk.nanoseconds != 0 ? Clock::now() : Clock::time_point();
@@ -236,6 +237,10 @@ inline bool ShmLink::has_frame(const Lane& lane) const noexcept {
     }
   }
   return verdict;
+}
+
+void ShmLink::copy_payload(std::byte* to, std::span<const std::byte> from) const noexcept {
+  copy_from_chunk(delivering_, to, from.data(), from.size());
 }
 
 [[gnu::always_inline]] inline bool ShmLink::drain(Lane& lane) {

@@ -32,6 +32,7 @@ class ShmLink final : public Link, private Events::Handler {
   [[nodiscard]] bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
                                 const std::byte* payload, std::uint32_t bytes) noexcept override;
   bool poll() override;
+  void copy_payload(std::byte* to, std::span<const std::byte> from) const noexcept override;
   void tend() noexcept override;
   void set_armed(bool armed) noexcept override;
   void count_withdrawal(int peer) noexcept override;
@@ -108,6 +109,7 @@ class ShmLink final : public Link, private Events::Handler {
   Events& events_;
   Listener& listener_;
   bool armed_ = false;
+  CopyStyle delivering_ = CopyStyle::kPlain;  ///< Of the latest chunk handed to the listener.
 };
 
 }  // namespace wpl::shm
