@@ -30,3 +30,9 @@ int main(int count, char** arguments) try {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
 }
+
+// PMIx_Init leaves two short strings of its own behind.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): the sanitizer's hook.
+extern "C" const char* __lsan_default_suppressions() {
+  return "leak:pmix_rte_init\nleak:pmix_bfrops_base_value_load\n";
+}
