@@ -3,6 +3,15 @@ if(NOT WARPLINE_HAS_CUDA)
   list(FILTER sources EXCLUDE REGEX "^memory/cuda/")
 endif()
 
+# Only the header is needed, from rdma-core 34 or later: the library is loaded at run time.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("#include <infiniband/verbs.h>
+  decltype(ibv_reg_dmabuf_mr)* function; int main() {}" WARPLINE_HAS_VERBS)
+if(NOT WARPLINE_HAS_VERBS)
+  message(STATUS "Warpline: building without verbs")
+  list(FILTER sources EXCLUDE REGEX "^transport/verbs/")
+endif()
+
 # The tests link these objects, to reach the seams that the shared library hides.
 add_library(warpline_objects OBJECT ${sources})
 target_include_directories(warpline_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
@@ -26,6 +35,10 @@ if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_objects PRIVATE warpline::cuda_headers)
   warpline_embed_kernels(warpline_objects memory/cuda/copy_kernel.cu warpline_copy_kernels
                          memory/cuda/copy_kernel.hpp)
+endif()
+
+if(WARPLINE_HAS_VERBS)
+  target_compile_definitions(warpline_objects PUBLIC WARPLINE_HAS_VERBS)
 endif()
 
 # Only its header is needed: the library is loaded at run time.

@@ -20,18 +20,19 @@ constexpr std::uint64_t kTiB = std::uint64_t{1} << 40;
 constexpr std::array<Text, 5> kLauncherNames{"rank", "size", "job", "root", "secret"};
 
 std::uint32_t parse_transport(Text typed) {
-  static constexpr std::array<std::pair<Text, std::uint32_t>, 4> kNames{
-      {{"auto", kShm | kCudaIpc | kTcp},
+  static constexpr std::array<std::pair<Text, std::uint32_t>, 5> kNames{
+      {{"auto", kShm | kCudaIpc | kTcp | kVerbs},
        {"shm", kShm},
        {"cuda_ipc", kShm | kCudaIpc},
-       {"tcp", kTcp}}};
+       {"tcp", kTcp},
+       {"verbs", kVerbs}}};
   for (const auto& [name, transports] : kNames) {
     if (name == normalise(typed)) {
       return transports;
     }
   }
-  throw Error(WPL_ERR_INVALID, "there is no transport \"{}\"; expected auto, shm, cuda_ipc or tcp",
-              typed);
+  throw Error(WPL_ERR_INVALID,
+              "there is no transport \"{}\"; expected auto, shm, cuda_ipc, tcp or verbs", typed);
 }
 
 void apply_transports(Settings& settings, Text value) {
@@ -42,9 +43,32 @@ void apply_transports(Settings& settings, Text value) {
   }
 }
 
-void apply_interfaces(Settings& settings, Text value) {
+std::vector<std::string> parse_names(Text value) {
   const std::vector<Text> names = split(normalise(value) == "auto" ? "" : value, ", ");
-  settings.interfaces.assign(names.begin(), names.end());
+  return {names.begin(), names.end()};
+}
+
+std::uint8_t parse_octet(Text value) {
+  return static_cast<std::uint8_t>(parse_count(value, 0, UINT8_MAX));
+}
+
+void apply_gid_index(Settings& settings, Text value) {
+  settings.gid_index =
+      normalise(value) == "auto" ? std::nullopt : std::optional(parse_octet(value));
+}
+
+Rendezvous parse_rendezvous(Text value) {
+  const std::string word = normalise(value);
+  if (word == "get" || word == "read") {
+    return Rendezvous::kGet;
+  }
+  if (word == "put" || word == "write") {
+    return Rendezvous::kPut;
+  }
+  if (word != "auto") {
+    throw Error(WPL_ERR_INVALID, "expected auto, get or put");
+  }
+  return Rendezvous::kAuto;
 }
 
 LogLevel parse_log_level(Text value) {
@@ -76,7 +100,11 @@ Duration parse_spin(Text value) {
 
 constexpr std::array kTable{
     Setting{"transport", "auto", apply_transports},
-    Setting{"interface", "auto", apply_interfaces},
+    Setting{"interface", "auto", [](Settings& s, Text v) { s.interfaces = parse_names(v); }},
+    Setting{"nic", "auto", [](Settings& s, Text v) { s.nics = parse_names(v); }},
+    Setting{"gid_index", "auto", apply_gid_index},
+    Setting{"traffic_class", "0", [](Settings& s, Text v) { s.traffic_class = parse_octet(v); }},
+    Setting{"rendezvous", "auto", [](Settings& s, Text v) { s.rendezvous = parse_rendezvous(v); }},
     Setting{"eager_limit", "256 KiB",
             [](Settings& s, Text v) { s.eager_limit_bytes = parse_bytes(v, 0, 256 * kKiB); }},
     Setting{

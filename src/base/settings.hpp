@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,12 +14,18 @@
 namespace wpl {
 
 /// On the wire.
-enum Transport : std::uint32_t { kShm = 1, kCudaIpc = 2, kTcp = 4 };
+enum Transport : std::uint32_t { kShm = 1, kCudaIpc = 2, kTcp = 4, kVerbs = 8 };
+
+enum class Rendezvous { kAuto, kGet, kPut };
 
 /// The values of the WARPLINE_* settings. The defaults are in setting_table().
 struct Settings {
   std::uint32_t transports{};  ///< A set of Transport.
   std::vector<std::string> interfaces;
+  std::vector<std::string> nics;  ///< Empty for any.
+  std::optional<std::uint8_t> gid_index;
+  std::uint8_t traffic_class{};
+  Rendezvous rendezvous{};
   Duration network_timeout{};
   std::uint64_t eager_limit_bytes{};
   std::uint64_t unexpected_limit_bytes{};

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "base/settings.hpp"
+#include "transport/verbs/api.hpp"
+
+namespace wpl::verbs {
+
+struct CloseDevice {
+  void operator()(ibv_context* device) const noexcept { api().close_device(device); }
+};
+
+/// An active port of an open device, with the address that we use on it.
+struct Port {
+  std::unique_ptr<ibv_context, CloseDevice> device;
+  std::string name;  ///< "mlx5_0:1".
+  std::uint8_t number = 0;
+  ibv_device_attr_ex limits{};
+  ibv_port_attr attributes{};
+  std::uint8_t gid_index = 0;
+  ibv_gid gid{};
+};
+
+/// Opens the port that the settings allow and that is nearest the GPU with this PCI bus id or, if
+/// that is empty, the calling thread's processors. Throws an Error that says what is wrong with
+/// each port if none will do.
+[[nodiscard]] Port open_nearest_port(const Settings& settings, std::string_view gpu_bus_id);
+
+}  // namespace wpl::verbs
