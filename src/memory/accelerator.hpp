@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+
+#include "sys/fd.hpp"
 
 namespace wpl {
 
@@ -70,6 +73,18 @@ class Accelerator {
   virtual void free_pinned(Device device, std::byte* memory) noexcept = 0;
 
   [[nodiscard]] virtual std::unique_ptr<CopyEngine> make_copy_engine(Device device) = 0;
+
+  /// The PCI bus id of the calling thread's GPU, such as "0000:3b:00.0". Empty if it has none.
+  [[nodiscard]] virtual std::string current_bus_id() = 0;
+
+  /// Throws, saying why, unless a NIC may read and write the memory at `address`.
+  virtual void check_nic_access(Device device, const std::byte* address) = 0;
+
+  /// A dma-buf of whole host pages of memory that has passed check_nic_access.
+  [[nodiscard]] virtual Fd export_dma_buf(Device device, std::span<std::byte> pages) = 0;
+
+  /// Makes what a NIC has written to the GPU visible to its kernels, even to those now running.
+  virtual void flush_nic_writes(Device device) = 0;
 };
 
 /// The process's accelerator, or null if this build or machine has none. The first call loads the

@@ -58,6 +58,12 @@ class TestAccelerator : public wpl::Accelerator {
   std::byte* allocate_pinned(wpl::Device device, std::size_t bytes) override;
   void free_pinned(wpl::Device device, std::byte* memory) noexcept override;
   std::unique_ptr<wpl::CopyEngine> make_copy_engine(wpl::Device device) override;
+  std::string current_bus_id() override { return {}; }
+  void check_nic_access(wpl::Device /*device*/, const std::byte* /*address*/) override {}
+  wpl::Fd export_dma_buf(wpl::Device /*device*/, std::span<std::byte> /*pages*/) override {
+    return {};
+  }
+  void flush_nic_writes(wpl::Device /*device*/) override {}
 
  private:
   class Engine;

@@ -101,6 +101,64 @@ class CudaAccelerator final : public Accelerator {
     return cuda::make_copy_engine(driver_, *known.kernels);
   }
 
+  std::string current_bus_id() override {
+    CUdevice gpu = 0;
+    std::array<char, 32> text{};
+    const bool known = driver_.cuCtxGetDevice(&gpu) == CUDA_SUCCESS &&
+                       driver_.cuDeviceGetPCIBusId(text.data(), text.size(), gpu) == CUDA_SUCCESS;
+    return known ? text.data() : "";
+  }
+
+  void check_nic_access(Device device, const std::byte* address) override {
+    const PointerFacts facts = query(to_device_pointer(address));
+    if (facts.managed != 0) {
+      throw Error(WPL_ERR_UNSUPPORTED, "managed memory migrates, so a NIC cannot be given it");
+    }
+    if (attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) == 0 &&
+        attribute(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0) {
+      throw Error(WPL_ERR_UNSUPPORTED, "the GPU does not support GPUDirect RDMA");
+    }
+    CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
+    unsigned capable = 0;
+    void* result = &capable;
+    driver_.check(driver_.cuPointerGetAttributes(1, &asked, &result, to_device_pointer(address)),
+                  "identify a GPU pointer");
+    if (capable == 0) {
+      throw Error(WPL_ERR_UNSUPPORTED,
+                  "the memory was not allocated for GPUDirect RDMA; use cudaMalloc, or cuMemCreate "
+                  "with gpuDirectRDMACapable");
+    }
+    if (needs_flush(device) &&
+        (attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) == 0) {
+      throw Error(WPL_ERR_UNSUPPORTED, "the GPU neither orders a NIC's writes nor can flush them");
+    }
+  }
+
+  Fd export_dma_buf(Device device, std::span<std::byte> pages) override {
+    if (attribute(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0) {
+      throw Error(WPL_ERR_UNSUPPORTED,
+                  "the GPU driver has no dma-buf, which needs its open kernel module");
+    }
+    const ContextScope scope(driver_, context(device));
+    int fd = -1;
+    driver_.check(
+        driver_.cuMemGetHandleForAddressRange(&fd, to_device_pointer(pages.data()), pages.size(),
+                                              CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
+        "export GPU memory as a dma-buf");
+    return Fd(fd);
+  }
+
+  void flush_nic_writes(Device device) override {
+    if (needs_flush(device)) {
+      const ContextScope scope(driver_, context(device));
+      driver_.check(
+          driver_.cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER),
+          "flush the NIC's writes to the GPU");
+    }
+  }
+
  private:
   struct Known {
     CUcontext context = nullptr;
@@ -113,6 +171,18 @@ class CudaAccelerator final : public Accelerator {
 
   [[nodiscard]] CUcontext context(Device device) const noexcept {
     return known_[static_cast<std::size_t>(device)].context;
+  }
+
+  /// Zero for one that the driver does not know.
+  [[nodiscard]] int attribute(Device device, CUdevice_attribute which) const noexcept {
+    int value = 0;
+    driver_.cuDeviceGetAttribute(&value, which, known_[static_cast<std::size_t>(device)].device);
+    return value;
+  }
+
+  [[nodiscard]] bool needs_flush(Device device) const noexcept {
+    return attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+           CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
   }
 
   [[nodiscard]] PointerFacts query(CUdeviceptr pointer) const {

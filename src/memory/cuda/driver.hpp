@@ -20,7 +20,9 @@ struct Driver {
   WPL_FUNCTION(cuGetErrorString);
   WPL_FUNCTION(cuDeviceGet);
   WPL_FUNCTION(cuDeviceGetAttribute);
+  WPL_FUNCTION(cuDeviceGetPCIBusId);
   WPL_FUNCTION(cuDevicePrimaryCtxRetain);
+  WPL_FUNCTION(cuCtxGetDevice);
   WPL_FUNCTION(cuCtxGetCurrent);
   WPL_FUNCTION(cuCtxGetId);
   WPL_FUNCTION(cuCtxPushCurrent);
@@ -32,6 +34,8 @@ struct Driver {
   WPL_FUNCTION(cuIpcGetMemHandle);
   WPL_FUNCTION(cuIpcOpenMemHandle);
   WPL_FUNCTION(cuIpcCloseMemHandle);
+  WPL_FUNCTION(cuMemGetHandleForAddressRange);
+  WPL_FUNCTION(cuFlushGPUDirectRDMAWrites);
   WPL_FUNCTION(cuMemAlloc);
   WPL_FUNCTION(cuMemHostAlloc);
   WPL_FUNCTION(cuMemFreeHost);
