@@ -80,21 +80,21 @@ class Star final : public Bootstrap {
       if (!guest) {
         explain_absence(departures, lobby, deadline);
       }
-      if (try_admit(std::move(*guest), part_bytes, all, deadline)) {
+      if (try_admit(lobby, std::move(*guest), part_bytes, all, deadline)) {
         departures.push_back({visitors_.back().socket.get(), POLLIN, 0});
       }
     }
   }
 
   /// A rank that tried several of our addresses hangs up on all but one.
-  bool try_admit(Lobby::Guest guest, std::size_t part_bytes, std::span<std::byte> all,
+  bool try_admit(Lobby& lobby, Lobby::Guest guest, std::size_t part_bytes, std::span<std::byte> all,
                  const Deadline& deadline) {
     const Greeting& greeting = guest.greeting;
     std::vector<std::byte> part(greeting.version == kWireVersion ? part_bytes : 0);
     if (!id_.endpoints.empty()) {
       tune_connection(guest.socket, kForever);
     }
-    if (write_all(guest.socket, bytes_of(kWelcome), deadline) != Exchange::kDone ||
+    if (!lobby.try_welcome(guest.socket) ||
         read_all(guest.socket, part, deadline) != Exchange::kDone) {
       return false;
     }
@@ -169,19 +169,23 @@ class Star final : public Bootstrap {
     throw Error(WPL_ERR_PEER_LOST, "rank 0 hung up: it has ended, or our secret is wrong");
   }
 
-  [[nodiscard]] Fd try_call_locally(const Greeting& greeting, const Deadline& deadline) const {
+  [[nodiscard]] Fd try_call_locally(const Deadline& deadline) const {
     Fd socket = try_connect_local(name_, deadline);
-    std::byte welcome{};
-    if (socket && (write_all(socket, bytes_of(greeting), deadline) == Exchange::kClosed ||
-                   read_all(socket, writable_bytes_of(welcome), deadline) == Exchange::kClosed)) {
+    if (!socket) {
+      return {};
+    }
+    const Credentials ours = local_credentials(id_.password, rank, size);
+    Secret welcome;
+    if (write_all(socket, bytes_of(ours), deadline) == Exchange::kClosed ||
+        read_all(socket, writable_bytes_of(welcome), deadline) == Exchange::kClosed) {
       report_hang_up();
     }
-    return welcome == kWelcome ? std::move(socket) : Fd();
+    const Secret expected = prove(Prover::kListener, id_.password, ours.greeting, kLocalChallenge);
+    return welcome == expected ? std::move(socket) : Fd();
   }
 
-  [[nodiscard]] Fd try_call_network(const Greeting& greeting, const Deadline& deadline,
-                                    std::string& trouble) const {
-    Dialler dialler(id_.endpoints, greeting, kForever);
+  [[nodiscard]] Fd try_call_network(const Deadline& deadline, std::string& trouble) const {
+    Dialler dialler(id_.endpoints, id_.password, {.rank = rank, .size = size}, kForever);
     for (std::vector<pollfd> fds;; fds.clear()) {
       if (Fd socket = dialler.advance(deadline)) {
         return socket;
@@ -203,12 +207,10 @@ class Star final : public Bootstrap {
   }
 
   [[nodiscard]] Fd call(const Deadline& deadline) const {
-    const Greeting greeting{.rank = rank, .size = size, .secret = id_.password};
     const bool local = id_.endpoints.empty();
     std::string trouble = "it needs the same comm id, machine and network namespace";
     for (Duration pause = 50us;; pause = std::min<Duration>(pause * 5 / 4, local ? 20ms : 200ms)) {
-      if (Fd socket = local ? try_call_locally(greeting, deadline)
-                            : try_call_network(greeting, deadline, trouble)) {
+      if (Fd socket = local ? try_call_locally(deadline) : try_call_network(deadline, trouble)) {
         return socket;
       }
       poll_for({}, std::min(pause, deadline.left()));

@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <system_error>
 
+#include "sys/socket.hpp"
+
 namespace wpl {
 namespace {
 
@@ -14,8 +16,9 @@ constexpr Duration kHeadStart = std::chrono::milliseconds(100);
 
 }  // namespace
 
-Dialler::Dialler(std::vector<Endpoint> endpoints, const Greeting& greeting, Duration silence)
-    : endpoints_(std::move(endpoints)), greeting_(greeting), silence_(silence) {}
+Dialler::Dialler(std::vector<Endpoint> endpoints, const Secret& secret, const Greeting& greeting,
+                 Duration silence)
+    : endpoints_(std::move(endpoints)), secret_(secret), greeting_(greeting), silence_(silence) {}
 
 void Dialler::start_next() {
   const Endpoint& to = endpoints_[started_++];
@@ -26,7 +29,9 @@ void Dialler::start_next() {
   }
   socket.withhold_from_children();
   tune_connection(socket, silence_);
-  attempts_.push_back({to, std::move(socket), false});
+  Greeting greeting = greeting_;
+  greeting.nonce = Secret::random();
+  attempts_.push_back({to, std::move(socket), greeting});
   next_start_ = Deadline(kHeadStart);
 }
 
@@ -34,42 +39,66 @@ Dialler::Progress Dialler::fail(const Endpoint& to, int code) {
   const bool hung_up = code == 0 || code == ECONNRESET || code == EPIPE;
   hung_up_ |= hung_up;
   turned_away_ |= hung_up || code == ECONNREFUSED;
-  failures_.push_back(fmt::format("{}: {}", to.text(),
-                                  hung_up ? "it hung up" : std::generic_category().message(code)));
+  return fail(to, hung_up ? "it hung up" : std::generic_category().message(code));
+}
+
+Dialler::Progress Dialler::fail(const Endpoint& to, std::string_view why) {
+  failures_.push_back(fmt::format("{}: {}", to.text(), why));
   return Progress::kFailed;
 }
 
-Dialler::Progress Dialler::advance(Attempt& attempt, const Deadline& deadline) {
-  const int socket = attempt.socket.get();
-  if (!attempt.greeted) {
-    pollfd ready{socket, POLLOUT, 0};
-    if (!poll_for({&ready, 1}, Duration::zero())) {
-      return deadline.passed() ? fail(attempt.to, ETIMEDOUT) : Progress::kPending;
-    }
-    if (const int failure = take_socket_error(attempt.socket); failure != 0) {
-      return fail(attempt.to, failure);
-    }
-    // A new socket's buffer takes these few bytes whole.
-    if (::send(socket, &greeting_, sizeof greeting_, MSG_NOSIGNAL) != sizeof greeting_) {
-      return fail(attempt.to, errno);
-    }
-    attempt.greeted = true;
+Dialler::Progress Dialler::greet(Attempt& attempt, const Deadline& deadline) {
+  pollfd ready{attempt.socket.get(), POLLOUT, 0};
+  if (!poll_for({&ready, 1}, Duration::zero())) {
+    return deadline.passed() ? fail(attempt.to, ETIMEDOUT) : Progress::kPending;
   }
-  std::byte answer{};
-  const ssize_t got = ::recv(socket, &answer, 1, 0);
+  if (const int failure = take_socket_error(attempt.socket); failure != 0) {
+    return fail(attempt.to, failure);
+  }
+  if (!try_send_handshake(attempt.socket, bytes_of(attempt.greeting))) {
+    return fail(attempt.to, errno);
+  }
+  attempt.greeted = true;
+  return Progress::kPending;
+}
+
+Dialler::Progress Dialler::hear(Attempt& attempt) {
+  Secret& awaited = attempt.proved ? attempt.welcome : attempt.challenge;
+  const auto rest = writable_bytes_of(awaited).subspan(attempt.received_bytes);
+  const ssize_t got = ::recv(attempt.socket.get(), rest.data(), rest.size(), 0);
   if (got < 0) {
     return errno == EAGAIN || errno == EINTR ? Progress::kPending : fail(attempt.to, errno);
   }
   if (got == 0) {
     return fail(attempt.to, 0);
   }
-  return answer == kWelcome ? Progress::kWelcomed : fail(attempt.to, EPROTO);
+  attempt.received_bytes += static_cast<std::size_t>(got);
+  if (attempt.received_bytes < sizeof awaited) {
+    return Progress::kPending;
+  }
+  return attempt.proved ? check_welcome(attempt) : meet_challenge(attempt);
+}
+
+Dialler::Progress Dialler::meet_challenge(Attempt& attempt) {
+  const Secret proof = prove(Prover::kDialler, secret_, attempt.greeting, attempt.challenge);
+  if (!try_send_handshake(attempt.socket, bytes_of(proof))) {
+    return fail(attempt.to, errno);
+  }
+  attempt.proved = true;
+  attempt.received_bytes = 0;
+  return Progress::kPending;
+}
+
+Dialler::Progress Dialler::check_welcome(const Attempt& attempt) {
+  return attempt.welcome == prove(Prover::kListener, secret_, attempt.greeting, attempt.challenge)
+             ? Progress::kWelcomed
+             : fail(attempt.to, "what answers there does not know the secret");
 }
 
 Fd Dialler::advance(const Deadline& deadline) {
   for (;;) {
     for (auto next = attempts_.begin(); next != attempts_.end();) {
-      const Progress progress = advance(*next, deadline);
+      const Progress progress = next->greeted ? hear(*next) : greet(*next, deadline);
       if (progress == Progress::kWelcomed) {
         return std::move(next->socket);
       }

@@ -2,22 +2,25 @@
 
 #include <list>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/deadline.hpp"
 #include "sys/fd.hpp"
-#include "sys/lobby.hpp"
+#include "sys/handshake.hpp"
 #include "sys/network.hpp"
 
 namespace wpl {
 
 /// Finds which of a peer's addresses reaches it, without blocking. It starts on them in order, a
-/// little apart, greets each one that connects, and keeps the first that says kWelcome.
+/// little apart, greets each one that connects, and keeps the first that proves the secret.
 class Dialler {
  public:
   /// A connection that is made but not yet welcomed lives until its machine has been silent for
-  /// `silence`: the listener's process may be stopped, which is not death.
-  Dialler(std::vector<Endpoint> endpoints, const Greeting& greeting, Duration silence);
+  /// `silence`: the listener's process may be stopped, which is not death. Each connection gets
+  /// `greeting` with a nonce of its own.
+  Dialler(std::vector<Endpoint> endpoints, const Secret& secret, const Greeting& greeting,
+          Duration silence);
 
   /// Returns the welcomed connection once there is one. Gives up on the addresses that have not
   /// connected by the deadline.
@@ -41,15 +44,25 @@ class Dialler {
   struct Attempt {
     Endpoint to;
     Fd socket;
+    Greeting greeting;
     bool greeted = false;
+    bool proved = false;
+    Secret challenge{};
+    Secret welcome{};
+    std::size_t received_bytes = 0;  ///< Of the challenge, or once we have proved, of the welcome.
   };
   enum class Progress { kPending, kWelcomed, kFailed };
 
   void start_next();
-  [[nodiscard]] Progress advance(Attempt& attempt, const Deadline& deadline);
+  [[nodiscard]] Progress greet(Attempt& attempt, const Deadline& deadline);
+  [[nodiscard]] Progress hear(Attempt& attempt);
+  [[nodiscard]] Progress meet_challenge(Attempt& attempt);
+  [[nodiscard]] Progress check_welcome(const Attempt& attempt);
   Progress fail(const Endpoint& to, int code);
+  Progress fail(const Endpoint& to, std::string_view why);
 
   std::vector<Endpoint> endpoints_;
+  Secret secret_;
   Greeting greeting_;
   Duration silence_;
   std::size_t started_ = 0;

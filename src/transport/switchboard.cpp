@@ -1,7 +1,5 @@
 #include "transport/switchboard.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 
 namespace wpl {
@@ -47,11 +45,10 @@ void Switchboard::call(int peer) {
   if (!wanted_[static_cast<std::size_t>(peer)] || calls_.contains(peer)) {
     return;
   }
-  const Greeting greeting{.rank = rank_,
-                          .size = static_cast<int>(addresses_.size()),
-                          .secret = addresses_[static_cast<std::size_t>(peer)].password};
-  calls_.emplace(peer, Call{Dialler(endpoints_of(peer), greeting, settings_.network_timeout),
-                            Deadline(settings_.start_timeout), Fd()});
+  const Greeting greeting{.rank = rank_, .size = static_cast<int>(addresses_.size())};
+  Dialler dialler(endpoints_of(peer), addresses_[static_cast<std::size_t>(peer)].password, greeting,
+                  settings_.network_timeout);
+  calls_.emplace(peer, Call{std::move(dialler), Deadline(settings_.start_timeout), Fd()});
 }
 
 void Switchboard::bar(int peer) noexcept {
@@ -60,7 +57,7 @@ void Switchboard::bar(int peer) noexcept {
 }
 
 bool Switchboard::try_welcome(int peer, Fd& socket) {
-  if (!socket || ::send(socket.get(), &kWelcome, 1, MSG_NOSIGNAL) != 1) {
+  if (!socket || !lobby_.try_welcome(socket)) {
     return false;
   }
   Fd connected = std::move(socket);
@@ -118,7 +115,7 @@ Duration Switchboard::run(std::vector<pollfd>& watch) {
     while (std::optional<Lobby::Guest> guest = lobby_.admit(Deadline(Duration::zero()))) {
       answer(std::move(*guest));
     }
-    lobby_.watch(watch);
+    longest = lobby_.watch(watch);
   } catch (const Error& error) {
     // Out of descriptors. The callers wait in the backlog until some are free.
     Log(settings_.log).warn("rank {}: {}", rank_, error.what());

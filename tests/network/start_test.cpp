@@ -7,12 +7,23 @@
 
 #include "harness/checks.hpp"
 #include "harness/hosts.hpp"
-#include "sys/lobby.hpp"
+#include "sys/handshake.hpp"
 
 namespace suite {
 namespace {
 
 constexpr std::uint16_t kRootPort = 7000;
+
+/// Plays a dialler's part up to its proof, on a connection to rank 0.
+void greet_and_prove(const Descriptor& connection, const wpl::Greeting& greeting,
+                     const char* phrase) {
+  checked(::send(connection.get(), &greeting, sizeof greeting, MSG_NOSIGNAL), "send");
+  wpl::Secret challenge;
+  ASSERT_EQ(::recv(connection.get(), &challenge, sizeof challenge, MSG_WAITALL), sizeof challenge);
+  const wpl::Secret proof =
+      prove(wpl::Prover::kDialler, wpl::Secret::from_phrase(phrase), greeting, challenge);
+  checked(::send(connection.get(), &proof, sizeof proof, MSG_NOSIGNAL), "send");
+}
 
 /// Runs `body` with the environment of a job that has no launcher.
 void run_from_root(const std::vector<int>& placement, const Body& body) {
@@ -86,12 +97,8 @@ TEST(NetworkRoot, AWrongVersionIsNamed) {
       self.signal(1);
       return;
     }
-    const wpl::Greeting greeting{.version = 999,
-                                 .rank = 1,
-                                 .size = 2,
-                                 .secret = wpl::Secret::from_phrase(getenv("WARPLINE_SECRET"))};
     const Descriptor connection = dial(kHost0, kRootPort);
-    checked(::send(connection.get(), &greeting, sizeof greeting, MSG_NOSIGNAL), "send");
+    greet_and_prove(connection, {.version = 999, .rank = 1, .size = 2}, getenv("WARPLINE_SECRET"));
     self.await_signal(0);
   });
 }
@@ -181,6 +188,18 @@ TEST(NetworkStrangers, DisturbNeitherStartUpNorFirstContact) {
     expect_told_nothing(at_start);
     expect_told_nothing(at_contact);
     self.sync();
+  });
+}
+
+TEST(NetworkStrangers, CannotEndStartUpByClaimingAnotherVersion) {
+  run_from_root({0, 1}, [](Rank& self) {
+    if (self.rank() == 1) {
+      const Descriptor connection = dial(kHost0, kRootPort);
+      greet_and_prove(connection, {.version = 999, .rank = 1, .size = 2}, "another phrase");
+      char byte = 0;
+      EXPECT_EQ(::recv(connection.get(), &byte, 1, 0), 0);
+    }
+    expect_ok(try_world());
   });
 }
 

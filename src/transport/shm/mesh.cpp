@@ -42,8 +42,9 @@ class Introductions {
     if (!socket) {
       throw Error(WPL_ERR_PEER_LOST, "rank {} failed during start-up", neighbour(peer).rank);
     }
-    const Greeting greeting{.rank = place_, .size = size_, .secret = address.password};
-    check(peer, write_all(socket, bytes_of(greeting), deadline_));
+    // We need no welcome: the listener is our own user's, and has held its name since it chose it.
+    const Credentials credentials = local_credentials(address.password, place_, size_);
+    check(peer, write_all(socket, bytes_of(credentials), deadline_));
     take_segment(peer, socket);
     give_segment(peer, socket);
     adopt(peer, std::move(socket));

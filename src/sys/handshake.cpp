@@ -1,0 +1,35 @@
+#include "sys/handshake.hpp"
+
+#include <sys/socket.h>
+
+#include "sys/siphash.hpp"
+#include "sys/socket.hpp"
+
+namespace wpl {
+namespace {
+
+struct Transcript {
+  std::uint64_t prover;
+  Greeting greeting;
+  Secret challenge;
+};
+static_assert(sizeof(Transcript) == 56, "padding would be hashed");
+
+}  // namespace
+
+Secret prove(Prover prover, const Secret& secret, const Greeting& greeting,
+             const Secret& challenge) noexcept {
+  const Transcript transcript{static_cast<std::uint64_t>(prover), greeting, challenge};
+  return siphash(secret, bytes_of(transcript));
+}
+
+Credentials local_credentials(const Secret& secret, int rank, int size) noexcept {
+  const Greeting greeting{.rank = rank, .size = size};
+  return {greeting, prove(Prover::kDialler, secret, greeting, kLocalChallenge)};
+}
+
+bool try_send_handshake(const Fd& socket, std::span<const std::byte> message) noexcept {
+  return ::send(socket.get(), message.data(), message.size(), MSG_NOSIGNAL) == std::ssize(message);
+}
+
+}  // namespace wpl
