@@ -6,7 +6,7 @@
  *  - An options pointer may be NULL. Otherwise zero the struct, set struct_bytes to its sizeof,
  *    and fill in what you need: zero always means the default.
  *  - A comm, with its requests, is used by one thread at a time unless it was created with
- *    WPL_COMM_THREAD_SAFE. Contexts and queues are thread-safe.
+ *    WPL_COMM_THREAD_SAFE. Contexts, regions and queues are thread-safe.
  */
 #ifndef WARPLINE_WARPLINE_H
 #define WARPLINE_WARPLINE_H
@@ -40,7 +40,7 @@ enum {
   WPL_ERR_UNSUPPORTED = -7, /* This build or machine cannot do it. */
   WPL_ERR_RESOURCE = -8,    /* Memory, file descriptors or a stated limit ran out. */
   WPL_ERR_SYSTEM = -9,      /* A system call failed. */
-  WPL_ERR_DEVICE = -10,     /* The GPU driver failed. */
+  WPL_ERR_DEVICE = -10,     /* A GPU or a NIC, or its driver, failed. */
   WPL_ERR_PROTOCOL = -11    /* A peer runs another version or sent something malformed. */
 };
 
@@ -73,6 +73,59 @@ WPL_API wpl_status wpl_context_create(const wpl_context_options* options, wpl_co
 
 /* Gives up the handle. Comms made from the context keep working. NULL is ignored. */
 WPL_API void wpl_context_destroy(wpl_context* context);
+
+/* ---- Regions -------------------------------------------------------------------------------- */
+
+/* Memory that is registered with the context's RDMA device, if it has one. Messages never need a
+ * region, but one whose buffer lies in a region finds it by itself and goes without a copy or a
+ * registration of its own. Regions may overlap or repeat. Destroy one before its memory is freed or
+ * unmapped, unless it is paged on demand. */
+typedef struct wpl_region wpl_region;
+
+enum {
+  WPL_REGION_READ_ONLY = 1, /* It serves only sends, so the memory need not be writable. */
+  WPL_REGION_ON_DEMAND = 2, /* Host memory that is not pinned, and need not be mapped yet. */
+  WPL_REGION_DMA_BUF = 4    /* The options give a dma-buf of the memory. */
+};
+
+typedef struct wpl_region_options {
+  size_t struct_bytes;
+  uint64_t flags;
+  uint64_t dma_buf_offset; /* Where the region starts in the dma-buf, */
+  int32_t dma_buf_fd;      /* whose descriptor stays the caller's and may be closed on return. */
+  uint32_t reserved;       /* Zero. */
+} wpl_region_options;
+
+/* Where there is no RDMA device, or it cannot take this GPU memory, the region is made all the same
+ * and wpl_region_registration says why. Otherwise what the device refuses is an error: a limit
+ * gives WPL_ERR_RESOURCE, and a kind of registration that it lacks WPL_ERR_UNSUPPORTED. */
+WPL_API wpl_status wpl_region_create(wpl_context* context, const void* data, size_t bytes,
+                                     const wpl_region_options* options, wpl_region** region);
+
+/* All host memory of the process, now and later, paged on demand. However often it is asked for,
+ * the context has one registration. Peers get no access through it. Fails as wpl_region_create. */
+WPL_API wpl_status wpl_region_create_whole_address_space(wpl_context* context, wpl_region** region);
+
+/* Operations in flight are not affected. NULL is ignored, and so is a region that a forked child
+ * inherited. */
+WPL_API void wpl_region_destroy(wpl_region* region);
+
+/* Maps part of a region that is paged on demand, so that its first message meets no page fault. It
+ * does nothing for other regions, or if the device cannot be asked to. */
+WPL_API wpl_status wpl_region_prefetch(wpl_region* region, const void* data, size_t bytes);
+
+typedef uint32_t wpl_registration;
+enum {
+  WPL_REGISTRATION_NONE = 0,
+  WPL_REGISTRATION_PINNED = 1,
+  WPL_REGISTRATION_ON_DEMAND = 2,
+  WPL_REGISTRATION_DMA_BUF = 3,
+  WPL_REGISTRATION_PEER_MEMORY = 4 /* GPU memory, through the module nvidia_peermem. */
+};
+
+/* How the RDMA device has the region. `reason` may be NULL. It gets text that lasts as long as the
+ * region, and is empty unless the result is WPL_REGISTRATION_NONE. */
+WPL_API wpl_registration wpl_region_registration(const wpl_region* region, const char** reason);
 
 /* ---- Comms ---------------------------------------------------------------------------------- */
 

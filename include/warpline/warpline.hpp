@@ -104,6 +104,7 @@ class BasicBuffer {
 
  private:
   friend class Comm;
+  friend class Region;
   Void* data_ = nullptr;
   std::size_t bytes_ = 0;
   std::span<const Piece> pieces_;
@@ -230,6 +231,83 @@ class Context {
   std::unique_ptr<wpl_context, detail::Deleter<wpl_context_destroy>> handle_;
 };
 
+namespace detail {
+inline wpl_context* handle_of(const Context* context) {
+  return context != nullptr ? context->handle() : nullptr;
+}
+}  // namespace detail
+
+enum class Registration : wpl_registration {
+  kNone = WPL_REGISTRATION_NONE,
+  kPinned = WPL_REGISTRATION_PINNED,
+  kOnDemand = WPL_REGISTRATION_ON_DEMAND,
+  kDmaBuf = WPL_REGISTRATION_DMA_BUF,
+  kPeerMemory = WPL_REGISTRATION_PEER_MEMORY,
+};
+
+/// See wpl_region_options.
+struct RegionOptions {
+  const Context* context = nullptr;  ///< Null for the default context.
+  bool read_only = false;
+  bool on_demand = false;
+  std::optional<int> dma_buf_fd = {};
+  std::uint64_t dma_buf_offset = 0;
+};
+
+/// Registered memory. Declare it after what owns the memory, so that it goes first.
+class [[nodiscard]] Region {
+ public:
+  explicit Region(ConstBuffer memory, const RegionOptions& options = {}) {
+    wpl_region_options how{};
+    how.struct_bytes = sizeof how;
+    how.flags = (options.read_only ? WPL_REGION_READ_ONLY : 0U) |
+                (options.on_demand ? WPL_REGION_ON_DEMAND : 0U) |
+                (options.dma_buf_fd ? WPL_REGION_DMA_BUF : 0U);
+    how.dma_buf_fd = options.dma_buf_fd.value_or(0);
+    how.dma_buf_offset = options.dma_buf_offset;
+    wpl_region* region = nullptr;
+    detail::check(wpl_region_create(detail::handle_of(options.context), start_of(memory),
+                                    memory.bytes_, &how, &region));
+    handle_.reset(region);
+  }
+
+  /// wpl_region_create_whole_address_space.
+  static Region whole_address_space(const Context* context = nullptr) {
+    wpl_region* region = nullptr;
+    detail::check(wpl_region_create_whole_address_space(detail::handle_of(context), &region));
+    return Region(region);
+  }
+
+  void prefetch(ConstBuffer part) const {
+    detail::check(wpl_region_prefetch(handle(), start_of(part), part.bytes_));
+  }
+
+  [[nodiscard]] Registration registration() const noexcept {
+    return static_cast<Registration>(wpl_region_registration(handle(), nullptr));
+  }
+
+  /// Why the registration is kNone, or else empty.
+  [[nodiscard]] std::string reason() const {
+    const char* text = "";
+    wpl_region_registration(handle(), &text);
+    return text;
+  }
+
+  [[nodiscard]] wpl_region* handle() const noexcept { return handle_.get(); }
+
+ private:
+  explicit Region(wpl_region* region) : handle_(region) {}
+
+  static const void* start_of(ConstBuffer memory) {
+    if (!memory.pieces_.empty()) {
+      throw Error(WPL_ERR_INVALID, "a region is one range of memory, not a list of pieces");
+    }
+    return memory.data_;
+  }
+
+  std::unique_ptr<wpl_region, detail::Deleter<wpl_region_destroy>> handle_;
+};
+
 struct IdOptions {
   const Context* context = nullptr;  ///< Null for the default context.
   bool network = false;              ///< See WPL_ID_NETWORK.
@@ -260,9 +338,8 @@ class Comm {
   /// wpl_comm_id_create: text for one rank to hand to the others.
   static std::string create_id(const IdOptions& options = {}) {
     wpl_comm_id id;
-    detail::check(
-        wpl_comm_id_create(options.context != nullptr ? options.context->handle() : nullptr,
-                           options.network ? WPL_ID_NETWORK : 0, &id));
+    detail::check(wpl_comm_id_create(detail::handle_of(options.context),
+                                     options.network ? WPL_ID_NETWORK : 0, &id));
     return id.text;
   }
 
@@ -429,8 +506,7 @@ class Comm {
     how.flags = options.thread_safe ? WPL_COMM_THREAD_SAFE : 0;
     how.timeout_us = options.timeout ? detail::microseconds(options.timeout, 1) : 0;
     wpl_comm* comm = nullptr;
-    detail::check(wpl_comm_create(options.context != nullptr ? options.context->handle() : nullptr,
-                                  &how, &comm));
+    detail::check(wpl_comm_create(detail::handle_of(options.context), &how, &comm));
     handle_.reset(comm);
   }
 

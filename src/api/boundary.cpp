@@ -24,6 +24,16 @@ wpl_status report(bool is_send, int peer, std::uint64_t tag, const Error& error)
   }
 }
 
+std::shared_ptr<Context> shared(wpl_context* context) {
+  return context != nullptr ? context->shared : Context::shared_default();
+}
+
+void check_flags(std::uint64_t flags, std::uint64_t known) {
+  if ((flags & ~known) != 0) {
+    throw Error(WPL_ERR_INVALID, "there are unknown flags {:#x}", flags & ~known);
+  }
+}
+
 Duration checked_timeout(std::int64_t timeout_us) {
   if (timeout_us < WPL_NO_TIMEOUT) {
     throw Error(WPL_ERR_INVALID, "the timeout is {} us; for none, use WPL_NO_TIMEOUT", timeout_us);

@@ -52,6 +52,11 @@ T& required(T* pointer, std::string_view name) {
   return *pointer;
 }
 
+/// The default context for NULL.
+[[nodiscard]] std::shared_ptr<Context> shared(wpl_context* context);
+
+void check_flags(std::uint64_t flags, std::uint64_t known);
+
 /// A wait's timeout argument. The result is negative for none.
 [[nodiscard]] Duration checked_timeout(std::int64_t timeout_us);
 

@@ -4,16 +4,6 @@
 namespace wpl {
 namespace {
 
-std::shared_ptr<Context> shared(wpl_context* context) {
-  return context != nullptr ? context->shared : Context::shared_default();
-}
-
-void check_flags(std::uint64_t flags, std::uint64_t known) {
-  if ((flags & ~known) != 0) {
-    throw Error(WPL_ERR_INVALID, "there are unknown flags {:#x}", flags & ~known);
-  }
-}
-
 std::unique_ptr<Bootstrap> choose_bootstrap(const wpl_comm_options& options) {
   if (options.id != nullptr && options.allgather != nullptr) {
     throw Error(WPL_ERR_INVALID, "the options give both `id` and `allgather`");

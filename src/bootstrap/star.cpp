@@ -6,6 +6,7 @@
 #include <array>
 #include <vector>
 
+#include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "bootstrap/bootstrap.hpp"
 #include "sys/dialler.hpp"

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "sys/lobby.hpp"
 #include "sys/network.hpp"
-#include "sys/socket.hpp"
 
 namespace wpl {
 namespace {
@@ -55,8 +55,9 @@ void Cards::check_order() const {
 
 // If any two ranks do not share memory, then every rank has a peer with which it does not.
 void Cards::check_transports() const {
-  const auto without_network = std::find_if(
-      cards_.begin(), cards_.end(), [](const Card& card) { return (card.transports & kTcp) == 0; });
+  const auto without_network = std::find_if(cards_.begin(), cards_.end(), [](const Card& card) {
+    return (card.transports & (kTcp | kVerbs)) == 0;
+  });
   if (without_network == cards_.end()) {
     return;
   }
@@ -76,6 +77,13 @@ void Cards::check_transports() const {
 
 bool Cards::share_memory(const Card& a, const Card& b) noexcept {
   return a.rank == b.rank || (a.host == b.host && (a.transports & b.transports & kShm) != 0);
+}
+
+const Card* Cards::first_without(Transport transport) const noexcept {
+  const auto found = std::find_if(cards_.begin(), cards_.end(), [&](const Card& card) {
+    return (card.transports & transport) == 0;
+  });
+  return found != cards_.end() ? &*found : nullptr;
 }
 
 bool Cards::needs_network() const noexcept {

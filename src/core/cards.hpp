@@ -40,6 +40,9 @@ class Cards {
     return share_memory(own(), other);
   }
 
+  /// The first rank whose settings do not allow it, or null.
+  [[nodiscard]] const Card* first_without(Transport transport) const noexcept;
+
   [[nodiscard]] bool needs_network() const noexcept;
   [[nodiscard]] bool is_on_one_host() const noexcept;
 

@@ -21,6 +21,7 @@
 namespace wpl {
 
 class Cards;
+class NicLink;
 namespace shm {
 class Mesh;
 }
@@ -41,7 +42,7 @@ struct Operation {
 /// A guest has been admitted to the comm's gate: the progress thread, or a thread that aborts.
 enum class Role { kCaller, kGuest };
 
-/// Polling the network costs a system call, which a wait for shared memory cannot afford each time.
+/// Polling the network costs more than a wait for shared memory can afford each time.
 enum class Reach { kMostlyLocal, kEverywhere };
 
 /// One rank's end of a comm. Its members need a Pass, except where they say otherwise.
@@ -195,6 +196,8 @@ class Comm final : private Link::Listener {
   void connect(Bootstrap& bootstrap, const Deadline& deadline);
   void connect_locally(const Cards& cards, shm::Mesh mesh, const Deadline& deadline);
   void connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadline& deadline);
+  [[nodiscard]] std::unique_ptr<NicLink> try_make_nic_link(const Cards& cards,
+                                                           std::optional<Error>& why_not);
   Link::Verdict on_frame(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
                          std::uint32_t bytes) override;
   [[nodiscard]] std::span<std::byte> landing(int peer, std::uint64_t word) override;

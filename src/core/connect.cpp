@@ -1,7 +1,7 @@
 // Making a comm: the ranks swap cards through the bootstrap, and each peer is given a link.
 #include "core/cards.hpp"
 #include "core/comm.hpp"
-#include "sys/socket.hpp"
+#include "core/network_cards.hpp"
 #include "transport/cuda_ipc/mover.hpp"
 #include "transport/shm/link.hpp"
 #include "transport/shm/single_copy.hpp"
@@ -34,8 +34,9 @@ void Comm::connect(Bootstrap& bootstrap, const Deadline& deadline) {
     local_peers += other.is_local ? 1 : 0;
   }
   has_local_peer_ = local_peers != 0;
-  parts_.log.info("rank {} of {} reaches {} peers by shm and {} by tcp{}", rank(), size(),
+  parts_.log.info("rank {} of {} reaches {} peers by shm and {} by {}{}", rank(), size(),
                   local_peers, size() - 1 - local_peers,
+                  network_ ? network_->traits.name : "a network",
                   crowded_ ? "; there are more ranks than processors, so waits will not spin" : "");
 }
 
@@ -52,32 +53,62 @@ void Comm::connect_locally(const Cards& cards, shm::Mesh mesh, const Deadline& d
   auto link = std::make_unique<shm::ShmLink>(rank(), size(),
                                              std::move(mesh).connect(rank(), members, deadline),
                                              events_, static_cast<Link::Listener&>(*this));
-  const auto add_mover = [&](std::unique_ptr<Mover> mover) {
-    const auto id = static_cast<std::size_t>(mover->traits.id);
-    parts_.movers.at(id) = std::move(mover);
-  };
   if (settings.single_copy != Switch::kOff) {
-    add_mover(std::make_unique<shm::SingleCopy>(rank(), size(), *link));
+    parts_.add_mover(std::make_unique<shm::SingleCopy>(rank(), size(), *link));
   }
   Accelerator* accelerator = context_->accelerator();
   if (accelerator != nullptr && (settings.transports & kCudaIpc) != 0) {
-    add_mover(std::make_unique<cuda_ipc::IpcMover>(rank(), std::move(processes), *accelerator,
-                                                   context_->mappings(), parts_.copier));
+    parts_.add_mover(std::make_unique<cuda_ipc::IpcMover>(
+        rank(), std::move(processes), *accelerator, context_->mappings(), parts_.copier));
   }
   local_ = std::move(link);
 }
 
-// A second exchange, so that a job on one machine never listens on the network.
+std::unique_ptr<NicLink> Comm::try_make_nic_link(const Cards& cards,
+                                                 std::optional<Error>& why_not) {
+  if (const Card* unwilling = cards.first_without(kVerbs)) {
+    why_not = Error(WPL_ERR_UNSUPPORTED, "rank {}'s WARPLINE_TRANSPORT does not allow verbs",
+                    unwilling->rank);
+    return nullptr;
+  }
+  try {
+    Nic* const nic = context_->nic(why_not);
+    return nic != nullptr ? nic->make_link(rank(), size(), context_->progress_thread(), *this)
+                          : nullptr;
+  } catch (const Error& error) {
+    why_not = error;
+    return nullptr;
+  }
+}
+
+// A second exchange, so that a job on one machine never listens on the network or opens a NIC.
 void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadline& deadline) {
+  std::optional<Error> own_obstacle;
+  std::unique_ptr<NicLink> nic_link = try_make_nic_link(cards, own_obstacle);
   NetworkPort port(parts_.settings, cards.is_on_one_host());
-  std::vector<NetworkAddress> addresses(cards.all().size());
-  bootstrap.allgather(bytes_of(port.address), std::as_writable_bytes(std::span(addresses)),
-                      deadline);
+  const NetworkCards network(bootstrap, port.address, nic_link ? nic_link->fabric() : Fabric::kNone,
+                             own_obstacle, deadline);
   std::vector<bool> served;
   for (const Card& card : cards.all()) {
     served.push_back(!cards.is_local(card));
   }
-  network_ = std::make_unique<tcp::TcpLink>(rank(), std::move(port), std::move(addresses), served,
+  const std::optional<Error> obstacle = network.why_no_rdma();
+  if (!obstacle) {
+    nic_link->start(std::move(port), network.addresses(), served);
+    for (std::unique_ptr<Mover>& mover : nic_link->make_movers()) {
+      parts_.add_mover(std::move(mover));
+    }
+    network_ = std::move(nic_link);
+    return;
+  }
+  if (const Card* unwilling = cards.first_without(kTcp)) {
+    throw Error(obstacle->status(), "{}; and rank {}'s WARPLINE_TRANSPORT does not allow tcp",
+                obstacle->what(), unwilling->rank);
+  }
+  if (cards.first_without(kVerbs) == nullptr) {
+    parts_.log.warn("rank {}: the network is TCP, not RDMA: {}", rank(), obstacle->what());
+  }
+  network_ = std::make_unique<tcp::TcpLink>(rank(), std::move(port), network.addresses(), served,
                                             parts_.settings, context_->progress_thread(),
                                             static_cast<Link::Listener&>(*this));
 }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "core/comm.hpp"
+#include "transport/verbs/nic.hpp"
 
 namespace wpl {
 
@@ -31,6 +32,33 @@ std::shared_ptr<Context> Context::shared_default() {
 Accelerator* Context::accelerator() {
   std::call_once(accelerator_found_, [&] { accelerator_ = find_accelerator(); });
   return accelerator_;
+}
+
+Nic* Context::nic(std::optional<Error>& why_not) {
+  // A port may come up later, but looking costs too much to do for every region.
+  constexpr Duration kSearchPeriod = std::chrono::seconds(1);
+  const std::lock_guard lock(nic_mutex_);
+  if (!nic_ && next_nic_search_.passed()) {
+    try {
+      nic_ = open_nic();
+    } catch (const Error& error) {
+      why_no_nic_ = error;
+      next_nic_search_ = Deadline(kSearchPeriod);
+    }
+  }
+  why_not = nic_ ? std::nullopt : why_no_nic_;
+  return nic_.get();
+}
+
+std::unique_ptr<Nic> Context::open_nic() {
+  if ((settings_.transports & kVerbs) == 0) {
+    throw Error(WPL_ERR_UNSUPPORTED, "WARPLINE_TRANSPORT does not allow verbs");
+  }
+#ifdef WARPLINE_HAS_VERBS
+  return verbs::open_nic(settings_, accelerator());
+#else
+  throw Error(WPL_ERR_UNSUPPORTED, "this Warpline was built without the headers of libibverbs");
+#endif
 }
 
 void Context::add(Comm& comm) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "core/progress_thread.hpp"
 #include "memory/accelerator.hpp"
 #include "transport/cuda_ipc/mapping_cache.hpp"
+#include "transport/nic.hpp"
 
 namespace wpl {
 
@@ -29,6 +31,9 @@ class Context {
   /// Null if there is none. Loading a GPU driver takes milliseconds, so it waits for a comm.
   [[nodiscard]] Accelerator* accelerator();
 
+  /// Null if there is none, and then why_not says why. The first call that finds one opens it.
+  [[nodiscard]] Nic* nic(std::optional<Error>& why_not);
+
   void add(Comm& comm);
   void remove(Comm& comm) noexcept;
 
@@ -37,10 +42,16 @@ class Context {
   void help_neglected_comms(Duration at_least) noexcept;
 
  private:
+  [[nodiscard]] std::unique_ptr<Nic> open_nic();
+
   const Settings settings_;
   cuda_ipc::MappingCache mappings_;
   std::once_flag accelerator_found_;
   Accelerator* accelerator_ = nullptr;
+  std::mutex nic_mutex_;
+  std::unique_ptr<Nic> nic_;
+  std::optional<Error> why_no_nic_;
+  Deadline next_nic_search_{Duration::zero()};
   std::mutex mutex_;
   std::vector<Comm*> comms_;
   ProgressThread progress_thread_;

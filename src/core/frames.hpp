@@ -2,9 +2,10 @@
 //
 // An eager message is one kMessage frame. Any other is a rendezvous:
 //
-//   kOffer ->                      the receiver reads the sender's buffer with a mover,
-//          <- kAccept, kData... -> or has the sender stream it, or does both
-//          <- kDone                and only this frees the sender's buffer
+//   kOffer ->                        the receiver reads the sender's buffer with a mover,
+//          <- kAccept, kData... ->   or has the sender stream it, or does both,
+//          <- kAccept, kWritten ->   or has the sender write it with a mover
+//          <- kDone                  and only this frees the sender's buffer
 #pragma once
 
 #include <cstddef>
@@ -23,14 +24,15 @@ inline constexpr std::size_t kSpaces = 2;
 
 /// The first three are followed by their twin for the collective space.
 enum FrameKind : std::uint8_t {
-  kMessage = 0,   ///< Word: the tag. Payload: the message.
-  kOffer = 2,     ///< Word: the tag. Payload: an Offer, then its pieces.
-  kCredit = 4,    ///< Word: bytes of credit given back.
-  kAccept = 6,    ///< Word: the send's id. Payload: an Accept.
-  kData = 7,      ///< Word: the receive's id. Payload: the message's next bytes.
-  kDone = 8,      ///< Word: the send's id. Payload: a Done.
-  kCancel = 9,    ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
-  kWithdraw = 10  ///< Word: the send's id. Its buffer is gone, matched or not.
+  kMessage = 0,    ///< Word: the tag. Payload: the message.
+  kOffer = 2,      ///< Word: the tag. Payload: an Offer, and the source's description.
+  kCredit = 4,     ///< Word: bytes of credit given back.
+  kAccept = 6,     ///< Word: the send's id. Payload: an Accept, and any destination's description.
+  kData = 7,       ///< Word: the receive's id. Payload: the message's next bytes.
+  kDone = 8,       ///< Word: the send's id. Payload: a Done.
+  kCancel = 9,     ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
+  kWithdraw = 10,  ///< Word: the send's id. Its buffer is gone, matched or not.
+  kWritten = 11    ///< Word: the receive's id. The sender's mover has delivered all of it.
 };
 
 [[nodiscard]] constexpr std::uint8_t in_space(FrameKind kind, Space space) {
@@ -43,9 +45,9 @@ inline constexpr std::uint64_t kMessageOverheadBytes = 128;
 struct Offer {
   std::uint64_t id;
   std::uint64_t bytes;
-  std::uint32_t pieces;  ///< Each is an OfferedPiece and then the mover's key.
+  std::uint32_t unused;
   MoverId mover;
-  std::uint8_t direct;    ///< Reading is preferred to streaming.
+  std::uint8_t direct;    ///< The mover is to be used if it can be.
   std::uint8_t may_pull;  ///< Credit covers the bytes, so the receiver may fetch them unmatched.
   std::uint8_t on_gpu;
 
@@ -61,7 +63,7 @@ struct OfferedPiece {
 };
 static_assert(sizeof(OfferedPiece) == 16);
 
-/// Starts the stream afresh. With no bytes it stops it, and the offer stands again.
+/// Starts the stream or the write afresh. With no bytes it stops it, and the offer stands again.
 struct Accept {
   std::uint64_t id;
   std::uint64_t bytes;

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/bytes.hpp"
+#include "core/descriptions.hpp"
 #include "core/receiver.hpp"
-#include "sys/socket.hpp"
 
 namespace wpl {
 namespace {
@@ -53,21 +54,56 @@ void Intake::start_pull(Arrival& arrival) {
 // If the sender is streaming, the next thing that it hears of this offer stops or restarts it.
 void Intake::stop_pull(Arrival& arrival) { erase(inbound_.at(std::exchange(arrival.pull, 0))); }
 
+Mover* Intake::choose_mover(const Inbound& in) const {
+  const Offer& offer = *in.arrival->offer;
+  Mover* mover = parts_.mover(offer.mover, in.arrival->source);
+  if (mover == nullptr || !mover->can_deliver(in.arrival->source, in.buffer().device)) {
+    return nullptr;
+  }
+  if (mover->traits.is_local) {
+    return mover;
+  }
+  // A pull is short, and is often stopped, which would mean shutting the peer out.
+  const bool worth = in.request != nullptr && in.bytes != 0 &&
+                     (offer.direct != 0 ||
+                      mover->cost(in.buffer(), in.bytes, Side::kDestination) != Mover::Cost::kMore);
+  return worth ? mover : nullptr;
+}
+
 void Intake::begin(Inbound& in) {
-  const Arrival& arrival = *in.arrival;
-  if (arrival.offer) {
-    Mover* mover = parts_.mover(arrival.offer->mover);
-    if (mover != nullptr && parts_.peer(arrival.source).is_local &&
-        mover->can_read(arrival.source, in.buffer().device)) {
-      in.mover = mover;
+  if (const std::optional<Offer>& offer = in.arrival->offer) {
+    in.mover = choose_mover(in);
+    if (in.mover != nullptr && !in.mover->traits.is_local) {
+      begin_over_network(in);
+      return;
     }
-    const bool direct = arrival.offer->direct != 0 || parts_.settings.single_copy == Switch::kOn;
+    const bool direct = offer->direct != 0 || parts_.settings.single_copy == Switch::kOn;
     if (in.bytes != 0 && (in.mover == nullptr || !direct)) {
       accept(in);
       return;
     }
   }
   list(in);
+}
+
+void Intake::begin_over_network(Inbound& in) {
+  const int sender = in.arrival->source;
+  const Accept accepted{in.id, in.bytes};
+  std::vector<std::byte> invitation;
+  try {
+    in.claim = in.mover->claim(sender, in.buffer(), in.bytes, Side::kDestination);
+    if (!in.awaits_write()) {
+      list(in);
+      return;
+    }
+    invitation.assign(bytes_of(accepted).begin(), bytes_of(accepted).end());
+    describe_buffer(*in.mover, sender, in.buffer(), in.bytes, in.claim.get(), invitation);
+  } catch (const Error& error) {
+    give_up_mover(in, error);
+    return;
+  }
+  in.streaming = true;
+  outbox_.send(sender, kAccept, in.arrival->offer->id, invitation);
 }
 
 void Intake::accept(Inbound& in) {
@@ -94,7 +130,8 @@ void Intake::unlist(Inbound& in) noexcept {
 bool Intake::read_stalled_streams() noexcept {
   bool found = false;
   for (auto& [id, in] : inbound_) {
-    if (in.streaming && in.mover != nullptr && !in.has_all_bytes() && !in.is_breaking_up()) {
+    if (in.streaming && in.mover != nullptr && !in.claim && !in.has_all_bytes() &&
+        !in.is_breaking_up()) {
       source(in).stalled = true;
       list(in);
       found = true;
@@ -144,13 +181,14 @@ Intake::Step Intake::read(Inbound& in) {
   const std::uint64_t slice = in.streaming ? kStalledSliceBytes : in.mover->traits.slice_bytes;
   const std::uint64_t from = in.back - std::min(slice, in.back - in.front);
   try {
-    plan_moves(in, from);
-    if (!in.mover->read(in.arrival->source, in.buffer().device, moves_, in)) {
+    plan_moves(*in.mover, std::span(in.arrival->payload).subspan(sizeof(Offer)), in.buffer(), from,
+               in.back, moves_);
+    if (!in.mover->move(in.arrival->source, in.buffer().device, moves_, in.claim.get(), in)) {
       in.reading_from = from;
       return Step::kSome;
     }
   } catch (const Error& error) {
-    stop_reading(in, error);
+    give_up_mover(in, error);
     return Step::kSome;
   }
   in.back = from;
@@ -161,38 +199,36 @@ Intake::Step Intake::read(Inbound& in) {
   return Step::kLong;
 }
 
-// Cuts [from, back) wherever the sender's list or ours starts a new piece.
-void Intake::plan_moves(const Inbound& in, std::uint64_t from) {
-  const std::size_t stride = sizeof(OfferedPiece) + in.mover->traits.key_bytes;
-  std::span<const std::byte> pieces = std::span(in.arrival->payload).subspan(sizeof(Offer));
-  moves_.clear();
-  for (std::uint64_t start = 0; start < in.back; pieces = pieces.subspan(stride)) {
-    if (pieces.size() < stride) {
-      throw Error(WPL_ERR_PROTOCOL, "its offer describes fewer bytes than it has");
-    }
-    const auto piece = read_body<OfferedPiece>(pieces);
-    const std::uint64_t end = start + std::min(piece.bytes, in.back - start);
-    if (const std::uint64_t first = std::max(start, from); first < end) {
-      in.buffer().for_each_run(
-          first, end - first, [&](std::byte* run, std::uint64_t bytes, std::uint64_t offset) {
-            moves_.push_back(
-                {run, piece.address + (offset - start), bytes, pieces.data() + sizeof piece});
-          });
-    }
-    start = end;
-  }
-}
-
-void Intake::stop_reading(Inbound& in, const Error& why) {
+void Intake::give_up_mover(Inbound& in, const Error& why) {
   if (!std::exchange(source(in).warned, true)) {
     parts_.log.warn("rank {}: a message from rank {} cannot go by {}: {}", parts_.rank,
                     in.arrival->source, in.mover->traits.path, why.what());
   }
+  in.claim.reset();
   in.mover = nullptr;
   if (!in.streaming) {
     in.back = in.bytes;
     accept(in);
   }
+}
+
+void Intake::on_written(int peer, std::uint64_t id) {
+  const auto found = inbound_.find(id);
+  if (found == inbound_.end()) {
+    return;  // It crossed our withdrawal.
+  }
+  Inbound& in = found->second;
+  if (in.arrival->source != peer || !in.awaits_write()) {
+    throw Error(WPL_ERR_PROTOCOL, "a write that we did not ask for");
+  }
+  in.streaming = false;
+  in.back = 0;
+  try {
+    in.claim->settle();
+  } catch (const Error& error) {
+    in.failure = error;
+  }
+  end_if_ready(in);
 }
 
 std::span<std::byte> Intake::landing(int peer, std::uint64_t id) {
@@ -225,6 +261,9 @@ bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte
   }
   if (in.is_breaking_up() || in.has_all_bytes()) {
     return true;
+  }
+  if (in.awaits_write()) {
+    give_up_mover(in, Error(WPL_ERR_DEVICE, "its write failed"));
   }
   if (data.size() > in.bytes - in.front) {
     throw Error(WPL_ERR_PROTOCOL, "more data than we asked for");
@@ -291,6 +330,11 @@ void Intake::wake_for_block(Source& from) noexcept {
 }
 
 void Intake::Inbound::complete(const Error* error) {
+  if (claim && error != nullptr) {
+    reading_from.reset();
+    intake->give_up_mover(*this, *error);
+    return;
+  }
   if (reading_from) {
     back = *std::exchange(reading_from, std::nullopt);
   } else {
@@ -307,6 +351,10 @@ void Intake::Inbound::complete(const Error* error) {
 // ---- Ending ------------------------------------------------------------------------------------
 
 bool Intake::end_if_ready(Inbound& in) {
+  if (in.claim && in.is_breaking_up()) {
+    in.claim.reset();
+    in.reading_from.reset();
+  }
   if (in.reading_from || !in.uploading.empty()) {
     return false;
   }
@@ -320,8 +368,7 @@ bool Intake::end_if_ready(Inbound& in) {
   // What we read is good only if the sender had not taken its buffer back. Until each withdrawal
   // that it has counted has reached us, this might be the one.
   const int sender = in.arrival->source;
-  const Peer& peer = parts_.peer(sender);
-  if (in.back != in.bytes && peer.link->withdrawals(sender) > peer.withdrawals_heard) {
+  if (in.back != in.bytes && parts_.peer(sender).has_unheard_withdrawals(sender)) {
     list(in);
     return false;
   }
@@ -429,6 +476,9 @@ void Intake::withdraw(const Request& request, const Error& why) {
 
 std::string Intake::explain(const Request& request) const {
   const Inbound& in = inbound_.at(request.transfer);
+  if (in.reading_from && in.claim) {
+    return fmt::format("the NIC has not finished reading it from rank {}", in.arrival->source);
+  }
   if (in.reading_from || !in.uploading.empty()) {
     return "a copy on the GPU has not finished";
   }

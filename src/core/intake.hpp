@@ -22,6 +22,7 @@ class Receiver;
 ///
 /// The sender streams from the front of a message and a mover reads from the back, until they meet.
 /// Usually only one of them works. Both do when the sender stops calling the library part-way.
+/// A mover that writes delivers the whole message, or else leaves all of it to the stream.
 class Intake {
  public:
   Intake(Parts& parts, Outbox& outbox, Receiver& receiver);
@@ -37,6 +38,8 @@ class Intake {
 
   /// False if the frame must wait for a staging block.
   [[nodiscard]] bool try_take_data(int peer, std::uint64_t id, std::span<const std::byte> data);
+
+  void on_written(int peer, std::uint64_t id);
 
   /// The sender's buffer is gone, so the receive that matched it goes back to waiting.
   void void_offer(int peer, std::uint64_t offer_id);
@@ -60,6 +63,7 @@ class Intake {
       return request != nullptr ? request->buffer : pull_buffer;
     }
     [[nodiscard]] bool has_all_bytes() const noexcept { return front >= back; }
+    [[nodiscard]] bool awaits_write() const noexcept { return claim && mover->traits.sender_moves; }
     [[nodiscard]] bool is_breaking_up() const noexcept { return voided || failure; }
 
     Hook<Inbound> hook{};
@@ -74,7 +78,8 @@ class Intake {
     std::uint64_t bytes = 0;  ///< To deliver: the message's, or fewer if it is truncated.
     std::uint64_t front = 0;
     std::uint64_t back = 0;
-    Mover* mover = nullptr;                     ///< Null if we cannot read the sender's buffer.
+    Mover* mover = nullptr;  ///< Null if none is to bring the bytes.
+    std::unique_ptr<Claim> claim;
     std::optional<std::uint64_t> reading_from;  ///< Set while a read up to `back` is in flight.
     bool streaming = false;
     List<Inbound, &Inbound::hook>* list = nullptr;  ///< The one that it is in.
@@ -100,6 +105,8 @@ class Intake {
   }
   [[nodiscard]] Inbound& create(Arrival& arrival, std::uint64_t room);
   void begin(Inbound& in);
+  [[nodiscard]] Mover* choose_mover(const Inbound& in) const;
+  void begin_over_network(Inbound& in);
   void accept(Inbound& in);
   void list(Inbound& in) noexcept;
   static void unlist(Inbound& in) noexcept;
@@ -107,8 +114,7 @@ class Intake {
   enum class Step { kNothing, kSome, kLong };
   Step fetch(Inbound& in);
   Step read(Inbound& in);
-  void plan_moves(const Inbound& in, std::uint64_t from);
-  void stop_reading(Inbound& in, const Error& why);
+  void give_up_mover(Inbound& in, const Error& why);
   [[nodiscard]] bool try_upload(Inbound& in, std::span<const std::byte> data);
   void flush_block(Inbound& in);
   void give_back(Inbound& in, Block& block) noexcept;

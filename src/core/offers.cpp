@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "core/descriptions.hpp"
+
 namespace wpl {
 
 Offers::Offers(Parts& parts, Outbox& outbox)
@@ -13,38 +15,69 @@ Offers::Offers(Parts& parts, Outbox& outbox)
 
 // ---- Offering ----------------------------------------------------------------------------------
 
-Mover* Offers::choose_mover(const Request& request) const noexcept {
-  if (request.protocol == WPL_PROTOCOL_BUFFERED || !parts_.peer(request.peer).is_local) {
-    return nullptr;
+bool Offers::insists_on_mover(const Request& request) const noexcept {
+  const Settings& settings = parts_.settings;
+  if (request.protocol == WPL_PROTOCOL_DIRECT) {
+    return true;
   }
-  return parts_.mover(request.buffer.device == kHost ? MoverId::kSingleCopy : MoverId::kCudaIpc);
+  if (!parts_.peer(request.peer).is_local) {
+    return settings.rendezvous != Rendezvous::kAuto;
+  }
+  return request.buffer.device != kHost || request.peer == parts_.rank ||
+         settings.single_copy == Switch::kOn;
 }
 
-bool Offers::try_describe(Mover& mover, Outbound& out) {
+Mover* Offers::choose_mover(const Request& request) const {
+  if (request.protocol == WPL_PROTOCOL_BUFFERED) {
+    return nullptr;
+  }
+  if (!parts_.peer(request.peer).is_local) {
+    return choose_network_mover(request);
+  }
+  const bool on_host = request.buffer.device == kHost;
+  return parts_.mover(on_host ? MoverId::kSingleCopy : MoverId::kCudaIpc, request.peer);
+}
+
+// A get takes fewer trips, and does not need the sender to call the library again.
+Mover* Offers::choose_network_mover(const Request& request) const {
+  Mover* const get = parts_.mover(MoverId::kVerbsGet, request.peer);
+  Mover* const put = parts_.mover(MoverId::kVerbsPut, request.peer);
+  const Buffer& buffer = request.buffer;
+  if (get == nullptr || buffer.bytes == 0) {
+    return nullptr;
+  }
+  if (parts_.settings.rendezvous != Rendezvous::kAuto) {
+    return parts_.settings.rendezvous == Rendezvous::kPut ? put : get;
+  }
+  const Mover::Cost getting = get->cost(buffer, buffer.bytes, Side::kSource);
+  if (getting != Mover::Cost::kNothing &&
+      put->cost(buffer, buffer.bytes, Side::kSource) < getting) {
+    return put;
+  }
+  return getting != Mover::Cost::kMore || insists_on_mover(request) ? get : nullptr;
+}
+
+void Offers::use_mover(Mover& mover, Outbound& out) {
   const Request& request = *out.request;
   const Buffer& buffer = request.buffer;
-  const Piece whole{buffer.data, buffer.bytes, 0, {}};
-  const std::span<const Piece> pieces = buffer.plain() ? std::span(&whole, 1) : buffer.pieces;
-  const std::size_t stride = sizeof(OfferedPiece) + mover.traits.key_bytes;
   try {
-    if (const std::size_t most = (kFrameBytes - sizeof(Offer)) / stride; pieces.size() > most) {
-      throw Error(WPL_ERR_UNSUPPORTED, "its list has more than {} pieces", most);
+    std::unique_ptr<Claim> claim = mover.claim(request.peer, buffer, buffer.bytes, Side::kSource);
+    if (!mover.traits.sender_moves) {
+      describe_buffer(mover, request.peer, buffer, buffer.bytes, claim.get(), out.frame);
     }
-    out.frame.resize(sizeof(Offer) + pieces.size() * stride);
-    std::byte* next = out.frame.data() + sizeof(Offer);
-    for (const Piece& piece : pieces) {
-      const OfferedPiece offered{reinterpret_cast<std::uintptr_t>(piece.data), piece.bytes};
-      std::memcpy(next, &offered, sizeof offered);
-      mover.describe(request.peer, piece, next + sizeof offered);
-      next += stride;
-    }
-    return true;
+    out.mover = &mover;
+    out.claim = std::move(claim);
   } catch (const Error& error) {
-    if (!std::exchange(warned_of_staging_, true)) {
-      parts_.log.warn("rank {}: a send to rank {} is staged, not {}: {}", parts_.rank, request.peer,
-                      mover.traits.path, error.what());
-    }
-    return false;
+    out.frame.resize(sizeof(Offer));
+    warn_of_copying(out, mover, error);
+  }
+}
+
+void Offers::warn_of_copying(const Outbound& out, const Mover& mover, const Error& why) {
+  if (!std::exchange(warned_of_copying_, true)) {
+    parts_.log.warn("rank {}: a send to rank {} is {}, not {}: {}", parts_.rank, out.request->peer,
+                    out.request->buffer.device == kHost ? "streamed" : "staged", mover.traits.path,
+                    why.what());
   }
 }
 
@@ -52,26 +85,24 @@ void Offers::prepare(Request& request) {
   const Buffer& buffer = request.buffer;
   const bool to_self = request.peer == parts_.rank;
   const bool forced = request.protocol == WPL_PROTOCOL_DIRECT;
-  const bool on_gpu = buffer.device != kHost;
   const std::uint64_t pull_limit =
       to_self ? parts_.settings.unexpected_limit_bytes / 2
               : std::min(parts_.peer(request.peer).eager_limit_bytes, kFrameBytes);
   Offer offer{.id = ++last_id_,
               .bytes = buffer.bytes,
-              .pieces = 0,
+              .unused = 0,
               .mover = MoverId::kNone,
-              .direct = forced || on_gpu || to_self || parts_.settings.single_copy == Switch::kOn,
+              .direct = insists_on_mover(request),
               .may_pull = !forced && buffer.bytes <= pull_limit,
-              .on_gpu = on_gpu};
+              .on_gpu = buffer.device != kHost};
   Outbound out;
   out.offers = this;
   out.request = &request;
-  if (Mover* mover = choose_mover(request); mover != nullptr && try_describe(*mover, out)) {
-    offer.mover = mover->traits.id;
-    offer.pieces = static_cast<std::uint32_t>(std::max<std::size_t>(buffer.pieces.size(), 1));
-  } else {
-    out.frame.resize(sizeof offer);
+  out.frame.resize(sizeof offer);
+  if (Mover* mover = choose_mover(request)) {
+    use_mover(*mover, out);
   }
+  offer.mover = out.mover != nullptr ? out.mover->traits.id : MoverId::kNone;
   std::memcpy(out.frame.data(), &offer, sizeof offer);
   outbound_.emplace(offer.id, std::move(out));
   request.simple = false;
@@ -87,7 +118,11 @@ std::uint64_t Offers::cost(const Request& request) const {
   return read_body<Offer>(bytes).cost(bytes.size());
 }
 
-void Offers::discard(const Request& request) noexcept { outbound_.erase(request.transfer); }
+void Offers::discard(const Request& request) noexcept {
+  if (auto found = outbound_.extract(request.transfer); found && found.mapped().claim) {
+    found.mapped().claim->settle();
+  }
+}
 
 // A frame may cross our withdrawal, so an id that is gone is no error.
 Offers::Outbound* Offers::find(int peer, std::uint64_t id) {
@@ -102,9 +137,10 @@ Offers::Outbound* Offers::find(int peer, std::uint64_t id) {
   return &found->second;
 }
 
-// ---- Streaming ---------------------------------------------------------------------------------
+// ---- Streaming and writing ---------------------------------------------------------------------
 
-void Offers::on_accept(int peer, std::uint64_t id, const Accept& accept) {
+void Offers::on_accept(int peer, std::uint64_t id, std::span<const std::byte> payload) {
+  const auto accept = read_body<Accept>(payload);
   Outbound* out = find(peer, id);
   if (out == nullptr) {
     return;
@@ -122,8 +158,40 @@ void Offers::on_accept(int peer, std::uint64_t id, const Accept& accept) {
     }
     return;
   }
-  out->streaming = true;
-  streams(peer).push_back(*out);
+  if (payload.size() > sizeof accept) {
+    start_write(*out, payload.subspan(sizeof accept));
+  } else {
+    start_stream(*out);
+  }
+}
+
+void Offers::start_write(Outbound& out, std::span<const std::byte> description) {
+  if (out.mover == nullptr || !out.mover->traits.sender_moves) {
+    throw Error(WPL_ERR_PROTOCOL, "a request for a write that we did not offer");
+  }
+  const Request& request = *out.request;
+  plan_moves(*out.mover, description, request.buffer, 0, out.stream.bytes, moves_);
+  out.write.out = &out;
+  if (out.mover->move(request.peer, request.buffer.device, moves_, out.claim.get(), out.write)) {
+    out.write.complete(nullptr);
+  }
+}
+
+void Offers::Write::complete(const Error* failure) {
+  Offers& offers = *out->offers;
+  if (failure != nullptr) {
+    offers.warn_of_copying(*out, *out->mover, *failure);
+    offers.start_stream(*out);
+    return;
+  }
+  out->sent_bytes = out->stream.bytes;
+  offers.outbox_.send(out->request->peer, kWritten, out->stream.id);
+}
+
+void Offers::start_stream(Outbound& out) noexcept {
+  const int peer = out.request->peer;
+  out.streaming = true;
+  streams(peer).push_back(out);
   if (std::count(streaming_peers_.begin(), streaming_peers_.end(), peer) == 0) {
     streaming_peers_.push_back(peer);
   }
@@ -242,6 +310,9 @@ void Offers::give_back(Outbound& out, Block& block) noexcept {
 }
 
 void Offers::stop_stream(Outbound& out) noexcept {
+  if (out.claim) {
+    out.claim->stop();
+  }
   if (std::exchange(out.streaming, false)) {
     streams(out.request->peer).remove(out);
   }
@@ -258,8 +329,11 @@ void Offers::on_done(int peer, std::uint64_t id, const Done& done) {
   if (out == nullptr) {
     return;
   }
+  if (out->claim) {
+    out->claim->settle();
+  }
   if (done.status == WPL_OK) {
-    const Mover* mover = parts_.mover(done.mover);
+    const Mover* mover = parts_.mover(done.mover, peer);
     const Link::Traits& link = parts_.peer(peer).link->traits;
     const char* streamed = done.staged != 0 ? link.staged_path : link.streamed_path;
     end(*out, mover != nullptr ? mover->traits.path : streamed, nullptr);
@@ -313,6 +387,7 @@ void Offers::end(Outbound& out, const char* path, const Error* failure) noexcept
     parts_.requests.mark_failed(request, *failure);
   }
   stop_stream(out);
+  out.claim.reset();
   out.ending = true;
   finish_if_idle(out);
 }

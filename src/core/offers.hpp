@@ -13,7 +13,8 @@
 
 namespace wpl {
 
-/// The sending side of each rendezvous: describes the buffer, and streams it when asked.
+/// The sending side of each rendezvous: describes the buffer, and streams or writes it when
+/// asked.
 class Offers {
  public:
   Offers(Parts& parts, Outbox& outbox);
@@ -30,7 +31,7 @@ class Offers {
   void withdraw(const Request& request, const Error& why);
   [[nodiscard]] std::string explain(const Request& request) const;
 
-  void on_accept(int peer, std::uint64_t id, const Accept& accept);
+  void on_accept(int peer, std::uint64_t id, std::span<const std::byte> payload);
   void on_done(int peer, std::uint64_t id, const Done& done);
   void on_peer_lost(int peer);
 
@@ -40,6 +41,13 @@ class Offers {
   [[nodiscard]] bool has_work() const noexcept { return !streaming_peers_.empty(); }
 
  private:
+  struct Outbound;
+
+  struct Write final : Completion {
+    void complete(const Error* failure) override;
+    Outbound* out = nullptr;
+  };
+
   struct Outbound final : Completion {
     /// The oldest block in `copying` has come from the GPU.
     void complete(const Error* failure) override;
@@ -48,6 +56,9 @@ class Offers {
     Offers* offers = nullptr;
     Request* request = nullptr;
     std::vector<std::byte> frame;
+    Mover* mover = nullptr;
+    std::unique_ptr<Claim> claim;
+    Write write;
     Accept stream{};  ///< What the receiver last asked for.
     std::uint64_t sent_bytes = 0;
     std::uint64_t staged_bytes = 0;
@@ -61,11 +72,16 @@ class Offers {
   };
   using Streams = List<Outbound, &Outbound::hook>;
 
-  [[nodiscard]] Mover* choose_mover(const Request& request) const noexcept;
-  [[nodiscard]] bool try_describe(Mover& mover, Outbound& out);
+  [[nodiscard]] bool insists_on_mover(const Request& request) const noexcept;
+  [[nodiscard]] Mover* choose_mover(const Request& request) const;
+  [[nodiscard]] Mover* choose_network_mover(const Request& request) const;
+  void use_mover(Mover& mover, Outbound& out);
+  void warn_of_copying(const Outbound& out, const Mover& mover, const Error& why);
   [[nodiscard]] Outbound* find(int peer, std::uint64_t id);
   [[nodiscard]] Streams& streams(int peer) { return streams_[static_cast<std::size_t>(peer)]; }
 
+  void start_write(Outbound& out, std::span<const std::byte> description);
+  void start_stream(Outbound& out) noexcept;
   bool stream(Outbound& out);
   bool stream_from_host(Outbound& out);
   bool stream_from_gpu(Outbound& out);
@@ -85,7 +101,8 @@ class Offers {
   std::uint64_t last_id_ = 0;
   std::vector<Streams> streams_;  ///< For each peer. Only the first of each list moves.
   std::vector<int> streaming_peers_;
-  bool warned_of_staging_ = false;
+  std::vector<Move> moves_;
+  bool warned_of_copying_ = false;
 };
 
 }  // namespace wpl

@@ -1,22 +1,22 @@
 #include "core/outbox.hpp"
 
-#include <algorithm>
 #include <utility>
 
 namespace wpl {
 
 void Outbox::send(int peer, std::uint8_t kind, std::uint64_t word, std::span<const std::byte> body,
                   Request* then_finish) {
-  Frame frame{word, {}, kind, static_cast<std::uint8_t>(body.size()), then_finish};
+  Frame frame{word, {}, kind, then_finish};
   Peer& to = parts_.peer(peer);
+  const auto bytes = static_cast<std::uint32_t>(body.size());
   if (to.loss ||
-      (!to.has_control_waiting && to.link->try_send(peer, kind, word, body.data(), frame.bytes))) {
+      (!to.has_control_waiting && to.link->try_send(peer, kind, word, body.data(), bytes))) {
     finish(frame);
     return;
   }
-  std::copy(body.begin(), body.end(), frame.body.begin());
+  frame.body.assign(body.begin(), body.end());
   parts_.has_work = true;
-  waiting_[peer].push_back(frame);
+  waiting_[peer].push_back(std::move(frame));
   to.has_control_waiting = true;
   if (then_finish != nullptr) {
     then_finish->set_stage(Stage::kConfirming);
@@ -44,7 +44,8 @@ bool Outbox::pump() noexcept {
     Link& link = *parts_.peer(peer).link;
     for (; !frames.empty(); frames.pop_front()) {
       Frame& frame = frames.front();
-      if (!link.try_send(peer, frame.kind, frame.word, frame.body.data(), frame.bytes)) {
+      if (!link.try_send(peer, frame.kind, frame.word, frame.body.data(),
+                         static_cast<std::uint32_t>(frame.body.size()))) {
         break;
       }
       finish(frame);

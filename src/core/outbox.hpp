@@ -1,10 +1,10 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <span>
+#include <vector>
 
 #include "core/parts.hpp"
 
@@ -31,9 +31,8 @@ class Outbox {
  private:
   struct Frame {
     std::uint64_t word;
-    std::array<std::byte, sizeof(Accept)> body;
+    std::vector<std::byte> body;
     std::uint8_t kind;
-    std::uint8_t bytes;
     Request* then_finish;
   };
 

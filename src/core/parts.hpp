@@ -31,9 +31,15 @@ struct Parts {
     return peers[static_cast<std::size_t>(other)];
   }
 
-  /// Null if this rank does not have it.
-  [[nodiscard]] Mover* mover(MoverId id) const noexcept {
-    return id < MoverId::kCount ? movers[static_cast<std::size_t>(id)].get() : nullptr;
+  /// Null if this rank does not have it, or it does not serve that peer.
+  [[nodiscard]] Mover* mover(MoverId id, int other) const noexcept {
+    Mover* found = id < MoverId::kCount ? movers[static_cast<std::size_t>(id)].get() : nullptr;
+    return found != nullptr && found->traits.is_local == peer(other).is_local ? found : nullptr;
+  }
+
+  void add_mover(std::unique_ptr<Mover> added) {
+    const auto id = static_cast<std::size_t>(added->traits.id);
+    movers.at(id) = std::move(added);
   }
 
   const int rank;

@@ -28,16 +28,26 @@ struct Flow {
   return std::min<std::uint64_t>(link.traits.frame_bytes, unexpected_limit_bytes / 4);
 }
 
+/// Why an operation has not ended, when its frame finds no room.
+[[nodiscard]] inline std::string explain_full_link(int peer) {
+  return fmt::format("the link is full, because rank {} is not calling the library", peer);
+}
+
 struct Peer {
   Link* link = nullptr;
   std::uint32_t eager_limit_bytes = 0;
-  bool is_local = false;  ///< It shares our memory, and movers can read its buffers.
+  bool is_local = false;  ///< It shares our memory.
   bool contacted = false;
   bool has_control_waiting = false;  ///< In the Outbox. No message may overtake it.
   std::array<Flow, kSpaces> flows;
   std::uint64_t unexpected_limit_bytes = 0;  ///< The peer's own.
   std::uint64_t withdrawals_heard = 0;
   std::optional<Error> loss;
+
+  /// It has taken back a buffer, and we have yet to hear which. `rank` is its own.
+  [[nodiscard]] bool has_unheard_withdrawals(int rank) const noexcept {
+    return link->withdrawals(rank) > withdrawals_heard;
+  }
 
   [[nodiscard]] const char* eager_path(std::uint64_t bytes) const noexcept {
     return bytes <= WPL_MAX_INLINE_BYTES ? link->traits.inline_path : link->traits.buffered_path;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "sys/socket.hpp"
+#include "base/bytes.hpp"
 
 namespace wpl {
 
@@ -58,9 +58,6 @@ void Receiver::consume(std::unique_ptr<Arrival> arrival) {
 
 std::unique_ptr<Arrival> Receiver::admit(int source, Space space, std::uint64_t tag,
                                          std::span<const std::byte> payload) {
-  if (tag == WPL_ANY_TAG) {
-    throw Error(WPL_ERR_PROTOCOL, "a message with the wildcard as its tag");
-  }
   std::unique_ptr<Arrival> arrival = arrivals_.create();
   arrival->source = source;
   arrival->space = space;
@@ -75,14 +72,7 @@ void Receiver::on_message(int source, Space space, std::uint64_t tag,
   Request* request = posted_.take(space, source, tag);
   if (request != nullptr && request->buffer.device == kHost) {
     const Peer& peer = parts_.peer(source);
-    const Buffer& buffer = request->buffer;
-    if (buffer.plain() && !payload.empty() && payload.size() <= buffer.bytes) {
-      peer.link->copy_payload(buffer.data, payload);
-      set_result(*request, source, tag, payload.size(), peer.eager_path(payload.size()));
-      parts_.requests.finish(*request);
-    } else {
-      copy_to_host(*request, source, tag, payload, peer.eager_path(payload.size()));
-    }
+    copy_to_host(*request, source, tag, payload, peer.eager_path(payload.size()), peer.link);
     owe(source, space, cost);
     return;
   }
@@ -98,10 +88,8 @@ void Receiver::on_message(int source, Space space, std::uint64_t tag,
   }
   if (request != nullptr) {
     intake_.start(*request, std::move(arrival));
-  } else if (is_unwanted(*arrival)) {
-    refuse(std::move(arrival), WPL_ERR_TIMEOUT);
   } else {
-    arrivals_.add(std::move(arrival));
+    keep_or_refuse(std::move(arrival));
   }
 }
 
@@ -120,8 +108,12 @@ void Receiver::on_offer(int source, Space space, std::uint64_t tag,
 void Receiver::match_or_keep(std::unique_ptr<Arrival> arrival) {
   if (Request* request = posted_.take(arrival->space, arrival->source, arrival->tag)) {
     receive(*request, std::move(arrival));
-    return;
+  } else {
+    keep_or_refuse(std::move(arrival));
   }
+}
+
+void Receiver::keep_or_refuse(std::unique_ptr<Arrival> arrival) {
   if (is_unwanted(*arrival)) {
     refuse(std::move(arrival), WPL_ERR_TIMEOUT);
     return;
@@ -170,13 +162,21 @@ void Receiver::receive(Request& request, std::unique_ptr<Arrival> arrival) {
   const Peer& peer = parts_.peer(arrival->source);
   copy_to_host(request, arrival->source, arrival->tag, arrival->payload,
                arrival->was_on_gpu ? peer.link->traits.staged_path
-                                   : peer.eager_path(arrival->payload.size()));
+                                   : peer.eager_path(arrival->payload.size()),
+               nullptr);
   consume(std::move(arrival));
 }
 
 void Receiver::copy_to_host(Request& request, int source, std::uint64_t tag,
-                            std::span<const std::byte> message, const char* path) noexcept {
-  request.buffer.copy_in(0, message.first(std::min(message.size(), request.buffer.bytes)));
+                            std::span<const std::byte> message, const char* path,
+                            const Link* holder) noexcept {
+  const Buffer& buffer = request.buffer;
+  const std::span<const std::byte> fitting = message.first(std::min(message.size(), buffer.bytes));
+  if (holder != nullptr && buffer.plain() && !fitting.empty()) {
+    holder->copy_payload(buffer.data, fitting);
+  } else {
+    buffer.copy_in(0, fitting);
+  }
   set_result(request, source, tag, message.size(), path);
   parts_.requests.finish(request);
 }
@@ -320,8 +320,7 @@ std::string Receiver::explain(const Request& request) const {
     return intake_.explain(request);
   }
   if (request.stage() == Stage::kConfirming) {
-    return fmt::format("the link is full, because rank {} is not calling the library",
-                       request.result.peer);
+    return explain_full_link(request.result.peer);
   }
   return explain_absence(request.space, request.peer);
 }

@@ -108,8 +108,11 @@ class Receiver {
   }
   void refuse(std::unique_ptr<Arrival> arrival, wpl_status why);
   void receive(Request& request, std::unique_ptr<Arrival> arrival);
+  void keep_or_refuse(std::unique_ptr<Arrival> arrival);
+  /// `holder` is the link in whose frame the message still lies, or null.
   void copy_to_host(Request& request, int source, std::uint64_t tag,
-                    std::span<const std::byte> message, const char* path) noexcept;
+                    std::span<const std::byte> message, const char* path,
+                    const Link* holder) noexcept;
   void set_result(Request& request, int source, std::uint64_t tag, std::uint64_t message_bytes,
                   const char* path) noexcept;
 

@@ -150,7 +150,7 @@ std::string Sender::explain(const Request& request) const {
   if (!peer.link->is_connected(request.peer)) {
     return fmt::format("the connection to rank {} is still being made", request.peer);
   }
-  return fmt::format("the link is full, because rank {} is not calling the library", request.peer);
+  return explain_full_link(request.peer);
 }
 
 }  // namespace wpl

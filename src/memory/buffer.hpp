@@ -62,6 +62,15 @@ struct Buffer {
     }
   }
 
+  /// Calls visit(piece) for the first `length` bytes. A plain buffer is one piece.
+  template <class Visit>
+  void for_each_piece(std::uint64_t length, Visit visit) const {
+    const Piece* next = pieces.data();
+    for_each_run(0, length, [&](std::byte* run, std::uint64_t n, std::uint64_t at) {
+      visit(Piece{run, n, at, plain() ? Allocation{} : next++->allocation});
+    });
+  }
+
   /// For host memory only.
   void copy_out(std::uint64_t offset, std::span<std::byte> to) const {
     for_each_run(offset, to.size(), [&](const std::byte* run, std::uint64_t n, std::uint64_t at) {

@@ -55,7 +55,7 @@ bool Locator::try_see(std::uintptr_t address, Access access) {
   return true;
 }
 
-Allocation Locator::check(const void* data, std::size_t bytes, Access access, wpl_memory promise) {
+void Locator::check_range(const void* data, std::size_t bytes) {
   if (data == nullptr) {
     throw Error(WPL_ERR_INVALID, "the buffer pointer is NULL, but its size is {} bytes", bytes);
   }
@@ -63,6 +63,10 @@ Allocation Locator::check(const void* data, std::size_t bytes, Access access, wp
     throw Error(WPL_ERR_INVALID, "the size {} is more than any buffer holds; is it negative?",
                 bytes);
   }
+}
+
+Allocation Locator::check(const void* data, std::size_t bytes, Access access, wpl_memory promise) {
+  check_range(data, bytes);
   const auto first = reinterpret_cast<std::uintptr_t>(data);
   Allocation found;
   if (accelerator_ != nullptr && promise != WPL_MEMORY_HOST && accelerator_->locate(data, found)) {

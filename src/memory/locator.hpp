@@ -40,6 +40,9 @@ class Locator {
                               wpl_memory promise);
   [[nodiscard]] Buffer locate(std::span<const wpl_piece> pieces, Access access, wpl_memory promise);
 
+  /// The part of those checks that does not look at the memory.
+  static void check_range(const void* data, std::size_t bytes);
+
  private:
   static constexpr unsigned kNeighbourhoodBits = 21;
   static constexpr std::size_t kRemembered = 256;

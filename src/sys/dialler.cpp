@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <system_error>
 
-#include "sys/socket.hpp"
+#include "base/bytes.hpp"
 
 namespace wpl {
 namespace {

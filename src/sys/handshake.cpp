@@ -2,8 +2,8 @@
 
 #include <sys/socket.h>
 
+#include "base/bytes.hpp"
 #include "sys/siphash.hpp"
-#include "sys/socket.hpp"
 
 namespace wpl {
 namespace {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "sys/socket.hpp"
 

@@ -38,14 +38,4 @@ enum class Exchange { kDone, kClosed, kTimedOut };
 [[nodiscard]] Exchange read_all(const Fd& socket, std::span<std::byte> data,
                                 const Deadline& deadline, Fd* attached = nullptr);
 
-template <class T>
-[[nodiscard]] std::span<const std::byte> bytes_of(const T& value) {
-  return std::as_bytes(std::span(&value, 1));
-}
-
-template <class T>
-[[nodiscard]] std::span<std::byte> writable_bytes_of(T& value) {
-  return std::as_writable_bytes(std::span(&value, 1));
-}
-
 }  // namespace wpl

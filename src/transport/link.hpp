@@ -24,6 +24,7 @@ inline constexpr Duration kArmingGrace{50};
 class Link {
  public:
   struct Traits {
+    const char* name;
     /// How its paths are named in completions.
     const char* inline_path;
     const char* buffered_path;
@@ -32,6 +33,8 @@ class Link {
     /// The longest payloads for try_send and try_stream. At least kFrameBytes.
     std::uint32_t frame_bytes;
     std::uint32_t stream_frame_bytes;
+    /// A wait for shared memory polls this link too, once in so many times.
+    std::uint32_t poll_period;
   };
 
   enum class Leaving { kInGoodOrder, kAtOnce };
@@ -94,11 +97,12 @@ class Link {
   [[nodiscard]] virtual int fd() const noexcept { return -1; }
 
   /// A count that reaches the peer at once, however full the link is. It lets a peer that has read
-  /// one of our buffers learn that we may have taken it back meanwhile.
-  virtual void count_withdrawal(int peer) noexcept = 0;
+  /// one of our buffers learn that we may have taken it back meanwhile. A link needs none if its
+  /// peers have no movers, or only such as can be shut out.
+  virtual void count_withdrawal(int /*peer*/) noexcept {}
 
   /// The peer's count. It is the largest value once the peer has disconnected.
-  [[nodiscard]] virtual std::uint64_t withdrawals(int peer) const noexcept = 0;
+  [[nodiscard]] virtual std::uint64_t withdrawals(int /*peer*/) const noexcept { return 0; }
 
   /// Stops all traffic with one peer, which then sees us as lost. Not from inside poll().
   virtual void disconnect(int peer) noexcept = 0;

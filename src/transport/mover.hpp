@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 
 #include "base/completion.hpp"
@@ -10,43 +11,77 @@
 namespace wpl {
 
 /// On the wire, in an offer.
-enum class MoverId : std::uint8_t { kNone, kSingleCopy, kCudaIpc, kCount };
+enum class MoverId : std::uint8_t { kNone, kSingleCopy, kCudaIpc, kVerbsGet, kVerbsPut, kCount };
 
-/// Part of a read: `bytes` at `remote` in the peer's address space go to `local`.
+/// Part of a transfer: `bytes` at `local`, and as many at `remote` in the peer's address space.
 struct Move {
   std::byte* local;
   std::uint64_t remote;
   std::uint64_t bytes;
+  std::uint64_t offset;  ///< In the message.
   const std::byte* key;  ///< What describe() wrote for the piece that `remote` is in; unaligned.
 };
 
-/// Moves bytes straight from a peer's buffer to ours.
+enum class Side { kSource, kDestination };
+
+/// A mover's hold on a buffer, for one message. Once it is destroyed the buffer is the user's
+/// again: our moves have stopped, and a peer that was given its keys has been shut out.
+class Claim {
+ public:
+  virtual ~Claim() = default;
+
+  /// Ends our moves at once. Their Completion is not told.
+  virtual void stop() noexcept = 0;
+
+  /// The peer has finished with the keys, so it need not be shut out, which is dear. Makes what it
+  /// wrote visible. Throws Error only for a destination.
+  virtual void settle() = 0;
+};
+
+/// Moves bytes straight from a sender's buffer to a receiver's. One of the two describes its
+/// buffer, and the other moves.
 class Mover {
  public:
   struct Traits {
     MoverId id;
     const char* path;
     std::size_t key_bytes;
-    /// The most to read at a time, so that a huge message does not keep the comm from other work.
+    /// The most to move at a time, so that a huge message does not keep the comm from other work.
     std::uint64_t slice_bytes;
+    bool is_local = true;  ///< It serves the peers that share our memory, or else all the others.
+    bool sender_moves = false;
   };
+
+  /// What a claim costs, beside copying the buffer.
+  enum class Cost { kNothing, kLess, kMore };
 
   explicit Mover(const Traits& facts) : traits(facts) {}
   virtual ~Mover() = default;
 
-  /// Writes the key with which `peer` can read a piece of ours. Throws Error, saying why not.
-  virtual void describe(int peer, const Piece& piece, std::byte* key) = 0;
+  /// Whether moving from `peer` into memory on `device` is worth trying.
+  [[nodiscard]] virtual bool can_deliver(int peer, Device device) const noexcept = 0;
 
-  /// Whether reading from `peer` into memory on `device` is worth trying.
-  [[nodiscard]] virtual bool can_read(int peer, Device device) const noexcept = 0;
+  /// These two concern the first `bytes` of the buffer. A mover that needs no claim returns null.
+  /// Throws Error, saying why it cannot use the buffer.
+  [[nodiscard]] virtual Cost cost(const Buffer& /*buffer*/, std::uint64_t /*bytes*/,
+                                  Side /*side*/) const {
+    return Cost::kNothing;
+  }
+  [[nodiscard]] virtual std::unique_ptr<Claim> claim(int /*peer*/, const Buffer& /*buffer*/,
+                                                     std::uint64_t /*bytes*/, Side /*side*/) {
+    return nullptr;
+  }
 
-  /// Returns true if the read is done, or false if `completion` will be told later. Throws Error if
-  /// it cannot be done, and then nothing is in flight.
-  [[nodiscard]] virtual bool read(int peer, Device device, std::span<const Move> moves,
-                                  Completion& completion) = 0;
+  /// Writes the key with which `peer` can reach a piece of ours. Throws Error, saying why not.
+  virtual void describe(int peer, const Piece& piece, Claim* claim, std::byte* key) = 0;
+
+  /// Returns true if the moves are done, or false if `completion` will be told later. Throws Error
+  /// if they cannot be done, and then nothing is in flight.
+  [[nodiscard]] virtual bool move(int peer, Device device, std::span<const Move> moves,
+                                  Claim* claim, Completion& completion) = 0;
 
   /// Releases what is held for a peer that has gone.
-  virtual void forget(int peer) noexcept = 0;
+  virtual void forget(int /*peer*/) noexcept {}
 
   const Traits traits;
 };

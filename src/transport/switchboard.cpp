@@ -1,8 +1,24 @@
 #include "transport/switchboard.hpp"
 
 #include <algorithm>
+#include <cerrno>
+#include <system_error>
 
 namespace wpl {
+
+Error connection_ended(int peer, int code) {
+  if (code == 0 || code == ECONNRESET || code == EPIPE) {
+    return {WPL_ERR_PEER_LOST, "rank {} died, or exited without closing the comm", peer};
+  }
+  return {WPL_ERR_PEER_LOST, "the connection to rank {} failed: {}; see WARPLINE_NETWORK_TIMEOUT",
+          peer, std::generic_category().message(code)};
+}
+
+Error connection_silent(int peer, Duration timeout) {
+  return {WPL_ERR_PEER_LOST,
+          "the network to rank {} has been silent for the WARPLINE_NETWORK_TIMEOUT of {}", peer,
+          format_duration(timeout)};
+}
 
 NetworkPort::NetworkPort(const Settings& settings, bool loopback_only) {
   const Endpoint loopback = Endpoint::loopback(0);

@@ -35,6 +35,10 @@ struct NetworkPort {
   NetworkAddress address{};
 };
 
+/// Why a peer is lost whose connection ended with the errno `code`, or 0, and no farewell.
+[[nodiscard]] Error connection_ended(int peer, int code);
+[[nodiscard]] Error connection_silent(int peer, Duration timeout);
+
 /// Makes one authenticated TCP connection for each pair of ranks that talks, when either first asks
 /// for it. It never blocks, and is used by one thread at a time.
 class Switchboard {

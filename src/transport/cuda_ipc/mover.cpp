@@ -24,7 +24,7 @@ bool IpcMover::is_this_process(int peer) const noexcept {
   return processes_[static_cast<std::size_t>(peer)] == processes_[static_cast<std::size_t>(rank_)];
 }
 
-void IpcMover::describe(int peer, const Piece& piece, std::byte* key) {
+void IpcMover::describe(int peer, const Piece& piece, Claim* /*claim*/, std::byte* key) {
   const Allocation& allocation = piece.allocation;
   Key described{
       reinterpret_cast<std::uintptr_t>(allocation.base), allocation.bytes, allocation.id, {}};
@@ -44,7 +44,7 @@ void IpcMover::describe(int peer, const Piece& piece, std::byte* key) {
   std::memcpy(key, &described, sizeof described);
 }
 
-bool IpcMover::can_read(int /*peer*/, Device device) const noexcept { return device != kHost; }
+bool IpcMover::can_deliver(int /*peer*/, Device device) const noexcept { return device != kHost; }
 
 const std::byte* IpcMover::resolve(int peer, Device device, const Move& move, Read& read) {
   Key key{};
@@ -73,7 +73,8 @@ const std::byte* IpcMover::resolve(int peer, Device device, const Move& move, Re
   return mapping.base + offset;
 }
 
-bool IpcMover::read(int peer, Device device, std::span<const Move> moves, Completion& completion) {
+bool IpcMover::move(int peer, Device device, std::span<const Move> moves, Claim* /*claim*/,
+                    Completion& completion) {
   Read& read = spare_reads_.empty() ? reads_.emplace_back() : *spare_reads_.pop_front();
   read.mover = this;
   read.caller = &completion;

@@ -17,9 +17,9 @@ class IpcMover final : public Mover {
   IpcMover(int rank, std::vector<Secret> processes, Accelerator& accelerator, MappingCache& cache,
            Copier& copier);
 
-  void describe(int peer, const Piece& piece, std::byte* key) override;
-  [[nodiscard]] bool can_read(int peer, Device device) const noexcept override;
-  [[nodiscard]] bool read(int peer, Device device, std::span<const Move> moves,
+  void describe(int peer, const Piece& piece, Claim* claim, std::byte* key) override;
+  [[nodiscard]] bool can_deliver(int peer, Device device) const noexcept override;
+  [[nodiscard]] bool move(int peer, Device device, std::span<const Move> moves, Claim* claim,
                           Completion& completion) override;
   void forget(int peer) noexcept override;
 

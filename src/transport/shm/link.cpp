@@ -54,7 +54,8 @@ Layout layout_for(const std::vector<Neighbour>& neighbours) {
 
 ShmLink::ShmLink(int rank, int size, std::vector<Neighbour> neighbours, Events& events,
                  Listener& listener)
-    : Link({"shm/inline", "shm/buffered", "shm/buffered", "shm/staged", kFrameBytes, kFrameBytes}),
+    : Link({"shm", "shm/inline", "shm/buffered", "shm/buffered", "shm/staged", kFrameBytes,
+            kFrameBytes, 1}),
       rank_(rank),
       place_(place_of(rank, neighbours)),
       slot_mask_(layout_for(neighbours).slots() - 1),

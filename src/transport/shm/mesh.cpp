@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "sys/lobby.hpp"
 #include "sys/socket.hpp"

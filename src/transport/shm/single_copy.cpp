@@ -25,11 +25,11 @@ SingleCopy::SingleCopy(int rank, int size, const ShmLink& link)
       link_(link),
       refused_(static_cast<std::size_t>(size)) {}
 
-bool SingleCopy::can_read(int peer, Device device) const noexcept {
+bool SingleCopy::can_deliver(int peer, Device device) const noexcept {
   return device == kHost && !refused_[static_cast<std::size_t>(peer)];
 }
 
-bool SingleCopy::read(int peer, Device /*device*/, std::span<const Move> moves,
+bool SingleCopy::move(int peer, Device /*device*/, std::span<const Move> moves, Claim* /*claim*/,
                       Completion& /*completion*/) {
   if (peer == rank_) {
     for (const Move& move : moves) {

@@ -48,10 +48,7 @@ void TcpLink::check_silence() {
     each->writer.trim();
     if (each->socket && !each->failure &&
         has_gone_silent(each->socket, settings_.network_timeout)) {
-      each->failure =
-          Error(WPL_ERR_PEER_LOST,
-                "the network to rank {} has been silent for the WARPLINE_NETWORK_TIMEOUT of {}",
-                each->peer, format_duration(settings_.network_timeout));
+      each->failure = connection_silent(each->peer, settings_.network_timeout);
       ::shutdown(each->socket.get(), SHUT_RDWR);  // The reader finds the end, and reports it.
     }
   }

@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <system_error>
 
 #include "transport/tcp/link.hpp"
 
@@ -22,12 +21,8 @@ void TcpLink::report_loss(Connection& lost) {
     cause = Error(WPL_ERR_PROTOCOL, "rank {} sent a malformed frame header", lost.peer);
   } else if (end.farewell) {
     cause = Error(WPL_ERR_PEER_LOST, "rank {} {}", lost.peer, *end.farewell);
-  } else if (!cause && (code == 0 || code == ECONNRESET || code == EPIPE)) {
-    cause = Error(WPL_ERR_PEER_LOST, "rank {} died, or exited without closing the comm", lost.peer);
   } else if (!cause) {
-    cause = Error(WPL_ERR_PEER_LOST,
-                  "the connection to rank {} failed: {}; see WARPLINE_NETWORK_TIMEOUT", lost.peer,
-                  std::generic_category().message(code));
+    cause = connection_ended(lost.peer, code);
   }
   listener_.on_peer_lost(lost.peer, *cause);
 }

@@ -9,8 +9,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Link::Traits kTraits{"tcp/inline", "tcp/buffered",     "tcp/stream",
-                               "tcp/staged", kLongestFrameBytes, kLongestStreamFrameBytes};
+constexpr Link::Traits kTraits{
+    .name = "tcp",
+    .inline_path = "tcp/inline",
+    .buffered_path = "tcp/buffered",
+    .streamed_path = "tcp/stream",
+    .staged_path = "tcp/staged",
+    .frame_bytes = kLongestFrameBytes,
+    .stream_frame_bytes = kLongestStreamFrameBytes,
+    // Some tens of microseconds of spinning, so that the system call takes under 1% of the time.
+    .poll_period = 8192};
 
 /// A frame is held if it comes this soon after a write to the same peer, with no poll between.
 constexpr Duration kBurstGap = 50us;

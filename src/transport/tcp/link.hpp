@@ -40,9 +40,6 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   void tend() noexcept override {}
   void set_armed(bool armed) noexcept override;
   [[nodiscard]] int fd() const noexcept override { return epoll_.get(); }
-  // No mover reads the buffers of a TCP peer.
-  void count_withdrawal(int /*peer*/) noexcept override {}
-  [[nodiscard]] std::uint64_t withdrawals(int /*peer*/) const noexcept override { return 0; }
   void disconnect(int peer) noexcept override;
   bool close(std::string_view why, Leaving leaving) noexcept override;
 

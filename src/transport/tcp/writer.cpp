@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <climits>
 
-#include "sys/socket.hpp"
+#include "base/bytes.hpp"
 
 namespace wpl::tcp {
 namespace {

@@ -6,8 +6,8 @@
 #include <future>
 #include <warpline/warpline.hpp>
 
+#include "base/bytes.hpp"
 #include "core/comm.hpp"
-#include "sys/socket.hpp"
 
 namespace wpl {
 namespace {

@@ -1,0 +1,69 @@
+#include "api/boundary.hpp"
+#include "core/region.hpp"
+
+namespace wpl {
+namespace {
+
+Region* unwrap_region(wpl_region* region) { return reinterpret_cast<Region*>(region); }
+
+RegionRequest read_request(const void* data, std::size_t bytes, const wpl_region_options& options) {
+  check_flags(options.flags, WPL_REGION_READ_ONLY | WPL_REGION_ON_DEMAND | WPL_REGION_DMA_BUF);
+  if (options.reserved != 0) {
+    throw Error(WPL_ERR_INVALID, "the options' `reserved` is not zero");
+  }
+  RegionRequest request{.piece = {static_cast<std::byte*>(const_cast<void*>(data)), bytes, 0, {}},
+                        .read_only = (options.flags & WPL_REGION_READ_ONLY) != 0,
+                        .on_demand = (options.flags & WPL_REGION_ON_DEMAND) != 0,
+                        .dma_buf = {}};
+  if ((options.flags & WPL_REGION_DMA_BUF) != 0) {
+    request.dma_buf = {options.dma_buf_fd, options.dma_buf_offset};
+  } else if (options.dma_buf_fd != 0 || options.dma_buf_offset != 0) {
+    throw Error(WPL_ERR_INVALID, "the options give a dma-buf, but not the flag WPL_REGION_DMA_BUF");
+  }
+  return request;
+}
+
+}  // namespace
+}  // namespace wpl
+
+using namespace wpl;
+
+wpl_status wpl_region_create(wpl_context* context, const void* data, size_t bytes,
+                             const wpl_region_options* options, wpl_region** region) {
+  return guarded("create a region", [&] {
+    required(region, "region") = nullptr;
+    const RegionRequest request = read_request(data, bytes, checked_options(options));
+    *region = reinterpret_cast<wpl_region*>(new Region(shared(context), request));
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_region_create_whole_address_space(wpl_context* context, wpl_region** region) {
+  return guarded("create a region", [&] {
+    required(region, "region") = nullptr;
+    *region = reinterpret_cast<wpl_region*>(new Region(shared(context)));
+    return WPL_OK;
+  });
+}
+
+void wpl_region_destroy(wpl_region* region) {
+  if (region != nullptr && !unwrap_region(region)->is_inherited()) {
+    delete unwrap_region(region);
+  }
+}
+
+wpl_status wpl_region_prefetch(wpl_region* region, const void* data, size_t bytes) {
+  return guarded("prefetch", [&] {
+    required(unwrap_region(region), "region")
+        .prefetch({static_cast<std::byte*>(const_cast<void*>(data)), bytes});
+    return WPL_OK;
+  });
+}
+
+wpl_registration wpl_region_registration(const wpl_region* region, const char** reason) {
+  const auto* known = reinterpret_cast<const Region*>(region);
+  if (reason != nullptr) {
+    *reason = known != nullptr ? known->reason().c_str() : "`region` is NULL";
+  }
+  return known != nullptr ? known->registration() : wpl_registration{WPL_REGISTRATION_NONE};
+}

@@ -1,0 +1,82 @@
+// How a comm loses a peer, or all of them.
+#include "core/comm.hpp"
+
+namespace wpl {
+
+void Comm::on_peer_lost(int peer, const Error& cause) {
+  if (!parts_.peer(peer).loss) {
+    parts_.log.info("rank {}: {}", rank(), cause.what());
+    parts_.peer(peer).loss = cause;
+    end_traffic_with(peer);
+    has_witness_ = false;
+    if (wants_witness_) {
+      listen_to(WPL_ANY_SOURCE);
+    }
+  }
+}
+
+void Comm::end_traffic_with(int peer) {
+  outbox_.drop(peer);
+  sender_.on_peer_lost(peer);
+  receiver_.on_peer_lost(peer);
+  for (const std::unique_ptr<Mover>& mover : parts_.movers) {
+    if (mover) {
+      mover->forget(peer);
+    }
+  }
+}
+
+void Comm::abort(std::string_view reason) {
+  const std::string because = reason.empty() ? "" : fmt::format(": {}", reason);
+  const Error why(WPL_ERR_ABORTED, "the comm was aborted{}", because);
+  const std::string farewell = "aborted the comm" + because;
+  ++aborts_under_way_;
+  gate_.admit_guest();
+  {
+    const Pass pass(*this, Role::kGuest);
+    shut_down(why, farewell, Link::Leaving::kAtOnce);
+  }
+  gate_.dismiss_guest();
+  --aborts_under_way_;
+}
+
+void Comm::abort_on_exception() noexcept {
+  shut_down(current_error(), "failed, and aborted the comm", Link::Leaving::kAtOnce);
+}
+
+// Every peer is lost, this rank included. Requests with GPU copies in flight end when those do.
+// Returns false if the network gave up on frames that it had taken.
+bool Comm::shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept {
+  if (aborted_) {
+    return true;
+  }
+  aborted_ = why;
+  local_->close(farewell, leaving);
+  const bool delivered = !network_ || network_->close(farewell, leaving);
+  for (Peer& each : parts_.peers) {
+    each.loss = why;
+  }
+  // With every peer lost no frame is queued and nothing is matched, so this allocates nothing.
+  // Posted receives go first, lest they match a message that another one gives up.
+  for (const bool posted : {true, false}) {
+    parts_.requests.for_each_in_flight([&](Request& request) {
+      if ((request.stage() == Stage::kPosted) != posted) {
+        return;
+      }
+      if (request.stage() == Stage::kReceiving && request.transfer == 0) {
+        parts_.requests.fail(request, why);  // An exception left it between two homes.
+      } else {
+        withdraw(request, why);
+      }
+    });
+  }
+  for (int other = 0; other < size(); ++other) {
+    or_abort([&] {
+      end_traffic_with(other);
+      return true;
+    });
+  }
+  return delivered;
+}
+
+}  // namespace wpl

@@ -1,0 +1,172 @@
+// How a comm takes frames from its links, does the work that they leave, and sleeps.
+#include "core/comm.hpp"
+
+namespace wpl {
+namespace {
+
+/// Often enough to report a dead peer promptly, and seldom enough that the system call is free.
+constexpr Duration kTendingPeriod = std::chrono::milliseconds(1);
+
+}  // namespace
+
+Link::Verdict Comm::on_frame(int peer, std::uint8_t kind, std::uint64_t word,
+                             const std::byte* payload, std::uint32_t bytes) {
+  if (kind == kMessage && word != WPL_ANY_TAG) [[likely]] {
+    if (const Request* request = receiver_.try_receive_now(peer, word, payload, bytes)) [[likely]] {
+      return request == awaited_ ? Link::Verdict::kEnough : Link::Verdict::kTaken;
+    }
+  }
+  return on_other_frame(peer, kind, word, payload, bytes);
+}
+
+[[gnu::noinline]] Link::Verdict Comm::on_other_frame(int peer, std::uint8_t kind,
+                                                     std::uint64_t word, const std::byte* payload,
+                                                     std::uint32_t bytes) {
+  try {
+    if (!try_dispatch(peer, kind, word, {payload, bytes})) {
+      return Link::Verdict::kLater;
+    }
+  } catch (const Error& error) {
+    faults_.emplace_back(peer, Error(error.status(), "rank {} sent {}", peer, error.what()));
+    parts_.has_work = true;
+    return Link::Verdict::kLater;
+  }
+  return awaited_ != nullptr && awaited_->ended() ? Link::Verdict::kEnough : Link::Verdict::kTaken;
+}
+
+std::span<std::byte> Comm::landing(int peer, std::uint64_t word) {
+  return receiver_.intake().landing(peer, word);
+}
+
+bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
+                        std::span<const std::byte> payload) {
+  const auto space = static_cast<Space>(kind % kSpaces);
+  if (kind < kCredit && word == WPL_ANY_TAG) {
+    throw Error(WPL_ERR_PROTOCOL, "a message with the wildcard as its tag");
+  }
+  switch (kind < kAccept ? kind - space : kind) {
+    case kData:
+      return receiver_.intake().try_take_data(peer, word, payload);
+    case kMessage:
+      receiver_.on_message(peer, space, word, payload);
+      break;
+    case kOffer:
+      receiver_.on_offer(peer, space, word, payload);
+      break;
+    case kCredit:
+      sender_.on_credit(peer, space, word);
+      break;
+    case kAccept:
+      sender_.offers().on_accept(peer, word, payload);
+      break;
+    case kDone:
+      sender_.offers().on_done(peer, word, read_body<Done>(payload));
+      break;
+    case kCancel:
+      receiver_.on_cancel(peer, word);
+      break;
+    case kWithdraw:
+      receiver_.on_withdraw(peer, word);
+      break;
+    case kWritten:
+      receiver_.intake().on_written(peer, word);
+      break;
+    default:
+      throw Error(WPL_ERR_PROTOCOL, "a frame of unknown kind {}", kind);
+  }
+  return true;
+}
+
+bool Comm::poll_network() {
+  local_polls_left_ = network_ ? network_->traits.poll_period : UINT32_MAX;
+  return network_ && network_->poll();
+}
+
+bool Comm::pump() {
+  bool active = !faults_.empty();
+  for (; !faults_.empty(); faults_.pop_back()) {
+    const auto& [peer, fault] = faults_.back();
+    parts_.peer(peer).link->disconnect(peer);
+    on_peer_lost(peer, fault);
+  }
+  Intake& intake = receiver_.intake();
+  active |= !outbox_.empty() && outbox_.pump();
+  active |= receiver_.may_have_pulls() && receiver_.pull_overdue_offers();
+  active |= intake.has_work() && intake.pump();
+  active |= sender_.has_work() && sender_.pump();
+  active |= parts_.copier.busy() && parts_.copier.poll();
+  if (active && network_) {
+    network_->flush();
+  }
+  parts_.has_work = !outbox_.empty() || intake.has_work() || sender_.has_work() ||
+                    parts_.copier.busy() || receiver_.may_have_pulls();
+  return active;
+}
+
+bool Comm::tend(Clock::time_point now, bool now_or_never) noexcept {
+  const bool due = now - attendance.tended.load(std::memory_order_relaxed) >= kTendingPeriod;
+  if (!due && !now_or_never) {
+    return false;
+  }
+  return or_abort([&] {
+    if (due) {
+      attendance.tended.store(now, std::memory_order_relaxed);
+      local_->tend();
+      if (network_) {
+        network_->tend();
+      }
+      parts_.copier.check_devices();
+    }
+    return events_.dispatch();
+  });
+}
+
+bool Comm::on_idle(bool for_long) noexcept {
+  return or_abort([&] {
+    const bool reading = receiver_.intake().read_stalled_streams();
+    return receiver_.pull_offers(!for_long) || reading;
+  });
+}
+
+// ---- Sleeping ----------------------------------------------------------------------------------
+
+void Comm::set_armed(bool armed) noexcept {
+  local_->set_armed(armed);
+  if (network_) {
+    network_->set_armed(armed);
+  }
+}
+
+void Comm::append_fds(std::vector<pollfd>& fds) const {
+  fds.push_back({events_.fd(), POLLIN, 0});
+  if (network_) {
+    fds.push_back({network_->fd(), POLLIN, 0});
+  }
+}
+
+void Comm::add_sleeper(Sleeper& sleeper) {
+  sleepers_.push_back(&sleeper);
+  set_armed(true);
+}
+
+void Comm::remove_sleeper(Sleeper& sleeper) noexcept {
+  if (std::erase(sleepers_, &sleeper) != 0 && sleepers_.empty()) {
+    set_armed(false);
+  }
+}
+
+void Comm::leave(bool changed, Role role) noexcept {
+  if (role == Role::kCaller) {
+    attendance.owner_seen.store(true, std::memory_order_relaxed);
+  }
+  if (changed && !sleepers_.empty()) {
+    for (Sleeper* sleeper : sleepers_) {
+      sleeper->wake();
+    }
+    sleepers_.clear();
+    set_armed(false);
+  }
+  gate_.unlock();
+}
+
+}  // namespace wpl

@@ -1,0 +1,50 @@
+#include "core/network_cards.hpp"
+
+#include <cstring>
+
+#include "base/bytes.hpp"
+
+namespace wpl {
+
+NetworkCards::NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, Fabric fabric,
+                           std::optional<Error> obstacle, const Deadline& deadline)
+    : own_obstacle_(std::move(obstacle)), cards_(static_cast<std::size_t>(bootstrap.size)) {
+  NetworkCard mine{address, fabric, WPL_OK, {}};
+  if (own_obstacle_) {
+    mine.obstacle_status = own_obstacle_->status();
+    std::string_view(own_obstacle_->what()).copy(mine.obstacle.data(), mine.obstacle.size());
+  }
+  bootstrap.allgather(bytes_of(mine), std::as_writable_bytes(std::span(cards_)), deadline);
+}
+
+std::vector<NetworkAddress> NetworkCards::addresses() const {
+  std::vector<NetworkAddress> all;
+  all.reserve(cards_.size());
+  for (const NetworkCard& card : cards_) {
+    all.push_back(card.address);
+  }
+  return all;
+}
+
+std::optional<Error> NetworkCards::why_no_rdma() const {
+  if (own_obstacle_) {
+    return own_obstacle_;
+  }
+  for (int rank = 0; const NetworkCard& card : cards_) {
+    if (card.fabric == Fabric::kNone) {
+      const std::string_view text(card.obstacle.data(),
+                                  ::strnlen(card.obstacle.data(), card.obstacle.size()));
+      const bool at_limit = card.obstacle_status == WPL_ERR_RESOURCE;
+      return Error(at_limit ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED, "on rank {}, {}", rank, text);
+    }
+    if (card.fabric != cards_.front().fabric) {
+      return Error(WPL_ERR_UNSUPPORTED,
+                   "one of ranks 0 and {} is on InfiniBand and the other on RoCE; see WARPLINE_NIC",
+                   rank);
+    }
+    ++rank;
+  }
+  return std::nullopt;
+}
+
+}  // namespace wpl

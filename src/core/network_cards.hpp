@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "bootstrap/bootstrap.hpp"
+#include "transport/nic.hpp"
+
+namespace wpl {
+
+/// What each rank tells the others when some of them need a network.
+struct NetworkCard {
+  NetworkAddress address;
+  Fabric fabric;
+  wpl_status obstacle_status;  ///< With no fabric: why not, so that every rank can say.
+  std::array<char, 192> obstacle;
+};
+static_assert(sizeof(NetworkCard) == 400);
+
+/// Every rank's card. A comm uses RDMA only if all of its ranks can.
+class NetworkCards {
+ public:
+  NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, Fabric fabric,
+               std::optional<Error> obstacle, const Deadline& deadline);
+
+  [[nodiscard]] std::vector<NetworkAddress> addresses() const;
+
+  /// Empty on all ranks, or on none.
+  [[nodiscard]] std::optional<Error> why_no_rdma() const;
+
+ private:
+  std::optional<Error> own_obstacle_;
+  std::vector<NetworkCard> cards_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,94 @@
+#include "core/region.hpp"
+
+#include <fcntl.h>
+
+#include "memory/locator.hpp"
+
+namespace wpl {
+namespace {
+
+void check_dma_buf(const RegionRequest& request) {
+  const auto [fd, offset] = *request.dma_buf;
+  const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
+  if (request.on_demand) {
+    throw Error(WPL_ERR_INVALID, "a dma-buf cannot be paged on demand");
+  }
+  if (::fcntl(fd, F_GETFD) < 0) {
+    throw Error(WPL_ERR_INVALID, "`dma_buf_fd` is {}, which is not an open descriptor", fd);
+  }
+  if (offset % page != reinterpret_cast<std::uintptr_t>(request.piece.data) % page) {
+    throw Error(WPL_ERR_INVALID,
+                "`dma_buf_offset` and the pointer are at different places in a page of {}",
+                format_bytes(page));
+  }
+}
+
+}  // namespace
+
+Region::Region(std::shared_ptr<Context> context, RegionRequest request)
+    : context_(std::move(context)),
+      start_(reinterpret_cast<std::uintptr_t>(request.piece.data)),
+      bytes_(request.piece.bytes) {
+  if (bytes_ == 0) {
+    reason_ = "it is empty";
+    return;
+  }
+  request.piece.allocation = check(request);
+  Nic* const nic = find_nic();
+  try {
+    on_nic_ = nic != nullptr ? nic->add_region(request) : nullptr;
+  } catch (const Error& error) {
+    if (request.piece.allocation.device == kHost || request.dma_buf) {
+      throw;
+    }
+    reason_ = error.what();
+    Log(context_->settings().log).warn("a region of GPU memory will be staged: {}", reason_);
+  }
+}
+
+Region::Region(std::shared_ptr<Context> context) : context_(std::move(context)) {
+  if (Nic* nic = find_nic()) {
+    on_nic_ = nic->add_address_space();
+  }
+}
+
+Nic* Region::find_nic() {
+  std::optional<Error> why_not;
+  Nic* const nic = context_->nic(why_not);
+  reason_ = why_not ? why_not->what() : "";
+  return nic;
+}
+
+Allocation Region::check(const RegionRequest& request) const {
+  const Piece& piece = request.piece;
+  Accelerator* const accelerator = context_->accelerator();
+  if (request.dma_buf) {
+    check_dma_buf(request);
+  }
+  if (request.on_demand) {  // It need not be mapped yet.
+    if (Allocation found; accelerator != nullptr && accelerator->locate(piece.data, found)) {
+      throw Error(WPL_ERR_UNSUPPORTED, "on-demand paging is for host memory, and {} is a GPU's",
+                  fmt::ptr(piece.data));
+    }
+    Locator::check_range(piece.data, piece.bytes);
+    return {};
+  }
+  const Buffer buffer =
+      Locator(accelerator)
+          .locate(piece.data, piece.bytes, request.read_only ? Access::kRead : Access::kWrite,
+                  WPL_MEMORY_AUTO);
+  return buffer.plain() ? Allocation{} : buffer.pieces.front().allocation;
+}
+
+void Region::prefetch(std::span<std::byte> range) const {
+  const std::uint64_t offset = reinterpret_cast<std::uintptr_t>(range.data()) - start_;
+  if (!range.empty() && (offset >= bytes_ || range.size() > bytes_ - offset)) {
+    throw Error(WPL_ERR_INVALID, "the {} bytes at {} are not all in the region", range.size(),
+                fmt::ptr(range.data()));
+  }
+  if (on_nic_) {
+    on_nic_->prefetch(range);
+  }
+}
+
+}  // namespace wpl

@@ -1,0 +1,74 @@
+// What the core knows of an RDMA device, whichever library drives it.
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "transport/chore.hpp"
+#include "transport/link.hpp"
+#include "transport/mover.hpp"
+#include "transport/switchboard.hpp"
+
+namespace wpl {
+
+/// Memory that a user asks to have registered.
+struct RegionRequest {
+  struct DmaBuf {
+    int fd;
+    std::uint64_t offset;
+  };
+
+  Piece piece;
+  bool read_only = false;
+  bool on_demand = false;
+  std::optional<DmaBuf> dma_buf;
+};
+
+/// While it lives, the NIC's movers find the memory registered.
+class NicRegion {
+ public:
+  virtual ~NicRegion() = default;
+  [[nodiscard]] virtual wpl_registration kind() const noexcept = 0;
+
+  /// Maps pages that are registered on demand, if the NIC can be asked to.
+  virtual void prefetch(std::span<std::byte> range) const = 0;
+};
+
+/// On the wire. Only NICs on the same kind can talk.
+enum class Fabric : std::uint32_t { kNone, kInfiniBand, kRoce };
+
+/// A link that is made before the ranks agree to use it, since making it can fail.
+class NicLink : public Link {
+ public:
+  using Link::Link;
+
+  [[nodiscard]] virtual Fabric fabric() const noexcept = 0;
+
+  /// As for a Switchboard.
+  virtual void start(NetworkPort port, std::vector<NetworkAddress> addresses,
+                     const std::vector<bool>& served) = 0;
+
+  /// They must not outlive the link.
+  [[nodiscard]] virtual std::vector<std::unique_ptr<Mover>> make_movers() = 0;
+};
+
+/// Thread-safe, and must outlive what it makes. Members that are not noexcept throw Error.
+class Nic {
+ public:
+  virtual ~Nic() = default;
+
+  [[nodiscard]] virtual std::unique_ptr<NicRegion> add_region(const RegionRequest& request) = 0;
+
+  /// All host memory, on demand, for this process's own reads and writes alone.
+  [[nodiscard]] virtual std::unique_ptr<NicRegion> add_address_space() = 0;
+
+  [[nodiscard]] virtual std::unique_ptr<NicLink> make_link(int rank, int size, ChoreRunner& chores,
+                                                           Link::Listener& listener) = 0;
+};
+
+}  // namespace wpl

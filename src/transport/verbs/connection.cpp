@@ -1,0 +1,51 @@
+#include "transport/verbs/connection.hpp"
+
+#include "base/error.hpp"
+
+namespace wpl::verbs {
+
+void Connection::open(Fd socket) {
+  channel_.emplace(peer, std::move(socket));
+  frames_.emplace(queues_.domain, queues_.frames_shape);
+  channel_->send(Note::Kind::kAddress, 0, frames_->address());
+  lane.open(*channel_);
+}
+
+void Connection::post(std::span<SendSlot* const> slots) {
+  if (!ready_) {
+    unposted_.insert(unposted_.end(), slots.begin(), slots.end());
+  } else if (const int code = Outlet::post(pair(), peer, slots); code != 0) {
+    queues_.domain.fail("post a send", code);
+  }
+}
+
+void Connection::on_note(const Note& note) {
+  if (note.epoch != 0) {
+    lane.on_note(note);
+  } else if (note.kind == Note::Kind::kAddress) {
+    frames_->connect(note.address, queues_.settings);
+    channel_->send(Note::Kind::kReady, 0);
+  } else if (frames_->is_connected() && !ready_) {
+    ready_ = true;
+    post(std::exchange(unposted_, {}));
+  } else {
+    throw Error(WPL_ERR_PROTOCOL, "it sent its notes out of order");
+  }
+}
+
+void Connection::close(std::string_view farewell) noexcept {
+  if (std::exchange(closed_, true)) {
+    return;
+  }
+  if (channel_ && !farewell.empty()) {
+    channel_->send_farewell(farewell);
+  }
+  lane.close();
+  channel_.reset();
+  unposted_.clear();
+  if (frames_) {
+    frames_->halt();
+  }
+}
+
+}  // namespace wpl::verbs

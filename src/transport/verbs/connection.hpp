@@ -1,0 +1,69 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "transport/verbs/lane.hpp"
+#include "transport/verbs/outlet.hpp"
+#include "transport/verbs/side_channel.hpp"
+
+namespace wpl::verbs {
+
+/// Everything that a link has for one peer. Members that are not noexcept throw Error, after
+/// which it must be closed.
+class Connection {
+ public:
+  /// A send that has arrived in a slot.
+  struct Received {
+    std::uint32_t slot;
+    std::uint32_t bytes;
+  };
+
+  Connection(Queues& queues, int rank, TransferList& ended)
+      : peer(rank), outlet(queues, rank), lane(queues, rank, ended), queues_(queues) {}
+
+  const int peer;
+
+  // The comm's thread's own.
+  ibv_qp* open_pair = nullptr;  ///< Set from when it hears that is_ready() until it closes.
+  std::uint32_t heard_qp_number = 0;
+  bool deaf = false;    ///< Frames that still come are dropped.
+  bool doomed = false;  ///< It has failed, and is lost once the leftovers are delivered.
+  Outlet outlet;
+  std::vector<std::byte> joined;  ///< The parts of a frame so far.
+  std::deque<Received> leftovers;
+
+  // The rest is under the link's lock.
+  Lane lane;
+  std::optional<Error> failure;
+  bool announced = false;  ///< It is in the link's news.
+
+  void open(Fd socket);
+  void on_note(const Note& note);
+
+  /// Posts the slots, now or when the peer is ready.
+  void post(std::span<SendSlot* const> slots);
+
+  /// Tells the peer, if there is a `farewell`, and stops all traffic. The pair stays, since
+  /// destroying it could lose the completions that return its receive slots.
+  void close(std::string_view farewell) noexcept;
+
+  [[nodiscard]] bool is_ready() const noexcept { return ready_; }
+  [[nodiscard]] bool is_closed() const noexcept { return closed_; }
+  [[nodiscard]] ibv_qp* pair() const noexcept { return frames_ ? frames_->get() : nullptr; }
+  [[nodiscard]] std::uint32_t qp_number() const noexcept {
+    return frames_ ? frames_->address().number : 0;
+  }
+  [[nodiscard]] SideChannel* channel() noexcept { return channel_ ? &*channel_ : nullptr; }
+
+ private:
+  Queues& queues_;
+  std::optional<SideChannel> channel_;
+  std::optional<QueuePair> frames_;
+  std::vector<SendSlot*> unposted_;
+  bool ready_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace wpl::verbs

@@ -1,0 +1,97 @@
+#include "transport/verbs/domain.hpp"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <system_error>
+
+#include "base/error.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+Domain::Event summarise(const ibv_async_event& event) {
+  switch (event.event_type) {
+    case IBV_EVENT_CQ_ERR:
+      return {event.event_type, event.element.cq, 0};
+    case IBV_EVENT_SRQ_ERR:
+      return {event.event_type, event.element.srq, 0};
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+      return {event.event_type, nullptr, event.element.qp->qp_num};
+    default:
+      return {event.event_type, nullptr, 0};
+  }
+}
+
+}  // namespace
+
+std::uint64_t locked_memory_limit_bytes() noexcept {
+  rlimit limit{};
+  const bool finite = ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return finite ? limit.rlim_cur : UINT64_MAX;
+}
+
+void make_non_blocking(int fd) {
+  if (::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK) != 0) {
+    throw_errno("watch an RDMA device");
+  }
+}
+
+Domain::Domain(Port opened)
+    : port(std::move(opened)),
+      pd_(checked(api().alloc_pd(device()), "create a protection domain")) {
+  make_non_blocking(events_fd());
+}
+
+void Domain::fail(std::string_view action, int code) const {
+  const std::uint64_t limit = locked_memory_limit_bytes();
+  if ((code == ENOMEM && limit != UINT64_MAX) || (code == EPERM && limit == 0)) {
+    throw Error(WPL_ERR_RESOURCE,
+                "cannot {} with {}: the locked-memory limit is {}; raise it with ulimit -l", action,
+                port.name, format_bytes(limit));
+  }
+  wpl_status status = WPL_ERR_DEVICE;
+  if (code == ENOMEM || code == EMFILE) {
+    status = WPL_ERR_RESOURCE;
+  } else if (code == EOPNOTSUPP || code == EPROTONOSUPPORT) {
+    status = WPL_ERR_UNSUPPORTED;
+  }
+  throw Error(status, "cannot {} with {}: {}", action, port.name,
+              std::generic_category().message(code));
+}
+
+bool Domain::is_active() const noexcept {
+  ibv_port_attr now{};
+  return query_port(device(), port.number, now) == 0 && now.state == IBV_PORT_ACTIVE;
+}
+
+void Domain::subscribe(Subscriber& subscriber) {
+  const std::lock_guard lock(mutex_);
+  subscribers_.push_back(&subscriber);
+}
+
+void Domain::unsubscribe(Subscriber& subscriber) noexcept {
+  const std::lock_guard lock(mutex_);
+  std::erase(subscribers_, &subscriber);
+}
+
+// Destroying an object waits until its events are acknowledged, so that comes before any lock.
+void Domain::dispatch_events() {
+  ibv_async_event raw{};
+  while (api().get_async_event(device(), &raw) == 0) {
+    const Event event = summarise(raw);
+    const bool of_port = event.type == IBV_EVENT_PORT_ERR || event.type == IBV_EVENT_PORT_ACTIVE;
+    const bool ours = !of_port || raw.element.port_num == port.number;
+    api().ack_async_event(&raw);
+    const std::lock_guard lock(mutex_);
+    for (Subscriber* subscriber : subscribers_) {
+      if (ours) {
+        subscriber->on_event(event);
+      }
+    }
+  }
+}
+
+}  // namespace wpl::verbs

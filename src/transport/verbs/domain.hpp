@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cerrno>
+#include <mutex>
+#include <string_view>
+#include <vector>
+
+#include "transport/verbs/handles.hpp"
+#include "transport/verbs/port.hpp"
+
+namespace wpl::verbs {
+
+/// An open port with its protection domain, which a context's links and regions share. Thread-safe.
+class Domain {
+ public:
+  /// An asynchronous event. Its object may be gone already.
+  struct Event {
+    ibv_event_type type;
+    const void* queue;        ///< The CQ or SRQ that it concerns, or null.
+    std::uint32_t qp_number;  ///< Of the queue pair that it concerns, or 0.
+  };
+
+  class Subscriber {
+   public:
+    virtual void on_event(const Event& event) = 0;
+
+   protected:
+    ~Subscriber() = default;
+  };
+
+  explicit Domain(Port opened);
+
+  [[nodiscard]] ibv_context* device() const noexcept { return port.device.get(); }
+  [[nodiscard]] ibv_pd* pd() const noexcept { return pd_.get(); }
+  [[nodiscard]] const ibv_device_attr& limits() const noexcept { return port.limits.orig_attr; }
+
+  /// Throws "cannot <action> with <port>: <reason>", naming the locked-memory limit if it may be
+  /// the cause.
+  [[noreturn]] void fail(std::string_view action, int code) const;
+
+  /// Owns what a verbs call returned, or fails with its errno.
+  template <class Object>
+  [[nodiscard]] Owned<Object> checked(Object* made, std::string_view action) const {
+    if (made == nullptr) {
+      fail(action, errno);
+    }
+    return Owned<Object>(made);
+  }
+
+  /// Whether the port is up now.
+  [[nodiscard]] bool is_active() const noexcept;
+
+  /// These three are not for a caller that holds a lock which on_event takes.
+  void subscribe(Subscriber& subscriber);
+  void unsubscribe(Subscriber& subscriber) noexcept;
+  void dispatch_events();
+  [[nodiscard]] int events_fd() const noexcept { return device()->async_fd; }
+
+  const Port port;
+
+ private:
+  Owned<ibv_pd> pd_;
+  std::mutex mutex_;
+  std::vector<Subscriber*> subscribers_;
+};
+
+/// What this process may pin, unless it has CAP_IPC_LOCK. UINT64_MAX if there is no limit.
+[[nodiscard]] std::uint64_t locked_memory_limit_bytes() noexcept;
+
+/// For the descriptors that libibverbs reads events from.
+void make_non_blocking(int fd);
+
+}  // namespace wpl::verbs

@@ -1,0 +1,134 @@
+// How the connections of a VerbsLink end.
+#include <algorithm>
+
+#include "transport/verbs/link.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A link that lingers must keep taking frames, or a peer that lingers too would wait for it.
+class Discarder final : public Link::Listener {
+ public:
+  Link::Verdict on_frame(int /*peer*/, std::uint8_t /*kind*/, std::uint64_t /*word*/,
+                         const std::byte* /*payload*/, std::uint32_t /*bytes*/) override {
+    return Link::Verdict::kTaken;
+  }
+  std::span<std::byte> landing(int /*peer*/, std::uint64_t /*word*/) override { return {}; }
+  void on_peer_lost(int /*peer*/, const Error& /*cause*/) override {}
+};
+
+Discarder discarder;
+
+}  // namespace
+
+void VerbsLink::hang_up(Connection& connection, std::string_view farewell) noexcept {
+  if (SideChannel* channel = connection.channel()) {
+    side_channels_.remove(channel->socket());
+  }
+  connection.close(farewell);
+}
+
+// The switchboard may be calling, so it is told later, when the loss is reported.
+void VerbsLink::fail(Connection& connection, const Error& cause,
+                     std::string_view farewell) noexcept {
+  if (!connection.is_closed()) {
+    connection.failure = cause;
+    hang_up(connection, farewell);
+    announce(connection);
+  }
+}
+
+void VerbsLink::fail_on_exception(Connection& connection) noexcept {
+  const Error error = current_error();
+  try {
+    fail(connection,
+         Error(error.status(), "the RDMA connection to rank {} failed: {}", connection.peer,
+               error.what()),
+         fmt::format("gave up its RDMA connection to us: {}", error.what()));
+  } catch (...) {
+    fail(connection, error, {});
+  }
+}
+
+void VerbsLink::forget(Connection& connection, std::string_view farewell) noexcept {
+  if (switchboard_) {
+    switchboard_->bar(connection.peer);
+  }
+  hang_up(connection, farewell);
+  connection.open_pair = nullptr;
+  connection.deaf = true;
+  connection.outlet.drop();
+}
+
+void VerbsLink::report_loss(Connection& lost) {
+  std::unique_lock lock(mutex_);
+  forget(lost, {});
+  const Error cause = *lost.failure;
+  lock.unlock();
+  listener_->on_peer_lost(lost.peer, cause);
+}
+
+void VerbsLink::disconnect(int peer) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (const std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)]) {
+    forget(*entry, {});
+  }
+}
+
+bool VerbsLink::close(std::string_view why, Leaving leaving) noexcept {
+  listener_ = &discarder;
+  bool delivered = false;
+  try {
+    delivered = leaving == Leaving::kInGoodOrder && linger();
+  } catch (...) {
+    // The NIC has failed. The peers see the connections close.
+  }
+  const std::lock_guard lock(mutex_);
+  for (Connection* each : used_) {
+    forget(*each, why);
+  }
+  switchboard_.reset();
+  chores_.nudge();  // Its poll holds the listener open.
+  return delivered;
+}
+
+// Returns a connection whose peer's NIC has yet to take some of our frames, or null.
+const Connection* VerbsLink::find_undelivered() {
+  const Connection* slow = nullptr;
+  const std::lock_guard lock(mutex_);
+  for (Connection* to : used_) {
+    if (to->is_closed() || to->outlet.is_drained()) {
+      continue;
+    }
+    slow = to;
+    if (to->outlet.ends_unsignalled()) {
+      Outlet::Filled filled;
+      const SendHeader header{static_cast<std::uint32_t>(rank_), 0, Form::kNothing, 0, 0};
+      or_fail(*to, [&] { to->post(to->outlet.try_fill(header, {}, filled)); });
+    }
+  }
+  return slow;
+}
+
+bool VerbsLink::linger() {
+  const Settings& settings = queues_.settings;
+  const Deadline deadline(std::min(settings.network_timeout, settings.timeout));
+  deliver_leftovers();
+  for (Duration pause = 20us; const Connection* slow = find_undelivered();) {
+    if (deadline.passed()) {
+      Log(settings.log)
+          .warn("rank {}: closing, though rank {} has not taken our last messages within {}", rank_,
+                slow->peer, deadline.describe());
+      return false;
+    }
+    if (reap() == 0) {
+      poll_for({}, pause);
+      pause = std::min<Duration>(2 * pause, 1ms);
+    }
+  }
+  return true;
+}
+
+}  // namespace wpl::verbs

@@ -1,0 +1,197 @@
+// How a VerbsLink starts, and sends.
+#include "transport/verbs/link.hpp"
+
+#include <sys/epoll.h>
+
+#include "transport/verbs/mover.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+constexpr Link::Traits kTraits{.name = "verbs",
+                               .inline_path = "verbs/inline",
+                               .buffered_path = "verbs/buffered",
+                               .streamed_path = "verbs/stream",
+                               .staged_path = "verbs/staged",
+                               .frame_bytes = kFrameBytes,
+                               .stream_frame_bytes = SendSlots::kMostAtOnce * kSlotPayloadBytes,
+                               .poll_period = 16};
+static_assert(kTraits.stream_frame_bytes >= kFrameBytes);
+
+}  // namespace
+
+VerbsLink::VerbsLink(Domain& domain, Registry& registry, const Settings& settings, int rank,
+                     int size, ChoreRunner& chores, Link::Listener& listener)
+    : NicLink(kTraits),
+      rank_(rank),
+      domain_(domain),
+      registry_(registry),
+      chores_(chores),
+      listener_(&listener),
+      queues_(domain, settings, size - 1),
+      epoll_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set")),
+      connections_(static_cast<std::size_t>(size)),
+      known_(connections_.size()) {
+  // So that adding to these never fails. Untouched, they take no memory.
+  used_.reserve(connections_.size());
+  news_.reserve(connections_.size());
+  with_leftovers_.reserve(connections_.size());
+  for (const int fd : {news_bell_.fd(), queues_.fd()}) {
+    epoll_event event{EPOLLIN, {}};
+    if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
+      throw_errno("watch a completion queue");
+    }
+  }
+}
+
+VerbsLink::~VerbsLink() {
+  chores_.remove(*this);
+  domain_.unsubscribe(*this);
+  registry_.drop_idle();
+}
+
+Fabric VerbsLink::fabric() const noexcept {
+  const bool ethernet = domain_.port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+  return ethernet ? Fabric::kRoce : Fabric::kInfiniBand;
+}
+
+void VerbsLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,
+                      const std::vector<bool>& served) {
+  switchboard_.emplace(rank_, std::move(port), std::move(addresses), served, queues_.settings,
+                       static_cast<Switchboard::Listener&>(*this));
+  domain_.subscribe(*this);
+  chores_.add(*this);
+}
+
+std::vector<std::unique_ptr<Mover>> VerbsLink::make_movers() {
+  std::vector<std::unique_ptr<Mover>> movers;
+  for (const MoverId id : {MoverId::kVerbsGet, MoverId::kVerbsPut}) {
+    movers.push_back(make_mover(id, *this, registry_, queues_.send_slots.scrap()));
+  }
+  return movers;
+}
+
+Connection& VerbsLink::connection(int peer) {
+  std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)];
+  if (!entry) {
+    entry = std::make_unique<Connection>(queues_, peer, ended_);
+    used_.push_back(entry.get());
+    if (breakdown_) {
+      or_fail(*entry, [&] { throw Error(*breakdown_); });
+    }
+  }
+  return *entry;
+}
+
+Connection& VerbsLink::contacted(int peer) {
+  if (!connections_[static_cast<std::size_t>(peer)] && switchboard_) {
+    switchboard_->call(peer);
+    chores_.nudge();
+  }
+  return connection(peer);
+}
+
+void VerbsLink::contact(int peer) {
+  const std::lock_guard lock(mutex_);
+  static_cast<void>(contacted(peer));
+}
+
+bool VerbsLink::is_connected(int peer) const noexcept {
+  const std::lock_guard lock(mutex_);
+  const std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)];
+  return entry && entry->is_ready();
+}
+
+// ---- Frames ------------------------------------------------------------------------------------
+
+bool VerbsLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
+                         std::uint32_t bytes) noexcept {
+  const SendHeader header{static_cast<std::uint32_t>(rank_), kind, Form::kLast, 0, word};
+  Connection* to = known_[static_cast<std::size_t>(peer)];
+  if (to == nullptr || to->open_pair == nullptr || !to->outlet.can_inline(bytes)) [[unlikely]] {
+    return try_send_in_slots(peer, header, {payload, bytes});
+  }
+  if (const int code = to->outlet.post_inline(to->open_pair, header, payload, bytes)) [[unlikely]] {
+    on_post_refused(*to, code);
+  }
+  return true;
+}
+
+bool VerbsLink::try_stream(int peer, std::uint8_t kind, std::uint64_t word,
+                           const std::byte* payload, std::uint32_t bytes) noexcept {
+  return try_send_in_slots(peer, {static_cast<std::uint32_t>(rank_), kind, Form::kPiece, 0, word},
+                           {payload, bytes});
+}
+
+[[gnu::noinline]] bool VerbsLink::try_send_in_slots(int peer, const SendHeader& header,
+                                                    std::span<const std::byte> payload) noexcept {
+  Connection*& to = known_[static_cast<std::size_t>(peer)];
+  Outlet::Filled filled;
+  if (to != nullptr && to->open_pair != nullptr) {
+    const std::span<SendSlot*> slots = to->outlet.try_fill(header, payload, filled);
+    if (const int code = Outlet::post(to->open_pair, peer, slots); code != 0) {
+      on_post_refused(*to, code);
+    }
+    return !slots.empty();
+  }
+  const std::lock_guard lock(mutex_);
+  try {
+    to = &contacted(peer);
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+  bool taken = true;
+  or_fail(*to, [&] {
+    to->open_pair = to->is_ready() ? to->pair() : nullptr;
+    const std::span<SendSlot*> slots = to->outlet.try_fill(header, payload, filled);
+    taken = !slots.empty();
+    to->post(slots);
+  });
+  return taken;
+}
+
+[[gnu::noinline]] void VerbsLink::on_post_refused(Connection& to, int code) noexcept {
+  const std::lock_guard lock(mutex_);
+  or_fail(to, [&] { domain_.fail("post a send", code); });
+}
+
+// ---- Transfers ---------------------------------------------------------------------------------
+
+std::uint32_t VerbsLink::epoch(int peer) {
+  const std::lock_guard lock(mutex_);
+  return contacted(peer).lane.epoch();
+}
+
+void VerbsLink::start(int peer, Transfer& transfer) {
+  const std::lock_guard lock(mutex_);
+  Connection& with = contacted(peer);
+  or_fail(with, [&] { with.lane.start(transfer); });
+  if (!ended_.empty()) {
+    announce(with);
+  }
+}
+
+void VerbsLink::stop(int peer, Transfer& transfer) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (Lane::remove(transfer)) {
+    cut_lane(*connections_[static_cast<std::size_t>(peer)]);
+  }
+}
+
+void VerbsLink::end_epoch(int peer, std::uint32_t epoch) noexcept {
+  const std::lock_guard lock(mutex_);
+  Connection& with = *connections_[static_cast<std::size_t>(peer)];
+  if (with.lane.epoch() == epoch) {
+    cut_lane(with);
+  }
+}
+
+void VerbsLink::cut_lane(Connection& with) noexcept {
+  or_fail(with, [&] {
+    with.lane.cut();
+    announce(with);
+    chores_.nudge();  // In case the note did not fit in the socket.
+  });
+}
+
+}  // namespace wpl::verbs

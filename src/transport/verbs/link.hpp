@@ -1,0 +1,139 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "sys/events.hpp"
+#include "transport/nic.hpp"
+#include "transport/verbs/connection.hpp"
+#include "transport/verbs/registry.hpp"
+
+namespace wpl::verbs {
+
+/// Frames as sends on one reliable connection for each peer, made at first use, into one shared
+/// receive queue. Only the comm's thread polls. The link's chore makes the connections and hears of
+/// their end, and shares with the comm's thread, under a lock, all but the frames' fast path.
+class VerbsLink final : public NicLink,
+                        private Chore,
+                        private Switchboard::Listener,
+                        private Events::Handler,
+                        private Domain::Subscriber {
+ public:
+  VerbsLink(Domain& domain, Registry& registry, const Settings& settings, int rank, int size,
+            ChoreRunner& chores, Link::Listener& listener);
+  VerbsLink(const VerbsLink&) = delete;
+  VerbsLink& operator=(const VerbsLink&) = delete;
+  ~VerbsLink() override;
+
+  [[nodiscard]] Fabric fabric() const noexcept override;
+  void start(NetworkPort port, std::vector<NetworkAddress> addresses,
+             const std::vector<bool>& served) override;
+  [[nodiscard]] std::vector<std::unique_ptr<Mover>> make_movers() override;
+
+  [[nodiscard]] bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
+                              const std::byte* payload, std::uint32_t bytes) noexcept override;
+  [[nodiscard]] bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
+                                const std::byte* payload, std::uint32_t bytes) noexcept override;
+  void contact(int peer) override;
+  [[nodiscard]] bool is_connected(int peer) const noexcept override;
+  bool poll() override;
+  void tend() noexcept override { registry_.drop_freed(); }
+  void set_armed(bool armed) noexcept override;
+  [[nodiscard]] int fd() const noexcept override { return epoll_.get(); }
+  void disconnect(int peer) noexcept override;
+  bool close(std::string_view why, Leaving leaving) noexcept override;
+
+  // For the movers, on the comm's thread. See Lane.
+  [[nodiscard]] std::uint32_t epoch(int peer);
+  void start(int peer, Transfer& transfer);
+  void stop(int peer, Transfer& transfer) noexcept;
+  void end_epoch(int peer, std::uint32_t epoch) noexcept;
+
+ private:
+  static constexpr int kPollBatch = 16;
+
+  [[nodiscard]] bool try_send_in_slots(int peer, const SendHeader& header,
+                                       std::span<const std::byte> payload) noexcept;
+  void on_post_refused(Connection& to, int code) noexcept;
+
+  int reap();
+  void on_completions(const ibv_wc* completions, int count);
+  void on_receive(const ibv_wc& completion, std::uint32_t slot);
+  void on_other_completion(const ibv_wc& completion, WorkId id);
+  [[nodiscard]] Connection* identify(const ibv_wc& completion, std::uint32_t rank);
+  [[nodiscard]] Error explain_failure(const ibv_wc& completion) const;
+  [[nodiscard]] bool try_deliver(Connection& from, Connection::Received received);
+  [[nodiscard]] bool try_deliver_part(Connection& from, const SendHeader& header,
+                                      std::span<const std::byte> payload);
+  bool deliver_leftovers();
+  bool poll_rarer_things();
+  void take_news();
+  void take_news(Connection& connection, std::unique_lock<std::mutex>& lock);
+  void report_loss(Connection& lost);
+  [[nodiscard]] const Connection* find_undelivered();
+  [[nodiscard]] bool linger();
+
+  // The caller holds the lock.
+  [[nodiscard]] Connection& connection(int peer);
+  [[nodiscard]] Connection& contacted(int peer);
+  template <class Work>
+  void or_fail(Connection& connection, Work work) noexcept;
+  void fail_on_exception(Connection& connection) noexcept;
+  void fail(Connection& connection, const Error& cause, std::string_view farewell) noexcept;
+  void hang_up(Connection& connection, std::string_view farewell) noexcept;
+  void forget(Connection& connection, std::string_view farewell) noexcept;
+  void refuse_malformed(Connection& from) noexcept;
+  void announce(Connection& connection) noexcept;
+  void cut_lane(Connection& with) noexcept;
+  void check_silence();
+  void on_connected(int peer, Fd socket) override;
+  void on_unreachable(int peer, const Error& why) override;
+  void on_readable(std::uint32_t peer) override;
+
+  Duration run(bool events, std::vector<pollfd>& fds) override;
+  void on_event(const Domain::Event& event) override;
+
+  const int rank_;
+  Domain& domain_;
+  Registry& registry_;
+  ChoreRunner& chores_;
+  Link::Listener* listener_;  ///< One that drops everything, once the link is closing.
+  Queues queues_;
+  Fd epoll_;
+  Bell news_bell_;
+  std::atomic<bool> has_news_{false};
+
+  mutable std::mutex mutex_;
+  std::optional<Switchboard> switchboard_;
+  Events side_channels_;
+  std::vector<std::unique_ptr<Connection>> connections_;  ///< By rank; null until first use.
+  std::vector<Connection*> used_;
+  std::vector<Connection*> news_;  ///< Ready or failed, and the comm's thread is yet to hear.
+  TransferList ended_;
+  bool bell_is_ringing_ = false;
+  std::optional<Error> breakdown_;  ///< Why no connection can work any more.
+  std::vector<pollfd> switchboard_fds_;
+  Deadline switchboard_due_{Duration::zero()};
+  Deadline silence_check_due_{Duration::zero()};
+
+  // The comm's thread's own.
+  std::vector<Connection*> known_;  ///< By rank.
+  std::vector<Connection*> with_leftovers_;
+  bool armed_ = false;
+};
+
+template <class Work>
+void VerbsLink::or_fail(Connection& connection, Work work) noexcept {
+  try {
+    if (!connection.is_closed()) {
+      work();
+    }
+  } catch (...) {
+    fail_on_exception(connection);
+  }
+}
+
+}  // namespace wpl::verbs

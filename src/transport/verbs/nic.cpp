@@ -1,0 +1,37 @@
+#include "transport/verbs/nic.hpp"
+
+#include "transport/verbs/link.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+class VerbsNic final : public Nic {
+ public:
+  VerbsNic(Port port, const Settings& settings, Accelerator* accelerator)
+      : settings_(settings), domain_(std::move(port)), registry_(domain_, accelerator) {}
+
+  std::unique_ptr<NicRegion> add_region(const RegionRequest& request) override {
+    return registry_.add_region(request);
+  }
+
+  std::unique_ptr<NicRegion> add_address_space() override { return registry_.add_address_space(); }
+
+  std::unique_ptr<NicLink> make_link(int rank, int size, ChoreRunner& chores,
+                                     Link::Listener& listener) override {
+    return std::make_unique<VerbsLink>(domain_, registry_, settings_, rank, size, chores, listener);
+  }
+
+ private:
+  const Settings& settings_;
+  Domain domain_;
+  Registry registry_;
+};
+
+}  // namespace
+
+std::unique_ptr<Nic> open_nic(const Settings& settings, Accelerator* accelerator) {
+  const std::string gpu = accelerator != nullptr ? accelerator->current_bus_id() : "";
+  return std::make_unique<VerbsNic>(open_nearest_port(settings, gpu), settings, accelerator);
+}
+
+}  // namespace wpl::verbs

@@ -1,0 +1,151 @@
+#include "transport/verbs/queue_pair.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "sys/secret.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+/// Numbers of packets and of queue pairs have 24 bits.
+constexpr std::uint32_t kNumberMask = 0xffffff;
+
+/// A length with its top bit set means something else to some NICs.
+constexpr std::uint32_t kLongestMessageBytes = std::uint32_t{1} << 30;
+
+/// Not 7, which Soft-RoCE takes to mean for ever.
+constexpr std::uint8_t kRetries = 6;
+
+/// A receiver that has no buffer for us is busy, not dead: try again for ever, every 0.16 ms.
+constexpr std::uint8_t kRetryForever = 7;
+constexpr std::uint8_t kNotReadyPause = 8;
+
+/// An attempt lasts 4.096 us times two to this power, and all of them together at most `silence`.
+std::uint8_t attempt_exponent(Duration silence) {
+  constexpr int kShortest = 10;  // 4 ms
+  constexpr int kLongest = 20;   // 4.3 s, which is also what one lost packet can cost.
+  const auto units = static_cast<std::uint64_t>(silence.count()) / (kRetries + 1) * 1000 / 4096;
+  return static_cast<std::uint8_t>(
+      std::clamp(static_cast<int>(std::bit_width(units)) - 1, kShortest, kLongest));
+}
+
+std::uint8_t octet(int limit) { return static_cast<std::uint8_t>(std::clamp(limit, 1, UINT8_MAX)); }
+
+// mlx5 puts the result of a small read in the completion, for the CPU to copy out, only if all
+// requests are signalled by default. So sq_sig_all stays 0, and reads can go to GPU memory.
+ibv_qp* try_create_pair(const Domain& domain, const QueuePair::Shape& shape) {
+  ibv_qp_init_attr attributes{};
+  attributes.send_cq = shape.completions;
+  attributes.recv_cq = shape.completions;
+  attributes.srq = shape.receives;
+  attributes.qp_type = IBV_QPT_RC;
+  attributes.cap.max_send_wr = shape.depth;
+  attributes.cap.max_send_sge = shape.inline_bytes != 0 ? 2 : 1;
+  attributes.cap.max_inline_data = shape.inline_bytes;
+  if (shape.receives == nullptr) {  // Not every driver takes an empty queue.
+    attributes.cap.max_recv_wr = 1;
+    attributes.cap.max_recv_sge = 1;
+  }
+  return api().create_qp(domain.pd(), &attributes);
+}
+
+}  // namespace
+
+std::uint32_t QueuePair::find_inline_bytes(const Domain& domain, Shape shape) {
+  for (; shape.inline_bytes >= sizeof(SendHeader); shape.inline_bytes /= 2) {
+    if (Owned<ibv_qp>(try_create_pair(domain, shape))) {
+      return shape.inline_bytes;
+    }
+  }
+  shape.inline_bytes = 0;
+  static_cast<void>(domain.checked(try_create_pair(domain, shape), "create a queue pair"));
+  return 0;
+}
+
+QueuePair::QueuePair(const Domain& domain, const Shape& shape)
+    : domain_(domain),
+      pair_(domain.checked(try_create_pair(domain, shape), "create a queue pair")) {
+  const Port& port = domain.port;
+  std::memcpy(address_.gid.data(), port.gid.raw, address_.gid.size());
+  address_.number = pair_->qp_num;
+  // So that packets meant for an earlier pair of this number are not taken.
+  address_.first_packet = Secret::random().words[0] & kNumberMask;
+  address_.max_message_bytes = std::min(port.attributes.max_msg_sz, kLongestMessageBytes);
+  address_.lid = port.attributes.lid;
+  address_.mtu = port.attributes.active_mtu;
+  address_.reads = octet(domain.limits().max_qp_rd_atom);
+
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_INIT;
+  attributes.port_num = port.number;
+  if (shape.receives == nullptr) {
+    attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+  }
+  modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "prepare a queue pair");
+}
+
+void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* action) const {
+  if (const int code = api().modify_qp(get(), &attributes, IBV_QP_STATE | mask); code != 0) {
+    domain_.fail(action, code);
+  }
+}
+
+ibv_ah_attr QueuePair::route_to(const PairAddress& peer, const Settings& settings) const {
+  const Port& port = domain_.port;
+  ibv_ah_attr route{};
+  route.dlid = peer.lid;
+  route.port_num = port.number;
+  const bool other_subnet = std::memcmp(peer.gid.data(), port.gid.raw, sizeof port.gid / 2) != 0;
+  if (port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET ||
+      (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0 || other_subnet) {
+    route.is_global = 1;
+    std::memcpy(route.grh.dgid.raw, peer.gid.data(), peer.gid.size());
+    route.grh.sgid_index = port.gid_index;
+    route.grh.hop_limit = UINT8_MAX;
+    route.grh.traffic_class = settings.traffic_class;
+  }
+  return route;
+}
+
+void QueuePair::connect(const PairAddress& peer, const Settings& settings) {
+  if (is_connected() || peer.mtu < IBV_MTU_256 || peer.mtu > IBV_MTU_4096 || peer.reads == 0 ||
+      peer.max_message_bytes < kSlotBytes || (peer.number | peer.first_packet) > kNumberMask) {
+    throw Error(WPL_ERR_PROTOCOL, "it sent a malformed address");
+  }
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_RTR;
+  attributes.ah_attr = route_to(peer, settings);
+  attributes.path_mtu = static_cast<ibv_mtu>(std::min(peer.mtu, address_.mtu));
+  attributes.dest_qp_num = peer.number;
+  attributes.rq_psn = peer.first_packet;
+  attributes.max_dest_rd_atomic = address_.reads;
+  attributes.min_rnr_timer = kNotReadyPause;
+  modify(attributes,
+         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+             IBV_QP_MIN_RNR_TIMER,
+         "find a route (see WARPLINE_NIC and WARPLINE_GID_INDEX)");
+
+  attributes = {};
+  attributes.qp_state = IBV_QPS_RTS;
+  attributes.timeout = attempt_exponent(settings.network_timeout);
+  attributes.retry_cnt = kRetries;
+  attributes.rnr_retry = kRetryForever;
+  attributes.sq_psn = address_.first_packet;
+  attributes.max_rd_atomic = std::min(peer.reads, octet(domain_.limits().max_qp_init_rd_atom));
+  modify(attributes,
+         IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+             IBV_QP_MAX_QP_RD_ATOMIC,
+         "start a queue pair");
+  max_message_bytes_ = std::min(peer.max_message_bytes, address_.max_message_bytes);
+}
+
+void QueuePair::halt() noexcept {
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_ERR;
+  api().modify_qp(get(), &attributes, IBV_QP_STATE);
+}
+
+}  // namespace wpl::verbs

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/settings.hpp"
+#include "transport/verbs/domain.hpp"
+#include "transport/verbs/wire.hpp"
+
+namespace wpl::verbs {
+
+/// Says what a completion is for, since in an error completion little else is valid.
+struct WorkId {
+  enum class Kind : std::uint8_t { kReceive, kSend, kLane };
+
+  Kind kind;
+  int peer;
+  std::uint32_t value;  ///< A slot's index, a send's number or a lane's epoch.
+
+  [[nodiscard]] std::uint64_t pack() const noexcept {
+    return std::uint64_t{value} << 32 | static_cast<std::uint64_t>(peer) << 2 |
+           static_cast<std::uint64_t>(kind);
+  }
+  [[nodiscard]] static WorkId unpack(std::uint64_t id) noexcept {
+    return {static_cast<Kind>(id & 3), static_cast<int>(static_cast<std::uint32_t>(id) >> 2),
+            static_cast<std::uint32_t>(id >> 32)};
+  }
+};
+
+/// A reliable connection's queue pair. Members that are not noexcept throw Error.
+class QueuePair {
+ public:
+  struct Shape {
+    ibv_cq* completions;
+    ibv_srq* receives;  ///< With one it carries sends alone, and without one RDMA alone.
+    std::uint32_t depth;
+    std::uint32_t inline_bytes;
+  };
+
+  QueuePair(const Domain& domain, const Shape& shape);
+
+  /// The most, up to `shape.inline_bytes`, that the device grants. No query tells.
+  [[nodiscard]] static std::uint32_t find_inline_bytes(const Domain& domain, Shape shape);
+
+  [[nodiscard]] const PairAddress& address() const noexcept { return address_; }
+  [[nodiscard]] ibv_qp* get() const noexcept { return pair_.get(); }
+  [[nodiscard]] bool is_connected() const noexcept { return max_message_bytes_ != 0; }
+
+  /// The most that both ends take in one request. Needs connect().
+  [[nodiscard]] std::uint32_t max_message_bytes() const noexcept { return max_message_bytes_; }
+
+  void connect(const PairAddress& peer, const Settings& settings);
+
+  /// Ends its work, and takes no more from either side.
+  void halt() noexcept;
+
+ private:
+  void modify(ibv_qp_attr& attributes, int mask, const char* action) const;
+  [[nodiscard]] ibv_ah_attr route_to(const PairAddress& peer, const Settings& settings) const;
+
+  const Domain& domain_;
+  Owned<ibv_qp> pair_;
+  PairAddress address_{};
+  std::uint32_t max_message_bytes_ = 0;
+};
+
+}  // namespace wpl::verbs

@@ -1,0 +1,66 @@
+#include "transport/verbs/queues.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+/// When a queue pair fails, every request in it completes, and a completion queue that overflows is
+/// lost. So each peer has a share of it: four parts for frames, one for the lane, and one for the
+/// lane's predecessor.
+constexpr int kShareParts = 6;
+constexpr int kLargestPart = 64;
+constexpr int kSmallestPart = 4;
+
+/// Past this many entries, of 64 locked bytes each, the shares shrink.
+constexpr int kAmpleCompletions = 64 * 1024;
+
+/// With its header, this fills four of mlx5's 64-byte blocks.
+constexpr std::uint32_t kWantedInlineBytes = 220;
+
+}  // namespace
+
+Queues::Queues(const Domain& device, const Settings& values, int peers)
+    : domain(device),
+      settings(values),
+      send_slots(device),
+      receive_slots(device),
+      channel_(device.checked(api().create_comp_channel(device.device()), "create a channel")) {
+  const ibv_device_attr& limits = domain.limits();
+  const int receives = static_cast<int>(receive_slots.count());
+  const int parts = std::max(peers, 1) * kShareParts;
+  const int part = std::min({std::clamp(kAmpleCompletions / parts, kSmallestPart, kLargestPart),
+                             (limits.max_cqe - receives) / parts, limits.max_qp_wr / 4});
+  if (part < kSmallestPart) {
+    throw Error(WPL_ERR_RESOURCE, "{} cannot serve {} peers with {} completions and {} requests",
+                domain.port.name, peers, limits.max_cqe, limits.max_qp_wr);
+  }
+  make_non_blocking(fd());
+  completions_ = domain.checked(
+      api().create_cq(domain.device(), receives + parts * part, nullptr, channel_.get(), 0),
+      "create a completion queue");
+  const auto depth = static_cast<std::uint32_t>(part);
+  lane_shape = {completions(), nullptr, depth, 0};
+  frames_shape = {completions(), receive_slots.queue(), 4 * depth,
+                  limits.max_sge >= 2 ? kWantedInlineBytes : 0};
+  frames_shape.inline_bytes = QueuePair::find_inline_bytes(domain, frames_shape);
+}
+
+void Queues::request_notification() const noexcept { ibv_req_notify_cq(completions(), 0); }
+
+bool Queues::take_notifications() const noexcept {
+  ibv_cq* queue = nullptr;
+  void* unused = nullptr;
+  unsigned taken = 0;
+  while (api().get_cq_event(channel_.get(), &queue, &unused) == 0) {
+    ++taken;
+  }
+  if (taken != 0) {
+    api().ack_cq_events(completions(), taken);
+  }
+  return taken != 0;
+}
+
+}  // namespace wpl::verbs

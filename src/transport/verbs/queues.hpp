@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/settings.hpp"
+#include "transport/verbs/queue_pair.hpp"
+#include "transport/verbs/slots.hpp"
+
+namespace wpl::verbs {
+
+/// What all the queue pairs of a link share, in sizes that the device allows.
+class Queues {
+ public:
+  Queues(const Domain& device, const Settings& values, int peers);
+
+  [[nodiscard]] ibv_cq* completions() const noexcept { return completions_.get(); }
+  [[nodiscard]] int capacity() const noexcept { return completions_->cqe; }
+
+  /// The next completion makes fd() readable, until take_notifications().
+  void request_notification() const noexcept;
+  [[nodiscard]] bool take_notifications() const noexcept;
+  [[nodiscard]] int fd() const noexcept { return channel_->fd; }
+
+  const Domain& domain;
+  const Settings& settings;
+  SendSlots send_slots;
+  ReceiveSlots receive_slots;
+  QueuePair::Shape frames_shape{};
+  QueuePair::Shape lane_shape{};
+
+ private:
+  Owned<ibv_comp_channel> channel_;
+  Owned<ibv_cq> completions_;
+};
+
+}  // namespace wpl::verbs

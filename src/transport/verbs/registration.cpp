@@ -1,0 +1,153 @@
+#include "transport/verbs/registration.hpp"
+
+#include <unistd.h>
+
+#include <system_error>
+
+#include "base/error.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+// Without relaxed ordering some processors take a NIC's writes at a fraction of its speed. Only
+// completions and reads tell us that data has landed, and it does not overtake those.
+unsigned access_for(unsigned uses) {
+  unsigned access = IBV_ACCESS_RELAXED_ORDERING;
+  if ((uses & kReadByPeer) != 0) {
+    access |= IBV_ACCESS_REMOTE_READ;
+  }
+  if ((uses & kWrittenByPeer) != 0) {  // The peer ends its writes with a read.
+    access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+  }
+  if ((uses & kReadInto) != 0) {
+    access |= IBV_ACCESS_LOCAL_WRITE;
+  }
+  return access;
+}
+
+unsigned uses_on_demand(const Domain& domain) {
+  const ibv_odp_caps& caps = domain.port.limits.odp_caps;
+  if ((caps.general_caps & IBV_ODP_SUPPORT) == 0) {
+    return 0;
+  }
+  const bool reads = (caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_READ) != 0;
+  const bool writes = (caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_WRITE) != 0;
+  return (reads ? kReadByPeer | kReadInto : 0) | (writes ? kWrittenFrom : 0U) |
+         (reads && writes ? kWrittenByPeer : 0U);
+}
+
+std::string registering(std::uint64_t bytes) {
+  return fmt::format("register {}", format_bytes(bytes));
+}
+
+// Some drivers cut a longer one short without a word.
+void check_length(const Domain& domain, std::uint64_t bytes) {
+  if (bytes > domain.limits().max_mr_size) {
+    throw Error(WPL_ERR_RESOURCE, "cannot {} with {}: it takes at most {} at a time",
+                registering(bytes), domain.port.name, format_bytes(domain.limits().max_mr_size));
+  }
+}
+
+/// Returns null, with errno set, on failure.
+Pin try_register(const Domain& domain, std::span<std::byte> range, unsigned uses,
+                 wpl_registration kind, std::uint64_t allocation_id = 0) {
+  const auto start = reinterpret_cast<std::uintptr_t>(range.data());
+  const unsigned paging = kind == WPL_REGISTRATION_ON_DEMAND ? IBV_ACCESS_ON_DEMAND : 0;
+  check_length(domain, range.size());
+  Owned<ibv_mr> mr(api().reg_mr_iova2(domain.pd(), range.data(), range.size(), start,
+                                      access_for(uses) | paging));
+  return mr ? std::make_shared<Registration>(
+                  Registration{std::move(mr), kind, uses, start, range.size(), allocation_id})
+            : nullptr;
+}
+
+Pin register_by_export(const Domain& domain, Accelerator& accelerator, const Piece& piece,
+                       unsigned uses) {
+  const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
+  const std::uint64_t before = reinterpret_cast<std::uintptr_t>(piece.data) % page;
+  const std::uint64_t pages = (before + piece.bytes + page - 1) / page;
+  const Fd exported =
+      accelerator.export_dma_buf(piece.allocation.device, {piece.data - before, pages * page});
+  return register_dma_buf(domain, piece, uses, {exported.get(), before});
+}
+
+}  // namespace
+
+Pin register_pinned(const Domain& domain, std::span<std::byte> range, unsigned uses) {
+  if (Pin pin = try_register(domain, range, uses, WPL_REGISTRATION_PINNED)) {
+    return pin;
+  }
+  const int code = errno;
+  if (code == EFAULT) {
+    throw Error(WPL_ERR_INVALID, "cannot {} with {}: not all of it is {} memory that can be pinned",
+                registering(range.size()), domain.port.name,
+                (uses & ~kSourceUses) != 0 ? "writable" : "readable");
+  }
+  domain.fail(registering(range.size()), code);
+}
+
+Pin register_on_demand(const Domain& domain, std::span<std::byte> range, unsigned uses) {
+  uses &= uses_on_demand(domain);
+  if (uses == 0) {
+    throw Error(WPL_ERR_UNSUPPORTED, "{} has no on-demand paging for RDMA reads or writes",
+                domain.port.name);
+  }
+  if (Pin pin = try_register(domain, range, uses, WPL_REGISTRATION_ON_DEMAND)) {
+    return pin;
+  }
+  const int code = errno;
+  domain.fail(registering(range.size()) + " on demand", code);
+}
+
+Pin register_address_space(const Domain& domain) {
+  const unsigned uses = uses_on_demand(domain) & (kReadInto | kWrittenFrom);
+  if (uses == 0 || (domain.port.limits.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT) == 0) {
+    throw Error(WPL_ERR_UNSUPPORTED, "{} has no implicit on-demand paging", domain.port.name);
+  }
+  Owned<ibv_mr> mr = domain.checked(api().reg_mr_iova2(domain.pd(), nullptr, SIZE_MAX, 0,
+                                                       access_for(uses) | IBV_ACCESS_ON_DEMAND),
+                                    "register the whole address space");
+  return std::make_shared<Registration>(
+      Registration{std::move(mr), WPL_REGISTRATION_ON_DEMAND, uses, 0, SIZE_MAX, 0});
+}
+
+Pin register_dma_buf(const Domain& domain, const Piece& piece, unsigned uses,
+                     RegionRequest::DmaBuf dma_buf) {
+  check_length(domain, piece.bytes);
+  const auto start = reinterpret_cast<std::uintptr_t>(piece.data);
+  Owned<ibv_mr> mr(api().reg_dmabuf_mr(domain.pd(), dma_buf.offset, piece.bytes, start, dma_buf.fd,
+                                       static_cast<int>(access_for(uses))));
+  if (!mr) {
+    const int code = errno;
+    const std::string action = registering(piece.bytes) + " of a dma-buf";
+    if (code == ENOMEM) {  // It is not counted as locked memory.
+      throw Error(WPL_ERR_RESOURCE, "cannot {} with {}: the GPU's BAR1 window may be full", action,
+                  domain.port.name);
+    }
+    domain.fail(action, code);
+  }
+  return std::make_shared<Registration>(Registration{std::move(mr), WPL_REGISTRATION_DMA_BUF, uses,
+                                                     start, piece.bytes, piece.allocation.id});
+}
+
+Pin register_gpu(const Domain& domain, Accelerator& accelerator, const Piece& piece,
+                 unsigned uses) {
+  accelerator.check_nic_access(piece.allocation.device, piece.data);
+  try {
+    return register_by_export(domain, accelerator, piece, uses);
+  } catch (const Error& error) {
+    // Only a trial proves that the module is there and works.
+    if (Pin pin = try_register(domain, {piece.data, piece.bytes}, uses,
+                               WPL_REGISTRATION_PEER_MEMORY, piece.allocation.id)) {
+      return pin;
+    }
+    const int code = errno;
+    const bool full = code == ENOMEM || error.status() == WPL_ERR_RESOURCE;
+    throw Error(full ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED,
+                "{}; and the peer-memory module, nvidia_peermem, {}", error.what(),
+                code == EFAULT ? "is not loaded or does not take it"
+                               : "failed: " + std::generic_category().message(code));
+  }
+}
+
+}  // namespace wpl::verbs

@@ -1,0 +1,220 @@
+#include "transport/verbs/registry.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+/// From here on, registering a buffer for one message should cost no more than copying it. This is
+/// one huge page, and an estimate: it has not been measured on a NIC.
+constexpr std::uint64_t kWorthRegisteringBytes = std::uint64_t{2} << 20;
+
+constexpr std::size_t kMostCached = 1024;
+constexpr Duration kLookingPeriod = std::chrono::milliseconds(100);
+
+/// Pools and virtual ranges can have other memory behind them while their id stays the same.
+bool is_cacheable(const Allocation& allocation) { return allocation.shareable; }
+
+}  // namespace
+
+class Registry::Region final : public NicRegion {
+ public:
+  /// The caller holds the registry's mutex.
+  Region(Registry& registry, Pin pin) : registry_(registry), pin_(std::move(pin)) {
+    if (is_address_space()) {
+      registry_.address_space_ = pin_;
+      ++registry_.address_space_regions_;
+    } else {
+      registry_.region_lengths_.insert(pin_->bytes);
+      entry_ = registry_.regions_.emplace(pin_->start, pin_);
+    }
+  }
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  ~Region() override {
+    const std::lock_guard lock(registry_.mutex_);
+    if (!is_address_space()) {
+      registry_.regions_.erase(entry_);
+      registry_.region_lengths_.erase(registry_.region_lengths_.find(pin_->bytes));
+    } else if (--registry_.address_space_regions_ == 0) {
+      registry_.address_space_.reset();
+    }
+  }
+
+  [[nodiscard]] wpl_registration kind() const noexcept override { return pin_->kind; }
+
+  void prefetch(std::span<std::byte> range) const override {
+    constexpr std::size_t kSliceBytes = std::size_t{1} << 30;  // A length has 32 bits.
+    while (pin_->kind == WPL_REGISTRATION_ON_DEMAND && !range.empty()) {
+      const std::span<std::byte> slice = range.first(std::min(range.size(), kSliceBytes));
+      const bool writable = (pin_->uses & ~kSourceUses) != 0;
+      int code = advise(slice, writable);
+      if (code != 0 && writable && is_address_space()) {
+        code = advise(slice, false);
+      }
+      if (code == EOPNOTSUPP || code == ENOSYS) {
+        return;
+      }
+      if (code != 0) {
+        registry_.domain_.fail(fmt::format("prefetch {}", format_bytes(slice.size())), code);
+      }
+      range = range.subspan(slice.size());
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_address_space() const noexcept { return pin_->bytes == SIZE_MAX; }
+
+  [[nodiscard]] int advise(std::span<std::byte> slice, bool for_writing) const {
+    ibv_sge entry{reinterpret_cast<std::uintptr_t>(slice.data()),
+                  static_cast<std::uint32_t>(slice.size()), pin_->mr->lkey};
+    return ibv_advise_mr(
+        registry_.domain_.pd(),
+        for_writing ? IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE : IBV_ADVISE_MR_ADVICE_PREFETCH,
+        IBV_ADVISE_MR_FLAG_FLUSH, &entry, 1);
+  }
+
+  Registry& registry_;
+  const Pin pin_;
+  std::multimap<std::uintptr_t, Pin>::iterator entry_;
+};
+
+std::unique_ptr<NicRegion> Registry::add_region(const RegionRequest& request) {
+  const Piece& piece = request.piece;
+  const unsigned uses = request.read_only ? kSourceUses : kAllUses;
+  Pin pin;
+  if (request.dma_buf) {
+    pin = register_dma_buf(domain_, piece, uses, *request.dma_buf);
+  } else if (request.on_demand) {
+    pin = register_on_demand(domain_, {piece.data, piece.bytes}, uses);
+  } else if (piece.allocation.device == kHost) {
+    pin = register_pinned(domain_, {piece.data, piece.bytes}, uses);
+  }
+  const std::lock_guard lock(mutex_);
+  return std::make_unique<Region>(*this, pin ? pin : register_evicting(piece, uses));
+}
+
+std::unique_ptr<NicRegion> Registry::add_address_space() {
+  const std::lock_guard lock(mutex_);
+  return std::make_unique<Region>(
+      *this, address_space_ ? address_space_ : register_address_space(domain_));
+}
+
+Pin Registry::find(const Piece& piece, Use use) {
+  const auto address = reinterpret_cast<std::uintptr_t>(piece.data);
+  const Allocation& allocation = piece.allocation;
+  // Regions may overlap, so any that starts within the longest one's length may be the one.
+  for (auto next = regions_.upper_bound(address); next != regions_.begin();) {
+    const Pin& pin = (--next)->second;
+    if (address - pin->start >= *region_lengths_.rbegin()) {
+      break;
+    }
+    const bool reallocated = is_cacheable(allocation) && pin->allocation_id != allocation.id;
+    const bool same_kind = (pin->allocation_id == 0) == (allocation.device == kHost);
+    if (pin->serves(piece, use) && same_kind && !reallocated) {
+      return pin;
+    }
+  }
+  if (allocation.device == kHost) {
+    return address_space_ && address_space_->serves(piece, use) ? address_space_ : nullptr;
+  }
+  const auto cached = cache_.find(allocation.id);
+  if (cached == cache_.end()) {
+    return nullptr;
+  }
+  cached->second.last_use = ++uses_;
+  return cached->second.pin;
+}
+
+Mover::Cost Registry::cost(const Piece& piece, Use use) {
+  const std::lock_guard lock(mutex_);
+  if (find(piece, use)) {
+    return Mover::Cost::kNothing;
+  }
+  const Allocation& allocation = piece.allocation;
+  const bool worth = is_cacheable(allocation) ? !cache_.contains(allocation.id)
+                                              : piece.bytes >= kWorthRegisteringBytes;
+  return worth ? Mover::Cost::kLess : Mover::Cost::kMore;
+}
+
+Pin Registry::pin(const Piece& piece, Use use) {
+  std::unique_lock lock(mutex_);
+  if (Pin found = find(piece, use)) {
+    return found;
+  }
+  if (piece.allocation.device == kHost) {
+    lock.unlock();
+    return register_pinned(domain_, {piece.data, piece.bytes}, use);
+  }
+  Pin whole = is_cacheable(piece.allocation) ? cache(piece.allocation) : nullptr;
+  return whole ? whole : register_evicting(piece, use);
+}
+
+// Returns null if there is no room for all of the allocation.
+Pin Registry::cache(const Allocation& allocation) {
+  if (const auto refused = cache_.find(allocation.id); refused != cache_.end()) {
+    throw Error(*refused->second.refusal);
+  }
+  erase_freed();
+  if (cache_.size() >= kMostCached) {
+    cache_.erase(std::min_element(cache_.begin(), cache_.end(), [](auto& a, auto& b) {
+      return a.second.last_use < b.second.last_use;
+    }));
+  }
+  try {
+    Pin pin = register_evicting({allocation.base, allocation.bytes, 0, allocation}, kAllUses);
+    cache_.emplace(allocation.id, Cached{allocation, pin, std::nullopt, ++uses_});
+    return pin;
+  } catch (const Error& error) {
+    if (error.status() == WPL_ERR_RESOURCE) {
+      return nullptr;
+    }
+    cache_.emplace(allocation.id, Cached{allocation, nullptr, error, ++uses_});
+    throw;
+  }
+}
+
+Pin Registry::register_evicting(const Piece& piece, unsigned uses) {
+  try {
+    return register_gpu(domain_, *accelerator_, piece, uses);
+  } catch (const Error& error) {
+    if (error.status() != WPL_ERR_RESOURCE || !erase_idle()) {
+      throw;
+    }
+  }
+  return register_gpu(domain_, *accelerator_, piece, uses);
+}
+
+void Registry::erase_freed() {
+  std::erase_if(cache_, [&](const auto& entry) {
+    Allocation now;
+    return !accelerator_->locate(entry.second.allocation.base, now) || now.id != entry.first;
+  });
+}
+
+bool Registry::erase_idle() noexcept {
+  return std::erase_if(cache_, [](auto& entry) { return entry.second.pin.use_count() == 1; }) != 0;
+}
+
+void Registry::drop_freed() noexcept {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || cache_.empty() || !next_look_.passed()) {
+    return;
+  }
+  next_look_ = Deadline(kLookingPeriod);
+  try {
+    erase_freed();
+  } catch (...) {
+    erase_idle();  // The driver has failed.
+  }
+}
+
+void Registry::drop_idle() noexcept {
+  const std::lock_guard lock(mutex_);
+  erase_idle();
+}
+
+}  // namespace wpl::verbs

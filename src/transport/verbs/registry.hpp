@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <unordered_map>
+
+#include "base/deadline.hpp"
+#include "transport/verbs/registration.hpp"
+
+namespace wpl::verbs {
+
+/// Finds a registration for a buffer: a region's, a cached one, or a new one. Thread-safe.
+///
+/// Nothing tells us when host memory is unmapped, so outside regions it is registered for one
+/// message at a time. A GPU allocation has an id that is never reused, so those are cached.
+class Registry {
+ public:
+  Registry(const Domain& domain, Accelerator* accelerator)
+      : domain_(domain), accelerator_(accelerator) {}
+
+  [[nodiscard]] std::unique_ptr<NicRegion> add_region(const RegionRequest& request);
+  [[nodiscard]] std::unique_ptr<NicRegion> add_address_space();
+
+  [[nodiscard]] Mover::Cost cost(const Piece& piece, Use use);
+
+  /// Throws Error, saying why the NIC cannot have it.
+  [[nodiscard]] Pin pin(const Piece& piece, Use use);
+
+  /// A dma-buf keeps its memory after the application has freed it. The first of these drops the
+  /// cached registrations of such memory, if it is time to look, and the second all that are idle.
+  void drop_freed() noexcept;
+  void drop_idle() noexcept;
+
+  /// Null if there is none.
+  [[nodiscard]] Accelerator* accelerator() const noexcept { return accelerator_; }
+
+ private:
+  class Region;
+
+  struct Cached {
+    Allocation allocation;
+    Pin pin;
+    std::optional<Error> refusal;  ///< Why there is no pin, and never will be.
+    std::uint64_t last_use;
+  };
+
+  // The caller holds the mutex.
+  [[nodiscard]] Pin find(const Piece& piece, Use use);
+  [[nodiscard]] Pin register_evicting(const Piece& piece, unsigned uses);
+  [[nodiscard]] Pin cache(const Allocation& allocation);
+  void erase_freed();
+  bool erase_idle() noexcept;
+
+  const Domain& domain_;
+  Accelerator* const accelerator_;
+  std::mutex mutex_;
+  std::multimap<std::uintptr_t, Pin> regions_;  ///< By start.
+  std::multiset<std::uint64_t> region_lengths_;
+  Pin address_space_;
+  std::size_t address_space_regions_ = 0;
+  std::unordered_map<std::uint64_t, Cached> cache_;  ///< By allocation id.
+  std::uint64_t uses_ = 0;
+  Deadline next_look_{Duration::zero()};
+};
+
+}  // namespace wpl::verbs

@@ -1,0 +1,100 @@
+#include "transport/verbs/slots.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "transport/verbs/queue_pair.hpp"
+
+namespace wpl::verbs {
+namespace {
+
+/// 4 MiB. A burst that is longer, with nobody polling, waits in its senders' queues.
+constexpr std::uint32_t kMostReceiveSlots = 512;
+constexpr std::uint32_t kFewestReceiveSlots = 16;
+constexpr std::uint32_t kSendSlotsInSlab = 2 * SendSlots::kMostAtOnce;
+
+}  // namespace
+
+Slab::Slab(const Domain& domain, std::size_t slots, Use use)
+    : pages_(nullptr, Unmap{slots * kSlotBytes}) {
+  const std::size_t bytes = slots * kSlotBytes;
+  void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+  if (pages == MAP_FAILED) {
+    throw_errno("allocate buffers for the NIC");
+  }
+  pages_.reset(static_cast<std::byte*>(pages));
+  ::madvise(pages, bytes, MADV_DONTFORK);
+  pin_ = register_pinned(domain, {pages_.get(), bytes}, use);
+}
+
+void Slab::Unmap::operator()(std::byte* pages) const noexcept { ::munmap(pages, bytes); }
+
+void SendSlots::grow() {
+  spare_.reserve(all_.size() + kSendSlotsInSlab);
+  const Slab& slab = slabs_.emplace_back(domain_, kSendSlotsInSlab, kReadInto);
+  for (std::size_t index = 0; index < kSendSlotsInSlab; ++index) {
+    give_back(all_.emplace_back(SendSlot{{}, slab.slot(index), slab.key(), 0, 0}));
+  }
+}
+
+// At the locked-memory limit, sends wait for the slots that there are.
+bool SendSlots::try_grow() noexcept {
+  if (!next_attempt_.passed()) {
+    return false;
+  }
+  try {
+    grow();
+    return true;
+  } catch (...) {
+    next_attempt_ = Deadline(std::chrono::milliseconds(100));
+    return false;
+  }
+}
+
+ReceiveSlots::ReceiveSlots(const Domain& domain)
+    : domain_(domain),
+      slab_(make_slab()),
+      batch_(std::max(count_ / 16, 1U)),
+      entries_(count_),
+      requests_(count_) {
+  ibv_srq_init_attr attributes{};
+  attributes.attr.max_wr = count_;
+  attributes.attr.max_sge = 1;
+  queue_ = domain.checked(api().create_srq(domain.pd(), &attributes), "create a receive queue");
+  for (std::uint32_t index = 0; index < count_; ++index) {
+    entries_[index] = {reinterpret_cast<std::uintptr_t>(data(index)), kSlotBytes, slab_.key()};
+    requests_[index] = {WorkId{WorkId::Kind::kReceive, 0, index}.pack(), nullptr, &entries_[index],
+                        1};
+    give_back(index);
+  }
+}
+
+// It leaves most of a low locked-memory limit for other comms and for the user's buffers.
+Slab ReceiveSlots::make_slab() {
+  count_ = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
+      locked_memory_limit_bytes() / 4 / kSlotBytes, kFewestReceiveSlots, kMostReceiveSlots));
+  count_ = std::min(count_, static_cast<std::uint32_t>(domain_.limits().max_srq_wr));
+  for (;; count_ /= 2) {
+    try {
+      return {domain_, count_, kReadInto};
+    } catch (const Error& error) {
+      if (error.status() != WPL_ERR_RESOURCE || count_ / 2 < kFewestReceiveSlots) {
+        throw;
+      }
+    }
+  }
+}
+
+void ReceiveSlots::post_returning() {
+  ibv_recv_wr* refused = nullptr;
+  returning_count_ = 0;
+  const int code = ibv_post_srq_recv(queue(), std::exchange(returning_, nullptr), &refused);
+  if (code != 0) {
+    domain_.fail("post receive buffers", code);
+  }
+}
+
+}  // namespace wpl::verbs

@@ -1,0 +1,65 @@
+// What two verbs links say to each other. kWireVersion covers it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace wpl::verbs {
+
+/// The length of every receive buffer, header included: two packets at the largest MTU.
+inline constexpr std::uint32_t kSlotBytes = 8 * 1024;
+
+enum class Form : std::uint8_t {
+  kLast,     ///< A whole frame, or the end of one.
+  kMore,     ///< The next send continues the frame.
+  kPiece,    ///< Part of a stream, which needs no joining.
+  kNothing,  ///< It was sent only for its completion.
+};
+
+/// The start of every send.
+struct SendHeader {
+  std::uint32_t rank;
+  std::uint8_t kind;
+  Form form;
+  std::uint16_t unused;
+  std::uint64_t word;
+};
+static_assert(sizeof(SendHeader) == 16);
+
+inline constexpr std::uint32_t kSlotPayloadBytes = kSlotBytes - sizeof(SendHeader);
+
+/// One end of a connection between queue pairs.
+struct PairAddress {
+  std::array<std::uint8_t, 16> gid;
+  std::uint32_t number;
+  std::uint32_t first_packet;
+  std::uint32_t max_message_bytes;
+  std::uint16_t lid;
+  std::uint8_t mtu;
+  std::uint8_t reads;  ///< How many it can serve at once.
+};
+static_assert(sizeof(PairAddress) == 32);
+
+inline constexpr std::uint16_t kLongestFarewellBytes = 256;
+
+/// What goes over the TCP connection beside the queue pairs. For each of those, both ends send
+/// kAddress, and answer the other's with kReady once they can receive.
+struct Note {
+  enum class Kind : std::uint8_t { kAddress, kReady, kFarewell };
+
+  Kind kind;
+  std::uint8_t unused;
+  std::uint16_t text_bytes;  ///< That follow a farewell.
+  std::uint32_t epoch;       ///< Of the lane, or 0 for the pair that carries frames.
+  PairAddress address;
+};
+static_assert(sizeof(Note) == 40);
+
+/// Follows each piece of a buffer that is described to the peer.
+struct RemoteKey {
+  std::uint32_t rkey;
+  std::uint32_t epoch;
+};
+static_assert(sizeof(RemoteKey) == 8);
+
+}  // namespace wpl::verbs
