@@ -323,8 +323,8 @@ class UnitNearestPort : public UnitPort {
 
   [[nodiscard]] std::string xml_path() const { return folder_ + "/machine.xml"; }
 
-  /// hwloc wants the package with the lower processor first.
-  void write_machine(int first_processor, int second_processor) const {
+  /// hwloc complains unless the package with the lower processor comes first.
+  void write_machine(int first_processor, int second_processor, bool in_order = true) const {
     const char* gpu = "0302 [10de:2330]";
     const std::string first =
         package(0, first_processor,
@@ -336,7 +336,7 @@ class UnitNearestPort : public UnitPort {
     std::string xml = fmt::format(
         R"(<topology version="2.0"><object type="Machine" os_index="0" {}>{}</object></topology>)",
         sets({first_processor, second_processor}, 3),
-        first_processor < second_processor ? first + second : second + first);
+        (first_processor < second_processor) == in_order ? first + second : second + first);
     std::replace(xml.begin(), xml.end(), '\n', ' ');
     std::ofstream(xml_path()) << xml;
   }
@@ -396,12 +396,15 @@ TEST_F(UnitNearestPort, SpreadsGpusAndProcessorsOverEqualPorts) {
   EXPECT_EQ(open_with("nic=mlx5_0").name, "mlx5_0:1");
 }
 
-TEST_F(UnitNearestPort, ChoosesSilentlyWhenHwlocFails) {
-  std::ofstream(xml_path()) << R"(<topology version="2.0"><object type="None"/></topology>)";
+TEST_F(UnitNearestPort, KeepsHwlocFromComplaining) {
+  write_machine(0, 1, /*in_order=*/false);
   testing::internal::CaptureStderr();
-  EXPECT_TRUE(open_with("", kFirstGpu).device);
+  EXPECT_EQ(open_with("", kFirstGpu).name, "mlx5_1:1");
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+}
 
+TEST_F(UnitNearestPort, StillChoosesWhenHwlocFails) {
+  std::ofstream(xml_path()) << R"(<topology version="2.0"><object type="None"/></topology>)";
   testing::internal::CaptureStderr();
   const std::string name = open_with("log=info", kFirstGpu).name;
   const std::string log = testing::internal::GetCapturedStderr();
