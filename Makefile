@@ -6,10 +6,12 @@ export INSTALL_PACKAGES
 CMAKE_ARGS ?=
 # The preset that `make test` builds and tests: release, asan, tsan or no-cuda.
 PRESET ?= release
-# Options for ctest in `make test`, and for the script in `make compare`.
+# Options for ctest in `make test`, GoogleTest in `make test-rdma` and the script in `make compare`.
 ARGS ?=
+# The tests that `make test-rdma` runs, as a GoogleTest filter.
+RDMA_TESTS ?= *SoftRoce*
 
-.PHONY: all demo test compare format lint clean
+.PHONY: all demo test test-rdma compare format lint clean
 # The targets share build folders, and Ninja already uses every core.
 .NOTPARALLEL:
 
@@ -28,6 +30,14 @@ test:
 	cmake --preset $(PRESET) $(CMAKE_ARGS)
 	cmake --build --preset $(PRESET)
 	ctest --preset $(PRESET) $(ARGS)
+
+# Runs on Soft-RoCE in an emulated machine, so it needs neither a NIC nor a kernel module here.
+test-rdma:
+	@scripts/install_packages.sh build test rdma
+	cmake --preset release $(CMAKE_ARGS)
+	cmake --build --preset release
+	scripts/with_softroce.sh build/bin/warpline_tests --gtest_brief=1 \
+	  --gtest_filter='$(RDMA_TESTS)' $(ARGS)
 
 compare: all
 	python3 bench/compare.py --build build $(ARGS)
