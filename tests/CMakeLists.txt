@@ -31,6 +31,12 @@ warpline_suite_group(fault
   fault/lost_peer_test.cpp)
 warpline_suite_group(network
   harness/hosts.cpp network/delivery_test.cpp network/reach_test.cpp network/start_test.cpp)
+if(WARPLINE_HAS_VERBS)
+  warpline_suite_group(nic
+    doubles/nic_completions.cpp doubles/nic_device.cpp doubles/nic_dma.cpp doubles/nic_events.cpp
+    doubles/nic_memory.cpp doubles/nic_posting.cpp doubles/nic_queue_pairs.cpp
+    doubles/nic_regions.cpp doubles/nic_wire.cpp doubles/test_nic.cpp)
+endif()
 
 add_executable(warpline_comms_in_a_row network/comms_in_a_row.cpp)
 target_link_libraries(warpline_comms_in_a_row PRIVATE warpline::warpline)

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <vector>
@@ -18,8 +19,9 @@ constexpr std::size_t kAddressSpaceBytes = std::size_t{16} << 30;
 constexpr std::size_t kAlignment = 512;         // As cuMemAlloc packs small allocations.
 constexpr std::size_t kHeaderBytes = 64 << 10;  // A whole number of pages on any processor.
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+constexpr std::uint64_t kExportMagic = 0x7465'7374'2d67'7075;  // "test-gpu"
 
-TestAccelerator* installed = nullptr;
+std::atomic<TestAccelerator*> installed = nullptr;
 
 std::size_t round_up(std::size_t bytes, std::size_t unit) {
   return (bytes + unit - 1) / unit * unit;
@@ -151,6 +153,8 @@ TestAccelerator& TestAccelerator::current() {
   return *installed;
 }
 
+TestAccelerator* TestAccelerator::if_any() { return installed; }
+
 std::byte* TestAccelerator::allocate(wpl::Device device, std::size_t bytes, bool shareable) {
   const std::scoped_lock lock(mutex_);
   std::byte* base = free_address(bytes);
@@ -185,7 +189,10 @@ std::byte* TestAccelerator::contents(const std::byte* address) {
 
 TestAccelerator::Counts TestAccelerator::counts() {
   const std::scoped_lock lock(mutex_);
-  Counts counts{.opens = opens_, .batches_in_flight = batches_in_flight_};
+  Counts counts{.opens = opens_,
+                .batches_in_flight = batches_in_flight_,
+                .exports = exports_,
+                .flushes = flushes_};
   for (const auto& [base, block] : blocks_) {
     if (block.role == Role::kMapping) {
       ++counts.mappings;
@@ -195,6 +202,50 @@ TestAccelerator::Counts TestAccelerator::counts() {
     }
   }
   return counts;
+}
+
+void TestAccelerator::read_as_nic(const std::byte* from, std::span<std::byte> to) {
+  const std::scoped_lock lock(mutex_);
+  while (!to.empty()) {
+    const Block& block = find_for_nic(from);
+    const auto start = static_cast<std::size_t>(from - block.extent.base);
+    const std::size_t bytes = std::min(to.size(), block.extent.bytes - start);
+    std::memcpy(to.data(), block.pages.data() + kHeaderBytes + start, bytes);
+    for (const NicWrite& write : block.unflushed) {
+      const std::size_t first = std::max(start, write.offset);
+      const std::size_t end = std::min(start + bytes, write.offset + write.data.size());
+      if (first < end) {
+        std::memcpy(&to[first - start], &write.data[first - write.offset], end - first);
+      }
+    }
+    from += bytes;
+    to = to.subspan(bytes);
+  }
+}
+
+void TestAccelerator::write_as_nic(std::byte* to, std::span<const std::byte> from) {
+  const std::scoped_lock lock(mutex_);
+  while (!from.empty()) {
+    Block& block = find_for_nic(to);
+    const auto start = static_cast<std::size_t>(to - block.extent.base);
+    const std::size_t bytes = std::min(from.size(), block.extent.bytes - start);
+    // No write overtakes one that still waits.
+    if (flush_required_ || !block.unflushed.empty()) {
+      block.unflushed.push_back({start, {from.data(), from.data() + bytes}});
+    } else {
+      std::memcpy(block.pages.data() + kHeaderBytes + start, from.data(), bytes);
+    }
+    to += bytes;
+    from = from.subspan(bytes);
+  }
+}
+
+std::optional<TestAccelerator::Export> TestAccelerator::identify_export(int fd) {
+  Export source;
+  if (pread(fd, &source, sizeof source, 0) < 0 || source.magic != kExportMagic) {
+    return std::nullopt;
+  }
+  return source;
 }
 
 bool TestAccelerator::locate(const void* address, wpl::Allocation& found) {
@@ -288,6 +339,54 @@ std::unique_ptr<wpl::CopyEngine> TestAccelerator::make_copy_engine(wpl::Device d
   return std::make_unique<Engine>(*this, device);
 }
 
+void TestAccelerator::check_nic_access(wpl::Device device, const std::byte* address) {
+  const std::scoped_lock lock(mutex_);
+  const Block* block = find(address);
+  if (block == nullptr || block->role == Role::kPinned || block->extent.device != device) {
+    refuse(fmt::format("a NIC's access checked at {}, which is not memory of device {}",
+                       fmt::ptr(address), device));
+  }
+  if (nic_access_refused_) {
+    throw wpl::Error(WPL_ERR_UNSUPPORTED, "the test GPU does not support GPUDirect RDMA");
+  }
+}
+
+wpl::Fd TestAccelerator::export_dma_buf(wpl::Device device, std::span<std::byte> pages) {
+  const std::scoped_lock lock(mutex_);
+  if (!has_pages(device, pages)) {
+    refuse(
+        fmt::format("the export of {} bytes at {}, which are not whole pages of a live "
+                    "allocation on device {}",
+                    pages.size(), fmt::ptr(pages.data()), device));
+  }
+  check_alive();
+  if (dma_buf_refused_ || nic_access_refused_) {
+    throw wpl::Error(WPL_ERR_UNSUPPORTED, "the test GPU's driver has no dma-buf");
+  }
+  // It has the size of the real thing, but holds only a note of what it stands for.
+  wpl::Fd file(checked(memfd_create("test-dma-buf", MFD_CLOEXEC), "memfd_create"));
+  checked(ftruncate(file.get(), static_cast<off_t>(pages.size())), "ftruncate");
+  const Export source{kExportMagic, reinterpret_cast<std::uintptr_t>(pages.data()), last_id_};
+  checked(pwrite(file.get(), &source, sizeof source, 0), "pwrite");
+  ++exports_;
+  return file;
+}
+
+void TestAccelerator::flush_nic_writes(wpl::Device device) {
+  const std::scoped_lock lock(mutex_);
+  check_device(device);
+  check_alive();
+  for (auto& [base, block] : blocks_) {
+    if (block.extent.device == device) {
+      for (const NicWrite& write : std::exchange(block.unflushed, {})) {
+        std::memcpy(block.pages.data() + kHeaderBytes + write.offset, write.data.data(),
+                    write.data.size());
+      }
+    }
+  }
+  ++flushes_;
+}
+
 TestAccelerator::Block* TestAccelerator::find(const std::byte* address, std::uint64_t bytes) {
   const auto after = blocks_.upper_bound(address);
   if (after == blocks_.begin()) {
@@ -296,6 +395,29 @@ TestAccelerator::Block* TestAccelerator::find(const std::byte* address, std::uin
   Block& block = std::prev(after)->second;
   const auto offset = static_cast<std::uint64_t>(address - block.extent.base);
   return offset < block.extent.bytes && bytes <= block.extent.bytes - offset ? &block : nullptr;
+}
+
+TestAccelerator::Block& TestAccelerator::find_for_nic(const std::byte* address) {
+  Block* block = find(address);
+  if (block == nullptr || block->role == Role::kPinned) {
+    throw std::runtime_error("the GPU allocation was freed during the transfer");
+  }
+  return *block;
+}
+
+bool TestAccelerator::has_pages(wpl::Device device, std::span<const std::byte> pages) const {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const auto start = reinterpret_cast<std::uintptr_t>(pages.data());
+  if (pages.empty() || start % page != 0 || pages.size() % page != 0) {
+    return false;
+  }
+  return std::any_of(blocks_.begin(), blocks_.end(), [&](const auto& entry) {
+    const Block& block = entry.second;
+    const auto base = reinterpret_cast<std::uintptr_t>(block.extent.base);
+    return block.role == Role::kAllocation && block.extent.device == device &&
+           base / page * page <= start &&
+           start + pages.size() <= round_up(base + block.extent.bytes, page);
+  });
 }
 
 TestAccelerator::Block* TestAccelerator::find_mapping(wpl::Device device, const Origin& origin) {

@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <vector>
 
 #include "harness/system.hpp"
 #include "memory/accelerator.hpp"
@@ -24,6 +26,15 @@ class TestAccelerator : public wpl::Accelerator {
     std::size_t mapped_bytes = 0;
     std::size_t pinned_blocks = 0;
     std::size_t batches_in_flight = 0;
+    std::size_t exports = 0;  ///< Successful calls of export_dma_buf(), ever.
+    std::size_t flushes = 0;  ///< The same for flush_nic_writes().
+  };
+
+  /// What a descriptor from export_dma_buf stands for.
+  struct Export {
+    std::uint64_t magic = 0;
+    std::uintptr_t address = 0;
+    std::uint64_t newest_id = 0;  ///< Allocations with higher ids came later, and are not in it.
   };
 
   /// Contexts that are created during its life use it, and must not outlive it.
@@ -34,6 +45,7 @@ class TestAccelerator : public wpl::Accelerator {
   ~TestAccelerator() override;
 
   [[nodiscard]] static TestAccelerator& current();
+  [[nodiscard]] static TestAccelerator* if_any();
 
   /// Takes the lowest free address, so a freed one comes back at once, under a new id.
   [[nodiscard]] std::byte* allocate(wpl::Device device, std::size_t bytes, bool shareable);
@@ -48,7 +60,16 @@ class TestAccelerator : public wpl::Accelerator {
   void allow_peer_access(bool allowed) { peer_access_ = allowed; }
   /// The next batch is accepted but never completes, and the GPU refuses all work after it.
   void fail_gpu_at_next_batch() { doomed_ = true; }
+  void refuse_nic_access(bool refused) { nic_access_refused_ = refused; }
+  void refuse_dma_buf(bool refused) { dma_buf_refused_ = refused; }
+  /// While required, a NIC's writes reach contents() and copies only at flush_nic_writes.
+  void require_flush(bool required) { flush_required_ = required; }
   [[nodiscard]] Counts counts();
+
+  // For the test NIC. A read sees the writes that await a flush, and leaves them waiting.
+  void read_as_nic(const std::byte* from, std::span<std::byte> to);
+  void write_as_nic(std::byte* to, std::span<const std::byte> from);
+  [[nodiscard]] static std::optional<Export> identify_export(int fd);
 
   bool locate(const void* address, wpl::Allocation& found) override;
   wpl::ShareHandle share(const wpl::Allocation& allocation) override;
@@ -59,11 +80,9 @@ class TestAccelerator : public wpl::Accelerator {
   void free_pinned(wpl::Device device, std::byte* memory) noexcept override;
   std::unique_ptr<wpl::CopyEngine> make_copy_engine(wpl::Device device) override;
   std::string current_bus_id() override { return {}; }
-  void check_nic_access(wpl::Device /*device*/, const std::byte* /*address*/) override {}
-  wpl::Fd export_dma_buf(wpl::Device /*device*/, std::span<std::byte> /*pages*/) override {
-    return {};
-  }
-  void flush_nic_writes(wpl::Device /*device*/) override {}
+  void check_nic_access(wpl::Device device, const std::byte* address) override;
+  wpl::Fd export_dma_buf(wpl::Device device, std::span<std::byte> pages) override;
+  void flush_nic_writes(wpl::Device device) override;
 
  private:
   class Engine;
@@ -80,6 +99,11 @@ class TestAccelerator : public wpl::Accelerator {
     std::uint64_t id = 0;
   };
 
+  struct NicWrite {
+    std::size_t offset;  ///< In its block.
+    std::vector<std::byte> data;
+  };
+
   /// A range of addresses that copies may use.
   struct Block {
     Role role;
@@ -88,10 +112,13 @@ class TestAccelerator : public wpl::Accelerator {
     Origin origin = {};
     int references = 1;
     int copies_in_flight = 0;
+    std::vector<NicWrite> unflushed = {};  ///< Oldest first.
   };
 
   // The caller holds the mutex.
   [[nodiscard]] Block* find(const std::byte* address, std::uint64_t bytes = 1);
+  [[nodiscard]] Block& find_for_nic(const std::byte* address);
+  [[nodiscard]] bool has_pages(wpl::Device device, std::span<const std::byte> pages) const;
   [[nodiscard]] Block* find_mapping(wpl::Device device, const Origin& origin);
   [[nodiscard]] std::byte* free_address(std::uint64_t bytes) const;
   void remove(Role role, std::byte* base, const char* action);
@@ -105,9 +132,14 @@ class TestAccelerator : public wpl::Accelerator {
   std::map<const std::byte*, Block> blocks_;
   std::size_t opens_ = 0;
   std::size_t batches_in_flight_ = 0;
+  std::size_t exports_ = 0;
+  std::size_t flushes_ = 0;
   std::atomic<bool> held_ = false;
   std::atomic<bool> open_refused_ = false;
   std::atomic<bool> pinned_refused_ = false;
+  std::atomic<bool> nic_access_refused_ = false;
+  std::atomic<bool> dma_buf_refused_ = false;
+  std::atomic<bool> flush_required_ = false;
   std::atomic<bool> peer_access_ = true;
   std::atomic<bool> doomed_ = false;
   std::atomic<bool> failed_ = false;

@@ -1,0 +1,198 @@
+// The test NIC's device: finding and opening it, what it says of itself, and protection domains.
+#include <algorithm>
+#include <cstring>
+
+#include "doubles/nic_state.hpp"
+
+namespace suite::nic {
+namespace {
+
+constexpr int kGidSlots = 8;
+constexpr std::uint32_t kMellanox = 0x02c9;
+constexpr std::uint32_t kConnectX6 = 4123;
+constexpr std::uint64_t kGuid = 0x0002'c903'0000'0001;
+constexpr ibv_gid kLinkLocalGid{{0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 2, 0xc9, 3, 0, 0, 0, 1}};
+/// From a range that is reserved for documentation.
+constexpr ibv_gid kIpv4Gid{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, 1}};
+
+ibv_device** get_device_list(Nic& nic, int* count) {
+  if (count != nullptr) {
+    *count = 1;
+  }
+  return nic.device_lists.emplace_back(std::vector<ibv_device*>{&nic.device, nullptr}).data();
+}
+
+void free_device_list(Nic& nic, ibv_device** list) {
+  if (nic.device_lists.remove_if([&](const auto& each) { return each.data() == list; }) == 0) {
+    forbid("the freeing of a device list that does not exist");
+  }
+}
+
+ibv_context* open_device(Nic& nic, ibv_device* device) {
+  // An open context keeps its device valid too.
+  if (device != &nic.device || (nic.device_lists.empty() && nic.contexts.empty())) {
+    forbid("the opening of a device that is in no live device list");
+  }
+  require(!nic.failed, EIO);
+  Context& opened = nic.contexts.emplace_back();
+  static_cast<verbs_context&>(opened) = nic.operations;
+  opened.context.async_fd = opened.events.fd();
+  nic.handles.insert(&opened.context);
+  return &opened.context;
+}
+
+int try_close_device(Nic& nic, ibv_context* handle) {
+  const Context& context = context_of(nic, handle);
+  if (context.users != 0) {
+    forbid("the closing of a context that still has objects");
+  }
+  nic.handles.erase(handle);
+  erase(nic.contexts, context);
+  return 0;
+}
+
+int close_device(ibv_context* handle) { return Verb<try_close_device>::call(handle) == 0 ? 0 : -1; }
+
+int query_device(Nic& nic, ibv_context* context, ibv_device_attr* out) {
+  check_handle(nic, context);
+  *out = {};
+  std::strcpy(out->fw_ver, "20.0.0");
+  out->node_guid = out->sys_image_guid = htobe64(kGuid);
+  out->vendor_id = kMellanox;
+  out->vendor_part_id = kConnectX6;
+  out->device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_PORT_ACTIVE_EVENT;
+  out->max_mr_size = nic.features.max_region_bytes;
+  out->page_size_cap = ~(page_bytes() - 1);
+  out->max_qp = out->max_cq = out->max_mr = out->max_pd = out->max_srq = 1 << 17;
+  out->max_qp_wr = nic.features.max_qp_wr;
+  out->max_srq_wr = nic.features.max_srq_wr;
+  out->max_cqe = nic.features.max_cqe;
+  out->max_sge = out->max_sge_rd = out->max_srq_sge = kMostSges;
+  out->max_qp_rd_atom = out->max_qp_init_rd_atom = kMostReadsInFlight;
+  out->max_res_rd_atom = out->max_qp * kMostReadsInFlight;
+  out->max_pkeys = 1;
+  out->phys_port_cnt = 1;
+  return 0;
+}
+
+int query_device_ex(Nic& nic, ibv_context* context, const ibv_query_device_ex_input* input,
+                    ibv_device_attr_ex* out, std::size_t bytes) {
+  require((input == nullptr || input->comp_mask == 0) && bytes >= sizeof out->orig_attr, EINVAL);
+  ibv_device_attr_ex all{};
+  query_device(nic, context, &all.orig_attr);
+  all.phys_port_cnt_ex = 1;
+  if (nic.features.odp) {
+    all.odp_caps.general_caps =
+        IBV_ODP_SUPPORT | (nic.features.implicit_odp ? IBV_ODP_SUPPORT_IMPLICIT : 0);
+    all.odp_caps.per_transport_caps.rc_odp_caps = nic.features.odp_operations;
+  }
+  std::memcpy(out, &all, std::min(bytes, sizeof all));
+  return 0;
+}
+
+int query_port(Nic& nic, ibv_context* context, std::uint8_t port, ibv_port_attr* out,
+               std::size_t bytes) {
+  check_handle(nic, context);
+  require(port == kPort, EINVAL);
+  require(!nic.failed, EIO);
+  ibv_port_attr all{};
+  all.state = nic.link_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+  all.phys_state = nic.link_up ? 5 : 2;  // LinkUp or Polling.
+  all.max_mtu = IBV_MTU_4096;
+  all.active_mtu = active_mtu(nic);
+  all.gid_tbl_len = kGidSlots;
+  all.pkey_tbl_len = 1;
+  all.max_msg_sz = nic.features.max_message_bytes;
+  all.active_width = 2;   // Four lanes
+  all.active_speed = 32;  // of 25 Gb/s.
+  all.lid = nic.features.infiniband ? kLid : 0;
+  all.link_layer = nic.features.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
+  all.flags = nic.features.infiniband ? 0 : IBV_QPF_GRH_REQUIRED;
+  std::memcpy(out, &all, std::min(bytes, sizeof all));
+  return 0;
+}
+
+/// The exported function fills only the fields of the first version of the struct.
+int query_old_port(Nic& nic, ibv_context* context, std::uint8_t port, _compat_ibv_port_attr* out) {
+  return query_port(nic, context, port, reinterpret_cast<ibv_port_attr*>(out),
+                    offsetof(ibv_port_attr, port_cap_flags2));
+}
+
+int query_gid(Nic& nic, ibv_context* context, std::uint32_t port, std::uint32_t index,
+              ibv_gid_entry* out, std::uint32_t flags, std::size_t bytes) {
+  check_handle(nic, context);
+  require(port == kPort && index < kGidSlots && flags == 0 && bytes >= sizeof *out, EINVAL);
+  const std::optional<ibv_gid_entry> entry = gid_at(nic, index);
+  require(entry.has_value(), ENODATA);
+  *out = *entry;
+  return 0;
+}
+
+ibv_pd* alloc_pd(Nic& nic, ibv_context* handle) {
+  Context& context = context_of(nic, handle);
+  require(!nic.failed, EIO);
+  ibv_pd* domain = &nic.domains.emplace_back();
+  domain->context = handle;
+  ++context.users;
+  nic.handles.insert(domain);
+  return domain;
+}
+
+int dealloc_pd(Nic& nic, ibv_pd* handle) {
+  const Domain& domain = object<Domain>(nic, handle);
+  require(domain.users == 0, EBUSY);
+  --context_of(nic, domain.context).users;
+  nic.handles.erase(handle);
+  erase(nic.domains, domain);
+  return 0;
+}
+
+}  // namespace
+
+Context& context_of(const Nic& nic, ibv_context* handle) {
+  check_handle(nic, handle);
+  return *static_cast<Context*>(verbs_get_ctx(handle));
+}
+
+ibv_mtu active_mtu(const Nic& nic) { return nic.features.infiniband ? IBV_MTU_4096 : IBV_MTU_1024; }
+
+std::optional<ibv_gid_entry> gid_at(const Nic& nic, std::uint32_t index) {
+  if (index >= (nic.features.infiniband ? 1 : 4)) {
+    return std::nullopt;
+  }
+  if (nic.features.infiniband) {
+    return ibv_gid_entry{kLinkLocalGid, index, kPort, IBV_GID_TYPE_IB, 0};
+  }
+  // Each address comes once for each version of RoCE, the link-local one first.
+  const std::uint32_t type = index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+  return ibv_gid_entry{index < 2 ? kLinkLocalGid : kIpv4Gid, index, kPort, type, 1};
+}
+
+void add_device_verbs(Nic& nic) {
+  nic.device.node_type = IBV_NODE_CA;
+  nic.device.transport_type = IBV_TRANSPORT_IB;
+  std::strcpy(nic.device.name, "test_nic0");
+  std::strcpy(nic.device.dev_name, "test_uverbs0");
+  std::strcpy(nic.device.dev_path, "/sys/class/infiniband_verbs/test_uverbs0");
+  std::strcpy(nic.device.ibdev_path, "/sys/class/infiniband/test_nic0");
+
+  nic.operations.sz = sizeof(verbs_context);
+  nic.operations.query_port = Verb<query_port>::call;
+  nic.operations.query_device_ex = Verb<query_device_ex>::call;
+  nic.operations.context.device = &nic.device;
+  nic.operations.context.cmd_fd = -1;
+  nic.operations.context.num_comp_vectors = 1;
+  nic.operations.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+
+  nic.api.get_device_list = Verb<get_device_list>::call;
+  nic.api.free_device_list = Verb<free_device_list>::call;
+  nic.api.open_device = Verb<open_device>::call;
+  nic.api.close_device = close_device;
+  nic.api.query_device = Verb<query_device>::call;
+  nic.api.query_port = Verb<query_old_port>::call;
+  nic.api.query_gid_ex = Verb<query_gid>::call;
+  nic.api.alloc_pd = Verb<alloc_pd>::call;
+  nic.api.dealloc_pd = Verb<dealloc_pd>::call;
+}
+
+}  // namespace suite::nic

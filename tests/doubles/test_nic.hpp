@@ -1,0 +1,93 @@
+// A pretend RDMA NIC after the pattern of mlx5, so that the verbs transport is tested where there
+// is none, and on what Soft-RoCE lacks: GPU memory, implicit ODP and failures on demand.
+//
+// It has one device, "test_nic0", with one port, and connects the RC queue pairs of one process. A
+// thread of its own does the work after the post has returned, so a buffer that is reused early
+// shows as wrong data. It refuses what the real NIC refuses, with the same errno or status, and
+// fails the current test for what would crash, hang or be undefined. Where mlx5 is more generous
+// than verbs promises, it is not: queues get just the size asked for, and an lkey is no rkey.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace suite {
+
+namespace nic {
+struct Nic;
+}
+
+struct NicFeatures {
+  bool infiniband = false;  ///< With a LID. Otherwise RoCE, with v2 over IPv4 at GID index 3.
+  bool dma_buf = true;
+  bool peer_memory = false;  ///< ibv_reg_mr accepts GPU pointers.
+  bool odp = false;
+  bool implicit_odp = false;  ///< Counts only together with `odp`.
+  std::uint32_t odp_operations = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV |
+                                 IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
+                                 IBV_ODP_SUPPORT_ATOMIC | IBV_ODP_SUPPORT_SRQ_RECV;
+  bool prefetch = true;
+  std::uint32_t max_inline = 220;
+  std::uint32_t max_message_bytes = 1 << 30;
+  std::uint64_t max_region_bytes = UINT64_MAX;
+  std::uint64_t locked_limit_bytes = UINT64_MAX;  ///< In whole pages; overlaps count twice.
+  std::uint64_t bar_bytes = UINT64_MAX;           ///< For the sum of the GPU regions' lengths.
+  int max_qp_wr = 32768;
+  int max_srq_wr = 32767;
+  int max_cqe = 4194303;
+};
+
+/// Thread-safe. It does not survive a fork.
+class TestNic {
+ public:
+  using Features = NicFeatures;
+
+  /// Work requests are counted when they are posted, and bytes as they move.
+  struct Counts {
+    std::size_t registrations = 0;  ///< Successful ones, ever.
+    std::size_t live_registrations = 0;
+    std::size_t gpu_registrations = 0;  ///< Ever.
+    std::size_t live_gpu_registrations = 0;
+    std::size_t implicit_registrations = 0;       ///< Live.
+    std::size_t implicit_with_remote_access = 0;  ///< Ever.
+    std::size_t prefetches = 0;                   ///< Successful calls of ibv_advise_mr.
+    std::size_t sends = 0;                        ///< This and the next two count IBV_WR_SEND only.
+    std::size_t inline_sends = 0;
+    std::size_t signalled_sends = 0;
+    std::size_t reads = 0;
+    std::size_t writes = 0;
+    std::size_t queue_pairs = 0;  ///< Live.
+    std::uint64_t read_bytes = 0;
+    std::uint64_t written_bytes = 0;
+  };
+
+  /// Stands in for libibverbs during its life. GPU memory is the test accelerator's if there is
+  /// one, and else CUDA's.
+  explicit TestNic(const Features& features = {});
+  TestNic(const TestNic&) = delete;
+  TestNic& operator=(const TestNic&) = delete;
+  /// Fails the test if any verbs object is left.
+  ~TestNic();
+
+  [[nodiscard]] static TestNic& current();
+
+  /// While held, RDMA reads and writes stand still, and so does what follows them in their queue.
+  /// They still run out of retries if their peer goes.
+  void hold_transfers(bool held);
+  /// Raises the port's event. While the link is down, work ends by running out of retries.
+  void set_link_up(bool up);
+  /// The next RDMA read or write to move ends with `status`, and its queue pair goes to ERR.
+  void fail_next_transfer(ibv_wc_status status);
+  /// Raises IBV_EVENT_DEVICE_FATAL on every context. Nothing completes afterwards, not even as
+  /// flushed, and calls that create or connect something fail with EIO.
+  void fail_device();
+  [[nodiscard]] Counts counts();
+
+ private:
+  std::unique_ptr<nic::Nic> nic_;
+};
+
+}  // namespace suite
