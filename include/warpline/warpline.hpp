@@ -260,9 +260,9 @@ class [[nodiscard]] Region {
   explicit Region(ConstBuffer memory, const RegionOptions& options = {}) {
     wpl_region_options how{};
     how.struct_bytes = sizeof how;
-    how.flags = (options.read_only ? WPL_REGION_READ_ONLY : 0U) |
-                (options.on_demand ? WPL_REGION_ON_DEMAND : 0U) |
-                (options.dma_buf_fd ? WPL_REGION_DMA_BUF : 0U);
+    how.flags |= options.read_only ? WPL_REGION_READ_ONLY : 0;
+    how.flags |= options.on_demand ? WPL_REGION_ON_DEMAND : 0;
+    how.flags |= options.dma_buf_fd ? WPL_REGION_DMA_BUF : 0;
     how.dma_buf_fd = options.dma_buf_fd.value_or(0);
     how.dma_buf_offset = options.dma_buf_offset;
     wpl_region* region = nullptr;

@@ -54,9 +54,9 @@ SUITE_ON_EVERY_PLATFORM(Order);
 
 TEST_P(Order, HoldsAcrossProtocolsAndKindsOfMemory) {
   const Platform& platform = GetParam();
-  run({.layout = platform.layout, .gpu = platform.gpu, .connected = false}, [&](Rank& self) {
-    for (const Transport& transport : kTransports) {
-      self.reconnect(fmt::format("transport = {}", transport.value));
+  run(platform.job(), [&](Rank& self) {
+    for (const Transport& transport : transports(platform.nic())) {
+      self.reconnect(transport.settings());
       for (const bool late : {false, true}) {
         const Step step(self, fmt::format("{}, {}", transport.name, late ? "late" : "early"));
         exchange_mixture(self, routes(platform.gpu).front().from, late);

@@ -28,6 +28,7 @@ struct Cell {
   Layout layout;
   Gpu gpu;
   std::string single_copy;
+  const NicFeatures* nic = nullptr;
 };
 
 void PrintTo(const Cell& cell, std::ostream* out) {
@@ -40,7 +41,7 @@ void PrintTo(const Cell& cell, std::ostream* out) {
 std::vector<Cell> cells() {
   std::vector<Cell> all;
   for (const Gpu gpu : {Gpu::kNone, Gpu::kDouble, Gpu::kCuda}) {
-    for (const Transport& transport : kTransports) {
+    for (const Transport& transport : transports()) {
       for (const Layout layout : {Layout::kProcesses, Layout::kThreads}) {
         all.push_back({transport, layout, gpu, "auto"});
         if (gpu != Gpu::kCuda && transport.has_single_copy) {
@@ -48,6 +49,9 @@ std::vector<Cell> cells() {
           all.push_back({transport, layout, gpu, "off"});
         }
       }
+    }
+    for (const Transport& transport : kTestNicTransports) {
+      all.push_back({transport, Layout::kThreads, gpu, "auto", plain_nic()});
     }
   }
   return all;
@@ -103,7 +107,32 @@ Paths host_paths(Rank& self, const Cell& cell, Protocol protocol, std::size_t by
   return {link + (readable && cell.single_copy != "off" ? "/direct" : "/buffered")};
 }
 
+Paths rdma_paths(const Transport& transport, const Sweep& sweep, std::size_t bytes) {
+  const auto [from, to] = sweep.ends;
+  const bool on_host = bytes == 0 || (from == Kind::kHost && to == Kind::kHost);
+  const bool is_short = sweep.protocol != Protocol::kDirect && bytes <= transport.eager_bytes;
+  if (on_host && is_short) {
+    return {bytes <= WPL_MAX_INLINE_BYTES ? "verbs/inline" : "verbs/buffered"};
+  }
+  const auto is_cached = [](Kind kind) { return kind == Kind::kDouble || kind == Kind::kCuda; };
+  const bool is_worthwhile = sweep.protocol == Protocol::kDirect ||
+                             transport.rendezvous != std::string_view("auto") ||
+                             bytes >= 2 * kMiB || (is_cached(from) && is_cached(to));
+  const char* const copied = on_host ? "verbs/stream" : "verbs/staged";
+  if (bytes == 0 || sweep.protocol == Protocol::kBuffered || !is_worthwhile ||
+      (!on_host && transport.gpu_path == nullptr) || (from == Kind::kHost && is_short)) {
+    return {copied};
+  }
+  if (is_short && (sweep.late || !sweep.starter.posts_at_once)) {
+    return {transport.rdma_path(), copied};
+  }
+  return {transport.rdma_path()};
+}
+
 Paths allowed_paths(Rank& self, const Cell& cell, const Sweep& sweep, std::size_t bytes) {
+  if (cell.transport.is_rdma()) {
+    return rdma_paths(cell.transport, sweep, bytes);
+  }
   const auto [from, to] = sweep.ends;
   // An empty buffer is in no kind of memory.
   if (bytes == 0 || (from == Kind::kHost && to == Kind::kHost)) {
@@ -245,8 +274,8 @@ class Matrix : public testing::TestWithParam<Cell> {};
 TEST_P(Matrix, Delivers) {
   const Cell& cell = GetParam();
   const std::string settings =
-      fmt::format("transport = {}; single_copy = {}", cell.transport.value, cell.single_copy);
-  run({.layout = cell.layout, .gpu = cell.gpu, .settings = settings}, [&](Rank& self) {
+      fmt::format("{}; single_copy = {}", cell.transport.settings(), cell.single_copy);
+  run({.layout = cell.layout, .gpu = cell.gpu, .nic = cell.nic, .settings = settings}, [&](Rank& self) {
     for (const Ends ends : ends_of(cell)) {
       sweep_all(self, cell, ends);
     }

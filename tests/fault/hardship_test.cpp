@@ -149,7 +149,7 @@ TEST(FaultLeaks, DescriptorsMappingsAndThreadsGoWithTheCommAndItsContext) {
     // ThreadSanitizer starts a thread of its own along with the first of ours.
     std::jthread([] {}).join();
     const std::size_t threads = entries_of("/proc/self/task").size();
-    for (const Transport& transport : kTransports) {
+    for (const Transport& transport : transports()) {
       const Step step(self, transport.name);
       // A thread that has slept in the library keeps a descriptor until it ends.
       std::jthread([&] { use_everything(self, transport); }).join();

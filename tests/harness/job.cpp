@@ -17,6 +17,10 @@
 #include "harness/board.hpp"
 #include "harness/system.hpp"
 
+#ifdef WARPLINE_HAS_VERBS
+#include "doubles/test_nic.hpp"
+#endif
+
 namespace suite {
 namespace {
 
@@ -109,6 +113,16 @@ void run_ranks(const Job& job, const Body& body, Board& board, const std::vector
   if (job.gpu == Gpu::kDouble) {
     accelerator.emplace();
   }
+#ifdef WARPLINE_HAS_VERBS
+  std::optional<TestNic> nic;
+  if (job.nic != nullptr) {
+    nic.emplace(*job.nic);
+  }
+#else
+  if (job.nic != nullptr) {
+    GTEST_SKIP() << "needs a build with verbs";
+  }
+#endif
   std::optional<warpline::Context> context;
   if (job.connected) {
     context.emplace(job.settings);
@@ -129,6 +143,7 @@ void run_ranks(const Job& job, const Body& body, Board& board, const std::vector
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);
   forget_warpline_variables();
+  setenv("WARPLINE_NIC", job.nic == nullptr && is_soft_roce_guest() ? "rxe0" : "test_nic0", 1);
   if (!job.transport.empty()) {
     setenv("WARPLINE_TRANSPORT", job.transport.c_str(), 1);
   }
@@ -276,6 +291,17 @@ void report(const Outcome& outcome) {
 }
 
 }  // namespace
+
+bool is_soft_roce_guest() { return std::getenv("SOFTROCE_GUEST") != nullptr; }
+
+#ifndef WARPLINE_HAS_VERBS
+struct NicFeatures {};
+#endif
+
+const NicFeatures* plain_nic() {
+  static const NicFeatures kPlain;
+  return &kPlain;
+}
 
 Outcome launch(const Job& job, const Body& body) {
   Supervisor supervisor(job);

@@ -18,6 +18,17 @@ inline constexpr bool kSanitized = true;
 inline constexpr bool kSanitized = false;
 #endif
 
+/// Whether this is the emulated machine of scripts/with_softroce.sh. Tests use no other RDMA device.
+[[nodiscard]] bool is_soft_roce_guest();
+
+/// Emulation is slower still.
+[[nodiscard]] inline bool is_slow() { return kSanitized || is_soft_roce_guest(); }
+
+struct NicFeatures;
+
+/// Those of a test NIC that has dma-buf and no limits.
+[[nodiscard]] const NicFeatures* plain_nic();
+
 enum class Layout {
   kProcesses,
   kThreads,  ///< Of one process, sharing one context.
@@ -33,6 +44,7 @@ struct Job {
   int ranks = 2;
   Layout layout = Layout::kProcesses;
   Gpu gpu = Gpu::kNone;
+  const NicFeatures* nic = nullptr;  ///< For a test NIC, which needs threads as ranks.
   std::string transport = {};  ///< WARPLINE_TRANSPORT, so it holds for the body's contexts too.
   std::string settings = {};
   bool thread_safe = false;

@@ -30,7 +30,7 @@ struct Route {
 };
 
 /// The routes between host buffers if there is no GPU, and otherwise those with a GPU buffer.
-inline std::vector<Route> routes(Gpu gpu) {
+inline std::vector<Route> routes(Gpu gpu, const NicFeatures* nic = nullptr) {
   // Larger than the ring, the staging blocks together and a slice of a direct read.
   constexpr std::size_t kLarge = 2 * kMiB + 300 * kKiB + 5;
   constexpr Kind kHost = Kind::kHost;
@@ -54,8 +54,10 @@ inline std::vector<Route> routes(Gpu gpu) {
   };
   std::vector<Route> all;
   std::string_view previous_link;
-  for (const Transport& transport : kTransports) {
-    if (gpu == Gpu::kNone && std::exchange(previous_link, transport.link) == transport.link) {
+  for (const Transport& transport : transports(nic)) {
+    // These rows differ only for GPU memory that their link can reach, or only for RDMA.
+    const bool repeats = std::exchange(previous_link, transport.link) == transport.link;
+    if (repeats && (transport.is_rdma() ? gpu != Gpu::kNone && nic == nullptr : gpu == Gpu::kNone)) {
       continue;
     }
     for (Route route : gpu == Gpu::kNone ? on_host : on_gpu) {
@@ -63,7 +65,7 @@ inline std::vector<Route> routes(Gpu gpu) {
         continue;
       }
       route.name += fmt::format(" on {}", transport.name);
-      route.settings = fmt::format("transport = {}; {}", transport.value, route.settings);
+      route.settings = fmt::format("{}; {}", transport.settings(), route.settings);
       all.push_back(route);
     }
   }
@@ -74,6 +76,12 @@ struct Platform {
   const char* name;
   Layout layout;
   Gpu gpu;
+  bool has_test_nic = false;
+
+  [[nodiscard]] const NicFeatures* nic() const { return has_test_nic ? plain_nic() : nullptr; }
+  [[nodiscard]] Job job() const {
+    return {.layout = layout, .gpu = gpu, .nic = nic(), .connected = false};
+  }
 };
 
 inline void PrintTo(const Platform& platform, std::ostream* out) { *out << platform.name; }
@@ -83,7 +91,10 @@ inline constexpr std::array kPlatforms{
     Platform{"HostThreads", Layout::kThreads, Gpu::kNone},
     Platform{"DoubleProcesses", Layout::kProcesses, Gpu::kDouble},
     Platform{"DoubleThreads", Layout::kThreads, Gpu::kDouble},
+    Platform{"HostTestNic", Layout::kThreads, Gpu::kNone, true},
+    Platform{"DoubleTestNic", Layout::kThreads, Gpu::kDouble, true},
     Platform{"CudaProcesses", Layout::kProcesses, Gpu::kCuda},
+    Platform{"CudaTestNic", Layout::kThreads, Gpu::kCuda, true},
 };
 
 /// Derive a suite from it, and instantiate that with one of the macros below.
@@ -95,8 +106,8 @@ class RouteTest : public testing::TestWithParam<Platform> {
   /// checks that the comm still works. All routes share one job, since starting CUDA is slow.
   static void on_every_route(const Part& sender, const Part& receiver) {
     const Platform& platform = GetParam();
-    run({.layout = platform.layout, .gpu = platform.gpu, .connected = false}, [&](Rank& self) {
-      for (const Route& route : routes(platform.gpu)) {
+    run(platform.job(), [&](Rank& self) {
+      for (const Route& route : routes(platform.gpu, platform.nic())) {
         const Step step(self, route.name);
         self.reconnect(route.settings);
         (self.rank() == 0 ? sender : receiver)(self, route);
@@ -112,7 +123,7 @@ class RouteTest : public testing::TestWithParam<Platform> {
 
 /// For behaviour that a real GPU has no part in.
 #define SUITE_ON_ALL_BUT_CUDA(suite)                                                             \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(kPlatforms.begin(), kPlatforms.end() - 1), \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(kPlatforms.begin(), kPlatforms.end() - 2), \
                            testing::PrintToStringParamName())
 
 }  // namespace suite

@@ -1,9 +1,11 @@
 // The transports under test. The matrix, and every test of all routes, runs once for each row.
 #pragma once
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <array>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -20,6 +22,16 @@ struct Transport {
   bool has_single_copy;
   /// The path from one GPU buffer straight to another, or null if they are staged.
   const char* gpu_path;
+  const char* rendezvous = "auto";
+
+  [[nodiscard]] std::string settings() const {
+    return fmt::format("transport = {}; rendezvous = {}", value, rendezvous);
+  }
+  [[nodiscard]] bool is_rdma() const { return std::string_view(link) == "verbs"; }
+  /// That of a message that goes by RDMA.
+  [[nodiscard]] const char* rdma_path() const {
+    return std::string_view(rendezvous) == "put" ? "verbs/put" : "verbs/get";
+  }
 };
 
 inline constexpr std::array kTransports{
@@ -28,10 +40,31 @@ inline constexpr std::array kTransports{
     Transport{"tcp", "tcp", "tcp", 256 * kKiB, "tcp/stream", false, nullptr},
 };
 
+/// Soft-RoCE cannot reach a GPU.
+inline constexpr std::array kSoftRoceTransports{
+    Transport{"verbs", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, nullptr},
+    Transport{"verbs_get", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, nullptr, "get"},
+    Transport{"verbs_put", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, nullptr, "put"},
+};
+
+inline constexpr std::array kTestNicTransports{
+    Transport{"test_nic", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, "verbs/get"},
+    Transport{"test_nic_put", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, "verbs/put", "put"},
+};
+
+/// The rows for a job on the test NIC, or else those for this machine. The emulated one is slow, so
+/// it runs only what needs it.
+inline std::span<const Transport> transports(const NicFeatures* nic = nullptr) {
+  if (nic != nullptr) {
+    return kTestNicTransports;
+  }
+  return is_soft_roce_guest() ? std::span<const Transport>(kSoftRoceTransports) : kTransports;
+}
+
 /// Runs the job once for each link, with the first row that uses it.
 inline void run_on_every_link(Job job, const Body& body) {
   std::string_view previous_link;
-  for (const Transport& transport : kTransports) {
+  for (const Transport& transport : transports()) {
     if (std::exchange(previous_link, transport.link) != transport.link) {
       SCOPED_TRACE(transport.link);
       job.transport = transport.value;

@@ -43,7 +43,10 @@ TEST(UnitSettings, TimesAndSwitchesAreReadAsPeopleTypeThem) {
   EXPECT_EQ(from_text("WARPLINE_SINGLE_COPY=FALSE").single_copy, Switch::kOff);
   EXPECT_EQ(from_text("transport=SHM, cuda-ipc").transports, kShm | kCudaIpc);
   EXPECT_EQ(from_text("transport= TCP ").transports, kTcp);
-  EXPECT_EQ(from_text("").transports, kShm | kCudaIpc | kTcp);
+  EXPECT_EQ(from_text("").transports, kShm | kCudaIpc | kTcp | kVerbs);
+  EXPECT_EQ(from_text("rendezvous = Put ").rendezvous, Rendezvous::kPut);
+  EXPECT_EQ(from_text("gid_index = 3").gid_index, 3);
+  EXPECT_EQ(from_text("gid_index = AUTO").gid_index, std::nullopt);
   EXPECT_EQ(from_text("network_timeout = 90 S").network_timeout, 90s);
 }
 
