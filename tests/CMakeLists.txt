@@ -36,6 +36,8 @@ if(WARPLINE_HAS_VERBS)
     doubles/nic_completions.cpp doubles/nic_device.cpp doubles/nic_dma.cpp doubles/nic_events.cpp
     doubles/nic_memory.cpp doubles/nic_posting.cpp doubles/nic_queue_pairs.cpp
     doubles/nic_regions.cpp doubles/nic_wire.cpp doubles/test_nic.cpp doubles/test_nic_test.cpp)
+  warpline_suite_group(rdma
+    rdma/gpu_direct_test.cpp rdma/link_test.cpp rdma/region_test.cpp rdma/soft_roce_test.cpp)
 endif()
 
 add_executable(warpline_comms_in_a_row network/comms_in_a_row.cpp)

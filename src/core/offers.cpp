@@ -203,6 +203,7 @@ bool Offers::pump() {
   for (const int peer : streaming_peers_) {
     if (Outbound* out = streams(peer).front()) {
       active |= stream(*out);
+      active |= stage_ahead(peer);
     }
   }
   std::erase_if(streaming_peers_, [&](int peer) { return streams(peer).empty(); });
@@ -258,7 +259,7 @@ bool Offers::stream_from_host(Outbound& out) {
 }
 
 bool Offers::stream_from_gpu(Outbound& out) {
-  const std::uint64_t before = out.sent_bytes + out.staged_bytes;
+  const std::uint64_t before = out.sent_bytes;
   while (Block* block = out.ready.front()) {
     const std::uint32_t bytes = std::min(stream_frame_bytes(out), block->filled - block->drained);
     if (!try_send_data(out, block->data + block->drained, bytes)) {
@@ -270,10 +271,28 @@ bool Offers::stream_from_gpu(Outbound& out) {
       break;  // Its successor's copy should start now.
     }
   }
-  if (out.blocks < kBlocksInFlight && out.staged_bytes < out.stream.bytes) {
-    stage_next_block(out);
+  return out.sent_bytes != before;
+}
+
+// The next message's first blocks leave the GPU while this one's last are on the wire.
+bool Offers::stage_ahead(int peer) {
+  int blocks = 0;
+  for (Outbound* out = streams(peer).front(); out != nullptr && out->request->buffer.device != kHost;
+       out = Streams::after(*out)) {
+    blocks += out->blocks;
+    if (blocks >= kBlocksInFlight) {
+      break;
+    }
+    if (out->staged_bytes < out->stream.bytes) {
+      try {
+        stage_next_block(*out);
+      } catch (const Error& error) {
+        withdraw(*out, error);
+      }
+      return true;
+    }
   }
-  return out.sent_bytes + out.staged_bytes != before;
+  return false;
 }
 
 void Offers::stage_next_block(Outbound& out) {

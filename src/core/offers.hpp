@@ -85,6 +85,7 @@ class Offers {
   bool stream(Outbound& out);
   bool stream_from_host(Outbound& out);
   bool stream_from_gpu(Outbound& out);
+  bool stage_ahead(int peer);
   void stage_next_block(Outbound& out);
   [[nodiscard]] std::uint32_t stream_frame_bytes(const Outbound& out) const noexcept;
   [[nodiscard]] bool try_send_data(Outbound& out, const std::byte* data, std::uint64_t bytes);
@@ -99,7 +100,7 @@ class Offers {
   Outbox& outbox_;
   std::unordered_map<std::uint64_t, Outbound> outbound_;
   std::uint64_t last_id_ = 0;
-  std::vector<Streams> streams_;  ///< For each peer. Only the first of each list moves.
+  std::vector<Streams> streams_;  ///< For each peer. Only the first of each list sends.
   std::vector<int> streaming_peers_;
   std::vector<Move> moves_;
   bool warned_of_copying_ = false;

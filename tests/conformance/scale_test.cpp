@@ -252,7 +252,7 @@ TEST(FlowControl, ABufferedMessageMayExceedTheLimit) {
       } else {
         self.progress_for(5ms);
         const std::string path = expect_arrival(self, 0, 0, bytes, bytes);
-        EXPECT_TRUE(path.ends_with("/buffered") || path == "tcp/stream") << path;
+        EXPECT_TRUE(path.ends_with("/buffered") || path.ends_with("/stream")) << path;
       }
     }
   });

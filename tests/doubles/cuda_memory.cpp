@@ -56,6 +56,7 @@ CUdeviceptr map_chunks(std::size_t bytes, CUmemAllocationHandleType handle_type)
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   properties.requestedHandleTypes = handle_type;
+  properties.allocFlags.gpuDirectRDMACapable = handle_type != CU_MEM_HANDLE_TYPE_NONE ? 1 : 0;
   CUdeviceptr base = 0;
   SUITE_CALL(cuMemAddressReserve, &base, bytes, kChunkBytes, 0, 0);
   for (std::size_t offset = 0; offset < bytes; offset += kChunkBytes) {

@@ -17,7 +17,7 @@ enum class Kind {
   kCudaPinned,      ///< cuMemAllocHost
   kCudaPool,        ///< cuMemAllocAsync
   kCudaChunks,      ///< cuMemCreate, in chunks of 2 MiB mapped side by side,
-  kCudaExportable,  ///< and the same with exportable handles.
+  kCudaExportable,  ///< and the same with exportable handles, for NICs too.
 };
 
 /// Its members throw on failure. They never call the library.
