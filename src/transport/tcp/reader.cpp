@@ -12,7 +12,7 @@ namespace {
 
 /// How far to read into frames whose headers we have not seen. What turns out to be a stream's
 /// payload costs an extra copy, and after one stream frame comes most often another.
-constexpr std::size_t kReadAheadBytes = 64 * 1024 + 64;
+constexpr std::size_t kReadAheadBytes = 64 * 1024 + 256;
 constexpr std::size_t kReadAheadOfStreamBytes = 256;
 
 }  // namespace
@@ -91,13 +91,16 @@ bool Reader::try_take_header() noexcept {
     return false;
   }
   std::memcpy(&header, space_->bytes + first_, sizeof header);
-  first_ += sizeof header;
   const bool stream = header.form == Form::kStream;
-  if (header.form > Form::kFarewell || (stream && header.bytes == 0) ||
+  if (header.form > Form::kFarewell || header.padding > kPaddingBytes || (stream && header.bytes == 0) ||
       header.bytes > (stream ? kLongestStreamFrameBytes : kLongestFrameBytes)) {
     end_ = End{0, std::nullopt, true};
     return false;
   }
+  if (buffered() < sizeof header + header.padding) {
+    return false;
+  }
+  first_ += sizeof header + header.padding;
   frame_ = header;
   return true;
 }

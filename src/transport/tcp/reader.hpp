@@ -15,7 +15,7 @@ namespace wpl::tcp {
 class Reader {
  public:
   /// A reader borrows one only while it has part of a frame, so most connections need none.
-  struct Space {
+  struct alignas(4096) Space {  // See kPaddingBytes.
     static constexpr std::size_t kBytes = 2 * std::size_t{kLongestFrameBytes};
     std::byte bytes[kBytes];  // NOLINT(modernize-avoid-c-arrays): left untouched until used.
   };

@@ -15,6 +15,11 @@ inline constexpr std::uint32_t kLongestFrameBytes = 256 * 1024;
 /// wait long behind it.
 inline constexpr std::uint32_t kLongestStreamFrameBytes = 1024 * 1024;
 
+/// Before a long payload. The kernel copies with `rep movsb`, which on AMD's Zen 3 is twenty times
+/// slower if the target is 1 to 31 bytes further into its page than the source. Its buffers and the
+/// user's both tend to start on a page, so a bare header would make that the usual case.
+inline constexpr std::uint16_t kPaddingBytes = 112;
+
 enum class Form : std::uint8_t {
   kWhole,
   kStream,    ///< May be handed over in any pieces.
@@ -25,7 +30,7 @@ struct WireHeader {
   std::uint32_t bytes;
   std::uint8_t kind;
   Form form;
-  std::uint16_t unused;
+  std::uint16_t padding;  ///< Bytes between the header and the payload.
   std::uint64_t word;
 };
 static_assert(sizeof(WireHeader) == 16);

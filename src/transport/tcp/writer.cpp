@@ -72,16 +72,21 @@ void Writer::write(const Fd& socket, const WireHeader& header, const std::byte* 
     flush(socket);
     return;
   }
+  struct {
+    WireHeader header;
+    std::array<std::byte, kPaddingBytes> padding;
+  } lead{header, {}};
+  lead.header.padding = kPaddingBytes;
   // Part of a frame cannot be taken back, so the room for the rest must be there first.
-  kept_.reserve(kept_.size() + sizeof header + header.bytes);
+  kept_.reserve(kept_.size() + sizeof lead + header.bytes);
   std::array<iovec, 3> pieces{{{kept_.data() + written_, kept_bytes()},
-                               {const_cast<WireHeader*>(&header), sizeof header},
+                               {&lead, sizeof lead},
                                {const_cast<std::byte*>(payload), header.bytes}}};
   msghdr message{};
   message.msg_iov = pieces.data();
   message.msg_iovlen = pieces.size();
   std::size_t wrote = account(socket, ::sendmsg(socket.get(), &message, MSG_NOSIGNAL));
-  for (const std::span<const std::byte> piece : {bytes_of(header), {payload, header.bytes}}) {
+  for (const std::span<const std::byte> piece : {bytes_of(lead), {payload, header.bytes}}) {
     const std::size_t gone = std::min(wrote, piece.size());
     keep(piece.subspan(gone));
     wrote -= gone;
