@@ -79,7 +79,10 @@ WPL_API void wpl_context_destroy(wpl_context* context);
 /* Memory that is registered with the context's RDMA device, if it has one. Messages never need a
  * region, but one whose buffer lies in a region finds it by itself and goes without a copy or a
  * registration of its own. Regions may overlap or repeat. Destroy one before its memory is freed or
- * unmapped, unless it is paged on demand. */
+ * unmapped, unless it is paged on demand.
+ *
+ * A context takes the device nearest the calling thread's GPU when it makes its first region, or
+ * its first comm that needs a network. So choose the GPU before either. */
 typedef struct wpl_region wpl_region;
 
 enum {
@@ -97,7 +100,7 @@ typedef struct wpl_region_options {
 } wpl_region_options;
 
 /* Where there is no RDMA device, or it cannot take this GPU memory, the region is made all the same
- * and wpl_region_registration says why. Otherwise what the device refuses is an error: a limit
+ * and wpl_region_query says why. Otherwise what the device refuses is an error: a limit
  * gives WPL_ERR_RESOURCE, and a kind of registration that it lacks WPL_ERR_UNSUPPORTED. */
 WPL_API wpl_status wpl_region_create(wpl_context* context, const void* data, size_t bytes,
                                      const wpl_region_options* options, wpl_region** region);
@@ -123,9 +126,16 @@ enum {
   WPL_REGISTRATION_PEER_MEMORY = 4 /* GPU memory, through the module nvidia_peermem. */
 };
 
-/* How the RDMA device has the region. `reason` may be NULL. It gets text that lasts as long as the
- * region, and is empty unless the result is WPL_REGISTRATION_NONE. */
-WPL_API wpl_registration wpl_region_registration(const wpl_region* region, const char** reason);
+/* Its texts last as long as the region. */
+typedef struct wpl_region_info {
+  size_t struct_bytes; /* The caller sets this, and the library fills in the rest. */
+  wpl_registration registration;
+  uint32_t reserved;
+  const char* nic;    /* The context's RDMA port, such as "mlx5_0:1", or empty if it has none. */
+  const char* reason; /* Why the registration is WPL_REGISTRATION_NONE, or else empty. */
+} wpl_region_info;
+
+WPL_API wpl_status wpl_region_query(const wpl_region* region, wpl_region_info* info);
 
 /* ---- Comms ---------------------------------------------------------------------------------- */
 
@@ -173,10 +183,10 @@ WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options*
                                    wpl_comm** comm);
 
 /* Closes this rank's end. Sends that have ended are still delivered, so it waits, for at most
- * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them, and gives WPL_ERR_TIMEOUT
- * if they have not. The comm is gone either way. Operations in flight end with WPL_ERR_ABORTED, and
- * the comm's request handles become invalid. No other thread may be using the comm. NULL is
- * ignored, and so is a comm that a forked child inherited. */
+ * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them, and gives WPL_ERR_TIMEOUT,
+ * or the failure of the network, if they have not. The comm is gone either way. Operations in
+ * flight end with WPL_ERR_ABORTED, and the comm's request handles become invalid. No other thread
+ * may be using the comm. NULL is ignored, and so is a comm that a forked child inherited. */
 WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 /* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other

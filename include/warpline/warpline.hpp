@@ -282,21 +282,22 @@ class [[nodiscard]] Region {
     detail::check(wpl_region_prefetch(handle(), start_of(part), part.bytes_));
   }
 
-  [[nodiscard]] Registration registration() const noexcept {
-    return static_cast<Registration>(wpl_region_registration(handle(), nullptr));
-  }
-
-  /// Why the registration is kNone, or else empty.
-  [[nodiscard]] std::string reason() const {
-    const char* text = "";
-    wpl_region_registration(handle(), &text);
-    return text;
-  }
+  // See wpl_region_info.
+  [[nodiscard]] Registration registration() const { return Registration{query().registration}; }
+  [[nodiscard]] std::string nic() const { return query().nic; }
+  [[nodiscard]] std::string reason() const { return query().reason; }
 
   [[nodiscard]] wpl_region* handle() const noexcept { return handle_.get(); }
 
  private:
   explicit Region(wpl_region* region) : handle_(region) {}
+
+  [[nodiscard]] wpl_region_info query() const {
+    wpl_region_info info{};
+    info.struct_bytes = sizeof info;
+    detail::check(wpl_region_query(handle(), &info));
+    return info;
+  }
 
   static const void* start_of(ConstBuffer memory) {
     if (!memory.pieces_.empty()) {

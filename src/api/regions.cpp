@@ -60,10 +60,15 @@ wpl_status wpl_region_prefetch(wpl_region* region, const void* data, size_t byte
   });
 }
 
-wpl_registration wpl_region_registration(const wpl_region* region, const char** reason) {
-  const auto* known = reinterpret_cast<const Region*>(region);
-  if (reason != nullptr) {
-    *reason = known != nullptr ? known->reason().c_str() : "`region` is NULL";
-  }
-  return known != nullptr ? known->registration() : wpl_registration{WPL_REGISTRATION_NONE};
+wpl_status wpl_region_query(const wpl_region* region, wpl_region_info* info) {
+  return guarded("query a region", [&] {
+    const Region& known = required(reinterpret_cast<const Region*>(region), "region");
+    const std::size_t given = required(info, "info").struct_bytes;
+    if (given < sizeof *info) {
+      throw Error(WPL_ERR_INVALID, "the info's struct_bytes is {}; set it to its sizeof, {}", given,
+                  sizeof *info);
+    }
+    *info = {given, known.registration(), 0, known.nic_name(), known.reason().c_str()};
+    return WPL_OK;
+  });
 }

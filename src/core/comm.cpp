@@ -32,10 +32,9 @@ void Comm::close() {
     queue->detach(*this);
   }
   outbox_.pump();
-  if (!shut_down(destroyed_, "closed the comm", Link::Leaving::kInGoodOrder)) {
-    throw Error(WPL_ERR_TIMEOUT,
-                "a peer did not take our last messages in time, and may have lost them; see "
-                "WARPLINE_NETWORK_TIMEOUT");
+  if (const auto trouble = shut_down(destroyed_, "closed the comm", Link::Leaving::kInGoodOrder)) {
+    parts_.log.warn("rank {}: {}", rank(), trouble->what());
+    throw Error(*trouble);
   }
 }
 

@@ -206,13 +206,15 @@ class Comm final : private Link::Listener {
   [[nodiscard]] bool try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
                                   std::span<const std::byte> payload);
   void on_peer_lost(int peer, const Error& cause) override;
+  void on_poll_due() noexcept override;
   void end_traffic_with(int peer);
   void listen_to(int source);
   void set_armed(bool armed) noexcept;
   bool poll_network();
   bool pump();
   void abort_on_exception() noexcept;
-  bool shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept;
+  std::optional<Error> shut_down(const Error& why, std::string_view farewell,
+                                 Link::Leaving leaving) noexcept;
   void leave(bool changed, Role role) noexcept;
   void serve_earlier_offers(int dest) noexcept;
   void join_queue(Queue& queue);

@@ -45,14 +45,15 @@ void Comm::abort_on_exception() noexcept {
 }
 
 // Every peer is lost, this rank included. Requests with GPU copies in flight end when those do.
-// Returns false if the network gave up on frames that it had taken.
-bool Comm::shut_down(const Error& why, std::string_view farewell, Link::Leaving leaving) noexcept {
+// Returns why, if the network gave up on frames that it had taken.
+std::optional<Error> Comm::shut_down(const Error& why, std::string_view farewell,
+                                     Link::Leaving leaving) noexcept {
   if (aborted_) {
-    return true;
+    return std::nullopt;
   }
   aborted_ = why;
   local_->close(farewell, leaving);
-  const bool delivered = !network_ || network_->close(farewell, leaving);
+  std::optional<Error> trouble = network_ ? network_->close(farewell, leaving) : std::nullopt;
   for (Peer& each : parts_.peers) {
     each.loss = why;
   }
@@ -76,7 +77,7 @@ bool Comm::shut_down(const Error& why, std::string_view farewell, Link::Leaving 
       return true;
     });
   }
-  return delivered;
+  return trouble;
 }
 
 }  // namespace wpl

@@ -77,6 +77,10 @@ bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
   return true;
 }
 
+void Comm::on_poll_due() noexcept {
+  context_->help_neglected_comms(checking_period(parts_.settings));
+}
+
 bool Comm::poll_network() {
   local_polls_left_ = network_ ? network_->traits.poll_period : UINT32_MAX;
   return network_ && network_->poll();
@@ -112,9 +116,6 @@ bool Comm::tend(Clock::time_point now, bool now_or_never) noexcept {
     if (due) {
       attendance.tended.store(now, std::memory_order_relaxed);
       local_->tend();
-      if (network_) {
-        network_->tend();
-      }
       parts_.copier.check_devices();
     }
     return events_.dispatch();

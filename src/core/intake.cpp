@@ -165,7 +165,7 @@ Intake::Step Intake::fetch(Inbound& in) {
     const bool wanted = in.mover != nullptr && (!in.streaming || source(in).stalled);
     return wanted ? read(in) : Step::kNothing;
   }
-  const std::uint64_t bytes = std::min<std::uint64_t>(kBlockBytes, in.bytes - in.front);
+  const std::uint64_t bytes = std::min<std::uint64_t>(block_bytes(in), in.bytes - in.front);
   if (!try_upload(in, std::span(in.arrival->payload).subspan(in.front, bytes))) {
     in.list = &source(in).awaiting_block;
     in.list->push_back(in);
@@ -200,7 +200,7 @@ Intake::Step Intake::read(Inbound& in) {
 }
 
 void Intake::give_up_mover(Inbound& in, const Error& why) {
-  if (!std::exchange(source(in).warned, true)) {
+  if (why.status() != WPL_ERR_CANCELLED && !std::exchange(source(in).warned, true)) {
     parts_.log.warn("rank {}: a message from rank {} cannot go by {}: {}", parts_.rank,
                     in.arrival->source, in.mover->traits.path, why.what());
   }
@@ -244,7 +244,7 @@ std::span<std::byte> Intake::landing(int peer, std::uint64_t id) {
   if (in.buffer().device == kHost) {
     room = in.buffer().run_at(in.front);
   } else if (in.filling != nullptr) {
-    room = {in.filling->data + in.filling->filled, kBlockBytes - in.filling->filled};
+    room = {in.filling->data + in.filling->filled, in.filling->capacity - in.filling->filled};
   }
   return room.first(std::min(room.size(), in.bytes - in.front));
 }
@@ -263,7 +263,7 @@ bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte
     return true;
   }
   if (in.awaits_write()) {
-    give_up_mover(in, Error(WPL_ERR_DEVICE, "its write failed"));
+    give_up_mover(in, Error(WPL_ERR_CANCELLED, "the sender gave up its write"));
   }
   if (data.size() > in.bytes - in.front) {
     throw Error(WPL_ERR_PROTOCOL, "more data than we asked for");
@@ -282,14 +282,14 @@ bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte
 
 bool Intake::try_upload(Inbound& in, std::span<const std::byte> data) {
   try {
-    if (in.filling != nullptr && data.size() > kBlockBytes - in.filling->filled) {
+    if (in.filling != nullptr && data.size() > in.filling->capacity - in.filling->filled) {
       flush_block(in);
     }
     if (in.filling == nullptr) {
       if (source(in).blocks == kBlocksInFlight) {
         return false;
       }
-      in.filling = &parts_.staging.take(in.buffer().device);
+      in.filling = &parts_.staging.take(in.buffer().device, block_bytes(in));
       ++source(in).blocks;
     }
     if (std::byte* const to = in.filling->data + in.filling->filled; to != data.data()) {
@@ -297,7 +297,7 @@ bool Intake::try_upload(Inbound& in, std::span<const std::byte> data) {
     }
     in.filling->filled += static_cast<std::uint32_t>(data.size());
     in.front += data.size();
-    if (in.has_all_bytes() || in.filling->filled == kBlockBytes) {
+    if (in.has_all_bytes() || in.filling->filled == in.filling->capacity) {
       flush_block(in);
     }
   } catch (const Error& error) {

@@ -103,6 +103,9 @@ class Intake {
   [[nodiscard]] Source& source(const Inbound& in) noexcept {
     return sources_[static_cast<std::size_t>(in.arrival->source)];
   }
+  [[nodiscard]] std::uint32_t block_bytes(const Inbound& in) const noexcept {
+    return parts_.peer(in.arrival->source).link->traits.block_bytes;
+  }
   [[nodiscard]] Inbound& create(Arrival& arrival, std::uint64_t room);
   void begin(Inbound& in);
   [[nodiscard]] Mover* choose_mover(const Inbound& in) const;

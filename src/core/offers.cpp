@@ -74,7 +74,8 @@ void Offers::use_mover(Mover& mover, Outbound& out) {
 }
 
 void Offers::warn_of_copying(const Outbound& out, const Mover& mover, const Error& why) {
-  if (!std::exchange(warned_of_copying_, true)) {
+  // A reset is the wake of another transfer, and should not use up the one warning.
+  if (why.status() != WPL_ERR_CANCELLED && !std::exchange(warned_of_copying_, true)) {
     parts_.log.warn("rank {}: a send to rank {} is {}, not {}: {}", parts_.rank, out.request->peer,
                     out.request->buffer.device == kHost ? "streamed" : "staged", mover.traits.path,
                     why.what());
@@ -277,8 +278,8 @@ bool Offers::stream_from_gpu(Outbound& out) {
 // The next message's first blocks leave the GPU while this one's last are on the wire.
 bool Offers::stage_ahead(int peer) {
   int blocks = 0;
-  for (Outbound* out = streams(peer).front(); out != nullptr && out->request->buffer.device != kHost;
-       out = Streams::after(*out)) {
+  for (Outbound* out = streams(peer).front();
+       out != nullptr && out->request->buffer.device != kHost; out = Streams::after(*out)) {
     blocks += out->blocks;
     if (blocks >= kBlocksInFlight) {
       break;
@@ -298,9 +299,10 @@ bool Offers::stage_ahead(int peer) {
 void Offers::stage_next_block(Outbound& out) {
   const Buffer& buffer = out.request->buffer;
   parts_.copier.prepare(buffer.device);
-  Block& block = parts_.staging.take(buffer.device);
+  Block& block =
+      parts_.staging.take(buffer.device, parts_.peer(out.request->peer).link->traits.block_bytes);
   block.filled = static_cast<std::uint32_t>(
-      std::min<std::uint64_t>(kBlockBytes, out.stream.bytes - out.staged_bytes));
+      std::min<std::uint64_t>(block.capacity, out.stream.bytes - out.staged_bytes));
   parts_.copier.add(
       buffer.device,
       parts_.staging.copies(Staging::Direction::kFromGpu, block, buffer, out.staged_bytes), out);

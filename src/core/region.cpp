@@ -29,14 +29,14 @@ Region::Region(std::shared_ptr<Context> context, RegionRequest request)
     : context_(std::move(context)),
       start_(reinterpret_cast<std::uintptr_t>(request.piece.data)),
       bytes_(request.piece.bytes) {
+  find_nic();
   if (bytes_ == 0) {
     reason_ = "it is empty";
     return;
   }
   request.piece.allocation = check(request);
-  Nic* const nic = find_nic();
   try {
-    on_nic_ = nic != nullptr ? nic->add_region(request) : nullptr;
+    on_nic_ = nic_ != nullptr ? nic_->add_region(request) : nullptr;
   } catch (const Error& error) {
     if (request.piece.allocation.device == kHost || request.dma_buf) {
       throw;
@@ -47,16 +47,16 @@ Region::Region(std::shared_ptr<Context> context, RegionRequest request)
 }
 
 Region::Region(std::shared_ptr<Context> context) : context_(std::move(context)) {
-  if (Nic* nic = find_nic()) {
-    on_nic_ = nic->add_address_space();
+  find_nic();
+  if (nic_ != nullptr) {
+    on_nic_ = nic_->add_address_space();
   }
 }
 
-Nic* Region::find_nic() {
+void Region::find_nic() {
   std::optional<Error> why_not;
-  Nic* const nic = context_->nic(why_not);
+  nic_ = context_->nic(why_not);
   reason_ = why_not ? why_not->what() : "";
-  return nic;
 }
 
 Allocation Region::check(const RegionRequest& request) const {

@@ -24,6 +24,10 @@ class Region {
     return on_nic_ ? on_nic_->kind() : wpl_registration{WPL_REGISTRATION_NONE};
   }
 
+  [[nodiscard]] const char* nic_name() const noexcept {
+    return nic_ != nullptr ? nic_->name() : "";
+  }
+
   /// Why no NIC has it, or else empty.
   [[nodiscard]] const std::string& reason() const noexcept { return reason_; }
 
@@ -34,12 +38,13 @@ class Region {
 
  private:
   [[nodiscard]] Allocation check(const RegionRequest& request) const;
-  [[nodiscard]] Nic* find_nic();
+  void find_nic();
 
   const std::shared_ptr<Context> context_;
   const pid_t process_ = ::getpid();
   const std::uintptr_t start_ = 0;
   const std::uint64_t bytes_ = SIZE_MAX;
+  Nic* nic_ = nullptr;
   std::unique_ptr<NicRegion> on_nic_;
   std::string reason_;
 };

@@ -10,14 +10,15 @@ Staging::~Staging() {
   }
 }
 
-Block& Staging::take(Device device) {
-  Block* block = spare_.find([&](const Block& spare) { return spare.device == device; });
+Block& Staging::take(Device device, std::uint32_t capacity) {
+  Block* block = spare_.find(
+      [&](const Block& spare) { return spare.device == device && spare.capacity == capacity; });
   if (block == nullptr) {
-    block = &blocks_.emplace_back(Block{{}, device, nullptr, 0, 0});
+    block = &blocks_.emplace_back(Block{{}, device, nullptr, capacity, 0, 0});
     spare_.push_back(*block);
   }
   if (block->data == nullptr) {
-    block->data = accelerator_->allocate_pinned(device, kBlockBytes);
+    block->data = accelerator_->allocate_pinned(device, capacity);
   }
   spare_.remove(*block);
   block->filled = 0;

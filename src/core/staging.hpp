@@ -11,9 +11,6 @@
 
 namespace wpl {
 
-/// Long enough that a GPU copy's fixed cost of about 7 us is small beside the host's copy of it.
-inline constexpr std::uint32_t kBlockBytes = 256 * 1024;
-
 /// For each peer and direction: enough to keep the GPU's copy and the link busy at once.
 inline constexpr int kBlocksInFlight = 4;
 
@@ -22,6 +19,7 @@ struct Block {
   Hook<Block> hook;
   Device device;
   std::byte* data;
+  std::uint32_t capacity;
   std::uint32_t filled;
   std::uint32_t drained;
 };
@@ -37,7 +35,7 @@ class Staging {
   ~Staging();
 
   /// An empty block. Throws Error.
-  [[nodiscard]] Block& take(Device device);
+  [[nodiscard]] Block& take(Device device, std::uint32_t capacity);
   void give_back(Block& block) noexcept { spare_.push_back(block); }
 
   enum class Direction { kFromGpu, kToGpu };

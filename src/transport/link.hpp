@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -13,6 +14,9 @@ namespace wpl {
 
 /// The longest payload that every link carries in one frame.
 inline constexpr std::uint32_t kFrameBytes = 32 * 1024;
+
+/// Long enough that a GPU copy's fixed cost of about 7 us is small beside the host's copy of it.
+inline constexpr std::uint32_t kUsualBlockBytes = 256 * 1024;
 
 /// A sender stores its frame and then looks whether the receiver is armed, with no fence between,
 /// since one would cost every message. So it can miss an arming while its store is still buffered.
@@ -33,6 +37,8 @@ class Link {
     /// The longest payloads for try_send and try_stream. At least kFrameBytes.
     std::uint32_t frame_bytes;
     std::uint32_t stream_frame_bytes;
+    /// How much GPU memory is staged at a time. At least `frame_bytes`.
+    std::uint32_t block_bytes;
     /// A wait for shared memory polls this link too, once in so many times.
     std::uint32_t poll_period;
   };
@@ -57,6 +63,9 @@ class Link {
 
     /// Called once, after the peer's last frame. The link has already disconnected it.
     virtual void on_peer_lost(int peer, const Error& cause) = 0;
+
+    /// From the progress thread, now and then. A peer may be unable to leave until somebody polls.
+    virtual void on_poll_due() noexcept {}
 
    protected:
     ~Listener() = default;
@@ -108,8 +117,9 @@ class Link {
   virtual void disconnect(int peer) noexcept = 0;
 
   /// Disconnects every peer. In good order, each still gets the frames already sent. `why`
-  /// completes the sentence "rank 3 ...". False if it gave up on some.
-  virtual bool close(std::string_view why, Leaving leaving) noexcept = 0;
+  /// completes the sentence "rank 3 ...". Returns why, if some may not have reached a peer
+  /// that is still there.
+  virtual std::optional<Error> close(std::string_view why, Leaving leaving) noexcept = 0;
 
   const Traits traits;
 };

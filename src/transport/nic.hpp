@@ -62,6 +62,8 @@ class Nic {
  public:
   virtual ~Nic() = default;
 
+  [[nodiscard]] virtual const char* name() const noexcept = 0;
+
   [[nodiscard]] virtual std::unique_ptr<NicRegion> add_region(const RegionRequest& request) = 0;
 
   /// All host memory, on demand, for this process's own reads and writes alone.

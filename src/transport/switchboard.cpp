@@ -20,6 +20,17 @@ Error connection_silent(int peer, Duration timeout) {
           format_duration(timeout)};
 }
 
+Error last_frames_untaken(int peer, const Deadline& deadline) {
+  return {WPL_ERR_TIMEOUT,
+          "rank {} did not take our last messages within {}, and may have lost them; see "
+          "WARPLINE_NETWORK_TIMEOUT",
+          peer, deadline.describe()};
+}
+
+Error last_frames_lost(const Error& failure) {
+  return {failure.status(), "our last messages may be lost: {}", failure.what()};
+}
+
 NetworkPort::NetworkPort(const Settings& settings, bool loopback_only) {
   const Endpoint loopback = Endpoint::loopback(0);
   listener = listen_tcp(0, loopback_only ? &loopback : nullptr);
@@ -122,7 +133,7 @@ void Switchboard::advance(int peer, Call& call) {
               call.dialler.explain());
   }
   bar(peer);
-  listener_.on_unreachable(peer, *failure);
+  listener_.on_unreachable(peer, *failure, call.dialler.was_turned_away());
 }
 
 Duration Switchboard::run(std::vector<pollfd>& watch) {

@@ -39,6 +39,15 @@ struct NetworkPort {
 [[nodiscard]] Error connection_ended(int peer, int code);
 [[nodiscard]] Error connection_silent(int peer, Duration timeout);
 
+/// Why a link gave up, on closing, on a peer that was slow or that failed meanwhile.
+[[nodiscard]] Error last_frames_untaken(int peer, const Deadline& deadline);
+[[nodiscard]] Error last_frames_lost(const Error& failure);
+
+/// How often a link looks for silent peers, and has itself polled.
+[[nodiscard]] inline Duration checking_period(const Settings& settings) {
+  return settings.network_timeout / 16;
+}
+
 /// Makes one authenticated TCP connection for each pair of ranks that talks, when either first asks
 /// for it. It never blocks, and is used by one thread at a time.
 class Switchboard {
@@ -47,7 +56,7 @@ class Switchboard {
    public:
     /// One or the other is called, at most once for each peer.
     virtual void on_connected(int peer, Fd socket) = 0;
-    virtual void on_unreachable(int peer, const Error& why) = 0;
+    virtual void on_unreachable(int peer, const Error& why, bool has_left) = 0;
 
    protected:
     ~Listener() = default;

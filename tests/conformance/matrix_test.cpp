@@ -275,11 +275,12 @@ TEST_P(Matrix, Delivers) {
   const Cell& cell = GetParam();
   const std::string settings =
       fmt::format("{}; single_copy = {}", cell.transport.settings(), cell.single_copy);
-  run({.layout = cell.layout, .gpu = cell.gpu, .nic = cell.nic, .settings = settings}, [&](Rank& self) {
-    for (const Ends ends : ends_of(cell)) {
-      sweep_all(self, cell, ends);
-    }
-  });
+  run({.layout = cell.layout, .gpu = cell.gpu, .nic = cell.nic, .settings = settings},
+      [&](Rank& self) {
+        for (const Ends ends : ends_of(cell)) {
+          sweep_all(self, cell, ends);
+        }
+      });
 }
 
 INSTANTIATE_TEST_SUITE_P(, Matrix, testing::ValuesIn(cells()), testing::PrintToStringParamName());

@@ -125,7 +125,8 @@ std::size_t count_shared_mappings() {
 void use_everything(Rank& self, const Transport& transport) {
   self.reconnect(fmt::format("{}; single_copy = off", transport.settings()));
   const std::string staged = fmt::format("{}/staged", transport.link);
-  expect_path(self, Kind::kHost, 2 * kMiB, transport.is_rdma() ? transport.rdma_path() : transport.stream_path);
+  expect_path(self, Kind::kHost, 2 * kMiB,
+              transport.is_rdma() ? transport.rdma_path() : transport.stream_path);
   expect_path(self, Kind::kDouble, kMiB,
               transport.gpu_path != nullptr ? transport.gpu_path : staged);
   expect_path(self, Kind::kDoublePrivate, 2 * kMiB, staged);

@@ -18,7 +18,8 @@ inline constexpr bool kSanitized = true;
 inline constexpr bool kSanitized = false;
 #endif
 
-/// Whether this is the emulated machine of scripts/with_softroce.sh. Tests use no other RDMA device.
+/// Whether this is the emulated machine of scripts/with_softroce.sh. Tests use no other RDMA
+/// device.
 [[nodiscard]] bool is_soft_roce_guest();
 
 /// Emulation is slower still.

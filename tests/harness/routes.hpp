@@ -57,7 +57,8 @@ inline std::vector<Route> routes(Gpu gpu, const NicFeatures* nic = nullptr) {
   for (const Transport& transport : transports(nic)) {
     // These rows differ only for GPU memory that their link can reach, or only for RDMA.
     const bool repeats = std::exchange(previous_link, transport.link) == transport.link;
-    if (repeats && (transport.is_rdma() ? gpu != Gpu::kNone && nic == nullptr : gpu == Gpu::kNone)) {
+    if (repeats &&
+        (transport.is_rdma() ? gpu != Gpu::kNone && nic == nullptr : gpu == Gpu::kNone)) {
       continue;
     }
     for (Route route : gpu == Gpu::kNone ? on_host : on_gpu) {

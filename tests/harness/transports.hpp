@@ -49,7 +49,8 @@ inline constexpr std::array kSoftRoceTransports{
 
 inline constexpr std::array kTestNicTransports{
     Transport{"test_nic", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, "verbs/get"},
-    Transport{"test_nic_put", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, "verbs/put", "put"},
+    Transport{"test_nic_put", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, "verbs/put",
+              "put"},
 };
 
 /// The rows for a job on the test NIC, or else those for this machine. The emulated one is slow, so

@@ -182,11 +182,12 @@ int only_connection() {
 
 TEST(NetworkLoss, AMalformedFrameHeaderIsAProtocolError) {
   using wpl::tcp::Form;
-  constexpr std::array<wpl::tcp::WireHeader, 5> kHeaders{{
+  constexpr std::array<wpl::tcp::WireHeader, 6> kHeaders{{
       {wpl::tcp::kLongestFrameBytes + 1, 1, Form::kWhole, 0, 0},
       {UINT32_MAX, 1, Form::kStream, 0, 0},
       {0, 1, Form::kStream, 0, 0},
       {0, 1, Form{9}, 0, 0},
+      {0, 1, Form::kWhole, wpl::tcp::kPaddingBytes + 1, 0},
       {0, 0xee, Form::kWhole, 0, 0},
   }};
   run_on_cabled_hosts({0, 1}, {.connected = false}, [&](Rank& self) {

@@ -91,9 +91,7 @@ TEST(GpuDirect, NoRegistrationOutlivesItsAllocation) {
       EXPECT_EQ(counts(self).live_gpu_registrations, 2);
       self.sync();
     }
-    while (TestNic::current().counts().live_gpu_registrations != 0) {
-      self.progress_for(1ms);
-    }
+    sleep_until([] { return TestNic::current().counts().live_gpu_registrations == 0; });
   });
 }
 
@@ -111,11 +109,17 @@ TEST(GpuDirect, AFullBarEvictsAndThenTakesOnlyTheBuffer) {
       EXPECT_STREQ(self.comm().recv(vast, 0).path, "verbs/get");
       vast.expect_part(1, kMiB);
     }
+    self.sync();
+    const std::size_t exports = self.value_of(1, TestAccelerator::current().counts().exports);
+    self.rank() == 0 ? self.comm().send({vast.data(), 8}, 1) : void(self.comm().recv(vast, 0));
+    EXPECT_EQ(TestAccelerator::current().counts().exports, exports) << "it is not tried again";
+    self.sync();
     pass(self, vast, "verbs/staged");
   });
 }
 
-/// Registers an unaligned range of real GPU memory, and sends it if the driver lets the NIC have it.
+/// Registers an unaligned range of real GPU memory, and sends it if the driver lets the NIC have
+/// it.
 void pass_cuda_memory(Rank& self, Kind kind, std::size_t bytes) {
   const Step step(self, fmt::format("{} bytes of {}", bytes, name(kind)));
   Payload payload(bytes, kind, 21);

@@ -61,7 +61,8 @@ TEST(VerbsLink, SmallSendsAreInlineAndSeldomSignalled) {
 TEST(VerbsLink, KeepsWithinASmallDevicesLimits) {
   for (const NicFeatures& features : {
            NicFeatures{.infiniband = true, .max_inline = 0},
-           NicFeatures{.max_inline = 60, .max_message_bytes = 8192, .max_qp_wr = 16, .max_srq_wr = 5},
+           NicFeatures{
+               .max_inline = 60, .max_message_bytes = 8192, .max_qp_wr = 16, .max_srq_wr = 5},
            NicFeatures{.max_srq_wr = 100, .max_cqe = 130},
        }) {
     for (const char* settings : {"rendezvous = get", "rendezvous = put"}) {
@@ -186,6 +187,21 @@ TEST_P(VerbsTransfer, OneThatFailsIsStreamedAndTheNextIsNot) {
   });
 }
 
+TEST_P(VerbsTransfer, OnesThatKeepFailingAreNoLongerTried) {
+  on_both_ranks([](Rank& self) {
+    Payload payload(kMiddling);
+    for (int round = 0; round < 3; ++round) {
+      if (self.rank() == 0) {
+        TestNic::current().fail_next_transfer(IBV_WC_REM_OP_ERR);
+      }
+      pass(self, payload, "verbs/stream");
+    }
+    const std::size_t before = self.value_of(0, transfers_posted());
+    pass(self, payload, "verbs/stream");
+    EXPECT_EQ(transfers_posted(), before);
+  });
+}
+
 TEST_P(VerbsTransfer, AFatalEventEndsEveryWait) {
   on_both_ranks([](Rank& self) {
     Payload payload(kMiddling);
@@ -209,6 +225,45 @@ TEST(VerbsLink, APortThatStaysDownIsNamed) {
                   {"port test_nic0:1 is down"});
   });
   expect_in(log, "test_nic0:1 reports");
+}
+
+TEST(VerbsLink, DestroyingSaysThatTheLastMessagesWereLost) {
+  on_test_nic({}, "network_timeout = 400ms", [](Rank& self) {
+    const std::string id = self.agree_on_id();
+    const wpl_comm_options options{sizeof options, 0,       self.rank(), 2,
+                                   id.c_str(),     nullptr, nullptr,     0};
+    wpl_comm* comm = nullptr;
+    expect_ok(wpl_comm_create(self.context()->handle(), &options, &comm));
+    expect_ok(wpl_barrier(comm, nullptr));
+    self.sync();
+    if (self.rank() == 0) {
+      TestNic::current().set_link_up(false);
+      expect_ok(wpl_send(comm, nullptr, 0, 1, 0, nullptr));
+      expect_status(wpl_comm_destroy(std::exchange(comm, nullptr)), WPL_ERR_PEER_LOST,
+                    {"last messages", "is down"});
+    }
+    self.sync();
+    std::ignore = wpl_comm_destroy(comm);
+  });
+}
+
+// More than the receive queue holds, and fewer than it and the send queue hold together.
+TEST(VerbsLink, ASenderMayLeaveWhileItsReceiverIsBusy) {
+  on_test_nic({.max_srq_wr = 64}, "network_timeout = 4s", [](Rank& self) {
+    constexpr std::uint64_t kMessages = 200;
+    expect_usable(self);
+    self.sync();
+    for (std::uint64_t i = 0; i < kMessages && self.rank() == 0; ++i) {
+      self.comm().send(Payload::of(i, 8), 1);
+    }
+    if (self.rank() == 0) {
+      self.close();
+    }
+    self.sync();
+    for (std::uint64_t i = 0; i < kMessages && self.rank() == 1; ++i) {
+      expect_arrival(self, 0, 0, i, 8);
+    }
+  });
 }
 
 TEST(VerbsLink, ABadDescriptionCutsOffItsSender) {

@@ -53,6 +53,8 @@ TEST(Regions, BadArgumentsAreRefused) {
     const Region region = region_of(self, part_of(host, 0, kKiB));
     expect_invalid(wpl_region_prefetch(region.handle(), host.data() + 1, kKiB), {"not all in"});
     EXPECT_EQ(region_of(self, {nullptr, 0}).registration(), Registration::kNone);
+    wpl_region_info unsized{};
+    expect_invalid(wpl_region_query(region.handle(), &unsized), {"struct_bytes"});
     wpl_region_destroy(nullptr);
   });
 }
@@ -69,6 +71,7 @@ TEST(Regions, SaveTheCopyAndTheRegistrationWhileTheyLive) {
     region = region_of(self, payload);
     EXPECT_EQ(region->registration(), Registration::kPinned);
     EXPECT_EQ(region->reason(), "");
+    EXPECT_EQ(region->nic(), "test_nic0:1");
     const TestNic::Counts before = counts(self);
     pass(self, payload, "verbs/get");
     EXPECT_EQ(counts(self).registrations, before.registrations);
@@ -99,7 +102,8 @@ TEST(Regions, MayBeDestroyedWhileAMessageUsesThem) {
     std::optional<Region> region = region_of(self, payload);
     TestNic::current().hold_transfers(true);
     self.sync();
-    Request request = self.rank() == 0 ? self.comm().isend(payload, 1) : self.comm().irecv(payload, 0);
+    Request request =
+        self.rank() == 0 ? self.comm().isend(payload, 1) : self.comm().irecv(payload, 0);
     while (TestNic::current().counts().reads == 0) {
       self.progress_for(100us);
     }
@@ -215,7 +219,8 @@ TEST(OnDemand, TheWholeAddressSpaceIsOneRegistrationThatPeersCannotUse) {
     // Whichever rank has a region lends its keys, and the other moves the bytes.
     Payload payload(kMiddling);
     for (const int lender : {0, 1}) {
-      const Region region = region_of(self, part_of(payload, 0, self.rank() == lender ? kMiddling : 0));
+      const Region region =
+          region_of(self, part_of(payload, 0, self.rank() == lender ? kMiddling : 0));
       const std::size_t before = counts(self).registrations;
       pass(self, payload, lender == 0 ? "verbs/get" : "verbs/put");
       EXPECT_EQ(counts(self).registrations, before);

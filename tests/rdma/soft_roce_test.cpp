@@ -32,7 +32,8 @@ class Cable {
 };
 
 constexpr const char* kRaiseLink =
-    "ip link set veth1 up && until [ $(rdma link | grep -c 'state ACTIVE') = 2 ]; do sleep 0.1; done";
+    "ip link set veth1 up && until [ $(rdma link | grep -c 'state ACTIVE') = 2 ]; do sleep 0.1; "
+    "done";
 
 TEST(SoftRoce, EveryPathCrossesTheCableWithEitherKindOfAddress) {
   for (const std::string settings : {"rendezvous = get", "rendezvous = put; gid_index = 0"}) {
@@ -74,7 +75,8 @@ TEST(SoftRoce, AnAddressThatIsMappedAgainSendsItsNewContents) {
       const std::span<std::byte> bytes(pages.data(), kLong);
       std::optional<Region> region;
       try {
-        region = on_demand ? std::optional(region_of(self, bytes, {.on_demand = true})) : std::nullopt;
+        region =
+            on_demand ? std::optional(region_of(self, bytes, {.on_demand = true})) : std::nullopt;
       } catch (const warpline::Error& error) {
         expect_status(error.status(), WPL_ERR_UNSUPPORTED, {"no on-demand paging"});
         GTEST_SKIP() << error.what();

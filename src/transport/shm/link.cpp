@@ -54,8 +54,15 @@ Layout layout_for(const std::vector<Neighbour>& neighbours) {
 
 ShmLink::ShmLink(int rank, int size, std::vector<Neighbour> neighbours, Events& events,
                  Listener& listener)
-    : Link({"shm", "shm/inline", "shm/buffered", "shm/buffered", "shm/staged", kFrameBytes,
-            kFrameBytes, 1}),
+    : Link({.name = "shm",
+            .inline_path = "shm/inline",
+            .buffered_path = "shm/buffered",
+            .streamed_path = "shm/buffered",
+            .staged_path = "shm/staged",
+            .frame_bytes = kFrameBytes,
+            .stream_frame_bytes = kFrameBytes,
+            .block_bytes = kUsualBlockBytes,
+            .poll_period = 1}),
       rank_(rank),
       place_(place_of(rank, neighbours)),
       slot_mask_(layout_for(neighbours).slots() - 1),
@@ -435,13 +442,13 @@ void ShmLink::disconnect(int peer) noexcept {
   }
 }
 
-bool ShmLink::close(std::string_view why, Leaving /*leaving*/) noexcept {
+std::optional<Error> ShmLink::close(std::string_view why, Leaving /*leaving*/) noexcept {
   why.copy(own_header_.farewell.data(), own_header_.farewell.size());
   own_header_.has_farewell.store(1, std::memory_order_release);  // For report_loss's acquire.
   for (const Lane& each : lanes_) {
     disconnect(each.peer);
   }
-  return true;
+  return std::nullopt;
 }
 
 }  // namespace wpl::shm

@@ -38,7 +38,7 @@ class ShmLink final : public Link, private Events::Handler {
   void count_withdrawal(int peer) noexcept override;
   [[nodiscard]] std::uint64_t withdrawals(int peer) const noexcept override;
   void disconnect(int peer) noexcept override;
-  bool close(std::string_view why, Leaving leaving) noexcept override;
+  std::optional<Error> close(std::string_view why, Leaving leaving) noexcept override;
 
  private:
   static constexpr std::size_t kMostWatched = 16;

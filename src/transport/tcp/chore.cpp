@@ -6,6 +6,11 @@
 namespace wpl::tcp {
 
 Duration TcpLink::run(bool events, std::vector<pollfd>& fds) {
+  const bool checking = check_due_.passed();
+  if (checking) {
+    listener_.on_poll_due();
+    check_due_ = Deadline(checking_period(settings_));
+  }
   const std::lock_guard lock(mutex_);
   if (!switchboard_) {
     return kForever;
@@ -15,12 +20,10 @@ Duration TcpLink::run(bool events, std::vector<pollfd>& fds) {
     switchboard_due_ = Deadline(switchboard_->run(switchboard_fds_));
   }
   fds.insert(fds.end(), switchboard_fds_.begin(), switchboard_fds_.end());
-  if (silence_check_due_.passed()) {
+  if (checking) {
     check_silence();
-    silence_check_due_ = Deadline(settings_.network_timeout / 4);
   }
-  return std::min(
-      {flush_for_absent_caller(fds), switchboard_due_.left(), silence_check_due_.left()});
+  return std::min({flush_for_absent_caller(fds), switchboard_due_.left(), check_due_.left()});
 }
 
 // A nudge only starts the ticks: flushing at once would break up the burst that caused it.
@@ -61,9 +64,10 @@ void TcpLink::on_connected(int peer, Fd socket) {
   announce(made);
 }
 
-void TcpLink::on_unreachable(int peer, const Error& why) {
+void TcpLink::on_unreachable(int peer, const Error& why, bool has_left) {
   Connection& failed = connection(peer);
   failed.failure = why;
+  failed.has_left = has_left;
   announce(failed);
 }
 

@@ -52,27 +52,27 @@ void TcpLink::disconnect(int peer) noexcept {
   }
 }
 
-bool TcpLink::close(std::string_view why, Leaving leaving) noexcept {
-  bool delivered = false;
+std::optional<Error> TcpLink::close(std::string_view why, Leaving leaving) noexcept {
+  std::optional<Error> trouble;
   std::unique_lock lock(mutex_);
   try {
     const WireHeader farewell{static_cast<std::uint32_t>(std::min<std::size_t>(why.size(), 256)), 0,
                               Form::kFarewell, 0, 0};
     for (Connection* to : used_) {
-      if (to->socket || to->writer.kept_bytes() != 0) {
+      if (!to->failure && (to->socket || to->writer.kept_bytes() != 0)) {
         to->writer.write(to->socket, farewell, reinterpret_cast<const std::byte*>(why.data()));
       }
     }
-    delivered = leaving == Leaving::kInGoodOrder && linger(lock);
+    trouble = leaving == Leaving::kInGoodOrder ? linger(lock) : std::nullopt;
   } catch (...) {
-    // Out of memory. The peers see the connections close.
+    trouble = current_error();
   }
   for (Connection* each : used_) {
     close(*each);
   }
   switchboard_.reset();
   chores_.nudge();  // Its poll holds the listener open.
-  return delivered;
+  return trouble;
 }
 
 // Closing a socket that has unread data, or that gets more, resets the connection, and the peer
@@ -97,7 +97,7 @@ bool TcpLink::has_undelivered(Connection& to) noexcept {
   return !peer_has_left && (to.writer.kept_bytes() != 0 || unacknowledged_bytes(to.socket) != 0);
 }
 
-bool TcpLink::linger(std::unique_lock<std::mutex>& lock) {
+std::optional<Error> TcpLink::linger(std::unique_lock<std::mutex>& lock) {
   const Deadline deadline(std::min(settings_.network_timeout, settings_.timeout));
   for (Duration pause = 20us;; pause = std::min<Duration>(2 * pause, 1ms)) {
     const Connection* slow = nullptr;
@@ -105,18 +105,22 @@ bool TcpLink::linger(std::unique_lock<std::mutex>& lock) {
       slow = has_undelivered(*to) ? to : slow;
     }
     if (slow == nullptr) {
-      return true;
+      break;
     }
     if (deadline.passed()) {
-      Log(settings_.log)
-          .warn("rank {}: closing, though rank {} has not taken our last messages within {}", rank_,
-                slow->peer, deadline.describe());
-      return false;
+      return last_frames_untaken(slow->peer, deadline);
     }
     lock.unlock();
     poll_for({}, pause);
     lock.lock();
   }
+  for (const Connection* to : used_) {
+    if (!to->closed && to->failure && !to->has_left &&
+        (to->writer.kept_bytes() != 0 || unacknowledged_bytes(to->socket) != 0)) {
+      return last_frames_lost(*to->failure);
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace wpl::tcp

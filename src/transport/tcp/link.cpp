@@ -17,6 +17,8 @@ constexpr Link::Traits kTraits{
     .staged_path = "tcp/staged",
     .frame_bytes = kLongestFrameBytes,
     .stream_frame_bytes = kLongestStreamFrameBytes,
+    // Each block costs a launch and system calls on both sides, some 25 us in all.
+    .block_bytes = kLongestStreamFrameBytes,
     // Some tens of microseconds of spinning, so that the system call takes under 1% of the time.
     .poll_period = 8192};
 
@@ -40,7 +42,8 @@ TcpLink::TcpLink(int rank, NetworkPort port, std::vector<NetworkAddress> address
       epoll_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set")),
       switchboard_(std::in_place, rank, std::move(port), std::move(addresses), served, settings,
                    static_cast<Switchboard::Listener&>(*this)),
-      connections_(served.size()) {
+      connections_(served.size()),
+      check_due_(checking_period(settings)) {
   // So that adding to these never fails. Untouched, they take no memory.
   used_.reserve(served.size());
   unflushed_.reserve(served.size());

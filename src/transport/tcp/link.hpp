@@ -41,7 +41,7 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   void set_armed(bool armed) noexcept override;
   [[nodiscard]] int fd() const noexcept override { return epoll_.get(); }
   void disconnect(int peer) noexcept override;
-  bool close(std::string_view why, Leaving leaving) noexcept override;
+  std::optional<Error> close(std::string_view why, Leaving leaving) noexcept override;
 
  private:
   /// The longest that a frame is held when no poll comes. The chore ticks at this rate while frames
@@ -57,6 +57,7 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
     Fd socket;
     Writer writer;
     std::optional<Error> failure;
+    bool has_left = false;  ///< The failure is that the peer is gone.
     bool closed = false;
     bool unflushed = false;    ///< It is in `unflushed_`.
     bool refused = false;      ///< A frame found no room, and none has been taken since.
@@ -84,13 +85,13 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   void report_loss(Connection& lost);
   void close(Connection& connection) noexcept;
   [[nodiscard]] static bool has_undelivered(Connection& to) noexcept;
-  [[nodiscard]] bool linger(std::unique_lock<std::mutex>& lock);
+  [[nodiscard]] std::optional<Error> linger(std::unique_lock<std::mutex>& lock);
 
   Duration run(bool events, std::vector<pollfd>& fds) override;
   [[nodiscard]] Duration flush_for_absent_caller(std::vector<pollfd>& fds);
   void check_silence();
   void on_connected(int peer, Fd socket) override;
-  void on_unreachable(int peer, const Error& why) override;
+  void on_unreachable(int peer, const Error& why, bool has_left) override;
   void announce(Connection& connection) noexcept;
 
   const int rank_;
@@ -113,7 +114,8 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   bool chore_awaits_room_ = false;  ///< It is polling the unflushed sockets, and needs no ticks.
   std::vector<pollfd> switchboard_fds_;
   Deadline switchboard_due_{Duration::zero()};
-  Deadline silence_check_due_{Duration::zero()};
+
+  Deadline check_due_;  ///< The chore's own.
 
   // The comm's thread's own.
   std::uint64_t polls_ = 0;

@@ -92,7 +92,8 @@ bool Reader::try_take_header() noexcept {
   }
   std::memcpy(&header, space_->bytes + first_, sizeof header);
   const bool stream = header.form == Form::kStream;
-  if (header.form > Form::kFarewell || header.padding > kPaddingBytes || (stream && header.bytes == 0) ||
+  if (header.form > Form::kFarewell || header.padding > kPaddingBytes ||
+      (stream && header.bytes == 0) ||
       header.bytes > (stream ? kLongestStreamFrameBytes : kLongestFrameBytes)) {
     end_ = End{0, std::nullopt, true};
     return false;

@@ -9,6 +9,12 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
   if (events) {
     domain_.dispatch_events();
   }
+  const bool checking = check_due_.passed();
+  if (checking) {
+    owner_.on_poll_due();
+    check_due_ = Deadline(checking_period(queues_.settings));
+  }
+  const Duration until_next_look = drop_freed_gpu_memory();
   const std::lock_guard lock(mutex_);
   if (!switchboard_) {
     return kForever;
@@ -18,9 +24,8 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
     switchboard_due_ = Deadline(switchboard_->run(switchboard_fds_));
     side_channels_.dispatch();
   }
-  if (silence_check_due_.passed()) {
+  if (checking) {
     check_silence();
-    silence_check_due_ = Deadline(queues_.settings.network_timeout / 4);
   }
   fds.insert(fds.end(), switchboard_fds_.begin(), switchboard_fds_.end());
   fds.push_back({side_channels_.fd(), POLLIN, 0});
@@ -30,7 +35,24 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
       fds.push_back({channel->socket().get(), POLLOUT, 0});
     }
   }
-  return std::min(switchboard_due_.left(), silence_check_due_.left());
+  return std::min({switchboard_due_.left(), check_due_.left(), until_next_look});
+}
+
+void VerbsLink::watch_gpu_cache() noexcept {
+  if (!watches_gpu_cache_.load() && !watches_gpu_cache_.exchange(true)) {
+    chores_.nudge();
+  }
+}
+
+Duration VerbsLink::drop_freed_gpu_memory() {
+  if (!watches_gpu_cache_.exchange(false)) {
+    return kForever;
+  }
+  const Duration left = registry_.drop_freed();
+  if (left != kForever) {
+    watches_gpu_cache_ = true;
+  }
+  return left;
 }
 
 void VerbsLink::check_silence() {
@@ -50,7 +72,10 @@ void VerbsLink::on_connected(int peer, Fd socket) {
   });
 }
 
-void VerbsLink::on_unreachable(int peer, const Error& why) { fail(connection(peer), why, {}); }
+void VerbsLink::on_unreachable(int peer, const Error& why, bool has_left) {
+  connection(peer).has_left = has_left;
+  fail(connection(peer), why, {});
+}
 
 void VerbsLink::on_readable(std::uint32_t peer) {
   Connection& with = *connections_[peer];
@@ -64,6 +89,7 @@ void VerbsLink::on_readable(std::uint32_t peer) {
       or_fail(with, [&] { with.on_note(*note); });
     }
   } catch (...) {
+    with.has_left = true;
     fail(with, current_error(), {});
   }
   if (with.is_ready() != was_ready || !ended_.empty()) {

@@ -37,6 +37,7 @@ class Connection {
   // The rest is under the link's lock.
   Lane lane;
   std::optional<Error> failure;
+  bool has_left = false;   ///< The failure is that the peer is gone.
   bool announced = false;  ///< It is in the link's news.
 
   void open(Fd socket);

@@ -25,12 +25,33 @@ Domain::Event summarise(const ibv_async_event& event) {
   }
 }
 
+wpl_status status_of(int code) {
+  if (code == ENOMEM || code == EMFILE) {
+    return WPL_ERR_RESOURCE;
+  }
+  return code == EOPNOTSUPP || code == EPROTONOSUPPORT ? WPL_ERR_UNSUPPORTED : WPL_ERR_DEVICE;
+}
+
+bool is_at_locked_limit(int code) {
+  const std::uint64_t limit = locked_memory_limit_bytes();
+  return (code == ENOMEM && limit != UINT64_MAX) || (code == EPERM && limit == 0);
+}
+
 }  // namespace
 
 std::uint64_t locked_memory_limit_bytes() noexcept {
   rlimit limit{};
   const bool finite = ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
   return finite ? limit.rlim_cur : UINT64_MAX;
+}
+
+std::string explain_pinning(int code) {
+  std::string text = std::generic_category().message(code);
+  if (is_at_locked_limit(code)) {
+    text += fmt::format("; the locked-memory limit is {}; raise it with ulimit -l",
+                        format_bytes(locked_memory_limit_bytes()));
+  }
+  return text;
 }
 
 void make_non_blocking(int fd) {
@@ -46,20 +67,13 @@ Domain::Domain(Port opened)
 }
 
 void Domain::fail(std::string_view action, int code) const {
-  const std::uint64_t limit = locked_memory_limit_bytes();
-  if ((code == ENOMEM && limit != UINT64_MAX) || (code == EPERM && limit == 0)) {
-    throw Error(WPL_ERR_RESOURCE,
-                "cannot {} with {}: the locked-memory limit is {}; raise it with ulimit -l", action,
-                port.name, format_bytes(limit));
-  }
-  wpl_status status = WPL_ERR_DEVICE;
-  if (code == ENOMEM || code == EMFILE) {
-    status = WPL_ERR_RESOURCE;
-  } else if (code == EOPNOTSUPP || code == EPROTONOSUPPORT) {
-    status = WPL_ERR_UNSUPPORTED;
-  }
-  throw Error(status, "cannot {} with {}: {}", action, port.name,
+  throw Error(status_of(code), "cannot {} with {}: {}", action, port.name,
               std::generic_category().message(code));
+}
+
+void Domain::fail_to_pin(std::string_view action, int code) const {
+  throw Error(is_at_locked_limit(code) ? WPL_ERR_RESOURCE : status_of(code),
+              "cannot {} with {}: {}", action, port.name, explain_pinning(code));
 }
 
 bool Domain::is_active() const noexcept {

@@ -34,15 +34,17 @@ class Domain {
   [[nodiscard]] ibv_pd* pd() const noexcept { return pd_.get(); }
   [[nodiscard]] const ibv_device_attr& limits() const noexcept { return port.limits.orig_attr; }
 
-  /// Throws "cannot <action> with <port>: <reason>", naming the locked-memory limit if it may be
-  /// the cause.
+  /// Throws "cannot <action> with <port>: <reason>".
   [[noreturn]] void fail(std::string_view action, int code) const;
+
+  /// The same for an action that pins memory.
+  [[noreturn]] void fail_to_pin(std::string_view action, int code) const;
 
   /// Owns what a verbs call returned, or fails with its errno.
   template <class Object>
   [[nodiscard]] Owned<Object> checked(Object* made, std::string_view action) const {
     if (made == nullptr) {
-      fail(action, errno);
+      fail_to_pin(action, errno);
     }
     return Owned<Object>(made);
   }
@@ -66,6 +68,9 @@ class Domain {
 
 /// What this process may pin, unless it has CAP_IPC_LOCK. UINT64_MAX if there is no limit.
 [[nodiscard]] std::uint64_t locked_memory_limit_bytes() noexcept;
+
+/// The text of an errno from pinning memory. It names that limit, if that may be the cause.
+[[nodiscard]] std::string explain_pinning(int code);
 
 /// For the descriptors that libibverbs reads events from.
 void make_non_blocking(int fd);

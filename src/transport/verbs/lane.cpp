@@ -56,6 +56,9 @@ void Lane::on_note(const Note& note) {
   if (note.epoch < epoch_) {
     return;
   }
+  if (note.epoch > INT32_MAX) {
+    throw Error(WPL_ERR_PROTOCOL, "it sent an impossible epoch");
+  }
   if (note.kind == Note::Kind::kAddress) {
     if (note.epoch > epoch_) {
       enter(note.epoch, nullptr);

@@ -77,13 +77,13 @@ void VerbsLink::disconnect(int peer) noexcept {
   }
 }
 
-bool VerbsLink::close(std::string_view why, Leaving leaving) noexcept {
+std::optional<Error> VerbsLink::close(std::string_view why, Leaving leaving) noexcept {
   listener_ = &discarder;
-  bool delivered = false;
+  std::optional<Error> trouble;
   try {
-    delivered = leaving == Leaving::kInGoodOrder && linger();
+    trouble = leaving == Leaving::kInGoodOrder ? linger() : std::nullopt;
   } catch (...) {
-    // The NIC has failed. The peers see the connections close.
+    trouble = current_error();
   }
   const std::lock_guard lock(mutex_);
   for (Connection* each : used_) {
@@ -91,7 +91,7 @@ bool VerbsLink::close(std::string_view why, Leaving leaving) noexcept {
   }
   switchboard_.reset();
   chores_.nudge();  // Its poll holds the listener open.
-  return delivered;
+  return trouble;
 }
 
 // Returns a connection whose peer's NIC has yet to take some of our frames, or null.
@@ -112,23 +112,26 @@ const Connection* VerbsLink::find_undelivered() {
   return slow;
 }
 
-bool VerbsLink::linger() {
+std::optional<Error> VerbsLink::linger() {
   const Settings& settings = queues_.settings;
   const Deadline deadline(std::min(settings.network_timeout, settings.timeout));
   deliver_leftovers();
   for (Duration pause = 20us; const Connection* slow = find_undelivered();) {
     if (deadline.passed()) {
-      Log(settings.log)
-          .warn("rank {}: closing, though rank {} has not taken our last messages within {}", rank_,
-                slow->peer, deadline.describe());
-      return false;
+      return last_frames_untaken(slow->peer, deadline);
     }
     if (reap() == 0) {
       poll_for({}, pause);
       pause = std::min<Duration>(2 * pause, 1ms);
     }
   }
-  return true;
+  const std::lock_guard lock(mutex_);
+  for (const Connection* to : used_) {
+    if (to->failure && !to->has_left && !to->outlet.is_drained()) {
+      return last_frames_lost(*to->failure);
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace wpl::verbs

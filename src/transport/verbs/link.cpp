@@ -15,6 +15,7 @@ constexpr Link::Traits kTraits{.name = "verbs",
                                .staged_path = "verbs/staged",
                                .frame_bytes = kFrameBytes,
                                .stream_frame_bytes = SendSlots::kMostAtOnce * kSlotPayloadBytes,
+                               .block_bytes = kUsualBlockBytes,
                                .poll_period = 16};
 static_assert(kTraits.stream_frame_bytes >= kFrameBytes);
 
@@ -27,10 +28,12 @@ VerbsLink::VerbsLink(Domain& domain, Registry& registry, const Settings& setting
       domain_(domain),
       registry_(registry),
       chores_(chores),
+      owner_(listener),
       listener_(&listener),
       queues_(domain, settings, size - 1),
       epoll_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set")),
       connections_(static_cast<std::size_t>(size)),
+      check_due_(checking_period(settings)),
       known_(connections_.size()) {
   // So that adding to these never fails. Untouched, they take no memory.
   used_.reserve(connections_.size());

@@ -40,17 +40,20 @@ class VerbsLink final : public NicLink,
   void contact(int peer) override;
   [[nodiscard]] bool is_connected(int peer) const noexcept override;
   bool poll() override;
-  void tend() noexcept override { registry_.drop_freed(); }
+  void tend() noexcept override {}
   void set_armed(bool armed) noexcept override;
   [[nodiscard]] int fd() const noexcept override { return epoll_.get(); }
   void disconnect(int peer) noexcept override;
-  bool close(std::string_view why, Leaving leaving) noexcept override;
+  std::optional<Error> close(std::string_view why, Leaving leaving) noexcept override;
 
   // For the movers, on the comm's thread. See Lane.
   [[nodiscard]] std::uint32_t epoch(int peer);
   void start(int peer, Transfer& transfer);
   void stop(int peer, Transfer& transfer) noexcept;
   void end_epoch(int peer, std::uint32_t epoch) noexcept;
+
+  /// Has the chore look for freed GPU memory, for as long as the registry has any cached.
+  void watch_gpu_cache() noexcept;
 
  private:
   static constexpr int kPollBatch = 16;
@@ -74,7 +77,7 @@ class VerbsLink final : public NicLink,
   void take_news(Connection& connection, std::unique_lock<std::mutex>& lock);
   void report_loss(Connection& lost);
   [[nodiscard]] const Connection* find_undelivered();
-  [[nodiscard]] bool linger();
+  [[nodiscard]] std::optional<Error> linger();
 
   // The caller holds the lock.
   [[nodiscard]] Connection& connection(int peer);
@@ -90,21 +93,24 @@ class VerbsLink final : public NicLink,
   void cut_lane(Connection& with) noexcept;
   void check_silence();
   void on_connected(int peer, Fd socket) override;
-  void on_unreachable(int peer, const Error& why) override;
+  void on_unreachable(int peer, const Error& why, bool has_left) override;
   void on_readable(std::uint32_t peer) override;
 
   Duration run(bool events, std::vector<pollfd>& fds) override;
+  [[nodiscard]] Duration drop_freed_gpu_memory();
   void on_event(const Domain::Event& event) override;
 
   const int rank_;
   Domain& domain_;
   Registry& registry_;
   ChoreRunner& chores_;
+  Link::Listener& owner_;
   Link::Listener* listener_;  ///< One that drops everything, once the link is closing.
   Queues queues_;
   Fd epoll_;
   Bell news_bell_;
   std::atomic<bool> has_news_{false};
+  std::atomic<bool> watches_gpu_cache_{false};
 
   mutable std::mutex mutex_;
   std::optional<Switchboard> switchboard_;
@@ -117,7 +123,8 @@ class VerbsLink final : public NicLink,
   std::optional<Error> breakdown_;  ///< Why no connection can work any more.
   std::vector<pollfd> switchboard_fds_;
   Deadline switchboard_due_{Duration::zero()};
-  Deadline silence_check_due_{Duration::zero()};
+
+  Deadline check_due_;  ///< The chore's own.
 
   // The comm's thread's own.
   std::vector<Connection*> known_;  ///< By rank.

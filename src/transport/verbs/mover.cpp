@@ -2,17 +2,43 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "transport/verbs/link.hpp"
 
 namespace wpl::verbs {
 namespace {
 
+/// How the latest transfers with one peer, in one kind of memory, have ended. Where the machine
+/// blocks them, as an IOMMU can, each attempt would cut the lane under its neighbours.
+class Record {
+ public:
+  void add(const Error* failure) noexcept {
+    constexpr int kMostFailures = 3;
+    if (failure == nullptr) {
+      failures_ = 0;
+    } else if (failure->status() != WPL_ERR_CANCELLED && ++failures_ >= kMostFailures) {
+      pause_.emplace(*failure, Deadline(std::chrono::minutes(1)));
+    }
+  }
+
+  void check() const {
+    if (pause_ && !pause_->second.passed()) {
+      throw Error(pause_->first);
+    }
+  }
+
+ private:
+  int failures_ = 0;
+  std::optional<std::pair<Error, Deadline>> pause_;
+};
+
 class RdmaClaim final : public Claim, private Completion {
  public:
-  RdmaClaim(VerbsLink& link, Registry& registry, int peer, const Buffer& buffer,
+  RdmaClaim(VerbsLink& link, Registry& registry, Record& record, int peer, const Buffer& buffer,
             std::uint64_t bytes, Use use)
       : link_(link),
+        record_(record),
         accelerator_(registry.accelerator()),
         peer_(peer),
         written_gpu_((use & kSourceUses) == 0 ? buffer.device : kHost) {
@@ -97,10 +123,12 @@ class RdmaClaim final : public Claim, private Completion {
     } catch (const Error& error) {
       failure = &unflushed.emplace(error);
     }
+    record_.add(failure);
     caller.complete(failure);
   }
 
   VerbsLink& link_;
+  Record& record_;
   Accelerator* const accelerator_;
   const int peer_;
   const Device written_gpu_;
@@ -137,7 +165,14 @@ class RdmaMover final : public Mover {
 
   [[nodiscard]] std::unique_ptr<Claim> claim(int peer, const Buffer& buffer, std::uint64_t bytes,
                                              Side side) override {
-    return std::make_unique<RdmaClaim>(link_, registry_, peer, buffer, bytes, use_of(side));
+    Record& record = records_[{peer, buffer.device}];
+    record.check();
+    auto made =
+        std::make_unique<RdmaClaim>(link_, registry_, record, peer, buffer, bytes, use_of(side));
+    if (buffer.device != kHost) {
+      link_.watch_gpu_cache();
+    }
+    return made;
   }
 
   void describe(int /*peer*/, const Piece& piece, Claim* claim, std::byte* key) override {
@@ -163,6 +198,7 @@ class RdmaMover final : public Mover {
   VerbsLink& link_;
   Registry& registry_;
   const SendSlot& scrap_;
+  std::map<std::pair<int, Device>, Record> records_;
 };
 
 }  // namespace

@@ -10,6 +10,8 @@ class VerbsNic final : public Nic {
   VerbsNic(Port port, const Settings& settings, Accelerator* accelerator)
       : settings_(settings), domain_(std::move(port)), registry_(domain_, accelerator) {}
 
+  [[nodiscard]] const char* name() const noexcept override { return domain_.port.name.c_str(); }
+
   std::unique_ptr<NicRegion> add_region(const RegionRequest& request) override {
     return registry_.add_region(request);
   }

@@ -24,8 +24,10 @@ std::span<SendSlot*> Outlet::try_fill(SendHeader header, std::span<const std::by
                                       Filled& filled) noexcept {
   const std::size_t count =
       std::max<std::size_t>((payload.size() + kSlotPayloadBytes - 1) / kSlotPayloadBytes, 1);
+  // If no more slots can be had, a peer that has stalled must not come to hold them all.
+  const std::size_t for_others = held_count_ != 0 ? SendSlots::kMostAtOnce : 0;
   if (posted_ - completed_ + count > depth_ || held_count_ + count > kMostHeldSlots ||
-      !slots_.try_reserve(count)) {
+      !slots_.try_reserve(count + for_others)) {
     return {};
   }
   const Form last = header.form;

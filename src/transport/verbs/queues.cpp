@@ -25,7 +25,7 @@ constexpr std::uint32_t kWantedInlineBytes = 220;
 Queues::Queues(const Domain& device, const Settings& values, int peers)
     : domain(device),
       settings(values),
-      send_slots(device),
+      send_slots(device, Log(values.log)),
       receive_slots(device),
       channel_(device.checked(api().create_comp_channel(device.device()), "create a channel")) {
   const ibv_device_attr& limits = domain.limits();

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <system_error>
-
 #include "base/error.hpp"
 
 namespace wpl::verbs {
@@ -83,7 +81,7 @@ Pin register_pinned(const Domain& domain, std::span<std::byte> range, unsigned u
                 registering(range.size()), domain.port.name,
                 (uses & ~kSourceUses) != 0 ? "writable" : "readable");
   }
-  domain.fail(registering(range.size()), code);
+  domain.fail_to_pin(registering(range.size()), code);
 }
 
 Pin register_on_demand(const Domain& domain, std::span<std::byte> range, unsigned uses) {
@@ -143,10 +141,10 @@ Pin register_gpu(const Domain& domain, Accelerator& accelerator, const Piece& pi
     }
     const int code = errno;
     const bool full = code == ENOMEM || error.status() == WPL_ERR_RESOURCE;
-    throw Error(full ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED,
-                "{}; and the peer-memory module, nvidia_peermem, {}", error.what(),
-                code == EFAULT ? "is not loaded or does not take it"
-                               : "failed: " + std::generic_category().message(code));
+    throw Error(
+        full ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED,
+        "{}; and the peer-memory module, nvidia_peermem, {}", error.what(),
+        code == EFAULT ? "is not loaded or does not take it" : "failed: " + explain_pinning(code));
   }
 }
 

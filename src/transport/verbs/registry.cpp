@@ -87,6 +87,9 @@ std::unique_ptr<NicRegion> Registry::add_region(const RegionRequest& request) {
   const unsigned uses = request.read_only ? kSourceUses : kAllUses;
   Pin pin;
   if (request.dma_buf) {
+    if (piece.allocation.device != kHost) {
+      accelerator_->check_nic_access(piece.allocation.device, piece.data);
+    }
     pin = register_dma_buf(domain_, piece, uses, *request.dma_buf);
   } else if (request.on_demand) {
     pin = register_on_demand(domain_, {piece.data, piece.bytes}, uses);
@@ -135,8 +138,10 @@ Mover::Cost Registry::cost(const Piece& piece, Use use) {
     return Mover::Cost::kNothing;
   }
   const Allocation& allocation = piece.allocation;
-  const bool worth = is_cacheable(allocation) ? !cache_.contains(allocation.id)
-                                              : piece.bytes >= kWorthRegisteringBytes;
+  const auto cached = cache_.find(allocation.id);
+  const bool worth = cached == cache_.end()
+                         ? is_cacheable(allocation) || piece.bytes >= kWorthRegisteringBytes
+                         : !cached->second.refusal && piece.bytes >= kWorthRegisteringBytes;
   return worth ? Mover::Cost::kLess : Mover::Cost::kMore;
 }
 
@@ -155,8 +160,11 @@ Pin Registry::pin(const Piece& piece, Use use) {
 
 // Returns null if there is no room for all of the allocation.
 Pin Registry::cache(const Allocation& allocation) {
-  if (const auto refused = cache_.find(allocation.id); refused != cache_.end()) {
-    throw Error(*refused->second.refusal);
+  if (const auto known = cache_.find(allocation.id); known != cache_.end()) {
+    if (known->second.refusal) {
+      throw Error(*known->second.refusal);
+    }
+    return nullptr;
   }
   erase_freed();
   if (cache_.size() >= kMostCached) {
@@ -170,6 +178,7 @@ Pin Registry::cache(const Allocation& allocation) {
     return pin;
   } catch (const Error& error) {
     if (error.status() == WPL_ERR_RESOURCE) {
+      cache_.emplace(allocation.id, Cached{allocation, nullptr, std::nullopt, ++uses_});
       return nullptr;
     }
     cache_.emplace(allocation.id, Cached{allocation, nullptr, error, ++uses_});
@@ -189,27 +198,37 @@ Pin Registry::register_evicting(const Piece& piece, unsigned uses) {
 }
 
 void Registry::erase_freed() {
+  bool made_room = false;
   std::erase_if(cache_, [&](const auto& entry) {
     Allocation now;
-    return !accelerator_->locate(entry.second.allocation.base, now) || now.id != entry.first;
+    const bool freed =
+        !accelerator_->locate(entry.second.allocation.base, now) || now.id != entry.first;
+    made_room |= freed && entry.second.pin;
+    return freed;
   });
+  if (made_room) {
+    std::erase_if(cache_, [](auto& entry) { return !entry.second.pin && !entry.second.refusal; });
+  }
 }
 
 bool Registry::erase_idle() noexcept {
   return std::erase_if(cache_, [](auto& entry) { return entry.second.pin.use_count() == 1; }) != 0;
 }
 
-void Registry::drop_freed() noexcept {
+Duration Registry::drop_freed() noexcept {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || cache_.empty() || !next_look_.passed()) {
-    return;
+  if (!lock) {
+    return kLookingPeriod;
   }
-  next_look_ = Deadline(kLookingPeriod);
-  try {
-    erase_freed();
-  } catch (...) {
-    erase_idle();  // The driver has failed.
+  if (next_look_.passed()) {
+    next_look_ = Deadline(kLookingPeriod);
+    try {
+      erase_freed();
+    } catch (...) {
+      erase_idle();  // The driver has failed.
+    }
   }
+  return cache_.empty() ? kForever : next_look_.left();
 }
 
 void Registry::drop_idle() noexcept {

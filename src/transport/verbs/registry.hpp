@@ -29,9 +29,9 @@ class Registry {
   /// Throws Error, saying why the NIC cannot have it.
   [[nodiscard]] Pin pin(const Piece& piece, Use use);
 
-  /// A dma-buf keeps its memory after the application has freed it. The first of these drops the
-  /// cached registrations of such memory, if it is time to look, and the second all that are idle.
-  void drop_freed() noexcept;
+  /// A dma-buf keeps its memory after the application has freed it. This drops the cached
+  /// registrations of such memory, if it is time to look, and returns how long until it next is.
+  [[nodiscard]] Duration drop_freed() noexcept;
   void drop_idle() noexcept;
 
   /// Null if there is none.
@@ -43,7 +43,7 @@ class Registry {
   struct Cached {
     Allocation allocation;
     Pin pin;
-    std::optional<Error> refusal;  ///< Why there is no pin, and never will be.
+    std::optional<Error> refusal;  ///< Why there will never be a pin. With neither, it had no room.
     std::uint64_t last_use;
   };
 

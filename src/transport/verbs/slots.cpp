@@ -13,7 +13,7 @@ namespace {
 /// 4 MiB. A burst that is longer, with nobody polling, waits in its senders' queues.
 constexpr std::uint32_t kMostReceiveSlots = 512;
 constexpr std::uint32_t kFewestReceiveSlots = 16;
-constexpr std::uint32_t kSendSlotsInSlab = 2 * SendSlots::kMostAtOnce;
+constexpr std::uint32_t kSendSlotsInSlab = 2 * SendSlots::kMostAtOnce + 1;
 
 }  // namespace
 
@@ -48,10 +48,14 @@ bool SendSlots::try_grow() noexcept {
   try {
     grow();
     return true;
-  } catch (...) {
-    next_attempt_ = Deadline(std::chrono::milliseconds(100));
-    return false;
+  } catch (const Error& error) {
+    if (!std::exchange(warned_, true)) {
+      log_.warn("sends will wait for one another's buffers: {}", error.what());
+    }
+  } catch (const std::bad_alloc&) {
   }
+  next_attempt_ = Deadline(std::chrono::milliseconds(100));
+  return false;
 }
 
 ReceiveSlots::ReceiveSlots(const Domain& domain)

@@ -8,6 +8,7 @@
 
 #include "base/deadline.hpp"
 #include "base/list.hpp"
+#include "base/log.hpp"
 #include "transport/verbs/registration.hpp"
 #include "transport/verbs/wire.hpp"
 
@@ -50,7 +51,7 @@ class SendSlots {
   /// The most that one frame takes.
   static constexpr std::uint32_t kMostAtOnce = 8;
 
-  explicit SendSlots(const Domain& domain) : domain_(domain) {
+  SendSlots(const Domain& domain, Log log) : domain_(domain), log_(log) {
     grow();
     scrap_ = &take();
   }
@@ -58,7 +59,7 @@ class SendSlots {
   /// A slot for bytes that nobody will look at.
   [[nodiscard]] const SendSlot& scrap() const noexcept { return *scrap_; }
 
-  /// Whether take() may be called `count` times.
+  /// Whether take() may be called `count` times, which is at most twice kMostAtOnce.
   [[nodiscard]] bool try_reserve(std::size_t count) noexcept {
     return spare_.size() >= count || try_grow();
   }
@@ -74,6 +75,8 @@ class SendSlots {
   [[nodiscard]] bool try_grow() noexcept;
 
   const Domain& domain_;
+  const Log log_;
+  bool warned_ = false;
   std::deque<Slab> slabs_;
   std::deque<SendSlot> all_;
   std::vector<SendSlot*> spare_;
