@@ -27,6 +27,10 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(fmt 8 REQUIRED)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13
+   AND fmt_VERSION VERSION_LESS 10)
+  add_compile_options(-Wno-array-bounds -Wno-stringop-overflow)  # False alarms inside fmt's bigint.
+endif()
 include(cmake/cuda.cmake)
 
 add_subdirectory(src)

@@ -8,8 +8,16 @@ CMAKE_ARGS ?=
 PRESET ?= release
 # Options for ctest in `make test`, GoogleTest in `make test-rdma` and the script in `make compare`.
 ARGS ?=
-# The tests that `make test-rdma` runs, as a GoogleTest filter.
-RDMA_TESTS ?= *SoftRoce*
+# The tests that `make test-rdma` runs, as a GoogleTest filter. Emulation is slow, so these are the
+# ones that say most about the transport.
+rdma_tests := *SoftRoce* Matrix.*/HostProcesses* Matrix.*/DoubleProcesses_verbs_single* \
+  */HostProcesses Progress.* FlowControl.* Scale.AllToAll Threads.ThatSleep* FaultLeaks.* \
+  FaultKilledPeer.Ends* FaultKilledPeer.Is* FaultKilledPeer.Fails* FaultKilledPeer.After* \
+  FaultDepartedPeer.* FaultStoppedPeer.* FaultAbort.* FaultTiming.NoWakeUpIsLost
+space := $() $()
+RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
+SOFTROCE_TIMEOUT ?= 900
+export SOFTROCE_TIMEOUT
 
 .PHONY: all demo test test-rdma compare format lint clean
 # The targets share build folders, and Ninja already uses every core.

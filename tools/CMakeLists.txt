@@ -20,9 +20,11 @@ target_link_libraries(warpline_tool PRIVATE
   ${CMAKE_DL_LIBS})
 
 add_subdirectory(bench)
+set(reports bench/output.cpp bench/quantities.cpp bench/settings.cpp bench/startup.cpp)
 
 # CLI11 and fmt take seconds to compile in every unit that uses them.
 set_target_properties(warpline_tool PROPERTIES UNITY_BUILD ${WARPLINE_UNITY} UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${launcher} PROPERTIES UNITY_GROUP launcher)
+set_source_files_properties(${reports} PROPERTIES UNITY_GROUP reports)
 set_source_files_properties(main.cpp run/command.cpp bench/command.cpp
                             PROPERTIES UNITY_GROUP command_line)

@@ -145,6 +145,16 @@ class Comm final : private Link::Listener {
     return local ? Reach::kMostlyLocal : Reach::kEverywhere;
   }
 
+  /// The same for a wait that has grown long enough to read the clock, and must serve other peers.
+  [[nodiscard]] Reach reach_for(int source, Clock::time_point now) noexcept {
+    constexpr Duration kNetworkPeriod{25};
+    if (now - network_reached_ < kNetworkPeriod) {
+      return reach_for(source);
+    }
+    network_reached_ = now;
+    return Reach::kEverywhere;
+  }
+
   /// Whether a receive from `source` would learn that it can never be matched.
   [[nodiscard]] bool is_listening_to(int source) const noexcept {
     return !network_ || (source == WPL_ANY_SOURCE ? has_witness_ : peer(source).contacted);
@@ -229,6 +239,7 @@ class Comm final : private Link::Listener {
   std::unique_ptr<Link> local_;
   std::unique_ptr<Link> network_;  ///< Null if every peer is local.
   std::uint32_t local_polls_left_ = 1;
+  Clock::time_point network_reached_;
   bool has_local_peer_ = false;
   bool wants_witness_ = false;  ///< A receive from any source has been posted.
   bool has_witness_ = false;    ///< We would hear of the loss of some peer that is not yet lost.

@@ -85,7 +85,10 @@ bool Waiter::poll(const Request* awaited, Clock::time_point now, bool after_slee
   must_poll_ = false;
   for (Comm* comm : comms_) {
     Comm::Pass pass(*comm, role_);
-    bool active = comm->progress(Reach::kEverywhere, awaited);
+    const bool narrow = awaited != nullptr && awaited->peer != WPL_ANY_SOURCE &&
+                        phase_ != Phase::kArmed && phase_ != Phase::kAsleep;
+    bool active =
+        comm->progress(narrow ? comm->reach_for(awaited->peer, now) : Reach::kEverywhere, awaited);
     if (comm->tend(now, after_sleep && !active)) {
       comm->progress(Reach::kEverywhere, awaited);
       active = true;

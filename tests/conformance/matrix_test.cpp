@@ -356,6 +356,15 @@ TEST(MatrixPast4GiB, Host) {
   });
 }
 
+TEST(MatrixPast4GiB, TestNic) {
+  run({.layout = Layout::kThreads, .nic = plain_nic(), .transport = "verbs"}, [](Rank& self) {
+    const AliasedPages pages;
+    write_pattern(pages.period(), 2 + self.rank());
+    transfer_huge(self, memory(Kind::kHost), pages.data());
+    EXPECT_EQ(match_pattern(pages.period(), 2), AliasedPages::kPeriod);
+  });
+}
+
 TEST(MatrixPast4GiB, Cuda) {
   run({.gpu = Gpu::kCuda}, [](Rank& self) {
     Memory& device = memory(Kind::kCuda);
