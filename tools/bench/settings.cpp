@@ -143,7 +143,8 @@ Settings interpret(const Arguments& arguments) {
   settings.protocol = static_cast<wpl_protocol>(
       choose("--protocol", kProtocols, arguments.protocol.value_or("auto")));
   settings.json = arguments.json;
-  settings.in_job = std::getenv("WARPLINE_RANK") != nullptr || std::getenv("PMIX_NAMESPACE") != nullptr;
+  settings.in_job =
+      std::getenv("WARPLINE_RANK") != nullptr || std::getenv("PMIX_NAMESPACE") != nullptr;
   if (arguments.ranks) {
     settings.ranks = read_ranks(*arguments.ranks);
   }

@@ -97,7 +97,8 @@ Error VerbsLink::explain_failure(const ibv_wc& completion) const {
 
 // ---- Frames ------------------------------------------------------------------------------------
 
-[[gnu::always_inline]] inline void VerbsLink::on_receive(const ibv_wc& completion, std::uint32_t slot) {
+[[gnu::always_inline]] inline void VerbsLink::on_receive(const ibv_wc& completion,
+                                                         std::uint32_t slot) {
   std::uint32_t rank = 0;
   std::memcpy(&rank, queues_.receive_slots.data(slot) + offsetof(SendHeader, rank), sizeof rank);
   Connection* from = rank < known_.size() ? known_[rank] : nullptr;
@@ -145,7 +146,8 @@ void VerbsLink::refuse_malformed(Connection& from) noexcept {
   from.deaf = true;
 }
 
-[[gnu::always_inline]] inline bool VerbsLink::try_deliver(Connection& from, Connection::Received received) {
+[[gnu::always_inline]] inline bool VerbsLink::try_deliver(Connection& from,
+                                                          Connection::Received received) {
   const std::byte* const data = queues_.receive_slots.data(received.slot);
   SendHeader header{};
   std::memcpy(&header, data, sizeof header);
