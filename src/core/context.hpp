@@ -10,6 +10,7 @@
 #include "core/progress_thread.hpp"
 #include "memory/accelerator.hpp"
 #include "transport/cuda_ipc/mapping_cache.hpp"
+#include "transport/lender.hpp"
 #include "transport/nic.hpp"
 
 namespace wpl {
@@ -26,6 +27,7 @@ class Context {
 
   [[nodiscard]] const Settings& settings() const noexcept { return settings_; }
   [[nodiscard]] cuda_ipc::MappingCache& mappings() noexcept { return mappings_; }
+  [[nodiscard]] Lender& lender() noexcept { return lender_; }
   [[nodiscard]] ProgressThread& progress_thread() noexcept { return progress_thread_; }
 
   /// Null if there is none. Loading a GPU driver takes milliseconds, so it waits for a comm.
@@ -55,6 +57,7 @@ class Context {
   std::mutex mutex_;
   std::vector<Comm*> comms_;
   ProgressThread progress_thread_;
+  Lender lender_{progress_thread_};
 };
 
 }  // namespace wpl

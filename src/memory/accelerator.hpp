@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -35,14 +36,39 @@ struct Copy {
   std::uint64_t bytes;
 };
 
+/// An atomic change to an aligned word of GPU memory, which may be in an imported mapping.
+struct WordUpdate {
+  enum class Kind : std::uint32_t { kAdd, kSwap, kCompareSwap };
+
+  Kind kind;
+  std::uint64_t* word;
+  std::uint64_t operand;
+  std::uint64_t expected;  ///< For kCompareSwap.
+  std::uint64_t* before;   ///< Gets the word's old value. In pinned memory, or null.
+
+  /// Makes the same change to a word of host memory, and returns its old value.
+  std::uint64_t apply_on_host(std::uint64_t& target) const noexcept {
+    const std::atomic_ref shared(target);
+    if (kind != Kind::kCompareSwap) {
+      return kind == Kind::kAdd ? shared.fetch_add(operand) : shared.exchange(operand);
+    }
+    std::uint64_t old = expected;
+    shared.compare_exchange_strong(old, operand);
+    return old;
+  }
+};
+
 /// Runs batches of copies on one GPU, in order. One thread at a time uses it.
 class CopyEngine {
  public:
   /// Waits for the batches in flight.
   virtual ~CopyEngine() = default;
 
-  /// Starts a batch, whose copies may run in any order. Batches are numbered from 1. Throws Error.
-  virtual std::uint64_t submit(std::span<const Copy> copies) = 0;
+  /// Starts a batch, whose copies may run in any order. Its updates come after those, in
+  /// order, and whoever sees one sees all the copies' bytes. Batches are numbered from 1. Throws
+  /// Error.
+  virtual std::uint64_t submit(std::span<const Copy> copies,
+                               std::span<const WordUpdate> updates) = 0;
 
   /// The last batch whose data is visible to the host and to the GPU. Cheap enough to spin on.
   [[nodiscard]] virtual std::uint64_t completed() noexcept = 0;
@@ -71,6 +97,11 @@ class Accelerator {
   /// Host memory that `device`'s copies can read and write.
   [[nodiscard]] virtual std::byte* allocate_pinned(Device device, std::size_t bytes) = 0;
   virtual void free_pinned(Device device, std::byte* memory) noexcept = 0;
+
+  /// Memory on the calling thread's GPU that other processes can map, and that shares no mapping
+  /// with other memory.
+  [[nodiscard]] virtual Allocation allocate_shareable(std::size_t bytes) = 0;
+  virtual void free_shareable(const Allocation& allocation) noexcept = 0;
 
   [[nodiscard]] virtual std::unique_ptr<CopyEngine> make_copy_engine(Device device) = 0;
 

@@ -8,20 +8,35 @@ void Copier::prepare(Device device) {
     lanes_.resize(index + 1);
   }
   if (!lanes_[index]) {
-    lanes_[index] = std::make_unique<Lane>(Lane{accelerator_->make_copy_engine(device), {}, {}});
+    lanes_[index] =
+        std::make_unique<Lane>(Lane{accelerator_->make_copy_engine(device), {}, {}, {}});
   }
 }
 
-void Copier::add(Device device, std::span<const Copy> copies, Completion& completion) {
+void Copier::add(Device device, std::span<const Copy> copies, Completion& completion,
+                 const WordUpdate* update) {
+  // A list this long gains nothing by waiting for company, and is dear to copy.
+  constexpr std::size_t kLongList = 1024;
   Lane& lane = *lanes_[static_cast<std::size_t>(device)];
+  const bool alone = copies.size() >= kLongList && lane.batch.empty();
+  const std::size_t updates = lane.updates.size();
   lane.waiting.push_back({&completion, kUnsubmitted, nullptr});
   try {
-    lane.batch.insert(lane.batch.end(), copies.begin(), copies.end());
+    if (update != nullptr) {
+      lane.updates.push_back(*update);
+    }
+    if (!alone) {
+      lane.batch.insert(lane.batch.end(), copies.begin(), copies.end());
+    }
   } catch (...) {
+    lane.updates.resize(updates);
     lane.waiting.pop_back();
     throw;
   }
   ++waiting_;
+  if (alone) {
+    submit(lane, copies);
+  }
 }
 
 bool Copier::poll() {
@@ -33,7 +48,7 @@ bool Copier::poll() {
       continue;
     }
     if (lane->waiting.back().batch == kUnsubmitted) {
-      submit(*lane);
+      submit(*lane, lane->batch);
       active = true;
     }
     active |= report(*lane);
@@ -41,15 +56,16 @@ bool Copier::poll() {
   return active;
 }
 
-void Copier::submit(Lane& lane) {
+void Copier::submit(Lane& lane, std::span<const Copy> copies) {
   std::uint64_t batch = 0;
   std::unique_ptr<Error> failure;
   try {
-    batch = lane.engine->submit(lane.batch);
+    batch = lane.engine->submit(copies, lane.updates);
   } catch (const Error& error) {
     failure = std::make_unique<Error>(error);
   }
   lane.batch.clear();
+  lane.updates.clear();
   for (auto it = lane.waiting.rbegin(); it != lane.waiting.rend() && it->batch == kUnsubmitted;
        ++it) {
     it->batch = batch;
@@ -79,6 +95,7 @@ void Copier::check_devices() {
       lane->engine->check();
     } catch (const Error& error) {
       lane->batch.clear();
+      lane->updates.clear();
       for (Waiting& waiting : lane->waiting) {
         waiting.batch = 0;
         waiting.failure = std::make_unique<Error>(error);

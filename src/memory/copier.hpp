@@ -20,8 +20,10 @@ class Copier {
   /// Creates what `device` needs, so that a failure can be reported before anything is started.
   void prepare(Device device);
 
-  /// A later poll tells `completion` when the copies have ended. Needs prepare().
-  void add(Device device, std::span<const Copy> copies, Completion& completion);
+  /// A later poll tells `completion` when the copies have ended. An update comes after all copies
+  /// that were added with it or before it. Needs prepare().
+  void add(Device device, std::span<const Copy> copies, Completion& completion,
+           const WordUpdate* update = nullptr);
 
   /// Starts what was added and reports what has ended. True if it did either.
   bool poll();
@@ -43,10 +45,11 @@ class Copier {
   struct Lane {
     std::unique_ptr<CopyEngine> engine;
     std::vector<Copy> batch;
+    std::vector<WordUpdate> updates;
     std::deque<Waiting> waiting;
   };
 
-  static void submit(Lane& lane);
+  static void submit(Lane& lane, std::span<const Copy> copies);
   bool report(Lane& lane);
 
   Accelerator* accelerator_;

@@ -54,7 +54,8 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
     }
   }
 
-  std::uint64_t submit(std::span<const wpl::Copy> copies) override {
+  std::uint64_t submit(std::span<const wpl::Copy> copies,
+                       std::span<const wpl::WordUpdate> updates) override {
     const std::scoped_lock lock(gpu_.mutex_);
     gpu_.check_alive();
     std::vector<wpl::Copy> batch;
@@ -69,7 +70,14 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
       ++gpu_.find(copy.to)->copies_in_flight;
       ++gpu_.find(copy.from)->copies_in_flight;
     }
-    batches_.push_back(std::move(batch));
+    for (const wpl::WordUpdate& update : updates) {
+      for (const std::uint64_t* word : {update.word, update.before}) {
+        if (word != nullptr) {
+          check_word(word);
+        }
+      }
+    }
+    batches_.push_back({std::move(batch), {updates.begin(), updates.end()}});
     ++gpu_.batches_in_flight_;
     gpu_.failed_ = gpu_.doomed_.load();
     return completed_ + batches_.size();
@@ -99,6 +107,30 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
     }
   }
 
+  void check_word(const std::uint64_t* word) {
+    const auto* address = reinterpret_cast<const std::byte*>(word);
+    check_range(address, sizeof *word);
+    if (reinterpret_cast<std::uintptr_t>(word) % sizeof *word != 0) {
+      refuse(fmt::format("an atomic operation on the misaligned address {}", fmt::ptr(address)));
+    }
+    ++gpu_.find(address)->copies_in_flight;
+  }
+
+  void apply(const wpl::WordUpdate& update) {
+    const auto finish = [&](const std::uint64_t* word) {
+      return reinterpret_cast<std::uint64_t*>(
+          finish_with(reinterpret_cast<const std::byte*>(word)));
+    };
+    std::uint64_t* const word = finish(update.word);
+    std::uint64_t* const before = update.before != nullptr ? finish(update.before) : nullptr;
+    if (word != nullptr && !gpu_.failed_) {
+      const std::uint64_t old = update.apply_on_host(*word);
+      if (before != nullptr) {
+        *before = old;
+      }
+    }
+  }
+
   /// Ends a copy's use of `address`, and returns where its bytes are; null if they are gone.
   std::byte* finish_with(const std::byte* address) {
     Block* block = gpu_.find(address);
@@ -113,20 +145,29 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
   void retire_oldest() {
     const std::scoped_lock lock(gpu_.mutex_);
     // Backwards, since the copies of a batch may run in any order.
-    for (auto copy = batches_.front().rbegin(); copy != batches_.front().rend(); ++copy) {
+    for (auto copy = batches_.front().copies.rbegin(); copy != batches_.front().copies.rend();
+         ++copy) {
       std::byte* to = finish_with(copy->to);
       const std::byte* from = finish_with(copy->from);
       if (to != nullptr && from != nullptr && !gpu_.failed_) {
         std::memmove(to, from, copy->bytes);
       }
     }
+    for (const wpl::WordUpdate& update : batches_.front().updates) {
+      apply(update);
+    }
     batches_.pop_front();
     --gpu_.batches_in_flight_;
   }
 
+  struct Batch {
+    std::vector<wpl::Copy> copies;
+    std::vector<wpl::WordUpdate> updates;
+  };
+
   TestAccelerator& gpu_;
   wpl::Device device_;
-  std::deque<std::vector<wpl::Copy>> batches_;
+  std::deque<Batch> batches_;
   std::uint64_t completed_ = 0;
   std::uint64_t polls_ = 0;
 };
@@ -135,6 +176,12 @@ TestAccelerator::TestAccelerator()
     : addresses_(Pages::reserve(kAddressSpaceBytes)), file_(make_memory_file("test-gpu")) {
   installed = this;
   wpl::substitute_accelerator(this);
+}
+
+wpl::Allocation TestAccelerator::allocate_shareable(std::size_t bytes) {
+  wpl::Allocation made;
+  locate(allocate(0, bytes, true), made);
+  return made;
 }
 
 TestAccelerator::~TestAccelerator() {

@@ -78,6 +78,10 @@ class TestAccelerator : public wpl::Accelerator {
   bool reaches(wpl::Device device, wpl::Device other) override;
   std::byte* allocate_pinned(wpl::Device device, std::size_t bytes) override;
   void free_pinned(wpl::Device device, std::byte* memory) noexcept override;
+  wpl::Allocation allocate_shareable(std::size_t bytes) override;
+  void free_shareable(const wpl::Allocation& allocation) noexcept override {
+    release(allocation.base);
+  }
   std::unique_ptr<wpl::CopyEngine> make_copy_engine(wpl::Device device) override;
   std::string current_bus_id() override { return {}; }
   void check_nic_access(wpl::Device device, const std::byte* address) override;

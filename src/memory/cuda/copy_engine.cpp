@@ -61,7 +61,8 @@ class KernelCopyEngine final : public CopyEngine {
     }
   }
 
-  std::uint64_t submit(std::span<const Copy> copies) override {
+  std::uint64_t submit(std::span<const Copy> copies,
+                       std::span<const WordUpdate> /*updates*/) override {
     const ContextScope scope(driver_, kernels_.context);
     try {
       unsigned count = 0;

@@ -88,6 +88,33 @@ class CudaAccelerator final : public Accelerator {
     driver_.cuMemFreeHost(memory);
   }
 
+  Allocation allocate_shareable(std::size_t bytes) override {
+    CUcontext current = nullptr;
+    if (driver_.cuCtxGetCurrent(&current) != CUDA_SUCCESS || current == nullptr) {
+      throw Error(WPL_ERR_INVALID, "this thread has no GPU; call cudaSetDevice first");
+    }
+    // The driver packs smaller allocations together, and a peer that maps one would see the others.
+    constexpr std::size_t kGranuleBytes = std::size_t{2} << 20;
+    const ContextScope scope(driver_, current);
+    CUdeviceptr base = 0;
+    driver_.check(
+        driver_.cuMemAlloc(&base, (bytes + kGranuleBytes - 1) / kGranuleBytes * kGranuleBytes),
+        fmt::format("allocate {} of GPU memory", format_bytes(bytes)));
+    try {
+      Allocation made;
+      static_cast<void>(locate(to_address(base), made));
+      return made;
+    } catch (const Error&) {
+      driver_.cuMemFree(base);
+      throw;
+    }
+  }
+
+  void free_shareable(const Allocation& allocation) noexcept override {
+    const ContextScope scope(driver_, context(allocation.device));
+    driver_.cuMemFree(to_device_pointer(allocation.base));
+  }
+
   std::unique_ptr<CopyEngine> make_copy_engine(Device device) override {
     const std::lock_guard lock(mutex_);
     Known& known = known_.at(static_cast<std::size_t>(device));

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "sys/lobby.hpp"
+#include "transport/chore.hpp"
+
+namespace wpl {
+
+/// Lets a process of this user and machine ask for a descriptor. It goes on the wire.
+struct Ticket {
+  Secret lender;
+  Secret password;
+  std::int32_t number;  ///< 0 for no ticket.
+  std::uint32_t unused;
+};
+static_assert(sizeof(Ticket) == 40);
+
+/// Hands out descriptors from the progress thread, so that the borrower does not need the lender to
+/// call the library. It listens, on a Unix socket, only from the first loan on. Thread-safe.
+class Lender final : private Chore {
+ public:
+  /// The descriptors can be borrowed while it lives.
+  class Loan {
+   public:
+    Loan(Lender& lender, std::vector<Fd> descriptors);
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan();
+
+    [[nodiscard]] const Ticket& ticket() const noexcept { return ticket_; }
+
+   private:
+    Lender& lender_;
+    Ticket ticket_{};
+  };
+
+  explicit Lender(ChoreRunner& chores) : chores_(chores) {}
+  Lender(const Lender&) = delete;
+  Lender& operator=(const Lender&) = delete;
+  ~Lender() { chores_.remove(*this); }
+
+  /// Waits for the lender's thread, for a second at most. Throws Error.
+  [[nodiscard]] static std::vector<Fd> borrow(const Ticket& ticket);
+
+ private:
+  void listen();
+  Duration run(bool events, std::vector<pollfd>& fds) override;
+  void serve(const Lobby::Guest& guest);
+
+  ChoreRunner& chores_;
+  std::once_flag listening_;
+  std::mutex mutex_;
+  Ticket latest_{};
+  std::optional<Lobby> lobby_;
+  std::map<std::int32_t, std::vector<Fd>> loans_;
+};
+
+}  // namespace wpl
