@@ -18,7 +18,7 @@ function(warpline_suite_group name)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
 endfunction()
 warpline_suite_group(harness
-  doubles/cuda_memory.cpp doubles/test_accelerator.cpp
+  doubles/cuda_memory.cpp doubles/test_accelerator.cpp doubles/test_chunks.cpp
   harness/checks.cpp harness/harness_test.cpp harness/job.cpp harness/rank.cpp)
 warpline_suite_group(messages
   conformance/buffer_test.cpp conformance/ending_early_test.cpp conformance/gpu_test.cpp

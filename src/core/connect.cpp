@@ -58,8 +58,9 @@ void Comm::connect_locally(const Cards& cards, shm::Mesh mesh, const Deadline& d
   }
   Accelerator* accelerator = context_->accelerator();
   if (accelerator != nullptr && (settings.transports & kCudaIpc) != 0) {
-    parts_.add_mover(std::make_unique<cuda_ipc::IpcMover>(
-        rank(), std::move(processes), *accelerator, context_->mappings(), parts_.copier));
+    parts_.add_mover(std::make_unique<cuda_ipc::IpcMover>(rank(), std::move(processes),
+                                                          *accelerator, context_->mappings(),
+                                                          context_->exports(), parts_.copier));
   }
   local_ = std::move(link);
 }

@@ -9,6 +9,7 @@
 #include "base/settings.hpp"
 #include "core/progress_thread.hpp"
 #include "memory/accelerator.hpp"
+#include "transport/cuda_ipc/export_cache.hpp"
 #include "transport/cuda_ipc/mapping_cache.hpp"
 #include "transport/lender.hpp"
 #include "transport/nic.hpp"
@@ -26,6 +27,7 @@ class Context {
   [[nodiscard]] static std::shared_ptr<Context> shared_default();
 
   [[nodiscard]] const Settings& settings() const noexcept { return settings_; }
+  [[nodiscard]] cuda_ipc::ExportCache& exports() noexcept { return exports_; }
   [[nodiscard]] cuda_ipc::MappingCache& mappings() noexcept { return mappings_; }
   [[nodiscard]] Lender& lender() noexcept { return lender_; }
   [[nodiscard]] ProgressThread& progress_thread() noexcept { return progress_thread_; }
@@ -58,6 +60,7 @@ class Context {
   std::vector<Comm*> comms_;
   ProgressThread progress_thread_;
   Lender lender_{progress_thread_};
+  cuda_ipc::ExportCache exports_{lender_, settings_.ipc_cache_mappings, settings_.ipc_cache_bytes};
 };
 
 }  // namespace wpl

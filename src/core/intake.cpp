@@ -57,7 +57,9 @@ void Intake::stop_pull(Arrival& arrival) { erase(inbound_.at(std::exchange(arriv
 Mover* Intake::choose_mover(const Inbound& in) const {
   const Offer& offer = *in.arrival->offer;
   Mover* mover = parts_.mover(offer.mover, in.arrival->source);
-  if (mover == nullptr || !mover->can_deliver(in.arrival->source, in.buffer().device)) {
+  const int sender = in.arrival->source;
+  if (mover == nullptr || !(in.request != nullptr ? mover->can_fill(sender, in.buffer(), in.bytes)
+                                                  : mover->can_deliver(sender, kHost))) {
     return nullptr;
   }
   if (mover->traits.is_local) {

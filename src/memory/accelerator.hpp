@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "sys/fd.hpp"
 
@@ -19,17 +20,43 @@ inline constexpr Device kHost = -1;
 
 /// The GPU allocation that an address lies in.
 struct Allocation {
+  enum class Kind : std::uint8_t {
+    kPlain,
+    kManaged,
+    kPool,
+    kExportablePool,
+    kChunks,  ///< Reserved addresses, with holes. `id` is that of the Chunk at the address.
+  };
+
   Device device = kHost;
   std::byte* base = nullptr;
   std::uint64_t bytes = 0;
   std::uint64_t id = 0;    ///< Never reused within a process, though addresses are.
-  bool shareable = false;  ///< Another process can map it.
+  bool shareable = false;  ///< share() takes it, and its memory stays the same while it lives.
+  Kind kind = Kind::kPlain;
+};
+
+/// Physical memory that is mapped into reserved addresses. Other memory may take its place.
+struct Chunk {
+  [[nodiscard]] std::byte* end() const noexcept { return base + bytes; }
+
+  std::byte* base = nullptr;
+  std::uint64_t bytes = 0;
+  std::uint64_t id = 0;  ///< Never reused within a process.
+  bool writable = false;
+  bool exportable = false;
+};
+
+/// Host memory as a GPU sees it.
+struct Pinned {
+  Device device = kHost;  ///< kHost if no GPU can write it.
+  std::byte* data = nullptr;
 };
 
 /// Lets another process map an allocation.
 using ShareHandle = std::array<std::byte, 64>;
 
-/// Each address is on the GPU, in an imported mapping, or in the accelerator's pinned memory.
+/// Each address is on the GPU, in an imported mapping, or in pinned memory.
 struct Copy {
   std::byte* to;
   const std::byte* from;
@@ -91,8 +118,28 @@ class Accelerator {
   [[nodiscard]] virtual std::byte* open(Device device, const ShareHandle& handle) = 0;
   virtual void close(Device device, std::byte* base) noexcept = 0;
 
-  /// Whether copies on `device` can read this process's memory on `other`.
+  /// The chunks under a range, up to the first address that `device` cannot read.
+  [[nodiscard]] virtual std::vector<Chunk> list_chunks(Device device,
+                                                       std::span<const std::byte> range) = 0;
+
+  /// The descriptor keeps the chunk's memory alive.
+  [[nodiscard]] virtual Fd export_chunk(Device device, const Chunk& chunk) = 0;
+
+  /// Maps another process's chunks side by side for `device`'s copies, and returns their base.
+  [[nodiscard]] virtual std::byte* open_chunks(Device device, std::span<const Fd> chunks,
+                                               std::span<const std::uint64_t> sizes) = 0;
+  virtual void close_chunks(Device device, std::span<std::byte> range) noexcept = 0;
+
+  /// Whether copies on `device` can use this process's plain allocations on `other`. It turns on
+  /// peer access if that is what it takes.
   [[nodiscard]] virtual bool reaches(Device device, Device other) = 0;
+
+  /// Lets a device that reaches an allocation's use a range of it, whatever its kind, or throws.
+  virtual void admit(Device device, const Allocation& allocation,
+                     std::span<const std::byte> range) = 0;
+
+  /// Finds the GPU that can write all of a range of host memory in place, if there is one.
+  [[nodiscard]] virtual Pinned find_pinned(std::span<std::byte> range) = 0;
 
   /// Host memory that `device`'s copies can read and write.
   [[nodiscard]] virtual std::byte* allocate_pinned(Device device, std::size_t bytes) = 0;

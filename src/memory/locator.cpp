@@ -24,6 +24,25 @@ bool is_accessible(std::uintptr_t address, Access access) {
   return result >= 0 || errno != EFAULT;
 }
 
+/// A copy that met a hole would be a fault, which ends all use of the GPU by the process.
+void check_chunks(Accelerator& accelerator, Device device, std::span<const std::byte> range,
+                  Access access) {
+  const std::byte* good_until = range.data();
+  for (const Chunk& chunk : accelerator.list_chunks(device, range)) {
+    if (access == Access::kWrite && !chunk.writable) {
+      break;
+    }
+    good_until = chunk.end();
+  }
+  if (const auto good = static_cast<std::size_t>(good_until - range.data()); good < range.size()) {
+    throw Error(WPL_ERR_INVALID,
+                "only {} of the {} bytes at pointer {} are mapped and {} by their GPU; see "
+                "cuMemMap and cuMemSetAccess",
+                good, range.size(), fmt::ptr(range.data()),
+                access == Access::kRead ? "readable" : "writable");
+  }
+}
+
 }  // namespace
 
 Locator::Locator(Accelerator* accelerator) : accelerator_(accelerator) {
@@ -75,6 +94,10 @@ Allocation Locator::check(const void* data, std::size_t bytes, Access access, wp
       throw Error(WPL_ERR_INVALID,
                   "the size {} runs past the end of the GPU allocation, {} bytes after pointer {}",
                   bytes, room, data);
+    }
+    if (found.kind == Allocation::Kind::kChunks) {
+      check_chunks(*accelerator_, found.device, {static_cast<const std::byte*>(data), bytes},
+                   access);
     }
     return found;
   }

@@ -20,9 +20,25 @@ constexpr Duration kLendingTime = 100ms;
 
 std::string socket_name(const Ticket& ticket) { return "warpline-lender-" + ticket.lender.hex(); }
 
+/// The lenders of this process that listen. Never destroyed, since contexts may be static.
+struct Listening {
+  std::mutex mutex;
+  std::vector<Lender*> lenders;
+};
+
+Listening& listening() {
+  static Listening& all = *new Listening;
+  return all;
+}
+
 }  // namespace
 
-Lender::Loan::Loan(Lender& lender, std::vector<Fd> descriptors) : lender_(lender) {
+Lender::Loan::Loan(Lender& lender, std::vector<Fd> descriptors, std::vector<std::uint64_t> sizes)
+    : lender_(lender) {
+  sizes.resize(descriptors.size());
+  for (Fd& descriptor : descriptors) {
+    descriptor.withhold_from_children();  // A child's copy would keep the memory alive.
+  }
   std::call_once(lender.listening_, [&] { lender.listen(); });
   const std::lock_guard lock(lender.mutex_);
   if (lender.latest_.number == INT32_MAX) {
@@ -30,12 +46,20 @@ Lender::Loan::Loan(Lender& lender, std::vector<Fd> descriptors) : lender_(lender
   }
   ++lender.latest_.number;
   ticket_ = lender.latest_;
-  lender.loans_.emplace(ticket_.number, std::move(descriptors));
+  lender.loans_.emplace(ticket_.number, Lent{std::move(descriptors), std::move(sizes)});
 }
 
 Lender::Loan::~Loan() {
   const std::lock_guard lock(lender_.mutex_);
   lender_.loans_.erase(ticket_.number);
+}
+
+Lender::~Lender() {
+  if (process_ != 0) {
+    const std::lock_guard lock(listening().mutex);
+    std::erase(listening().lenders, this);
+  }
+  chores_.remove(*this);
 }
 
 void Lender::listen() {
@@ -45,37 +69,60 @@ void Lender::listen() {
     throw Error(WPL_ERR_SYSTEM, "cannot listen for peers that want to map our memory");
   }
   lobby_.emplace(std::move(listener), latest_.password, 0);
+  process_ = ::getpid();
   chores_.add(*this);
+  const std::lock_guard lock(listening().mutex);
+  listening().lenders.push_back(this);
 }
 
 Duration Lender::run(bool events, std::vector<pollfd>& fds) {
+  const std::lock_guard lock(lobby_mutex_);
+  if (events) {
+    serve_callers();
+  }
+  return lobby_->watch(fds);
+}
+
+void Lender::serve_callers() {
   try {
-    while (events) {
-      const std::optional<Lobby::Guest> guest = lobby_->admit(Deadline(Duration::zero()));
-      if (!guest) {
-        break;
-      }
+    while (const std::optional<Lobby::Guest> guest = lobby_->admit(Deadline(Duration::zero()))) {
       serve(*guest);
     }
   } catch (const Error&) {
     std::this_thread::sleep_for(1ms);  // Out of descriptors, and the listener stays readable.
   }
-  return lobby_->watch(fds);
 }
 
-// The answer is the count, and then a byte with each descriptor.
+// The answer is the count, and then a size with each descriptor.
 void Lender::serve(const Lobby::Guest& guest) {
   const std::lock_guard lock(mutex_);
   const auto loan = loans_.find(guest.greeting.rank);
-  const auto count = static_cast<std::uint32_t>(loan != loans_.end() ? loan->second.size() : 0);
-  const Deadline deadline(kLendingTime);
-  Exchange outcome = write_all(guest.socket, bytes_of(count), deadline);
+  const auto count =
+      static_cast<std::uint32_t>(loan != loans_.end() ? loan->second.descriptors.size() : 0);
+  Exchange outcome = write_all(guest.socket, bytes_of(count), Deadline(kLendingTime));
   for (std::uint32_t i = 0; i < count && outcome == Exchange::kDone; ++i) {
-    outcome = write_all(guest.socket, bytes_of(std::byte{}), deadline, &loan->second[i]);
+    outcome = write_all(guest.socket, bytes_of(loan->second.sizes[i]), Deadline(kLendingTime),
+                        &loan->second.descriptors[i]);
   }
 }
 
-std::vector<Fd> Lender::borrow(const Ticket& ticket) {
+// Our own progress thread may be the caller, or be waiting for the caller's lock. If the same is so
+// of the owner's, then neither answers unless the borrowers do.
+void Lender::await_answer(const Fd& socket, const Deadline& deadline) {
+  pollfd answer{socket.get(), POLLIN, 0};
+  while (!poll_for({&answer, 1}, 1ms) && !deadline.passed()) {
+    const std::lock_guard lock(listening().mutex);
+    for (Lender* lender : listening().lenders) {
+      const std::unique_lock lobby(lender->lobby_mutex_, std::try_to_lock);
+      if (lobby && lender->process_ == ::getpid()) {
+        lender->serve_callers();
+        lender->chores_.nudge();  // It has other sockets to watch now.
+      }
+    }
+  }
+}
+
+std::vector<Fd> Lender::borrow(const Ticket& ticket, std::vector<std::uint64_t>* sizes) {
   const Deadline deadline(kBorrowingTime);
   const auto check = [&](Exchange outcome) {
     if (outcome == Exchange::kTimedOut) {
@@ -89,6 +136,7 @@ std::vector<Fd> Lender::borrow(const Ticket& ticket) {
   check(socket ? Exchange::kDone : Exchange::kClosed);
   check(
       write_all(socket, bytes_of(local_credentials(ticket.password, ticket.number, 0)), deadline));
+  await_answer(socket, deadline);
   std::uint32_t count = 0;
   check(read_all(socket, writable_bytes_of(count), deadline));
   if (count == 0) {
@@ -96,8 +144,14 @@ std::vector<Fd> Lender::borrow(const Ticket& ticket) {
   }
   std::vector<Fd> descriptors;
   while (descriptors.size() < count) {
-    std::byte unused{};
-    check(read_all(socket, writable_bytes_of(unused), deadline, &descriptors.emplace_back()));
+    std::uint64_t size = 0;
+    check(read_all(socket, writable_bytes_of(size), deadline, &descriptors.emplace_back()));
+    if (!descriptors.back()) {
+      throw Error(WPL_ERR_PROTOCOL, "its owner's answer lacks a descriptor");
+    }
+    if (sizes != nullptr) {
+      sizes->push_back(size);
+    }
   }
   return descriptors;
 }

@@ -26,7 +26,8 @@ class Lender final : private Chore {
   /// The descriptors can be borrowed while it lives.
   class Loan {
    public:
-    Loan(Lender& lender, std::vector<Fd> descriptors);
+    /// `sizes` is empty, or has a number to go with each descriptor.
+    Loan(Lender& lender, std::vector<Fd> descriptors, std::vector<std::uint64_t> sizes = {});
     Loan(const Loan&) = delete;
     Loan& operator=(const Loan&) = delete;
     ~Loan();
@@ -41,13 +42,21 @@ class Lender final : private Chore {
   explicit Lender(ChoreRunner& chores) : chores_(chores) {}
   Lender(const Lender&) = delete;
   Lender& operator=(const Lender&) = delete;
-  ~Lender() { chores_.remove(*this); }
+  ~Lender();
 
   /// Waits for the lender's thread, for a second at most. Throws Error.
-  [[nodiscard]] static std::vector<Fd> borrow(const Ticket& ticket);
+  [[nodiscard]] static std::vector<Fd> borrow(const Ticket& ticket,
+                                              std::vector<std::uint64_t>* sizes = nullptr);
 
  private:
+  struct Lent {
+    std::vector<Fd> descriptors;
+    std::vector<std::uint64_t> sizes;
+  };
+
+  static void await_answer(const Fd& socket, const Deadline& deadline);
   void listen();
+  void serve_callers();
   Duration run(bool events, std::vector<pollfd>& fds) override;
   void serve(const Lobby::Guest& guest);
 
@@ -55,8 +64,10 @@ class Lender final : private Chore {
   std::once_flag listening_;
   std::mutex mutex_;
   Ticket latest_{};
+  std::map<std::int32_t, Lent> loans_;
+  std::mutex lobby_mutex_;  ///< Taken before `mutex_`.
   std::optional<Lobby> lobby_;
-  std::map<std::int32_t, std::vector<Fd>> loans_;
+  pid_t process_ = 0;  ///< The one that listens, which a forked child is not.
 };
 
 }  // namespace wpl

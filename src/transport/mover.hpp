@@ -61,6 +61,12 @@ class Mover {
   /// Whether moving from `peer` into memory on `device` is worth trying.
   [[nodiscard]] virtual bool can_deliver(int peer, Device device) const noexcept = 0;
 
+  /// The same for the first `bytes` of a user's buffer, at whose memory the mover may look.
+  [[nodiscard]] virtual bool can_fill(int peer, const Buffer& buffer,
+                                      std::uint64_t /*bytes*/) const {
+    return can_deliver(peer, buffer.device);
+  }
+
   /// These two concern the first `bytes` of the buffer. A mover that needs no claim returns null.
   /// Throws Error, saying why it cannot use the buffer.
   [[nodiscard]] virtual Cost cost(const Buffer& /*buffer*/, std::uint64_t /*bytes*/,

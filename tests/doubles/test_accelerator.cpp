@@ -16,8 +16,7 @@ namespace {
 constexpr int kDevices = 2;
 constexpr int kPollsPerBatch = 4;
 constexpr std::size_t kAddressSpaceBytes = std::size_t{16} << 30;
-constexpr std::size_t kAlignment = 512;         // As cuMemAlloc packs small allocations.
-constexpr std::size_t kHeaderBytes = 64 << 10;  // A whole number of pages on any processor.
+constexpr std::size_t kAlignment = 512;  // As cuMemAlloc packs small allocations.
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr std::uint64_t kExportMagic = 0x7465'7374'2d67'7075;  // "test-gpu"
 
@@ -29,18 +28,18 @@ std::size_t round_up(std::size_t bytes, std::size_t unit) {
 
 void complain(const std::string& misuse) { Where().fail("the test accelerator saw " + misuse); }
 
-[[noreturn]] void refuse(const std::string& misuse) {
+}  // namespace
+
+void TestAccelerator::refuse(const std::string& misuse) {
   complain(misuse);
   throw wpl::Error(WPL_ERR_DEVICE, "{}", misuse);
 }
 
-void check_device(wpl::Device device) {
+void TestAccelerator::check_device(wpl::Device device) {
   if (device < 0 || device >= kDevices) {
     refuse(fmt::format("a call for device {}, which does not exist", device));
   }
 }
-
-}  // namespace
 
 class TestAccelerator::Engine : public wpl::CopyEngine {
  public:
@@ -95,7 +94,7 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
 
  private:
   void check_range(const std::byte* address, std::uint64_t bytes) {
-    const Block* block = gpu_.find(address, bytes);
+    Block* block = gpu_.find(address, bytes);
     if (block == nullptr) {
       refuse(
           fmt::format("a copy of {} bytes at {}, outside any allocation, mapping or pinned block",
@@ -104,6 +103,12 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
     const bool foreign = block->role != Role::kPinned && block->extent.device != device_;
     if (foreign && (block->role == Role::kMapping || !gpu_.peer_access_)) {
       refuse(fmt::format("a copy on device {} of memory that it cannot reach", device_));
+    }
+    if (block->extent.kind == wpl::Allocation::Kind::kChunks) {
+      const std::vector<wpl::Chunk> chunks = block->chunks_for(device_, {address, bytes});
+      if (chunks.empty() || chunks.back().end() < address + bytes) {
+        refuse(fmt::format("a copy on device {} of addresses not mapped for it", device_));
+      }
     }
   }
 
@@ -220,8 +225,10 @@ std::byte* TestAccelerator::allocate(wpl::Device device, std::size_t bytes, bool
 
 void TestAccelerator::release(std::byte* base) {
   const std::scoped_lock lock(mutex_);
-  const Pages& pages = blocks_.at(base).pages;
-  madvise(pages.data(), pages.size(), MADV_REMOVE);
+  // A chunk lives on in whoever has exported or mapped it.
+  if (const Block& block = blocks_.at(base); block.chunks.empty()) {
+    madvise(block.pages.data(), block.pages.size(), MADV_REMOVE);
+  }
   remove(Role::kAllocation, base, "the release of an allocation");
 }
 
@@ -239,7 +246,8 @@ TestAccelerator::Counts TestAccelerator::counts() {
   Counts counts{.opens = opens_,
                 .batches_in_flight = batches_in_flight_,
                 .exports = exports_,
-                .flushes = flushes_};
+                .flushes = flushes_,
+                .chunk_exports = chunk_exports_};
   for (const auto& [base, block] : blocks_) {
     if (block.role == Role::kMapping) {
       ++counts.mappings;
@@ -297,11 +305,16 @@ std::optional<TestAccelerator::Export> TestAccelerator::identify_export(int fd) 
 
 bool TestAccelerator::locate(const void* address, wpl::Allocation& found) {
   const std::scoped_lock lock(mutex_);
-  const Block* block = find(static_cast<const std::byte*>(address));
+  Block* block = find(static_cast<const std::byte*>(address));
   if (block == nullptr || block->role == Role::kPinned) {
     return false;
   }
   found = block->extent;
+  if (found.kind == wpl::Allocation::Kind::kChunks) {
+    const MappedChunk* chunk = block->chunk_at(static_cast<const std::byte*>(address));
+    found.id = chunk != nullptr ? chunk->facts.id : 0;
+    return chunk != nullptr;
+  }
   return true;
 }
 
@@ -360,6 +373,13 @@ bool TestAccelerator::reaches(wpl::Device device, wpl::Device other) {
   check_device(device);
   check_device(other);
   return device == other || peer_access_;
+}
+
+wpl::Pinned TestAccelerator::find_pinned(std::span<std::byte> range) {
+  const std::scoped_lock lock(mutex_);
+  const Block* block = find(range.data(), range.size());
+  const bool pinned = block != nullptr && block->role == Role::kPinned;
+  return pinned ? wpl::Pinned{block->extent.device, range.data()} : wpl::Pinned{};
 }
 
 std::byte* TestAccelerator::allocate_pinned(wpl::Device device, std::size_t bytes) {

@@ -21,13 +21,14 @@ namespace suite {
 class TestAccelerator : public wpl::Accelerator {
  public:
   struct Counts {
-    std::size_t opens = 0;  ///< Successful calls of open(), ever.
+    std::size_t opens = 0;  ///< Successful calls of open() and open_chunks(), ever.
     std::size_t mappings = 0;
     std::size_t mapped_bytes = 0;
     std::size_t pinned_blocks = 0;
     std::size_t batches_in_flight = 0;
-    std::size_t exports = 0;  ///< Successful calls of export_dma_buf(), ever.
-    std::size_t flushes = 0;  ///< The same for flush_nic_writes().
+    std::size_t exports = 0;        ///< Successful calls of export_dma_buf(), ever.
+    std::size_t flushes = 0;        ///< The same for flush_nic_writes().
+    std::size_t chunk_exports = 0;  ///< And for export_chunk().
   };
 
   /// What a descriptor from export_dma_buf stands for.
@@ -50,6 +51,10 @@ class TestAccelerator : public wpl::Accelerator {
   /// Takes the lowest free address, so a freed one comes back at once, under a new id.
   [[nodiscard]] std::byte* allocate(wpl::Device device, std::size_t bytes, bool shareable);
   void release(std::byte* base);
+  /// Addresses for chunks, whose sizes are multiples of 64 KiB. release() frees all.
+  [[nodiscard]] std::byte* reserve(wpl::Device device, std::size_t bytes);
+  void map_chunk(std::span<std::byte> range, bool exportable = true, bool writable = true);
+  void unmap_chunk(std::byte* base);
   /// Where the test may touch the bytes behind a device address.
   [[nodiscard]] std::byte* contents(const std::byte* address);
 
@@ -75,7 +80,16 @@ class TestAccelerator : public wpl::Accelerator {
   wpl::ShareHandle share(const wpl::Allocation& allocation) override;
   std::byte* open(wpl::Device device, const wpl::ShareHandle& handle) override;
   void close(wpl::Device device, std::byte* base) noexcept override;
+  std::vector<wpl::Chunk> list_chunks(wpl::Device device,
+                                      std::span<const std::byte> range) override;
+  wpl::Fd export_chunk(wpl::Device device, const wpl::Chunk& chunk) override;
+  std::byte* open_chunks(wpl::Device device, std::span<const wpl::Fd> chunks,
+                         std::span<const std::uint64_t> sizes) override;
+  void close_chunks(wpl::Device device, std::span<std::byte> range) noexcept override;
   bool reaches(wpl::Device device, wpl::Device other) override;
+  void admit(wpl::Device device, const wpl::Allocation& allocation,
+             std::span<const std::byte> range) override;
+  wpl::Pinned find_pinned(std::span<std::byte> range) override;
   std::byte* allocate_pinned(wpl::Device device, std::size_t bytes) override;
   void free_pinned(wpl::Device device, std::byte* memory) noexcept override;
   wpl::Allocation allocate_shareable(std::size_t bytes) override;
@@ -90,6 +104,8 @@ class TestAccelerator : public wpl::Accelerator {
 
  private:
   class Engine;
+
+  static constexpr std::size_t kHeaderBytes = 64 << 10;  // Whole pages on any processor.
 
   enum class Role { kAllocation, kMapping, kPinned };
 
@@ -108,8 +124,18 @@ class TestAccelerator : public wpl::Accelerator {
     std::vector<std::byte> data;
   };
 
+  struct MappedChunk {
+    wpl::Chunk facts;
+    Descriptor file;
+    unsigned devices;  ///< A bit for each that may use it.
+  };
+
   /// A range of addresses that copies may use.
   struct Block {
+    [[nodiscard]] MappedChunk* chunk_at(const std::byte* address);
+    [[nodiscard]] std::vector<wpl::Chunk> chunks_for(wpl::Device device,
+                                                     std::span<const std::byte> range);
+
     Role role;
     wpl::Allocation extent;
     Pages pages;  ///< For GPU memory, a page that holds the id while it lives, then the contents.
@@ -117,7 +143,12 @@ class TestAccelerator : public wpl::Accelerator {
     int references = 1;
     int copies_in_flight = 0;
     std::vector<NicWrite> unflushed = {};  ///< Oldest first.
+    std::map<const std::byte*, MappedChunk> chunks = {};
   };
+
+  /// Fails the test, and throws.
+  [[noreturn]] static void refuse(const std::string& misuse);
+  static void check_device(wpl::Device device);
 
   // The caller holds the mutex.
   [[nodiscard]] Block* find(const std::byte* address, std::uint64_t bytes = 1);
@@ -125,6 +156,8 @@ class TestAccelerator : public wpl::Accelerator {
   [[nodiscard]] bool has_pages(wpl::Device device, std::span<const std::byte> pages) const;
   [[nodiscard]] Block* find_mapping(wpl::Device device, const Origin& origin);
   [[nodiscard]] std::byte* free_address(std::uint64_t bytes) const;
+  Block& add_reservation(Role role, wpl::Device device, std::size_t bytes);
+  void add_chunk(Block& block, wpl::Chunk chunk, Descriptor file);
   void remove(Role role, std::byte* base, const char* action);
   void check_alive() const;
 
@@ -135,6 +168,7 @@ class TestAccelerator : public wpl::Accelerator {
   std::uint64_t last_id_ = 0;
   std::map<const std::byte*, Block> blocks_;
   std::size_t opens_ = 0;
+  std::size_t chunk_exports_ = 0;
   std::size_t batches_in_flight_ = 0;
   std::size_t exports_ = 0;
   std::size_t flushes_ = 0;

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "memory/cuda/chunks.hpp"
 #include "memory/cuda/copy_engine.hpp"
 #include "memory/cuda/driver.hpp"
 
@@ -24,18 +25,25 @@ struct PointerFacts {
   unsigned managed = 0;
   unsigned legacy_ipc = 0;
   unsigned synchronous = 0;
+  CUmemoryPool pool = nullptr;
+  std::uint64_t handle_types = 0;
+
+  [[nodiscard]] Allocation::Kind kind() const noexcept {
+    if (managed != 0) {
+      return Allocation::Kind::kManaged;
+    }
+    if (pool != nullptr) {
+      return handle_types != 0 ? Allocation::Kind::kExportablePool : Allocation::Kind::kPool;
+    }
+    return context != nullptr ? Allocation::Kind::kPlain : Allocation::Kind::kChunks;
+  }
 };
 
 class CudaAccelerator final : public Accelerator {
  public:
   bool locate(const void* address, Allocation& found) override {
-    // Until the application initialises CUDA this fails at once, and no pointer is the GPU's.
-    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-    unsigned type = 0;
-    void* result = &type;
     const CUdeviceptr pointer = to_device_pointer(address);
-    if (driver_.cuPointerGetAttributes(1, &attribute, &result, pointer) != CUDA_SUCCESS ||
-        type == 0 || type == CU_MEMORYTYPE_HOST) {
+    if (const unsigned type = memory_type(pointer); type == 0 || type == CU_MEMORYTYPE_HOST) {
       return false;
     }
     const PointerFacts facts = query(pointer);
@@ -46,8 +54,8 @@ class CudaAccelerator final : public Accelerator {
       const unsigned on = 1;
       driver_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, pointer);
     }
-    found = {device_of(facts), to_address(facts.base), facts.bytes, facts.id,
-             legacy && facts.legacy_ipc != 0};
+    found = {device_of(facts), to_address(facts.base),          facts.bytes,
+             facts.id,         legacy && facts.legacy_ipc != 0, facts.kind()};
     return true;
   }
 
@@ -73,7 +81,72 @@ class CudaAccelerator final : public Accelerator {
     driver_.cuIpcCloseMemHandle(to_device_pointer(base));
   }
 
-  bool reaches(Device device, Device other) override { return device == other; }
+  std::vector<Chunk> list_chunks(Device device, std::span<const std::byte> range) override {
+    const ContextScope scope(driver_, context(device));
+    return cuda::list_chunks(driver_, range);
+  }
+
+  Fd export_chunk(Device device, const Chunk& chunk) override {
+    const ContextScope scope(driver_, context(device));
+    return cuda::export_chunk(driver_, chunk);
+  }
+
+  std::byte* open_chunks(Device device, std::span<const Fd> chunks,
+                         std::span<const std::uint64_t> sizes) override {
+    const ContextScope scope(driver_, context(device));
+    return cuda::open_chunks(driver_, entry(device).ordinal, chunks, sizes);
+  }
+
+  void close_chunks(Device device, std::span<std::byte> range) noexcept override {
+    const ContextScope scope(driver_, context(device));
+    cuda::close_chunks(driver_, range);
+  }
+
+  // The answer is not kept, since the application may turn peer access off or reset a GPU.
+  bool reaches(Device device, Device other) override {
+    if (entry(device).device == entry(other).device) {
+      return true;
+    }
+    int possible = 0;
+    driver_.cuDeviceCanAccessPeer(&possible, entry(device).device, entry(other).device);
+    if (possible == 0) {
+      return false;
+    }
+    const ContextScope scope(driver_, context(device));
+    const CUresult result = driver_.cuCtxEnablePeerAccess(context(other), 0);
+    return result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+  }
+
+  void admit(Device device, const Allocation& allocation,
+             std::span<const std::byte> range) override {
+    if (allocation.kind == Allocation::Kind::kChunks) {
+      const ContextScope scope(driver_, context(allocation.device));
+      for (const Chunk& chunk : cuda::list_chunks(driver_, range)) {
+        admit_to_chunk(driver_, entry(device).ordinal, chunk);
+      }
+    } else if (writable_alias(device, range.data()) != range.data()) {
+      // A pool's access is left alone: it would be for all of the pool, now and later.
+      throw Error(WPL_ERR_UNSUPPORTED, "our CUDA context cannot reach its buffer; {}",
+                  allocation.kind == Allocation::Kind::kPlain ||
+                          allocation.kind == Allocation::Kind::kManaged
+                      ? "allocate both buffers in one context"
+                      : "give our GPU access to its pool with cudaMemPoolSetAccess");
+    }
+  }
+
+  Pinned find_pinned(std::span<std::byte> range) override {
+    const CUdeviceptr pointer = to_device_pointer(range.data());
+    if (memory_type(pointer) != CU_MEMORYTYPE_HOST) {
+      return {};
+    }
+    const PointerFacts facts = query(pointer);
+    if (facts.context == nullptr || pointer + range.size() > facts.base + facts.bytes) {
+      return {};
+    }
+    const Device device = device_of(facts);
+    std::byte* const alias = writable_alias(device, range.data());
+    return alias != nullptr ? Pinned{device, alias} : Pinned{};
+  }
 
   std::byte* allocate_pinned(Device device, std::size_t bytes) override {
     const ContextScope scope(driver_, context(device));
@@ -200,6 +273,32 @@ class CudaAccelerator final : public Accelerator {
     return known_[static_cast<std::size_t>(device)].context;
   }
 
+  [[nodiscard]] const Known& entry(Device device) const noexcept {
+    return known_[static_cast<std::size_t>(device)];
+  }
+
+  /// Zero for pageable memory. Until the application initialises CUDA the call fails at once, and
+  /// all memory is that.
+  [[nodiscard]] unsigned memory_type(CUdeviceptr pointer) const noexcept {
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    unsigned type = 0;
+    void* result = &type;
+    return driver_.cuPointerGetAttributes(1, &attribute, &result, pointer) == CUDA_SUCCESS ? type
+                                                                                           : 0;
+  }
+
+  /// The address at which `device`'s kernels can read and write that memory, or null.
+  [[nodiscard]] std::byte* writable_alias(Device device, const std::byte* address) const noexcept {
+    const ContextScope scope(driver_, context(device));
+    std::array attributes{CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS};
+    CUdeviceptr alias = 0;
+    unsigned access = 0;
+    std::array<void*, attributes.size()> results{&alias, &access};
+    driver_.cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(),
+                                   to_device_pointer(address));
+    return access == CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE ? to_address(alias) : nullptr;
+  }
+
   /// Zero for one that the driver does not know.
   [[nodiscard]] int attribute(Device device, CUdevice_attribute which) const noexcept {
     int value = 0;
@@ -221,10 +320,12 @@ class CudaAccelerator final : public Accelerator {
                           CU_POINTER_ATTRIBUTE_BUFFER_ID,
                           CU_POINTER_ATTRIBUTE_IS_MANAGED,
                           CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                          CU_POINTER_ATTRIBUTE_SYNC_MEMOPS};
+                          CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                          CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+                          CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES};
     std::array<void*, attributes.size()> results{
-        &facts.context, &facts.ordinal, &facts.base,       &facts.bytes,
-        &facts.id,      &facts.managed, &facts.legacy_ipc, &facts.synchronous};
+        &facts.context, &facts.ordinal,    &facts.base,        &facts.bytes, &facts.id,
+        &facts.managed, &facts.legacy_ipc, &facts.synchronous, &facts.pool,  &facts.handle_types};
     driver_.check(driver_.cuPointerGetAttributes(attributes.size(), attributes.data(),
                                                  results.data(), pointer),
                   "identify a GPU pointer");

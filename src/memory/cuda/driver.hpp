@@ -34,6 +34,18 @@ struct Driver {
   WPL_FUNCTION(cuIpcGetMemHandle);
   WPL_FUNCTION(cuIpcOpenMemHandle);
   WPL_FUNCTION(cuIpcCloseMemHandle);
+  WPL_FUNCTION(cuDeviceCanAccessPeer);
+  WPL_FUNCTION(cuCtxEnablePeerAccess);
+  WPL_FUNCTION(cuMemRetainAllocationHandle);
+  WPL_FUNCTION(cuMemExportToShareableHandle);
+  WPL_FUNCTION(cuMemImportFromShareableHandle);
+  WPL_FUNCTION(cuMemRelease);
+  WPL_FUNCTION(cuMemAddressReserve);
+  WPL_FUNCTION(cuMemAddressFree);
+  WPL_FUNCTION(cuMemMap);
+  WPL_FUNCTION(cuMemUnmap);
+  WPL_FUNCTION(cuMemGetAccess);
+  WPL_FUNCTION(cuMemSetAccess);
   WPL_FUNCTION(cuMemGetHandleForAddressRange);
   WPL_FUNCTION(cuFlushGPUDirectRDMAWrites);
   WPL_FUNCTION(cuMemAlloc);

@@ -1,6 +1,10 @@
 #include "transport/cuda_ipc/mapping_cache.hpp"
 
+#include <cstring>
+#include <numeric>
+
 #include "base/error.hpp"
+#include "transport/lender.hpp"
 
 namespace wpl::cuda_ipc {
 namespace {
@@ -11,7 +15,8 @@ bool same_owner(const Place& a, const Place& b) {
   return std::get<0>(a) == std::get<0>(b) && std::get<1>(a) == std::get<1>(b);
 }
 Device device_of(const Place& place) { return std::get<2>(place); }
-std::uint64_t base_of(const Place& place) { return std::get<3>(place); }
+bool is_run(const Place& place) { return std::get<3>(place).has_value(); }
+std::uint64_t base_of(const Place& place) { return std::get<4>(place); }
 
 }  // namespace
 
@@ -25,19 +30,27 @@ MappingCache::Mapping& MappingCache::acquire(Accelerator& accelerator, const Sec
                                              Device device, const Key& key) {
   const std::lock_guard lock(mutex_);
   accelerator_ = &accelerator;
-  const Place place{owner.words[0], owner.words[1], device, key.base};
+  const Place place{owner.words[0], owner.words[1], device,
+                    key.chunks != 0 ? std::optional(key.id) : std::nullopt, key.base};
   if (const auto found = mappings_.find(place);
       found != mappings_.end() && found->second.id == key.id) {
     Mapping& mapping = found->second;
+    if (mapping.bytes != key.bytes) {
+      throw Error(WPL_ERR_PROTOCOL, "it gave two sizes for the same GPU memory");
+    }
     if (mapping.users++ == 0) {
       leave_idle(mapping);
     }
     return mapping;
   }
-  close_overlapping(place, key.bytes);
+  if (is_run(place)) {
+    close_replaced(place, key.bytes);
+  } else {
+    close_overlapping(place, key.bytes);
+  }
   Mapping& mapping = mappings_[place] = {{}, place, key.id, key.bytes, nullptr, 1, false};
   try {
-    mapping.base = open(device, key.handle);
+    mapping.base = open_evicting(device, key);
   } catch (...) {
     mappings_.erase(place);
     throw;
@@ -50,7 +63,7 @@ MappingCache::Mapping& MappingCache::acquire(Accelerator& accelerator, const Sec
 void MappingCache::close_overlapping(const Place& place, std::uint64_t bytes) {
   const auto overlaps = [&](const Mapping& old) {
     return same_owner(old.place, place) && device_of(old.place) == device_of(place) &&
-           base_of(old.place) <= base_of(place) + (bytes - 1) &&
+           !is_run(old.place) && base_of(old.place) <= base_of(place) + (bytes - 1) &&
            base_of(place) <= base_of(old.place) + (old.bytes - 1);
   };
   auto next = mappings_.lower_bound(place);
@@ -66,9 +79,37 @@ void MappingCache::close_overlapping(const Place& place, std::uint64_t bytes) {
   }
 }
 
-std::byte* MappingCache::open(Device device, const ShareHandle& handle) {
+// The owner has mapped other chunks at the same addresses. Runs that only overlap may still be
+// good, and are left to age.
+void MappingCache::close_replaced(const Place& place, std::uint64_t bytes) noexcept {
+  for (auto next = mappings_.begin(); next != mappings_.end();) {
+    Mapping& old = next++->second;
+    if (old.users == 0 && same_owner(old.place, place) &&
+        device_of(old.place) == device_of(place) && base_of(old.place) == base_of(place) &&
+        old.bytes == bytes) {
+      close_idle(old);
+    }
+  }
+}
+
+std::byte* MappingCache::open(Device device, const Key& key) {
+  if (key.chunks == 0) {
+    return accelerator_->open(device, key.handle);
+  }
+  Ticket ticket{};
+  std::memcpy(static_cast<void*>(&ticket), key.handle.data(), sizeof ticket);
+  std::vector<std::uint64_t> sizes;
+  const std::vector<Fd> chunks = Lender::borrow(ticket, &sizes);
+  if (chunks.size() != key.chunks ||
+      std::accumulate(sizes.begin(), sizes.end(), std::uint64_t{0}) != key.bytes) {
+    throw Error(WPL_ERR_PROTOCOL, "it handed over other GPU chunks than it named");
+  }
+  return accelerator_->open_chunks(device, chunks, sizes);
+}
+
+std::byte* MappingCache::open_evicting(Device device, const Key& key) {
   try {
-    return accelerator_->open(device, handle);
+    return open(device, key);
   } catch (const Error& error) {
     if (error.status() != WPL_ERR_RESOURCE || idle_.empty()) {
       throw;
@@ -77,7 +118,7 @@ std::byte* MappingCache::open(Device device, const ShareHandle& handle) {
   while (!idle_.empty()) {
     close_idle(*idle_.front());
   }
-  return accelerator_->open(device, handle);
+  return open(device, key);
 }
 
 void MappingCache::release(Mapping& mapping) noexcept {
@@ -99,7 +140,7 @@ void MappingCache::release(Mapping& mapping) noexcept {
 
 void MappingCache::forget(const Secret& owner) noexcept {
   const std::lock_guard lock(mutex_);
-  const Place first{owner.words[0], owner.words[1], kHost, 0};
+  const Place first{owner.words[0], owner.words[1], kHost, std::nullopt, 0};
   for (auto next = mappings_.lower_bound(first);
        next != mappings_.end() && same_owner(next->first, first);) {
     Mapping& mapping = next++->second;
@@ -119,7 +160,11 @@ void MappingCache::leave_idle(Mapping& mapping) noexcept {
 void MappingCache::close_idle(Mapping& mapping) noexcept {
   leave_idle(mapping);
   const Place place = mapping.place;
-  accelerator_->close(device_of(place), mapping.base);
+  if (is_run(place)) {
+    accelerator_->close_chunks(device_of(place), {mapping.base, mapping.bytes});
+  } else {
+    accelerator_->close(device_of(place), mapping.base);
+  }
   mappings_.erase(place);
 }
 

@@ -3,30 +3,25 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <tuple>
 
 #include "base/list.hpp"
 #include "memory/accelerator.hpp"
 #include "sys/secret.hpp"
+#include "transport/cuda_ipc/key.hpp"
 
 namespace wpl::cuda_ipc {
-
-/// Describes a GPU allocation to a peer.
-struct Key {
-  std::uint64_t base;
-  std::uint64_t bytes;
-  std::uint64_t id;
-  ShareHandle handle;  ///< Zero between threads of one process.
-};
-static_assert(sizeof(Key) == 88);
 
 /// Keeps peers' allocations mapped between messages, because mapping one takes about 0.2 ms.
 /// A mapping keeps its memory alive after the owner frees it, so idle ones are bounded in number
 /// and in bytes. All comms of a context share it. Thread-safe.
 class MappingCache {
  public:
-  /// The owning process, our device, and the base in the owner's address space.
-  using Place = std::tuple<std::uint64_t, std::uint64_t, Device, std::uint64_t>;
+  /// The owning process, our device, the id if it is a run of chunks, and the base in the owner's
+  /// address space. Runs may overlap, and allocations may not.
+  using Place =
+      std::tuple<std::uint64_t, std::uint64_t, Device, std::optional<std::uint64_t>, std::uint64_t>;
 
   struct Mapping {
     Hook<Mapping> hook;
@@ -44,6 +39,9 @@ class MappingCache {
   MappingCache& operator=(const MappingCache&) = delete;
   ~MappingCache();
 
+  /// process_identity(), at no cost.
+  [[nodiscard]] const Secret& process() const noexcept { return process_; }
+
   /// The mapping stays open until it is released. Throws Error.
   [[nodiscard]] Mapping& acquire(Accelerator& accelerator, const Secret& owner, Device device,
                                  const Key& key);
@@ -54,10 +52,13 @@ class MappingCache {
 
  private:
   void close_overlapping(const Place& place, std::uint64_t bytes);
-  [[nodiscard]] std::byte* open(Device device, const ShareHandle& handle);
+  void close_replaced(const Place& place, std::uint64_t bytes) noexcept;
+  [[nodiscard]] std::byte* open_evicting(Device device, const Key& key);
+  [[nodiscard]] std::byte* open(Device device, const Key& key);
   void close_idle(Mapping& mapping) noexcept;
   void leave_idle(Mapping& mapping) noexcept;
 
+  const Secret process_ = process_identity();
   Accelerator* accelerator_ = nullptr;
   std::uint64_t most_idle_;
   std::uint64_t most_idle_bytes_;

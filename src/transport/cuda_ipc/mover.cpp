@@ -1,6 +1,8 @@
 #include "transport/cuda_ipc/mover.hpp"
 
-#include <cstring>
+#include <algorithm>
+#include <bit>
+#include <optional>
 
 namespace wpl::cuda_ipc {
 namespace {
@@ -8,69 +10,141 @@ namespace {
 /// Nothing tells us when an allocation is freed, so the exported handles are dropped at this many.
 constexpr std::size_t kMostHandles = 4096;
 
+bool is_in_chunks(const Piece& piece) { return piece.allocation.kind == Allocation::Kind::kChunks; }
+
+/// Keeps a message's chunks exported, since the receiver may ask for them at any time.
+class ChunkClaim final : public Claim {
+ public:
+  explicit ChunkClaim(ExportCache& exports) : exports_(exports) {}
+  ChunkClaim(const ChunkClaim&) = delete;
+  ChunkClaim& operator=(const ChunkClaim&) = delete;
+
+  ~ChunkClaim() override {
+    for (ExportCache::Entry* entry : entries_) {
+      exports_.release(*entry);
+    }
+  }
+
+  void describe(Accelerator& accelerator, const Piece& piece, std::byte* key) {
+    entries_.reserve(std::bit_ceil(entries_.size() + 1));
+    entries_.push_back(&exports_.acquire(accelerator, piece));
+    std::ranges::copy(entries_.back()->exported.key(), key);
+  }
+
+  void stop() noexcept override {}
+  void settle() override {}
+
+ private:
+  ExportCache& exports_;
+  std::vector<ExportCache::Entry*> entries_;
+};
+
 }  // namespace
 
 IpcMover::IpcMover(int rank, std::vector<Secret> processes, Accelerator& accelerator,
-                   MappingCache& cache, Copier& copier)
+                   MappingCache& cache, ExportCache& exports, Copier& copier)
     : Mover({MoverId::kCudaIpc, "cuda_ipc/direct", sizeof(Key), UINT64_MAX}),
       rank_(rank),
       processes_(std::move(processes)),
       mapped_(processes_.size()),
       accelerator_(accelerator),
       cache_(cache),
+      exports_(exports),
       copier_(copier) {}
+
+IpcMover::~IpcMover() {
+  if (has_exported_) {
+    exports_.drop_idle();
+  }
+}
 
 bool IpcMover::is_this_process(int peer) const noexcept {
   return processes_[static_cast<std::size_t>(peer)] == processes_[static_cast<std::size_t>(rank_)];
 }
 
-void IpcMover::describe(int peer, const Piece& piece, Claim* /*claim*/, std::byte* key) {
-  const Allocation& allocation = piece.allocation;
-  Key described{
-      reinterpret_cast<std::uintptr_t>(allocation.base), allocation.bytes, allocation.id, {}};
-  if (!is_this_process(peer)) {
-    if (!allocation.shareable) {
-      throw Error(WPL_ERR_UNSUPPORTED, "only memory from cudaMalloc can be mapped by a peer");
-    }
-    auto known = handles_.find(allocation.id);
-    if (known == handles_.end()) {
-      if (handles_.size() == kMostHandles) {
-        handles_.clear();
-      }
-      known = handles_.emplace(allocation.id, accelerator_.share(allocation)).first;
-    }
-    described.handle = known->second;
+// ---- Sending -----------------------------------------------------------------------------------
+
+std::unique_ptr<Claim> IpcMover::claim(int peer, const Buffer& buffer, std::uint64_t /*bytes*/,
+                                       Side side) {
+  if (side != Side::kSource || is_this_process(peer) ||
+      std::ranges::none_of(buffer.pieces, is_in_chunks)) {
+    return nullptr;
   }
-  std::memcpy(key, &described, sizeof described);
+  has_exported_ = true;
+  return std::make_unique<ChunkClaim>(exports_);
 }
+
+void IpcMover::describe(int peer, const Piece& piece, Claim* claim, std::byte* key) {
+  if (is_this_process(peer)) {
+    std::ranges::copy(bytes_of(local_key(accelerator_, piece)), key);
+  } else if (is_in_chunks(piece)) {
+    ChunkClaim brief(exports_);
+    (claim != nullptr ? static_cast<ChunkClaim&>(*claim) : brief)
+        .describe(accelerator_, piece, key);
+  } else {
+    std::ranges::copy(export_allocation(piece).key(), key);
+  }
+}
+
+const Export& IpcMover::export_allocation(const Piece& piece) {
+  if (allocations_.size() == kMostHandles && !allocations_.contains(piece.allocation.id)) {
+    allocations_.clear();
+  }
+  return allocations_.try_emplace(piece.allocation.id, accelerator_, exports_.lender(), piece)
+      .first->second;
+}
+
+// ---- Receiving ---------------------------------------------------------------------------------
 
 bool IpcMover::can_deliver(int /*peer*/, Device device) const noexcept { return device != kHost; }
 
-const std::byte* IpcMover::resolve(int peer, Device device, const Move& move, Read& read) {
-  Key key{};
-  std::memcpy(&key, move.key, sizeof key);
-  const std::uint64_t offset = move.remote - key.base;
-  if (offset >= key.bytes || move.bytes > key.bytes - offset) {
-    throw Error(WPL_ERR_PROTOCOL, "its buffer lies outside the GPU allocation that it named");
+bool IpcMover::can_fill(int /*peer*/, const Buffer& buffer, std::uint64_t bytes) const {
+  if (buffer.device != kHost) {
+    return true;
   }
-  if (is_this_process(peer)) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    const auto* source = reinterpret_cast<const std::byte*>(move.remote);
-    Allocation now;
-    if (!accelerator_.locate(source, now) || now.id != key.id) {
-      throw Error(WPL_ERR_DEVICE, "its GPU buffer has been freed");
+  std::optional<Device> writer;
+  buffer.for_each_run(0, bytes, [&](std::byte* run, std::uint64_t length, std::uint64_t) {
+    if (writer != kHost) {
+      const Device device = accelerator_.find_pinned({run, length}).device;
+      writer = writer.value_or(device) == device ? device : kHost;
     }
-    if (!accelerator_.reaches(device, now.device)) {
-      throw Error(WPL_ERR_UNSUPPORTED, "its buffer is on another GPU or in another CUDA context");
+  });
+  return writer.value_or(kHost) != kHost;
+}
+
+// Returns the device that is to do the copies.
+Device IpcMover::aim_at_pinned() {
+  Device device = kHost;
+  for (Copy& copy : copies_) {
+    const Pinned pinned = accelerator_.find_pinned({copy.to, copy.bytes});
+    if (pinned.device == kHost || (device != kHost && pinned.device != device)) {
+      throw Error(WPL_ERR_UNSUPPORTED, "our buffer is not all pinned for one GPU");
     }
-    return source;
+    device = pinned.device;
+    copy.to = pinned.data;
   }
-  read.mappings.reserve(read.mappings.size() + 1);
-  MappingCache::Mapping& mapping =
-      cache_.acquire(accelerator_, processes_[static_cast<std::size_t>(peer)], device, key);
-  read.mappings.push_back(&mapping);
-  mapped_[static_cast<std::size_t>(peer)] = true;
-  return mapping.base + offset;
+  copier_.prepare(device);
+  return device;
+}
+
+// The moves of one piece of the source follow each other, and share an Import.
+void IpcMover::import_sources(int peer, Device device, std::span<const Move> moves, Read& read) {
+  const auto index = static_cast<std::size_t>(peer);
+  mapped_[index] = !is_this_process(peer);
+  for (std::size_t first = 0, end = 0; first < moves.size(); first = end) {
+    std::uint64_t bytes = 0;
+    for (; end < moves.size() && moves[end].key == moves[first].key &&
+           moves[end].remote == moves[first].remote + bytes;
+         ++end) {
+      bytes += moves[end].bytes;
+    }
+    const Import& source = read.sources.emplace_back(
+        accelerator_, cache_, processes_[index], device, std::span(moves[first].key, sizeof(Key)),
+        moves[first].remote, bytes);
+    for (std::size_t i = first; i < end; ++i) {
+      copies_[i].from = source.data() + (moves[i].remote - moves[first].remote);
+    }
+  }
 }
 
 bool IpcMover::move(int peer, Device device, std::span<const Move> moves, Claim* /*claim*/,
@@ -81,8 +155,12 @@ bool IpcMover::move(int peer, Device device, std::span<const Move> moves, Claim*
   try {
     copies_.clear();
     for (const Move& move : moves) {
-      copies_.push_back({move.local, resolve(peer, device, move, read), move.bytes});
+      copies_.push_back({move.local, nullptr, move.bytes});
     }
+    if (device == kHost) {
+      device = aim_at_pinned();
+    }
+    import_sources(peer, device, moves, read);
     copier_.add(device, copies_, read);
   } catch (...) {
     read.recycle();
@@ -92,10 +170,7 @@ bool IpcMover::move(int peer, Device device, std::span<const Move> moves, Claim*
 }
 
 void IpcMover::Read::recycle() noexcept {
-  for (MappingCache::Mapping* mapping : mappings) {
-    mover->cache_.release(*mapping);
-  }
-  mappings.clear();
+  sources.clear();
   mover->spare_reads_.push_back(*this);
 }
 

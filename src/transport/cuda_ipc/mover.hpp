@@ -5,20 +5,27 @@
 #include <vector>
 
 #include "memory/copier.hpp"
-#include "transport/cuda_ipc/mapping_cache.hpp"
+#include "transport/cuda_ipc/export_cache.hpp"
+#include "transport/cuda_ipc/sharing.hpp"
 #include "transport/mover.hpp"
 
 namespace wpl::cuda_ipc {
 
-/// Copies from a peer's GPU memory to ours, through a mapping of the peer's allocation.
+/// Copies from a peer's GPU memory to ours, or to pinned memory, through a mapping of the peer's.
 class IpcMover final : public Mover {
  public:
   /// `processes` has each rank's process_identity().
   IpcMover(int rank, std::vector<Secret> processes, Accelerator& accelerator, MappingCache& cache,
-           Copier& copier);
+           ExportCache& exports, Copier& copier);
+  IpcMover(const IpcMover&) = delete;
+  IpcMover& operator=(const IpcMover&) = delete;
+  ~IpcMover() override;
 
+  [[nodiscard]] std::unique_ptr<Claim> claim(int peer, const Buffer& buffer, std::uint64_t bytes,
+                                             Side side) override;
   void describe(int peer, const Piece& piece, Claim* claim, std::byte* key) override;
   [[nodiscard]] bool can_deliver(int peer, Device device) const noexcept override;
+  [[nodiscard]] bool can_fill(int peer, const Buffer& buffer, std::uint64_t bytes) const override;
   [[nodiscard]] bool move(int peer, Device device, std::span<const Move> moves, Claim* claim,
                           Completion& completion) override;
   void forget(int peer) noexcept override;
@@ -32,19 +39,23 @@ class IpcMover final : public Mover {
     Hook<Read> hook{};
     IpcMover* mover = nullptr;
     Completion* caller = nullptr;
-    std::vector<MappingCache::Mapping*> mappings;
+    std::vector<Import> sources;
   };
 
   [[nodiscard]] bool is_this_process(int peer) const noexcept;
-  [[nodiscard]] const std::byte* resolve(int peer, Device device, const Move& move, Read& read);
+  [[nodiscard]] const Export& export_allocation(const Piece& piece);
+  [[nodiscard]] Device aim_at_pinned();
+  void import_sources(int peer, Device device, std::span<const Move> moves, Read& read);
 
   int rank_;
   std::vector<Secret> processes_;
   std::vector<bool> mapped_;
   Accelerator& accelerator_;
   MappingCache& cache_;
+  ExportCache& exports_;
+  bool has_exported_ = false;
   Copier& copier_;
-  std::unordered_map<std::uint64_t, ShareHandle> handles_;  ///< By allocation id.
+  std::unordered_map<std::uint64_t, Export> allocations_;  ///< By id. These hold nothing.
   std::deque<Read> reads_;
   List<Read, &Read::hook> spare_reads_;
   std::vector<Copy> copies_;

@@ -1,0 +1,81 @@
+#include "transport/cuda_ipc/export_cache.hpp"
+
+#include "base/error.hpp"
+
+namespace wpl::cuda_ipc {
+
+ExportCache::Entry& ExportCache::acquire(Accelerator& accelerator, const Piece& piece) {
+  const Key run = local_key(accelerator, piece);
+  const std::lock_guard lock(mutex_);
+  auto found = entries_.find(run.id);
+  if (found == entries_.end()) {
+    drop_unmapped(accelerator);
+    make_room(run.chunks);
+    found = entries_.try_emplace(run.id, accelerator, lender_, piece, run).first;
+    chunks_ += run.chunks;
+  } else if (found->second.users == 0) {
+    leave_idle(found->second);
+  }
+  ++found->second.users;
+  return found->second;
+}
+
+// Nothing tells us when a chunk is unmapped, but new chunks are a sign that old ones have gone.
+void ExportCache::drop_unmapped(Accelerator& accelerator) {
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    Entry& entry = next++->second;
+    if (Allocation found; entry.users == 0 && !try_find(accelerator, entry.run, found)) {
+      drop(entry);
+    }
+  }
+}
+
+void ExportCache::make_room(std::uint64_t chunks) {
+  const std::uint64_t most = Export::most_chunks();
+  if (chunks > most) {
+    return;  // No room would do, as the Export will say.
+  }
+  while (chunks_ + chunks > most) {
+    if (idle_.empty()) {
+      throw Error(WPL_ERR_RESOURCE,
+                  "the sends in flight hold a descriptor for each of {} chunks, and {} can be "
+                  "spared; raise ulimit -n",
+                  chunks_, most);
+    }
+    drop(*idle_.front());
+  }
+}
+
+void ExportCache::release(Entry& entry) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (--entry.users != 0) {
+    return;
+  }
+  idle_.push_back(entry);
+  ++idle_count_;
+  idle_bytes_ += entry.run.bytes;
+  while (idle_count_ > most_idle_ || (idle_bytes_ > most_idle_bytes_ && idle_count_ > 1)) {
+    drop(*idle_.front());
+  }
+}
+
+void ExportCache::drop_idle() noexcept {
+  const std::lock_guard lock(mutex_);
+  while (!idle_.empty()) {
+    drop(*idle_.front());
+  }
+}
+
+void ExportCache::leave_idle(Entry& entry) noexcept {
+  idle_.remove(entry);
+  --idle_count_;
+  idle_bytes_ -= entry.run.bytes;
+}
+
+void ExportCache::drop(Entry& idle) noexcept {
+  leave_idle(idle);
+  chunks_ -= idle.run.chunks;
+  entries_.erase(std::uint64_t{idle.run.id});
+}
+
+}  // namespace wpl::cuda_ipc

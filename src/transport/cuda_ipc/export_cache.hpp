@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+
+#include "base/list.hpp"
+#include "transport/cuda_ipc/sharing.hpp"
+
+namespace wpl::cuda_ipc {
+
+/// Keeps runs of chunks exported between messages, because exporting one chunk takes longer than
+/// copying it. An export keeps its memory alive after the application unmaps it, so idle ones are
+/// bounded as mappings are. All comms of a context share it. Thread-safe.
+class ExportCache {
+ public:
+  struct Entry {
+    Entry(Accelerator& accelerator, Lender& lender, const Piece& piece, const Key& name)
+        : exported(accelerator, lender, piece), run(name) {}
+
+    Hook<Entry> hook{};
+    Export exported;
+    Key run;
+    int users = 0;
+  };
+
+  ExportCache(Lender& lender, std::uint64_t most_idle, std::uint64_t most_idle_bytes)
+      : lender_(lender), most_idle_(most_idle), most_idle_bytes_(most_idle_bytes) {}
+
+  [[nodiscard]] Lender& lender() const noexcept { return lender_; }
+
+  /// For a piece in chunks. The export lives until it is released. Throws Error.
+  [[nodiscard]] Entry& acquire(Accelerator& accelerator, const Piece& piece);
+  void release(Entry& entry) noexcept;
+
+  void drop_idle() noexcept;
+
+ private:
+  void drop_unmapped(Accelerator& accelerator);
+  void make_room(std::uint64_t chunks);
+  void drop(Entry& idle) noexcept;
+  void leave_idle(Entry& entry) noexcept;
+
+  Lender& lender_;
+  std::uint64_t most_idle_;
+  std::uint64_t most_idle_bytes_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, Entry> entries_;  ///< By the run's id.
+  List<Entry, &Entry::hook> idle_;          ///< Least recently used first.
+  std::uint64_t idle_count_ = 0;
+  std::uint64_t idle_bytes_ = 0;
+  std::uint64_t chunks_ = 0;
+};
+
+}  // namespace wpl::cuda_ipc

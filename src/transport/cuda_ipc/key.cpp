@@ -1,0 +1,60 @@
+#include "transport/cuda_ipc/key.hpp"
+
+#include "base/error.hpp"
+
+namespace wpl::cuda_ipc {
+namespace {
+
+/// One-to-one in each argument, so runs that differ in a single chunk never share a digest.
+std::uint64_t fold(std::uint64_t digest, std::uint64_t id) {
+  constexpr std::uint64_t kOdd = 0x9e3779b97f4a7c15;  // 2^64 over the golden ratio.
+  digest = (digest ^ id) * kOdd;
+  digest = (digest ^ (digest >> 29)) * kOdd;
+  return digest ^ (digest >> 32);
+}
+
+}  // namespace
+
+Key local_key(std::span<const Chunk> chunks) {
+  Key key{reinterpret_cast<std::uintptr_t>(chunks.front().base), 0, 0, chunks.size(), {}};
+  for (const Chunk& chunk : chunks) {
+    key.bytes += chunk.bytes;
+    key.id = fold(key.id, chunk.id);
+  }
+  return key;
+}
+
+Key local_key(Accelerator& accelerator, const Piece& piece) {
+  const Allocation& whole = piece.allocation;
+  if (whole.kind == Allocation::Kind::kChunks) {
+    return local_key(chunks_under(accelerator, piece));
+  }
+  return {reinterpret_cast<std::uintptr_t>(whole.base), whole.bytes, whole.id, 0, {}};
+}
+
+std::vector<Chunk> chunks_under(Accelerator& accelerator, const Piece& piece) {
+  std::vector<Chunk> chunks =
+      accelerator.list_chunks(piece.allocation.device, {piece.data, piece.bytes});
+  if (chunks.empty() || chunks.back().end() < piece.data + piece.bytes) {
+    throw Error(WPL_ERR_INVALID, "a part of the GPU buffer has been unmapped");
+  }
+  return chunks;
+}
+
+bool try_find(Accelerator& accelerator, const Key& key, Allocation& found) {
+  const auto* base = reinterpret_cast<const std::byte*>(key.base);  // NOLINT(*-no-int-to-ptr)
+  if (!accelerator.locate(base, found)) {
+    return false;
+  }
+  if (found.kind != Allocation::Kind::kChunks) {
+    return found.id == key.id && found.base == base && found.bytes == key.bytes;
+  }
+  const std::vector<Chunk> chunks = accelerator.list_chunks(found.device, {base, key.bytes});
+  if (chunks.empty()) {
+    return false;
+  }
+  const Key now = local_key(chunks);
+  return now.id == key.id && now.base == key.base && now.bytes == key.bytes;
+}
+
+}  // namespace wpl::cuda_ipc

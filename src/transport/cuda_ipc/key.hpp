@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "memory/buffer.hpp"
+
+namespace wpl::cuda_ipc {
+
+/// Describes GPU memory to a peer: a whole allocation, or a run of whole chunks.
+struct Key {
+  std::uint64_t base;
+  std::uint64_t bytes;
+  std::uint64_t id;      ///< The allocation's, or a digest of the chunks'.
+  std::uint64_t chunks;  ///< How many; 0 for an allocation.
+  ShareHandle handle;    ///< For chunks, a Ticket. Zero between threads of one process.
+};
+static_assert(sizeof(Key) == 96);
+
+/// A key that serves the threads of this process, for any kind of GPU memory. Throws Error.
+[[nodiscard]] Key local_key(Accelerator& accelerator, const Piece& piece);
+
+/// The same for chunks that lie side by side.
+[[nodiscard]] Key local_key(std::span<const Chunk> chunks);
+
+/// The chunks under a piece. Throws Error if some are no longer mapped.
+[[nodiscard]] std::vector<Chunk> chunks_under(Accelerator& accelerator, const Piece& piece);
+
+/// Finds what a key of this process names. False if that has been freed or remapped since.
+[[nodiscard]] bool try_find(Accelerator& accelerator, const Key& key, Allocation& found);
+
+}  // namespace wpl::cuda_ipc
