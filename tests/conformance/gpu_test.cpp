@@ -1,5 +1,4 @@
-// What is particular to GPU memory: mappings, reused addresses, slow copies and kinds of
-// allocation.
+// What is particular to GPU memory: mappings, reused addresses, slow copies and CUDA itself.
 #include <gtest/gtest.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -267,20 +266,10 @@ std::string transfer(Rank& self, Kind from, Kind to, std::size_t bytes) {
   return {};
 }
 
-TEST(Cuda, EveryKindOfAllocationWorksOnBothSides) {
+TEST(Cuda, TakesInASmallMessageWhoseReceiveIsLate) {
   run({.gpu = Gpu::kCuda}, [](Rank& self) {
-    for (const Kind kind : {Kind::kCudaPinned, Kind::kCudaManaged, Kind::kCudaPool,
-                            Kind::kCudaChunks, Kind::kCudaExportable}) {
-      // The largest spans three chunks.
-      for (const std::size_t bytes : {std::size_t{5}, kMedium + 1, 4 * kMiB + 3}) {
-        const std::string path = transfer(self, kind, kind, bytes);
-        EXPECT_TRUE(self.rank() == 0 || path.starts_with("shm/")) << name(kind) << ": " << path;
-        transfer(self, kind, Kind::kCuda, bytes);
-        transfer(self, Kind::kCuda, kind, bytes);
-        transfer(self, kind, Kind::kHost, bytes);
-      }
-    }
     receive_small_ones_late(self, Kind::kCuda);
+    receive_small_ones_late(self, Kind::kCudaExportable);
   });
 }
 

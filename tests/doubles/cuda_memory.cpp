@@ -6,6 +6,7 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <vector>
 
@@ -18,9 +19,6 @@
 
 namespace suite {
 namespace {
-
-/// The granularity of cuMemCreate on every GPU so far.
-constexpr std::size_t kChunkBytes = std::size_t{2} << 20;
 
 void* driver() {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -47,27 +45,39 @@ CUdeviceptr address_of(std::span<std::byte> range) {
   return reinterpret_cast<CUdeviceptr>(range.data());
 }
 
-std::size_t whole_chunks(std::size_t bytes) {
-  return (bytes + kChunkBytes - 1) / kChunkBytes * kChunkBytes;
-}
-
-CUdeviceptr map_chunks(std::size_t bytes, CUmemAllocationHandleType handle_type) {
+void map_new_chunk(CUdeviceptr address, Kind kind) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  properties.requestedHandleTypes = handle_type;
-  properties.allocFlags.gpuDirectRDMACapable = handle_type != CU_MEM_HANDLE_TYPE_NONE ? 1 : 0;
+  if (kind == Kind::kCudaExportable) {
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    properties.allocFlags.gpuDirectRDMACapable = 1;
+  }
+  CUmemGenericAllocationHandle chunk = 0;
+  SUITE_CALL(cuMemCreate, &chunk, kChunkBytes, &properties, 0);
+  SUITE_CALL(cuMemMap, address, kChunkBytes, 0, chunk, 0);
+  SUITE_CALL(cuMemRelease, chunk);
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  SUITE_CALL(cuMemSetAccess, address, kChunkBytes, &access, 1);
+}
+
+CUdeviceptr map_chunks(std::size_t bytes, Kind kind) {
   CUdeviceptr base = 0;
   SUITE_CALL(cuMemAddressReserve, &base, bytes, kChunkBytes, 0, 0);
   for (std::size_t offset = 0; offset < bytes; offset += kChunkBytes) {
-    CUmemGenericAllocationHandle chunk = 0;
-    SUITE_CALL(cuMemCreate, &chunk, kChunkBytes, &properties, 0);
-    SUITE_CALL(cuMemMap, base + offset, kChunkBytes, 0, chunk, 0);
-    SUITE_CALL(cuMemRelease, chunk);
+    map_new_chunk(base + offset, kind);
   }
-  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  SUITE_CALL(cuMemSetAccess, base, bytes, &access, 1);
   return base;
+}
+
+CUmemoryPool make_exportable_pool() {
+  CUmemPoolProps properties{};
+  properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.handleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  CUmemoryPool pool = nullptr;
+  SUITE_CALL(cuMemPoolCreate, &pool, &properties);
+  return pool;
 }
 
 void unmap_chunks(CUdeviceptr base, std::size_t bytes) {
@@ -90,10 +100,12 @@ class CudaMemory : public Memory {
     } else if (kind_ == Kind::kCudaPool) {
       SUITE_CALL(cuMemAllocAsync, &base, bytes, nullptr);
       SUITE_CALL(cuStreamSynchronize, nullptr);
+    } else if (kind_ == Kind::kCudaExportablePool) {
+      static CUmemoryPool pool = make_exportable_pool();
+      SUITE_CALL(cuMemAllocFromPoolAsync, &base, bytes, pool, nullptr);
+      SUITE_CALL(cuStreamSynchronize, nullptr);
     } else {
-      base = map_chunks(whole_chunks(bytes), kind_ == Kind::kCudaExportable
-                                                 ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-                                                 : CU_MEM_HANDLE_TYPE_NONE);
+      base = map_chunks(whole_chunks(bytes), kind_);
     }
     return reinterpret_cast<std::byte*>(base);  // NOLINT(performance-no-int-to-ptr)
   }
@@ -128,6 +140,11 @@ class CudaMemory : public Memory {
     SUITE_CALL(cuStreamSynchronize, nullptr);
   }
 
+  void map_chunk(std::byte* base) override { map_new_chunk(address_of({base, 1}), kind_); }
+  void unmap_chunk(std::byte* base) override {
+    SUITE_CALL(cuMemUnmap, address_of({base, 1}), kChunkBytes);
+  }
+
  private:
   Kind kind_;
 };
@@ -147,7 +164,30 @@ class PinnedMemory : public Memory {
   }
 };
 
+class RegisteredMemory : public Memory {
+ public:
+  std::byte* allocate(std::size_t bytes) override {
+    void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    SUITE_CALL(cuMemHostRegister, base, bytes, 0);
+    return static_cast<std::byte*>(base);
+  }
+
+  void release(std::span<std::byte> allocation) override {
+    if (SUITE_DRIVER(cuMemHostUnregister)(allocation.data()) != CUDA_SUCCESS) {
+      Where().fail("cuMemHostUnregister failed");
+    }
+    munmap(allocation.data(), allocation.size());
+  }
+};
+
 }  // namespace
+
+void start_another_cuda_context() {
+  // By its versioned name, since the arguments of cuCtxCreate depend on the toolkit.
+  using Create = CUresult (*)(CUcontext*, unsigned, CUdevice);
+  CUcontext context = nullptr;
+  check(reinterpret_cast<Create>(symbol("cuCtxCreate_v2"))(&context, 0, 0), "cuCtxCreate");
+}
 
 std::string start_cuda() {
   CUdevice device = 0;
@@ -170,6 +210,8 @@ Memory& cuda_memory(Kind kind) {
   static CudaMemory pool(Kind::kCudaPool);
   static CudaMemory chunks(Kind::kCudaChunks);
   static CudaMemory exportable(Kind::kCudaExportable);
+  static CudaMemory exportable_pool(Kind::kCudaExportablePool);
+  static RegisteredMemory registered;
   switch (kind) {
     case Kind::kCudaPinned:
       return pinned;
@@ -181,6 +223,10 @@ Memory& cuda_memory(Kind kind) {
       return chunks;
     case Kind::kCudaExportable:
       return exportable;
+    case Kind::kCudaExportablePool:
+      return exportable_pool;
+    case Kind::kCudaRegistered:
+      return registered;
     default:
       return plain;
   }
@@ -205,6 +251,8 @@ CudaState cuda_state() {
 namespace suite {
 
 std::string start_cuda() { return "needs a GPU, and a build with CUDA"; }
+
+void start_another_cuda_context() { throw std::logic_error("this build has no CUDA"); }
 
 Memory& cuda_memory(Kind /*kind*/) { throw std::logic_error("this build has no CUDA"); }
 

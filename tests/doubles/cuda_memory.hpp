@@ -12,6 +12,9 @@ namespace suite {
 /// reason for a skip, which starts with "needs a GPU", or nothing on success.
 [[nodiscard]] std::string start_cuda();
 
+/// Creates a second context on that GPU, and makes it current on this thread.
+void start_another_cuda_context();
+
 /// Needs start_cuda() on the thread that uses it.
 [[nodiscard]] Memory& cuda_memory(Kind kind);
 

@@ -93,6 +93,33 @@ class DoubleMemory : public Memory {
   bool shareable_;
 };
 
+class DoubleChunks : public DoubleMemory {
+ public:
+  DoubleChunks() : DoubleMemory(0, false) {}
+
+  std::byte* allocate(std::size_t bytes) override {
+    std::byte* const base = TestAccelerator::current().reserve(0, whole_chunks(bytes));
+    for (std::size_t offset = 0; offset < bytes; offset += kChunkBytes) {
+      map_chunk(base + offset);
+    }
+    return base;
+  }
+  void map_chunk(std::byte* base) override {
+    TestAccelerator::current().map_chunk({base, kChunkBytes});
+  }
+  void unmap_chunk(std::byte* base) override { TestAccelerator::current().unmap_chunk(base); }
+};
+
+class DoublePinned : public Memory {
+ public:
+  std::byte* allocate(std::size_t bytes) override {
+    return TestAccelerator::current().allocate_pinned(0, bytes);
+  }
+  void release(std::span<std::byte> allocation) override {
+    TestAccelerator::current().free_pinned(0, allocation.data());
+  }
+};
+
 }  // namespace
 
 Memory& memory(Kind kind) {
@@ -100,6 +127,8 @@ Memory& memory(Kind kind) {
   static DoubleMemory shareable(0, true);
   static DoubleMemory unshareable(0, false);
   static DoubleMemory second(1, true);
+  static DoubleChunks chunks;
+  static DoublePinned pinned;
   switch (kind) {
     case Kind::kHost:
       return host;
@@ -109,14 +138,20 @@ Memory& memory(Kind kind) {
       return unshareable;
     case Kind::kDoubleSecond:
       return second;
+    case Kind::kDoubleChunks:
+      return chunks;
+    case Kind::kDoublePinned:
+      return pinned;
     default:
       return cuda_memory(kind);
   }
 }
 
 const char* name(Kind kind) {
-  constexpr std::array kNames{"host",    "double", "private double", "second double", "CUDA",
-                              "managed", "pinned", "pool",           "chunks",        "exportable"};
+  constexpr std::array kNames{"host",          "double",       "private double",  "second double",
+                              "CUDA",          "managed",      "pinned",          "pool",
+                              "chunks",        "exportable",   "exportable pool", "registered",
+                              "double chunks", "pinned double"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

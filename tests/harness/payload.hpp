@@ -33,6 +33,8 @@ class Payload {
   [[nodiscard]] std::size_t size() const { return bytes_; }
   [[nodiscard]] std::byte* begin() const { return data(); }
   [[nodiscard]] std::byte* end() const { return data() + bytes_; }
+  /// The data and its guards.
+  [[nodiscard]] std::span<std::byte> allocation() const { return allocation_; }
 
   void fill(std::uint64_t number, std::uint64_t position = 0);
   void blank();

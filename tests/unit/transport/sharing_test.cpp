@@ -1,0 +1,78 @@
+#include "transport/cuda_ipc/sharing.hpp"
+
+#include <gtest/gtest.h>
+
+#include "core/context.hpp"
+#include "doubles/test_accelerator.hpp"
+#include "harness/checks.hpp"
+#include "harness/job.hpp"
+
+namespace suite {
+namespace {
+
+using wpl::cuda_ipc::Export;
+using wpl::cuda_ipc::Import;
+
+/// What an owner tells the others.
+struct Shared {
+  wpl::Secret process;
+  std::array<std::byte, sizeof(wpl::cuda_ipc::Key)> key;
+  std::uint64_t address;
+};
+
+wpl::Piece piece_of(wpl::Accelerator& accelerator, const Payload& payload) {
+  wpl::Piece piece{payload.data(), payload.size(), 0, {}};
+  EXPECT_TRUE(accelerator.locate(piece.data, piece.allocation));
+  return piece;
+}
+
+/// Each rank writes its half of rank 0's buffer through an Import.
+void write_halves(Rank& self, Kind kind) {
+  constexpr std::size_t kHalf = kChunkBytes + 77;
+  wpl::Context context("");
+  wpl::Accelerator& accelerator = *context.accelerator();
+  const Payload whole(2 * kHalf, kind, 5);
+  const Export exported(accelerator, context.lender(), piece_of(accelerator, whole));
+  Shared shared{wpl::process_identity(), {}, reinterpret_cast<std::uintptr_t>(whole.data())};
+  std::ranges::copy(exported.key(), shared.key.begin());
+  shared = self.value_of(0, shared);
+
+  Payload half(kHalf, kind);
+  half.fill(1, self.rank() * kHalf);
+  const wpl::Device device = piece_of(accelerator, half).allocation.device;
+  const auto import = [&](std::span<const std::byte> key, std::uint64_t offset) {
+    return Import(accelerator, context.mappings(), shared.process, device, key,
+                  shared.address + offset, kHalf);
+  };
+  EXPECT_THROW(import(std::span(shared.key).first(8), 0), wpl::Error);
+  EXPECT_THROW(import(shared.key, 2 * kChunkBytes), wpl::Error);
+  EXPECT_THROW(import(shared.key, -kChunkBytes), wpl::Error);
+  {
+    const Import target = import(shared.key, self.rank() * kHalf);
+    const auto engine = accelerator.make_copy_engine(device);
+    engine->submit(std::array{wpl::Copy{target.data(), half.data(), kHalf}}, {});
+    sleep_until([&] { return engine->completed() == 1; });
+  }
+  context.mappings().forget(shared.process);
+  self.sync();
+  if (self.rank() == 0) {
+    whole.expect(1);
+  }
+}
+
+TEST(Sharing, LetsTheOwnerAndAPeerWriteWithinTheKey) {
+  run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
+    write_halves(self, Kind::kDouble);
+    write_halves(self, Kind::kDoubleChunks);
+  });
+}
+
+TEST(Sharing, LetsTheOwnerAndAPeerWriteCudaMemoryWithinTheKey) {
+  run({.gpu = Gpu::kCuda, .connected = false}, [](Rank& self) {
+    write_halves(self, Kind::kCuda);
+    write_halves(self, Kind::kCudaExportable);
+  });
+}
+
+}  // namespace
+}  // namespace suite
