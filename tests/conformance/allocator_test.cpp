@@ -293,6 +293,31 @@ TEST(Chunks, StayExportedOnlyWithinTheSettingsAndTheLimitOnDescriptors) {
   }
 }
 
+TEST(Chunks, OfSendsInFlightStayExportedAndLaterSendsAreStaged) {
+  run({.gpu = Gpu::kDouble}, [](Rank& self) {
+    constexpr std::size_t kSpared = 32;
+    constexpr std::size_t kSends = kSpared + 2;
+    limit_descriptors(4 * kSpared);
+    if (self.rank() == 1) {
+      self.await_signal(0);
+      for (std::size_t i = 0; i < kSends; ++i) {
+        EXPECT_EQ(expect_arrival(self, 0, 0, i, kSmall, Kind::kDouble),
+                  i < kSpared ? kDirect : kStaged);
+      }
+      return;
+    }
+    std::byte* const base = memory(Kind::kDoubleChunks).allocate(kSends * kChunkBytes);
+    std::vector<Request> requests;
+    for (std::size_t i = 0; i < kSends; ++i) {
+      const std::span part(base + i * kChunkBytes, kSmall);
+      write_pattern({gpu().contents(part.data()), kSmall}, i);
+      requests.push_back(self.comm().isend(part, 1));
+    }
+    self.signal(1);
+    warpline::wait_all(requests);
+  });
+}
+
 TEST(Chunks, AreHandedOverWhileTheSenderIsAway) {
   run({.gpu = Gpu::kDouble, .settings = "ipc_cache = 0"}, [](Rank& self) {
     if (self.rank() == 1) {

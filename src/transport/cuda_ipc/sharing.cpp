@@ -76,9 +76,9 @@ void Export::lend_chunks(Accelerator& accelerator, Lender& lender, const Piece& 
   const std::vector<Chunk> chunks = chunks_under(accelerator, piece);
   if (std::any_of(chunks.begin(), chunks.end(), [](auto& chunk) { return !chunk.exportable; })) {
     throw Error(WPL_ERR_UNSUPPORTED,
-                "its chunks cannot be exported; ask cuMemCreate for "
+                "its chunks cannot be exported as descriptors; ask cuMemCreate for "
                 "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, or in PyTorch set "
-                "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1");
+                "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1 or turn expandable_segments off");
   }
   if (const std::uint64_t most = most_chunks(); chunks.size() > most) {
     throw Error(WPL_ERR_RESOURCE,

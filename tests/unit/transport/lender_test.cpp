@@ -41,7 +41,7 @@ wpl_status status_of_borrowing(const wpl::Ticket& ticket) {
   }
 }
 
-TEST(Lender, HandsOverMoreDescriptorsThanASocketHoldsInOrder) {
+TEST(UnitLender, HandsOverMoreDescriptorsThanASocketHoldsInOrder) {
   run({.connected = false}, [](Rank& self) {
     constexpr std::size_t kCount = 400;
     wpl::ProgressThread thread;
@@ -59,7 +59,7 @@ TEST(Lender, HandsOverMoreDescriptorsThanASocketHoldsInOrder) {
   });
 }
 
-TEST(Lender, RefusesAWrongPasswordAndALoanThatHasEnded) {
+TEST(UnitLender, RefusesAWrongPasswordAndALoanThatHasEnded) {
   run({.ranks = 1, .connected = false}, [](Rank& /*self*/) {
     wpl::ProgressThread thread;
     std::optional<Lender> lender(thread);
@@ -83,7 +83,7 @@ struct BusyRunner final : wpl::ChoreRunner {
   void nudge() noexcept override {}
 };
 
-TEST(Lender, IsServedByABorrowerWhoseProgressThreadIsBusy) {
+TEST(UnitLender, IsServedByABorrowerWhoseProgressThreadIsBusy) {
   run({.ranks = 1, .connected = false}, [](Rank& /*self*/) {
     BusyRunner runner;
     Lender lender(runner);
@@ -92,7 +92,7 @@ TEST(Lender, IsServedByABorrowerWhoseProgressThreadIsBusy) {
   });
 }
 
-TEST(Lender, GivesUpOnAnOwnerThatDoesNotAnswer) {
+TEST(UnitLender, GivesUpOnAnOwnerThatDoesNotAnswer) {
   run({.connected = false}, [](Rank& self) {
     BusyRunner runner;
     Lender lender(runner);

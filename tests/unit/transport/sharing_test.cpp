@@ -60,14 +60,14 @@ void write_halves(Rank& self, Kind kind) {
   }
 }
 
-TEST(Sharing, LetsTheOwnerAndAPeerWriteWithinTheKey) {
+TEST(UnitSharing, LetsTheOwnerAndAPeerWriteWithinTheKey) {
   run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
     write_halves(self, Kind::kDouble);
     write_halves(self, Kind::kDoubleChunks);
   });
 }
 
-TEST(Sharing, LetsTheOwnerAndAPeerWriteCudaMemoryWithinTheKey) {
+TEST(UnitSharing, LetsTheOwnerAndAPeerWriteCudaMemoryWithinTheKey) {
   run({.gpu = Gpu::kCuda, .connected = false}, [](Rank& self) {
     write_halves(self, Kind::kCuda);
     write_halves(self, Kind::kCudaExportable);
