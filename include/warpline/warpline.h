@@ -97,7 +97,21 @@ typedef struct wpl_region_options {
   uint64_t dma_buf_offset; /* Where the region starts in the dma-buf, */
   int32_t dma_buf_fd;      /* whose descriptor stays the caller's and may be closed on return. */
   uint32_t reserved;       /* Zero. */
+  const void* next;        /* An extension: a struct that begins with its size and its kind. */
 } wpl_region_options;
+
+enum { WPL_EXTENSION_GDRCOPY_MAPPING = 1 };
+
+/* An extension that hands in a mapping which the caller made with libgdrapi.so.2, and which holds
+ * all of the region. It stays the caller's, who unmaps it after destroying the region. */
+typedef struct wpl_gdrcopy_mapping {
+  size_t struct_bytes;
+  uint64_t kind;           /* WPL_EXTENSION_GDRCOPY_MAPPING. */
+  uint64_t handle;         /* The integer in the handle from gdr_pin_buffer. */
+  uint64_t device_address; /* Where the mapping starts on the GPU: `va` from gdr_get_info. */
+  void* cpu_address;       /* From gdr_map, */
+  uint64_t bytes;          /* and the length given to it. */
+} wpl_gdrcopy_mapping;
 
 /* Where there is no RDMA device, or it cannot take this GPU memory, the region is made all the same
  * and wpl_region_query says why. Otherwise what the device refuses is an error: a limit
@@ -126,13 +140,18 @@ enum {
   WPL_REGISTRATION_PEER_MEMORY = 4 /* GPU memory, through the module nvidia_peermem. */
 };
 
+/* Through whose GDRCopy mapping the CPU copies small messages to and from a GPU region. */
+typedef uint32_t wpl_gdrcopy;
+enum { WPL_GDRCOPY_NONE = 0, WPL_GDRCOPY_OWN = 1, WPL_GDRCOPY_CALLERS = 2 };
+
 /* Its texts last as long as the region. */
 typedef struct wpl_region_info {
   size_t struct_bytes; /* The caller sets this, and the library fills in the rest. */
   wpl_registration registration;
-  uint32_t reserved;
+  wpl_gdrcopy gdrcopy;
   const char* nic;    /* The context's RDMA port, such as "mlx5_0:1", or empty if it has none. */
   const char* reason; /* Why the registration is WPL_REGISTRATION_NONE, or else empty. */
+  const char* gdrcopy_reason; /* The same for WPL_GDRCOPY_NONE. */
 } wpl_region_info;
 
 WPL_API wpl_status wpl_region_query(const wpl_region* region, wpl_region_info* info);
@@ -281,6 +300,26 @@ WPL_API wpl_status wpl_irecv(wpl_comm* comm, void* data, size_t bytes, int sourc
  * looks once and returns WPL_PENDING if there is none. `completion` may be NULL. */
 WPL_API wpl_status wpl_probe(wpl_comm* comm, int source, uint64_t tag, int64_t timeout_us,
                              wpl_completion* completion);
+
+typedef uint32_t wpl_receiver;
+enum { WPL_RECEIVER_ALIKE = 0, WPL_RECEIVER_HOST = 1, WPL_RECEIVER_GPU = 2 };
+
+/* The caller sets the first two members, and the library fills in the rest. The texts have one
+ * clause a line, and are cut short if they do not fit. */
+typedef struct wpl_path_info {
+  size_t struct_bytes;
+  wpl_receiver receiver; /* The memory of the receiver's buffer. Default: the same as ours. */
+  uint32_t is_fallback;  /* 1 if a faster path was refused, which WARPLINE_STRICT forbids. */
+  const char* path;      /* Static text: what the send's completion would say. */
+  char rejected[1024];   /* "path: why not", for each faster one. */
+  char assumed[512];     /* What the answer takes for granted, since only the receiver knows. */
+} wpl_path_info;
+
+/* Says which path wpl_send would take with these arguments, and sends no message. It exports or
+ * registers the buffer as the send would, so it can take as long. Of the options it heeds
+ * `protocol`, `memory` and the pieces. A fallback is no error here, even in strict mode. */
+WPL_API wpl_status wpl_path_query(wpl_comm* comm, const void* data, size_t bytes, int dest,
+                                  const wpl_op_options* options, wpl_path_info* info);
 
 /* ---- Ending requests ------------------------------------------------------------------------ */
 /* When one of these finds a request ended, it releases it, sets the handle to NULL, and reports the

@@ -245,6 +245,12 @@ enum class Registration : wpl_registration {
   kPeerMemory = WPL_REGISTRATION_PEER_MEMORY,
 };
 
+enum class Gdrcopy : wpl_gdrcopy {
+  kNone = WPL_GDRCOPY_NONE,
+  kOwn = WPL_GDRCOPY_OWN,
+  kCallers = WPL_GDRCOPY_CALLERS,
+};
+
 /// See wpl_region_options.
 struct RegionOptions {
   const Context* context = nullptr;  ///< Null for the default context.
@@ -252,6 +258,7 @@ struct RegionOptions {
   bool on_demand = false;
   std::optional<int> dma_buf_fd = {};
   std::uint64_t dma_buf_offset = 0;
+  const wpl_gdrcopy_mapping* gdrcopy_mapping = nullptr;
 };
 
 /// Registered memory. Declare it after what owns the memory, so that it goes first.
@@ -265,6 +272,7 @@ class [[nodiscard]] Region {
     how.flags |= options.dma_buf_fd ? WPL_REGION_DMA_BUF : 0;
     how.dma_buf_fd = options.dma_buf_fd.value_or(0);
     how.dma_buf_offset = options.dma_buf_offset;
+    how.next = options.gdrcopy_mapping;
     wpl_region* region = nullptr;
     detail::check(wpl_region_create(detail::handle_of(options.context), start_of(memory),
                                     memory.bytes_, &how, &region));
@@ -286,6 +294,8 @@ class [[nodiscard]] Region {
   [[nodiscard]] Registration registration() const { return Registration{query().registration}; }
   [[nodiscard]] std::string nic() const { return query().nic; }
   [[nodiscard]] std::string reason() const { return query().reason; }
+  [[nodiscard]] Gdrcopy gdrcopy() const { return Gdrcopy{query().gdrcopy}; }
+  [[nodiscard]] std::string gdrcopy_reason() const { return query().gdrcopy_reason; }
 
   [[nodiscard]] wpl_region* handle() const noexcept { return handle_.get(); }
 
@@ -325,6 +335,20 @@ struct Options {
   Protocol protocol = Protocol::kAuto;
   Memory memory = Memory::kAuto;
   Timeout timeout = {};  ///< Blocking calls only.
+};
+
+enum class Receiver : wpl_receiver {
+  kAlike = WPL_RECEIVER_ALIKE,
+  kHost = WPL_RECEIVER_HOST,
+  kGpu = WPL_RECEIVER_GPU,
+};
+
+/// See wpl_path_info.
+struct PathInfo {
+  std::string path;
+  bool is_fallback = false;
+  std::string rejected;
+  std::string assumed;
 };
 
 /// A group of ranks with a tag space of its own.
@@ -453,6 +477,18 @@ class Comm {
     return detail::check(wpl_probe(handle(), source, tag, 0, &completion))
                ? std::optional(completion)
                : std::nullopt;
+  }
+
+  /// wpl_path_query.
+  [[nodiscard]] PathInfo query_path(ConstBuffer buffer, int dest, const Options& options = {},
+                                    Receiver receiver = Receiver::kAlike) {
+    wpl_path_info info{};
+    info.struct_bytes = sizeof info;
+    info.receiver = static_cast<wpl_receiver>(receiver);
+    const Lowered lowered(buffer.pieces_, options);
+    detail::check(
+        wpl_path_query(handle(), buffer.data_, buffer.bytes_, dest, lowered.get(), &info));
+    return {info.path, info.is_fallback != 0, info.rejected, info.assumed};
   }
 
   void barrier(const Options& options = {}) {

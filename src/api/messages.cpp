@@ -80,6 +80,9 @@ void check_options(const Call& call, const wpl_op_options& options) {
     throw Error(WPL_ERR_INVALID,
                 "the `timeout_us` option is for blocking calls; give it to the wait");
   }
+}
+
+void check_pieces(const Call& call, const wpl_op_options& options) {
   if (options.pieces == nullptr && options.piece_count != 0) {
     throw Error(WPL_ERR_INVALID, "`pieces` is NULL, but `piece_count` is {}", options.piece_count);
   }
@@ -109,6 +112,7 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
   Comm& comm = required(unwrap(call.comm), "comm");
   check_peer(comm, call.peer, call.is_send);
   check_options(call, options);
+  check_pieces(call, options);
   Queue* const queue = unwrap(options.queue);
   if (request == nullptr && queue == nullptr) {
     throw Error(WPL_ERR_INVALID, "`request` is NULL, and the options name no queue");
@@ -219,6 +223,33 @@ wpl_status probe(Comm& comm, int source, std::uint64_t tag, Duration timeout,
               comm.receiver().explain_absence(kUserSpace, source));
 }
 
+void copy_text(std::string_view text, std::span<char> to) {
+  to[text.copy(to.data(), to.size() - 1)] = '\0';
+}
+
+void query_path(const Call& call, wpl_path_info& info) {
+  Comm& comm = required(unwrap(call.comm), "comm");
+  if (info.struct_bytes < sizeof info) {
+    throw Error(WPL_ERR_INVALID, "the info's struct_bytes is {}; set it to its sizeof, {}",
+                info.struct_bytes, sizeof info);
+  }
+  if (info.receiver > WPL_RECEIVER_GPU) {
+    throw Error(WPL_ERR_INVALID, "there is no kind of receiver {}", info.receiver);
+  }
+  const wpl_op_options options = checked_op_options(call.options);
+  check_peer(comm, call.peer, true);
+  check_pieces(call, options);
+  const Comm::Pass pass(comm);
+  const Buffer buffer = locate(comm, call, options);
+  const bool to_gpu = info.receiver == WPL_RECEIVER_ALIKE ? buffer.device != kHost
+                                                          : info.receiver == WPL_RECEIVER_GPU;
+  const Forecast answer = comm.forecast({call.peer, buffer, options.protocol}, to_gpu);
+  info.is_fallback = answer.is_fallback;
+  info.path = answer.path;
+  copy_text(answer.rejected.text(), info.rejected);
+  copy_text(answer.assumed, info.assumed);
+}
+
 }  // namespace
 }  // namespace wpl
 
@@ -260,6 +291,14 @@ wpl_status wpl_irecv(wpl_comm* comm, void* data, size_t bytes, int source, uint6
     }
   }
   return start_general({comm, data, bytes, source, tag, options, false, false}, request);
+}
+
+wpl_status wpl_path_query(wpl_comm* comm, const void* data, size_t bytes, int dest,
+                          const wpl_op_options* options, wpl_path_info* info) {
+  return guarded("query a path", [&] {
+    query_path({comm, data, bytes, dest, 0, options, true, true}, required(info, "info"));
+    return WPL_OK;
+  });
 }
 
 wpl_status wpl_probe(wpl_comm* comm, int source, uint64_t tag, int64_t timeout_us,

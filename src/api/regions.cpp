@@ -1,4 +1,5 @@
 #include "api/boundary.hpp"
+#include "api/region_extension.hpp"
 #include "core/region.hpp"
 
 namespace wpl {
@@ -33,7 +34,8 @@ wpl_status wpl_region_create(wpl_context* context, const void* data, size_t byte
   return guarded("create a region", [&] {
     required(region, "region") = nullptr;
     const RegionRequest request = read_request(data, bytes, checked_options(options));
-    *region = reinterpret_cast<wpl_region*>(new Region(shared(context), request));
+    *region = reinterpret_cast<wpl_region*>(
+        new Region(shared(context), request, read_gdrcopy_mapping(options)));
     return WPL_OK;
   });
 }
@@ -68,7 +70,12 @@ wpl_status wpl_region_query(const wpl_region* region, wpl_region_info* info) {
       throw Error(WPL_ERR_INVALID, "the info's struct_bytes is {}; set it to its sizeof, {}", given,
                   sizeof *info);
     }
-    *info = {given, known.registration(), 0, known.nic_name(), known.reason().c_str()};
+    *info = {given,
+             known.registration(),
+             known.gdrcopy().kind(),
+             known.nic_name(),
+             known.reason().c_str(),
+             known.gdrcopy().reason().c_str()};
     return WPL_OK;
   });
 }

@@ -30,6 +30,9 @@ struct Settings {
   std::uint64_t eager_limit_bytes{};
   std::uint64_t unexpected_limit_bytes{};
   Switch single_copy{};
+  bool strict{};
+  std::uint64_t gdrcopy_write_limit_bytes{};
+  std::uint64_t gdrcopy_read_limit_bytes{};
   Duration spin{};
   Duration timeout{};
   Duration start_timeout{};

@@ -28,6 +28,7 @@ Cards::Cards(Bootstrap& bootstrap, const Settings& settings, const shm::Address&
                   rank_,
                   settings.unexpected_limit_bytes,
                   settings.transports,
+                  settings.strict,
                   machine_identity(),
                   host_identity(),
                   process_identity(),
@@ -83,6 +84,12 @@ const Card* Cards::first_without(Transport transport) const noexcept {
   const auto found = std::find_if(cards_.begin(), cards_.end(), [&](const Card& card) {
     return (card.transports & transport) == 0;
   });
+  return found != cards_.end() ? &*found : nullptr;
+}
+
+const Card* Cards::first_strict() const noexcept {
+  const auto found =
+      std::find_if(cards_.begin(), cards_.end(), [](const Card& card) { return card.strict != 0; });
   return found != cards_.end() ? &*found : nullptr;
 }
 

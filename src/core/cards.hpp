@@ -17,7 +17,8 @@ struct Card {
   std::uint32_t version;  ///< First in every version.
   std::int32_t rank;
   std::uint64_t unexpected_limit_bytes;
-  std::uint64_t transports;
+  std::uint32_t transports;
+  std::uint32_t strict;
   Secret machine;
   Secret host;
   Secret process;
@@ -42,6 +43,9 @@ class Cards {
 
   /// The first rank whose settings do not allow it, or null.
   [[nodiscard]] const Card* first_without(Transport transport) const noexcept;
+
+  /// The first rank that is in strict mode, or null.
+  [[nodiscard]] const Card* first_strict() const noexcept;
 
   [[nodiscard]] bool needs_network() const noexcept;
   [[nodiscard]] bool is_on_one_host() const noexcept;

@@ -13,7 +13,8 @@ Comm::Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, bool thread_s
     : context_(std::move(context)),
       thread_safe_(thread_safe),
       gate_(thread_safe),
-      parts_(*this, bootstrap.rank, bootstrap.size, context_->settings(), context_->accelerator()),
+      parts_(*this, bootstrap.rank, bootstrap.size, context_->settings(), context_->accelerator(),
+             context_->gdrcopy()),
       outbox_(parts_),
       sender_(parts_, outbox_),
       receiver_(parts_, outbox_),
@@ -140,6 +141,13 @@ void Comm::join_queue(Queue& queue) {
   queues_.reserve(queues_.size() + 1);
   queue.attach(*this);
   queues_.push_back(queue.shared_from_this());
+}
+
+Forecast Comm::forecast(const Outgoing& message, bool to_gpu) const {
+  if (const std::optional<Error>& loss = aborted_ ? aborted_ : peer(message.peer).loss) {
+    throw Error(*loss);
+  }
+  return wpl::forecast(parts_, message, to_gpu);
 }
 
 const Arrival* Comm::probe(int source, std::uint64_t tag) {

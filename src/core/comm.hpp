@@ -8,6 +8,7 @@
 
 #include "bootstrap/bootstrap.hpp"
 #include "core/context.hpp"
+#include "core/forecast.hpp"
 #include "core/outbox.hpp"
 #include "core/parts.hpp"
 #include "core/receiver.hpp"
@@ -111,6 +112,9 @@ class Comm final : private Link::Listener {
 
   /// If this throws, nothing was started. A detached request may be gone on return.
   Request& start(Operation operation);
+
+  /// Throws if a send would, for want of the comm or the peer.
+  [[nodiscard]] Forecast forecast(const Outgoing& message, bool to_gpu) const;
 
   /// What a receive would match, if it has arrived. Throws if it never can.
   [[nodiscard]] const Arrival* probe(int source, std::uint64_t tag);

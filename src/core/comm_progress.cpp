@@ -60,7 +60,7 @@ bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
       sender_.offers().on_accept(peer, word, payload);
       break;
     case kDone:
-      sender_.offers().on_done(peer, word, read_body<Done>(payload));
+      sender_.offers().on_done(peer, word, payload);
       break;
     case kCancel:
       receiver_.on_cancel(peer, word);
@@ -69,7 +69,7 @@ bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
       receiver_.on_withdraw(peer, word);
       break;
     case kWritten:
-      receiver_.intake().on_written(peer, word);
+      receiver_.intake().on_written(peer, word, payload);
       break;
     default:
       throw Error(WPL_ERR_PROTOCOL, "a frame of unknown kind {}", kind);

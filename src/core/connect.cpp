@@ -23,6 +23,7 @@ void Comm::connect(Bootstrap& bootstrap, const Deadline& deadline) {
     Peer& other = parts_.peer(card.rank);
     other.is_local = cards.is_local(card);
     other.contacted = other.is_local;
+    other.is_strict = card.strict != 0;
     other.link = other.is_local ? local_.get() : network_.get();
     other.unexpected_limit_bytes = card.unexpected_limit_bytes;
     other.eager_limit_bytes = static_cast<std::uint32_t>(
@@ -85,9 +86,12 @@ std::unique_ptr<NicLink> Comm::try_make_nic_link(const Cards& cards,
 void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadline& deadline) {
   std::optional<Error> own_obstacle;
   std::unique_ptr<NicLink> nic_link = try_make_nic_link(cards, own_obstacle);
+  const bool verbs_allowed = cards.first_without(kVerbs) == nullptr;
+  std::optional<Error> why_no_nic;
+  const bool has_nic = verbs_allowed && context_->nic(why_no_nic) != nullptr;
   NetworkPort port(parts_.settings, cards.is_on_one_host());
   const NetworkCards network(bootstrap, port.address, nic_link ? nic_link->fabric() : Fabric::kNone,
-                             own_obstacle, deadline);
+                             has_nic, own_obstacle, deadline);
   std::vector<bool> served;
   for (const Card& card : cards.all()) {
     served.push_back(!cards.is_local(card));
@@ -105,8 +109,14 @@ void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadl
     throw Error(obstacle->status(), "{}; and rank {}'s WARPLINE_TRANSPORT does not allow tcp",
                 obstacle->what(), unwilling->rank);
   }
-  if (cards.first_without(kVerbs) == nullptr) {
-    parts_.log.warn("rank {}: the network is TCP, not RDMA: {}", rank(), obstacle->what());
+  parts_.why_no_rdma = obstacle;
+  parts_.is_tcp_a_fallback = network.any_has_nic();
+  constexpr std::string_view kOverTcp = "the network is TCP, not RDMA";
+  if (const Card* strict = cards.first_strict(); strict != nullptr && parts_.is_tcp_a_fallback) {
+    throw strict_refusal(strict->rank, kOverTcp, *obstacle);
+  }
+  if (verbs_allowed) {
+    parts_.log.warn("rank {}: {}: {}", rank(), kOverTcp, obstacle->what());
   }
   network_ = std::make_unique<tcp::TcpLink>(rank(), std::move(port), network.addresses(), served,
                                             parts_.settings, context_->progress_thread(),

@@ -9,6 +9,7 @@
 #include "base/settings.hpp"
 #include "core/progress_thread.hpp"
 #include "memory/accelerator.hpp"
+#include "memory/gdrcopy/table.hpp"
 #include "transport/cuda_ipc/mapping_cache.hpp"
 #include "transport/lender.hpp"
 #include "transport/nic.hpp"
@@ -28,6 +29,7 @@ class Context {
   [[nodiscard]] const Settings& settings() const noexcept { return settings_; }
   [[nodiscard]] cuda_ipc::MappingCache& mappings() noexcept { return mappings_; }
   [[nodiscard]] Lender& lender() noexcept { return lender_; }
+  [[nodiscard]] gdrcopy::Table& gdrcopy() noexcept { return gdrcopy_; }
   [[nodiscard]] ProgressThread& progress_thread() noexcept { return progress_thread_; }
 
   /// Null if there is none. Loading a GPU driver takes milliseconds, so it waits for a comm.
@@ -50,6 +52,7 @@ class Context {
   cuda_ipc::MappingCache mappings_;
   std::once_flag accelerator_found_;
   Accelerator* accelerator_ = nullptr;
+  gdrcopy::Table gdrcopy_{settings_};
   std::mutex nic_mutex_;
   std::unique_ptr<Nic> nic_;
   std::optional<Error> why_no_nic_;

@@ -6,12 +6,18 @@
 //          <- kAccept, kData... ->   or has the sender stream it, or does both,
 //          <- kAccept, kWritten ->   or has the sender write it with a mover
 //          <- kDone                  and only this frees the sender's buffer
+//
+// When strict mode forbids the path that is left, the side that finds out appends the reason, as
+// text, to its kOffer, kWritten or kDone. The receiver always ends the rendezvous with kDone.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <string_view>
+#include <vector>
 
 #include "base/error.hpp"
 #include "transport/mover.hpp"
@@ -45,7 +51,7 @@ inline constexpr std::uint64_t kMessageOverheadBytes = 128;
 struct Offer {
   std::uint64_t id;
   std::uint64_t bytes;
-  std::uint32_t unused;
+  std::uint32_t refused;  ///< The reason follows, and the receive is to fail with it.
   MoverId mover;
   std::uint8_t direct;    ///< The mover is to be used if it can be.
   std::uint8_t may_pull;  ///< Credit covers the bytes, so the receiver may fetch them unmatched.
@@ -70,10 +76,13 @@ struct Accept {
 };
 static_assert(sizeof(Accept) == 16);
 
+/// How the bytes that a link carried got from and to their buffers.
+enum class Passage : std::uint8_t { kHostOnly, kStaged, kGdrcopy };
+
 struct Done {
   wpl_status status;
   MoverId mover;  ///< The one that did most of the work, if any.
-  std::uint8_t staged;
+  Passage passage;
   std::uint16_t unused;
 };
 static_assert(sizeof(Done) == 8);
@@ -87,6 +96,21 @@ template <class Body>
   Body body;
   std::memcpy(&body, payload.data(), sizeof body);
   return body;
+}
+
+/// More than any reason needs, and less than any frame holds.
+inline constexpr std::size_t kLongestRefusalBytes = 1000;
+
+inline void append_refusal(std::vector<std::byte>& payload, const Error& refusal) {
+  const std::string_view text = std::string_view(refusal.what()).substr(0, kLongestRefusalBytes);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
+  payload.insert(payload.end(), bytes.begin(), bytes.end());
+}
+
+[[nodiscard]] inline Error read_refusal(std::span<const std::byte> text) {
+  return {WPL_ERR_UNSUPPORTED, "{}",
+          std::string_view(reinterpret_cast<const char*>(text.data()),
+                           std::min(text.size(), kLongestRefusalBytes))};
 }
 
 }  // namespace wpl

@@ -6,6 +6,7 @@
 #include "base/bytes.hpp"
 #include "core/descriptions.hpp"
 #include "core/receiver.hpp"
+#include "core/route.hpp"
 
 namespace wpl {
 namespace {
@@ -13,6 +14,15 @@ namespace {
 /// What is read at a time from a stalled stream: short, since the sender may come back and its
 /// stream is the faster way.
 constexpr std::uint64_t kStalledSliceBytes = 256 * 1024;
+
+std::vector<std::byte> failed_done(const Error& failure, bool is_refusal) {
+  const Done done{is_refusal ? WPL_ERR_UNSUPPORTED : WPL_ERR_DEVICE, MoverId::kNone, {}, 0};
+  std::vector<std::byte> payload(bytes_of(done).begin(), bytes_of(done).end());
+  if (is_refusal) {
+    append_refusal(payload, failure);
+  }
+  return payload;
+}
 
 }  // namespace
 
@@ -54,36 +64,28 @@ void Intake::start_pull(Arrival& arrival) {
 // If the sender is streaming, the next thing that it hears of this offer stops or restarts it.
 void Intake::stop_pull(Arrival& arrival) { erase(inbound_.at(std::exchange(arrival.pull, 0))); }
 
-Mover* Intake::choose_mover(const Inbound& in) const {
-  const Offer& offer = *in.arrival->offer;
-  Mover* mover = parts_.mover(offer.mover, in.arrival->source);
-  if (mover == nullptr || !mover->can_deliver(in.arrival->source, in.buffer().device)) {
-    return nullptr;
-  }
-  if (mover->traits.is_local) {
-    return mover;
-  }
-  // A pull is short, and is often stopped, which would mean shutting the peer out.
-  const bool worth = in.request != nullptr && in.bytes != 0 &&
-                     (offer.direct != 0 ||
-                      mover->cost(in.buffer(), in.bytes, Side::kDestination) != Mover::Cost::kMore);
-  return worth ? mover : nullptr;
-}
-
 void Intake::begin(Inbound& in) {
-  if (const std::optional<Offer>& offer = in.arrival->offer) {
-    in.mover = choose_mover(in);
-    if (in.mover != nullptr && !in.mover->traits.is_local) {
-      begin_over_network(in);
-      return;
-    }
-    const bool direct = offer->direct != 0 || parts_.settings.single_copy == Switch::kOn;
-    if (in.bytes != 0 && (in.mover == nullptr || !direct)) {
-      accept(in);
-      return;
-    }
+  const Arrival& arrival = *in.arrival;
+  if (!arrival.offer) {
+    list(in);
+    return;
   }
-  list(in);
+  if (arrival.offer->refused != 0 && in.request != nullptr) {
+    refuse(in, read_refusal(std::span(arrival.payload).subspan(sizeof(Offer))));
+    return;
+  }
+  const Landing landing = plan_landing(
+      parts_, {arrival.source, *arrival.offer, in.buffer(), in.bytes, in.request == nullptr});
+  in.mover = landing.mover;
+  if (landing.refusal) {
+    give_up_mover(in, *landing.refusal);
+  } else if (in.mover != nullptr && !in.mover->traits.is_local) {
+    begin_over_network(in);
+  } else if (in.bytes != 0 && !landing.is_direct) {
+    accept(in);
+  } else {
+    list(in);
+  }
 }
 
 void Intake::begin_over_network(Inbound& in) {
@@ -200,19 +202,33 @@ Intake::Step Intake::read(Inbound& in) {
 }
 
 void Intake::give_up_mover(Inbound& in, const Error& why) {
-  if (why.status() != WPL_ERR_CANCELLED && !std::exchange(source(in).warned, true)) {
-    parts_.log.warn("rank {}: a message from rank {} cannot go by {}: {}", parts_.rank,
-                    in.arrival->source, in.mover->traits.path, why.what());
-  }
+  const int sender = in.arrival->source;
+  const char* const path = std::exchange(in.mover, nullptr)->traits.path;
   in.claim.reset();
-  in.mover = nullptr;
+  if (parts_.minds_fallbacks(sender)) {
+    const std::string what = fmt::format("a message from rank {} cannot go by {}", sender, path);
+    // A stream that the mover was only helping has lost nothing, and a pull has no receive to fail.
+    if (in.streaming || in.request == nullptr) {
+      parts_.warn_of_fallback(what, why);
+    } else if (const std::optional<Error> refusal = parts_.judge_fallback(sender, what, why)) {
+      refuse(in, *refusal);
+      return;
+    }
+  }
   if (!in.streaming) {
     in.back = in.bytes;
     accept(in);
   }
 }
 
-void Intake::on_written(int peer, std::uint64_t id) {
+void Intake::refuse(Inbound& in, const Error& refusal) {
+  in.refusal = refusal;
+  in.mover = nullptr;
+  in.claim.reset();
+  list(in);
+}
+
+void Intake::on_written(int peer, std::uint64_t id, std::span<const std::byte> refusal) {
   const auto found = inbound_.find(id);
   if (found == inbound_.end()) {
     return;  // It crossed our withdrawal.
@@ -222,6 +238,10 @@ void Intake::on_written(int peer, std::uint64_t id) {
     throw Error(WPL_ERR_PROTOCOL, "a write that we did not ask for");
   }
   in.streaming = false;
+  if (!refusal.empty()) {
+    refuse(in, read_refusal(refusal));
+    return;
+  }
   in.back = 0;
   try {
     in.claim->settle();
@@ -273,10 +293,21 @@ bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte
       in.buffer().copy_in(in.front, data);
     }
     in.front += data.size();
-  } else if (!try_upload(in, data)) {
+  } else if (!try_write_by_cpu(in, data) && !try_upload(in, data)) {
     return false;
   }
   end_if_ready(in);
+  return true;
+}
+
+// Once a block is in use the rest follows it, since its place in the message counts from `front`.
+bool Intake::try_write_by_cpu(Inbound& in, std::span<const std::byte> data) noexcept {
+  if (in.bytes > parts_.settings.gdrcopy_write_limit_bytes || in.written_by_cpu != in.front ||
+      in.filling != nullptr || !parts_.gdrcopy.try_write(in.buffer(), in.front, data)) {
+    return false;
+  }
+  in.front += data.size();
+  in.written_by_cpu = in.front;
   return true;
 }
 
@@ -358,6 +389,15 @@ bool Intake::end_if_ready(Inbound& in) {
   if (in.reading_from || !in.uploading.empty()) {
     return false;
   }
+  const int sender = in.arrival->source;
+  if (in.refusal && !in.is_breaking_up()) {
+    // A mover also fails on a buffer that was taken back, or whose owner is gone.
+    if (parts_.peer(sender).has_unheard_withdrawals(sender)) {
+      list(in);
+      return false;
+    }
+    in.failure = in.refusal;
+  }
   if (in.is_breaking_up()) {
     break_up(in);
     return true;
@@ -367,7 +407,6 @@ bool Intake::end_if_ready(Inbound& in) {
   }
   // What we read is good only if the sender had not taken its buffer back. Until each withdrawal
   // that it has counted has reached us, this might be the one.
-  const int sender = in.arrival->source;
   if (in.back != in.bytes && parts_.peer(sender).has_unheard_withdrawals(sender)) {
     list(in);
     return false;
@@ -376,18 +415,26 @@ bool Intake::end_if_ready(Inbound& in) {
   return true;
 }
 
+Passage Intake::passage(const Inbound& in) noexcept {
+  if (in.arrival->was_on_gpu) {
+    return Passage::kStaged;
+  }
+  if (in.buffer().device == kHost) {
+    return Passage::kHostOnly;
+  }
+  return in.bytes != 0 && in.written_by_cpu == in.bytes ? Passage::kGdrcopy : Passage::kStaged;
+}
+
 void Intake::deliver(Inbound& in) {
   Arrival& arrival = *in.arrival;
   const int sender = arrival.source;
   const std::optional<Offer> offer = arrival.offer;
   const bool mostly_read = in.mover != nullptr && (!in.streaming || in.back < in.bytes / 2);
-  const bool staged = arrival.was_on_gpu || in.buffer().device != kHost;
-  const Done done{WPL_OK, mostly_read ? in.mover->traits.id : MoverId::kNone, staged, 0};
+  const Done done{WPL_OK, mostly_read ? in.mover->traits.id : MoverId::kNone, passage(in), 0};
   Request* const request = in.request;
   std::unique_ptr<Arrival> owned = std::move(in.owned);
   if (request != nullptr) {
-    const Link::Traits& link = parts_.peer(sender).link->traits;
-    const char* streamed = staged ? link.staged_path : link.streamed_path;
+    const char* streamed = stream_path(*parts_.peer(sender).link, done.passage);
     receiver_.set_result(*request, sender, arrival.tag, arrival.message_bytes(),
                          mostly_read ? in.mover->traits.path : streamed);
     request->transfer = 0;
@@ -412,6 +459,7 @@ void Intake::break_up(Inbound& in) {
   Request& request = *in.request;
   std::unique_ptr<Arrival> arrival = std::move(in.owned);
   const std::optional<Error> failure = in.failure;
+  const bool refused = in.refusal.has_value();
   const bool voided = in.voided;
   const bool keep = in.keep_message && !voided;
   erase(in);
@@ -419,8 +467,7 @@ void Intake::break_up(Inbound& in) {
   if (arrival->offer && keep) {
     outbox_.send(arrival->source, kAccept, arrival->offer->id, bytes_of(Accept{0, 0}));
   } else if (arrival->offer && !voided) {
-    outbox_.send(arrival->source, kDone, arrival->offer->id,
-                 bytes_of(Done{WPL_ERR_DEVICE, MoverId::kNone, 0, 0}));
+    outbox_.send(arrival->source, kDone, arrival->offer->id, failed_done(*failure, refused));
   }
   if (failure) {
     parts_.requests.fail(request, *failure);

@@ -39,7 +39,7 @@ class Intake {
   /// False if the frame must wait for a staging block.
   [[nodiscard]] bool try_take_data(int peer, std::uint64_t id, std::span<const std::byte> data);
 
-  void on_written(int peer, std::uint64_t id);
+  void on_written(int peer, std::uint64_t id, std::span<const std::byte> refusal);
 
   /// The sender's buffer is gone, so the receive that matched it goes back to waiting.
   void void_offer(int peer, std::uint64_t offer_id);
@@ -85,10 +85,12 @@ class Intake {
     List<Inbound, &Inbound::hook>* list = nullptr;  ///< The one that it is in.
     Block* filling = nullptr;
     BlockList uploading;
+    std::uint64_t written_by_cpu = 0;  ///< From the front, into GPU memory.
 
     bool voided = false;           ///< The message will not come.
     std::optional<Error> failure;  ///< The request ends with this.
     bool keep_message = false;     ///< And another receive may have the message.
+    std::optional<Error> refusal;  ///< Strict mode's. It becomes the failure, unless it is voided.
   };
 
   using InboundList = List<Inbound, &Inbound::hook>;
@@ -97,7 +99,6 @@ class Intake {
     int blocks = 0;
     InboundList awaiting_block;
     bool stalled = false;  ///< It has sent no data since we last had nothing to do.
-    bool warned = false;
   };
 
   [[nodiscard]] Source& source(const Inbound& in) noexcept {
@@ -108,7 +109,6 @@ class Intake {
   }
   [[nodiscard]] Inbound& create(Arrival& arrival, std::uint64_t room);
   void begin(Inbound& in);
-  [[nodiscard]] Mover* choose_mover(const Inbound& in) const;
   void begin_over_network(Inbound& in);
   void accept(Inbound& in);
   void list(Inbound& in) noexcept;
@@ -118,12 +118,15 @@ class Intake {
   Step fetch(Inbound& in);
   Step read(Inbound& in);
   void give_up_mover(Inbound& in, const Error& why);
+  void refuse(Inbound& in, const Error& refusal);
+  [[nodiscard]] bool try_write_by_cpu(Inbound& in, std::span<const std::byte> data) noexcept;
   [[nodiscard]] bool try_upload(Inbound& in, std::span<const std::byte> data);
   void flush_block(Inbound& in);
   void give_back(Inbound& in, Block& block) noexcept;
   void wake_for_block(Source& from) noexcept;
 
   bool end_if_ready(Inbound& in);
+  [[nodiscard]] static Passage passage(const Inbound& in) noexcept;
   void deliver(Inbound& in);
   void break_up(Inbound& in);
   void erase(Inbound& in) noexcept;

@@ -1,5 +1,6 @@
 #include "core/network_cards.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/bytes.hpp"
@@ -7,9 +8,9 @@
 namespace wpl {
 
 NetworkCards::NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, Fabric fabric,
-                           std::optional<Error> obstacle, const Deadline& deadline)
+                           bool has_nic, std::optional<Error> obstacle, const Deadline& deadline)
     : own_obstacle_(std::move(obstacle)), cards_(static_cast<std::size_t>(bootstrap.size)) {
-  NetworkCard mine{address, fabric, WPL_OK, {}};
+  NetworkCard mine{address, fabric, WPL_OK, {}, has_nic};
   if (own_obstacle_) {
     mine.obstacle_status = own_obstacle_->status();
     std::string_view(own_obstacle_->what()).copy(mine.obstacle.data(), mine.obstacle.size());
@@ -24,6 +25,11 @@ std::vector<NetworkAddress> NetworkCards::addresses() const {
     all.push_back(card.address);
   }
   return all;
+}
+
+bool NetworkCards::any_has_nic() const noexcept {
+  return std::any_of(cards_.begin(), cards_.end(),
+                     [](const NetworkCard& card) { return card.has_nic != 0; });
 }
 
 std::optional<Error> NetworkCards::why_no_rdma() const {

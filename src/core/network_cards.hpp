@@ -14,20 +14,23 @@ struct NetworkCard {
   NetworkAddress address;
   Fabric fabric;
   wpl_status obstacle_status;  ///< With no fabric: why not, so that every rank can say.
-  std::array<char, 192> obstacle;
+  std::array<char, 191> obstacle;
+  std::uint8_t has_nic;  ///< It has a usable port, even if it could not make a link on it.
 };
 static_assert(sizeof(NetworkCard) == 400);
 
 /// Every rank's card. A comm uses RDMA only if all of its ranks can.
 class NetworkCards {
  public:
-  NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, Fabric fabric,
+  NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, Fabric fabric, bool has_nic,
                std::optional<Error> obstacle, const Deadline& deadline);
 
   [[nodiscard]] std::vector<NetworkAddress> addresses() const;
 
   /// Empty on all ranks, or on none.
   [[nodiscard]] std::optional<Error> why_no_rdma() const;
+
+  [[nodiscard]] bool any_has_nic() const noexcept;
 
  private:
   std::optional<Error> own_obstacle_;

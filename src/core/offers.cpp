@@ -15,95 +15,45 @@ Offers::Offers(Parts& parts, Outbox& outbox)
 
 // ---- Offering ----------------------------------------------------------------------------------
 
-bool Offers::insists_on_mover(const Request& request) const noexcept {
-  const Settings& settings = parts_.settings;
-  if (request.protocol == WPL_PROTOCOL_DIRECT) {
-    return true;
+std::optional<Error> Offers::judge_copying(const Request& request, const Mover& mover,
+                                           const Error& why) {
+  if (!parts_.minds_fallbacks(request.peer)) {
+    return std::nullopt;
   }
-  if (!parts_.peer(request.peer).is_local) {
-    return settings.rendezvous != Rendezvous::kAuto;
-  }
-  return request.buffer.device != kHost || request.peer == parts_.rank ||
-         settings.single_copy == Switch::kOn;
+  const char* const copied = request.buffer.device == kHost ? "streamed" : "staged";
+  return parts_.judge_fallback(
+      request.peer,
+      fmt::format("a send to rank {} is {}, not {}", request.peer, copied, mover.traits.path), why);
 }
 
-Mover* Offers::choose_mover(const Request& request) const {
-  if (request.protocol == WPL_PROTOCOL_BUFFERED) {
-    return nullptr;
+// A strict receiver must hear of the refusal, and so must the ranks that wait in a collective.
+void Offers::fall_back(const Request& request, Departure& departure) {
+  const std::optional<Error> refusal =
+      judge_copying(request, *departure.fallback->mover, departure.fallback->why);
+  if (!refusal) {
+    return;
   }
-  if (!parts_.peer(request.peer).is_local) {
-    return choose_network_mover(request);
+  if (parts_.settings.strict && request.space == kUserSpace) {
+    throw Error(*refusal);
   }
-  const bool on_host = request.buffer.device == kHost;
-  return parts_.mover(on_host ? MoverId::kSingleCopy : MoverId::kCudaIpc, request.peer);
-}
-
-// A get takes fewer trips, and does not need the sender to call the library again.
-Mover* Offers::choose_network_mover(const Request& request) const {
-  Mover* const get = parts_.mover(MoverId::kVerbsGet, request.peer);
-  Mover* const put = parts_.mover(MoverId::kVerbsPut, request.peer);
-  const Buffer& buffer = request.buffer;
-  if (get == nullptr || buffer.bytes == 0) {
-    return nullptr;
-  }
-  if (parts_.settings.rendezvous != Rendezvous::kAuto) {
-    return parts_.settings.rendezvous == Rendezvous::kPut ? put : get;
-  }
-  const Mover::Cost getting = get->cost(buffer, buffer.bytes, Side::kSource);
-  if (getting != Mover::Cost::kNothing &&
-      put->cost(buffer, buffer.bytes, Side::kSource) < getting) {
-    return put;
-  }
-  return getting != Mover::Cost::kMore || insists_on_mover(request) ? get : nullptr;
-}
-
-void Offers::use_mover(Mover& mover, Outbound& out) {
-  const Request& request = *out.request;
-  const Buffer& buffer = request.buffer;
-  try {
-    std::unique_ptr<Claim> claim = mover.claim(request.peer, buffer, buffer.bytes, Side::kSource);
-    if (!mover.traits.sender_moves) {
-      describe_buffer(mover, request.peer, buffer, buffer.bytes, claim.get(), out.frame);
-    }
-    out.mover = &mover;
-    out.claim = std::move(claim);
-  } catch (const Error& error) {
-    out.frame.resize(sizeof(Offer));
-    warn_of_copying(out, mover, error);
-  }
-}
-
-void Offers::warn_of_copying(const Outbound& out, const Mover& mover, const Error& why) {
-  // A reset is the wake of another transfer, and should not use up the one warning.
-  if (why.status() != WPL_ERR_CANCELLED && !std::exchange(warned_of_copying_, true)) {
-    parts_.log.warn("rank {}: a send to rank {} is {}, not {}: {}", parts_.rank, out.request->peer,
-                    out.request->buffer.device == kHost ? "streamed" : "staged", mover.traits.path,
-                    why.what());
-  }
+  departure.offer.refused = 1;
+  departure.offer.may_pull = 0;
+  append_refusal(departure.frame, *refusal);
 }
 
 void Offers::prepare(Request& request) {
-  const Buffer& buffer = request.buffer;
-  const bool to_self = request.peer == parts_.rank;
-  const bool forced = request.protocol == WPL_PROTOCOL_DIRECT;
-  const std::uint64_t pull_limit =
-      to_self ? parts_.settings.unexpected_limit_bytes / 2
-              : std::min(parts_.peer(request.peer).eager_limit_bytes, kFrameBytes);
-  Offer offer{.id = ++last_id_,
-              .bytes = buffer.bytes,
-              .unused = 0,
-              .mover = MoverId::kNone,
-              .direct = insists_on_mover(request),
-              .may_pull = !forced && buffer.bytes <= pull_limit,
-              .on_gpu = buffer.device != kHost};
+  Departure departure = plan_departure(parts_, {request.peer, request.buffer, request.protocol});
+  if (departure.fallback) {
+    fall_back(request, departure);
+  }
+  Offer& offer = departure.offer;
+  offer.id = ++last_id_;
   Outbound out;
   out.offers = this;
   out.request = &request;
-  out.frame.resize(sizeof offer);
-  if (Mover* mover = choose_mover(request)) {
-    use_mover(*mover, out);
-  }
-  offer.mover = out.mover != nullptr ? out.mover->traits.id : MoverId::kNone;
+  out.frame = std::move(departure.frame);
+  out.mover = departure.mover;
+  out.claim = std::move(departure.claim);
   std::memcpy(out.frame.data(), &offer, sizeof offer);
   outbound_.emplace(offer.id, std::move(out));
   request.simple = false;
@@ -181,12 +131,22 @@ void Offers::start_write(Outbound& out, std::span<const std::byte> description) 
 void Offers::Write::complete(const Error* failure) {
   Offers& offers = *out->offers;
   if (failure != nullptr) {
-    offers.warn_of_copying(*out, *out->mover, *failure);
-    offers.start_stream(*out);
+    offers.give_up_write(*out, *failure);
     return;
   }
   out->sent_bytes = out->stream.bytes;
   offers.outbox_.send(out->request->peer, kWritten, out->stream.id);
+}
+
+void Offers::give_up_write(Outbound& out, const Error& why) {
+  const std::optional<Error> refusal = judge_copying(*out.request, *out.mover, why);
+  if (!refusal) {
+    start_stream(out);
+    return;
+  }
+  std::vector<std::byte> reason;
+  append_refusal(reason, *refusal);
+  outbox_.send(out.request->peer, kWritten, out.stream.id, reason);
 }
 
 void Offers::start_stream(Outbound& out) noexcept {
@@ -345,7 +305,8 @@ void Offers::stop_stream(Outbound& out) noexcept {
 
 // ---- Ending ------------------------------------------------------------------------------------
 
-void Offers::on_done(int peer, std::uint64_t id, const Done& done) {
+void Offers::on_done(int peer, std::uint64_t id, std::span<const std::byte> payload) {
+  const auto done = read_body<Done>(payload);
   Outbound* out = find(peer, id);
   if (out == nullptr) {
     return;
@@ -355,8 +316,7 @@ void Offers::on_done(int peer, std::uint64_t id, const Done& done) {
   }
   if (done.status == WPL_OK) {
     const Mover* mover = parts_.mover(done.mover, peer);
-    const Link::Traits& link = parts_.peer(peer).link->traits;
-    const char* streamed = done.staged != 0 ? link.staged_path : link.streamed_path;
+    const char* streamed = stream_path(*parts_.peer(peer).link, done.passage);
     end(*out, mover != nullptr ? mover->traits.path : streamed, nullptr);
     return;
   }
@@ -365,6 +325,8 @@ void Offers::on_done(int peer, std::uint64_t id, const Done& done) {
     failure = Error(WPL_ERR_CANCELLED, "it was cancelled");
   } else if (done.status == WPL_ERR_TIMEOUT) {
     failure = Error(WPL_ERR_TIMEOUT, "rank {} had given up on this collective", peer);
+  } else if (done.status == WPL_ERR_UNSUPPORTED) {
+    failure = read_refusal(payload.subspan(sizeof done));
   }
   end(*out, "", &failure);
 }

@@ -10,6 +10,7 @@
 #include "base/completion.hpp"
 #include "core/outbox.hpp"
 #include "core/parts.hpp"
+#include "core/route.hpp"
 
 namespace wpl {
 
@@ -19,7 +20,8 @@ class Offers {
  public:
   Offers(Parts& parts, Outbox& outbox);
 
-  /// Builds the kOffer frame and sets `request.transfer`.
+  /// Builds the kOffer frame and sets `request.transfer`. Throws if our strict mode forbids its
+  /// path.
   void prepare(Request& request);
   [[nodiscard]] std::span<const std::byte> frame(const Request& request) const;
   [[nodiscard]] std::uint64_t cost(const Request& request) const;
@@ -32,7 +34,7 @@ class Offers {
   [[nodiscard]] std::string explain(const Request& request) const;
 
   void on_accept(int peer, std::uint64_t id, std::span<const std::byte> payload);
-  void on_done(int peer, std::uint64_t id, const Done& done);
+  void on_done(int peer, std::uint64_t id, std::span<const std::byte> payload);
   void on_peer_lost(int peer);
 
   [[nodiscard]] bool any() const noexcept { return !outbound_.empty(); }
@@ -72,15 +74,14 @@ class Offers {
   };
   using Streams = List<Outbound, &Outbound::hook>;
 
-  [[nodiscard]] bool insists_on_mover(const Request& request) const noexcept;
-  [[nodiscard]] Mover* choose_mover(const Request& request) const;
-  [[nodiscard]] Mover* choose_network_mover(const Request& request) const;
-  void use_mover(Mover& mover, Outbound& out);
-  void warn_of_copying(const Outbound& out, const Mover& mover, const Error& why);
+  void fall_back(const Request& request, Departure& departure);
+  [[nodiscard]] std::optional<Error> judge_copying(const Request& request, const Mover& mover,
+                                                   const Error& why);
   [[nodiscard]] Outbound* find(int peer, std::uint64_t id);
   [[nodiscard]] Streams& streams(int peer) { return streams_[static_cast<std::size_t>(peer)]; }
 
   void start_write(Outbound& out, std::span<const std::byte> description);
+  void give_up_write(Outbound& out, const Error& why);
   void start_stream(Outbound& out) noexcept;
   bool stream(Outbound& out);
   bool stream_from_host(Outbound& out);
@@ -103,7 +104,6 @@ class Offers {
   std::vector<Streams> streams_;  ///< For each peer. Only the first of each list sends.
   std::vector<int> streaming_peers_;
   std::vector<Move> moves_;
-  bool warned_of_copying_ = false;
 };
 
 }  // namespace wpl

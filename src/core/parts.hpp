@@ -2,6 +2,9 @@
 
 #include <array>
 #include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/log.hpp"
@@ -10,13 +13,26 @@
 #include "core/request.hpp"
 #include "core/staging.hpp"
 #include "memory/copier.hpp"
+#include "memory/gdrcopy/table.hpp"
 #include "transport/mover.hpp"
 
 namespace wpl {
 
+/// Whether giving up a path for this reason counts. A reset is only the wake of another transfer.
+[[nodiscard]] inline bool is_fallback(const Error& why) noexcept {
+  return why.status() != WPL_ERR_CANCELLED;
+}
+
+[[nodiscard]] inline Error strict_refusal(int strict_rank, std::string_view what,
+                                          const Error& why) {
+  return {WPL_ERR_UNSUPPORTED, "rank {}'s WARPLINE_STRICT forbids a fallback in which {}: {}",
+          strict_rank, what, why.what()};
+}
+
 /// What the sending and the receiving side of a comm share.
 struct Parts {
-  Parts(Comm& comm, int own_rank, int ranks, const Settings& values, Accelerator* accelerator)
+  Parts(Comm& comm, int own_rank, int ranks, const Settings& values, Accelerator* accelerator,
+        gdrcopy::Table& mapped)
       : rank(own_rank),
         size(ranks),
         peers(static_cast<std::size_t>(ranks)),
@@ -24,7 +40,8 @@ struct Parts {
         settings(values),
         log(values.log),
         staging(accelerator),
-        copier(accelerator) {}
+        copier(accelerator),
+        gdrcopy(mapped) {}
 
   [[nodiscard]] Peer& peer(int other) noexcept { return peers[static_cast<std::size_t>(other)]; }
   [[nodiscard]] const Peer& peer(int other) const noexcept {
@@ -42,6 +59,23 @@ struct Parts {
     movers.at(id) = std::move(added);
   }
 
+  /// For an operation with `other` that is about to take a slower path because of `why`. `what` is
+  /// like "a put to rank 1 is staged, not verbs/put". Throws WPL_ERR_UNSUPPORTED if either rank is
+  /// strict, and otherwise warns, once for each cause.
+  void note_fallback(int other, std::string_view what, const Error& why);
+
+  /// The same, returning what that would throw.
+  [[nodiscard]] std::optional<Error> judge_fallback(int other, std::string_view what,
+                                                    const Error& why);
+
+  /// Only the warning, where nothing is to fail.
+  void warn_of_fallback(std::string_view what, const Error& why);
+
+  /// False if those would do nothing, so that a caller can save making the text.
+  [[nodiscard]] bool minds_fallbacks(int other) const noexcept {
+    return settings.strict || peer(other).is_strict || settings.log != LogLevel::kOff;
+  }
+
   const int rank;
   const int size;
   /// Set by whoever leaves work for Comm::progress beyond polling the link.
@@ -53,6 +87,12 @@ struct Parts {
   Staging staging;
   Copier copier;
   std::array<std::unique_ptr<Mover>, static_cast<std::size_t>(MoverId::kCount)> movers;
+  gdrcopy::Table& gdrcopy;
+  std::optional<Error> why_no_rdma;  ///< Set if the network is TCP.
+  bool is_tcp_a_fallback = false;
+
+ private:
+  std::vector<std::string> causes_warned_of_;
 };
 
 }  // namespace wpl

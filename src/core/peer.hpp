@@ -38,6 +38,7 @@ struct Peer {
   std::uint32_t eager_limit_bytes = 0;
   bool is_local = false;  ///< It shares our memory.
   bool contacted = false;
+  bool is_strict = false;
   bool has_control_waiting = false;  ///< In the Outbox. No message may overtake it.
   std::array<Flow, kSpaces> flows;
   std::uint64_t unexpected_limit_bytes = 0;  ///< The peer's own.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/bytes.hpp"
+#include "core/route.hpp"
 
 namespace wpl {
 
@@ -73,6 +74,10 @@ void Receiver::on_message(int source, Space space, std::uint64_t tag,
   if (request != nullptr && request->buffer.device == kHost) {
     const Peer& peer = parts_.peer(source);
     copy_to_host(*request, source, tag, payload, peer.eager_path(payload.size()), peer.link);
+    owe(source, space, cost);
+    return;
+  }
+  if (request != nullptr && try_write_to_gpu(*request, source, tag, payload, Passage::kGdrcopy)) {
     owe(source, space, cost);
     return;
   }
@@ -156,7 +161,13 @@ void Receiver::repost(Request& request) {
 
 void Receiver::receive(Request& request, std::unique_ptr<Arrival> arrival) {
   if (arrival->offer || request.buffer.device != kHost) {
-    intake_.start(request, std::move(arrival));
+    if (!arrival->offer &&
+        try_write_to_gpu(request, arrival->source, arrival->tag, arrival->payload,
+                         arrival->was_on_gpu ? Passage::kStaged : Passage::kGdrcopy)) {
+      consume(std::move(arrival));
+    } else {
+      intake_.start(request, std::move(arrival));
+    }
     return;
   }
   const Peer& peer = parts_.peer(arrival->source);
@@ -179,6 +190,17 @@ void Receiver::copy_to_host(Request& request, int source, std::uint64_t tag,
   }
   set_result(request, source, tag, message.size(), path);
   parts_.requests.finish(request);
+}
+
+bool Receiver::try_write_to_gpu(Request& request, int source, std::uint64_t tag,
+                                std::span<const std::byte> message, Passage passage) noexcept {
+  const Buffer& buffer = request.buffer;
+  if (!parts_.gdrcopy.try_write(buffer, 0, message.first(std::min(message.size(), buffer.bytes)))) {
+    return false;
+  }
+  set_result(request, source, tag, message.size(), stream_path(*parts_.peer(source).link, passage));
+  parts_.requests.finish(request);
+  return true;
 }
 
 void Receiver::set_result(Request& request, int source, std::uint64_t tag,
@@ -237,7 +259,7 @@ Arrival* Receiver::find_offer(int source, std::uint64_t id) const {
 void Receiver::refuse(std::unique_ptr<Arrival> arrival, wpl_status why) {
   if (arrival->offer) {
     outbox_.send(arrival->source, kDone, arrival->offer->id,
-                 bytes_of(Done{why, MoverId::kNone, 0, 0}));
+                 bytes_of(Done{why, MoverId::kNone, {}, 0}));
   }
   consume(std::move(arrival));
 }

@@ -113,6 +113,9 @@ class Receiver {
   void copy_to_host(Request& request, int source, std::uint64_t tag,
                     std::span<const std::byte> message, const char* path,
                     const Link* holder) noexcept;
+  /// Ends a receive into GPU memory at once, if the CPU can write the message there.
+  [[nodiscard]] bool try_write_to_gpu(Request& request, int source, std::uint64_t tag,
+                                      std::span<const std::byte> message, Passage passage) noexcept;
   void set_result(Request& request, int source, std::uint64_t tag, std::uint64_t message_bytes,
                   const char* path) noexcept;
 

@@ -25,7 +25,8 @@ void check_dma_buf(const RegionRequest& request) {
 
 }  // namespace
 
-Region::Region(std::shared_ptr<Context> context, RegionRequest request)
+Region::Region(std::shared_ptr<Context> context, RegionRequest request,
+               const std::optional<gdrcopy::Pages>& callers_pages)
     : context_(std::move(context)),
       start_(reinterpret_cast<std::uintptr_t>(request.piece.data)),
       bytes_(request.piece.bytes) {
@@ -44,6 +45,7 @@ Region::Region(std::shared_ptr<Context> context, RegionRequest request)
     reason_ = error.what();
     Log(context_->settings().log).warn("a region of GPU memory will be staged: {}", reason_);
   }
+  gdrcopy_.open(context_->gdrcopy(), request.piece, !request.read_only, callers_pages);
 }
 
 Region::Region(std::shared_ptr<Context> context) : context_(std::move(context)) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/context.hpp"
+#include "memory/gdrcopy/mapping.hpp"
 #include "transport/nic.hpp"
 
 namespace wpl {
@@ -15,7 +16,8 @@ namespace wpl {
 class Region {
  public:
   /// Finds the kind of memory itself, so `request.piece` needs no allocation.
-  Region(std::shared_ptr<Context> context, RegionRequest request);
+  Region(std::shared_ptr<Context> context, RegionRequest request,
+         const std::optional<gdrcopy::Pages>& callers_pages = {});
 
   /// The whole address space.
   explicit Region(std::shared_ptr<Context> context);
@@ -30,6 +32,8 @@ class Region {
 
   /// Why no NIC has it, or else empty.
   [[nodiscard]] const std::string& reason() const noexcept { return reason_; }
+
+  [[nodiscard]] const gdrcopy::Mapping& gdrcopy() const noexcept { return gdrcopy_; }
 
   void prefetch(std::span<std::byte> range) const;
 
@@ -47,6 +51,7 @@ class Region {
   Nic* nic_ = nullptr;
   std::unique_ptr<NicRegion> on_nic_;
   std::string reason_;
+  gdrcopy::Mapping gdrcopy_;
 };
 
 }  // namespace wpl

@@ -8,34 +8,50 @@ Sender::Sender(Parts& parts, Outbox& outbox) : parts_(parts), offers_(parts, out
   backlog_.reserve(parts.peers.size() * kSpaces);
 }
 
-bool Sender::is_eager(const Request& request) const noexcept {
-  return request.protocol == WPL_PROTOCOL_INLINE ||
-         (request.protocol != WPL_PROTOCOL_DIRECT && request.buffer.device == kHost &&
-          request.buffer.bytes <= parts_.peer(request.peer).eager_limit_bytes);
+bool Sender::start(Request& request) {
+  const Outgoing message{request.peer, request.buffer, request.protocol};
+  bool joins_others = false;
+  if (is_eager(parts_, message)) {
+    if (!request.buffer.plain()) {
+      gathered_.resize(std::max(gathered_.size(), request.buffer.bytes));
+    }
+  } else if (is_eager_from_gpu(parts_, message) && try_start_from_gpu(request)) {
+    return false;
+  } else {
+    joins_others = offers_.any();
+    offers_.prepare(request);
+  }
+  Flow& flow = flow_of(request);
+  if (flow.queued.empty() && try_transmit(request, flow)) {
+    transmitted(request);
+  } else {
+    hold_back(request, flow);
+  }
+  return joins_others;
 }
 
-bool Sender::start(Request& request) {
-  const bool eager = is_eager(request);
-  const bool joins_others = !eager && offers_.any();
-  if (!eager) {
-    offers_.prepare(request);
-  } else if (!request.buffer.plain()) {
-    gathered_.resize(std::max(gathered_.size(), request.buffer.bytes));
+bool Sender::try_start_from_gpu(Request& request) {
+  const std::uint64_t bytes = request.buffer.bytes;
+  gathered_.resize(std::max(gathered_.size(), bytes));
+  if (!parts_.gdrcopy.try_read(gathered_.data(), request.buffer)) {
+    return false;
   }
-  Flow& flow = parts_.peer(request.peer).flows[request.space];
-  if (flow.queued.empty()) {
-    if (try_transmit(request, flow)) {
-      transmitted(request);
-      return joins_others;
-    }
-    if (std::find(backlog_.begin(), backlog_.end(), &flow) == backlog_.end()) {
-      backlog_.push_back(&flow);
-    }
+  if (try_send_now(request.space, request.peer, request.tag, gathered_.data(), bytes)) {
+    transmitted(request);
+    return true;
+  }
+  read_ahead_.try_emplace(&request, gathered_.data(), gathered_.data() + bytes);
+  hold_back(request, flow_of(request));
+  return true;
+}
+
+void Sender::hold_back(Request& request, Flow& flow) noexcept {
+  if (flow.queued.empty() && std::find(backlog_.begin(), backlog_.end(), &flow) == backlog_.end()) {
+    backlog_.push_back(&flow);
   }
   request.set_stage(Stage::kQueued);
   flow.queued.push_back(request);
   parts_.has_work = true;
-  return joins_others;
 }
 
 std::uint64_t Sender::cost(const Request& request) const {
@@ -49,6 +65,8 @@ bool Sender::try_transmit(Request& request, Flow& flow) noexcept {
     std::span<const std::byte> payload(buffer.data, buffer.plain() ? buffer.bytes : 0);
     if (request.transfer != 0) {
       payload = offers_.frame(request);
+    } else if (buffer.device != kHost) {
+      payload = read_ahead_.find(&request)->second;
     } else if (!buffer.plain()) {
       buffer.copy_out(0, std::span(gathered_).first(buffer.bytes));
       payload = std::span(gathered_).first(buffer.bytes);
@@ -66,14 +84,14 @@ void Sender::transmitted(Request& request) noexcept {
     return;
   }
   const std::uint64_t bytes = request.buffer.bytes;
-  request.result = {WPL_OK,
-                    request.peer,
-                    request.tag,
-                    bytes,
-                    bytes,
-                    request.result.cookie,
-                    parts_.peer(request.peer).eager_path(bytes),
-                    {}};
+  const Peer& peer = parts_.peer(request.peer);
+  const char* path = peer.eager_path(bytes);
+  if (request.buffer.device != kHost) {
+    path = peer.link->traits.gdrcopy_path;
+    read_ahead_.erase(&request);
+  }
+  request.result = {WPL_OK, request.peer,          request.tag, bytes,
+                    bytes,  request.result.cookie, path,        {}};
   parts_.requests.finish(request);
 }
 
@@ -105,7 +123,8 @@ void Sender::on_credit(int peer, Space space, std::uint64_t bytes) {
 }
 
 void Sender::fail_queued(Request& request, const Error& why) noexcept {
-  parts_.peer(request.peer).flows[request.space].queued.remove(request);
+  flow_of(request).queued.remove(request);
+  read_ahead_.erase(&request);
   offers_.discard(request);
   parts_.requests.fail(request, why);
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "core/offers.hpp"
@@ -58,7 +59,11 @@ class Sender {
     return true;
   }
 
-  [[nodiscard]] bool is_eager(const Request& request) const noexcept;
+  [[nodiscard]] bool try_start_from_gpu(Request& request);
+  [[nodiscard]] Flow& flow_of(const Request& request) noexcept {
+    return parts_.peer(request.peer).flows[request.space];
+  }
+  void hold_back(Request& request, Flow& flow) noexcept;
   [[nodiscard]] std::uint64_t cost(const Request& request) const;
   [[nodiscard]] bool try_transmit(Request& request, Flow& flow) noexcept;
   void transmitted(Request& request) noexcept;
@@ -69,6 +74,8 @@ class Sender {
   Offers offers_;
   std::vector<Flow*> backlog_;       ///< Flows that have queued sends.
   std::vector<std::byte> gathered_;  ///< An eager list, made contiguous.
+  /// What the CPU has read for eager sends from the GPU, whose regions may go while they wait.
+  std::unordered_map<const Request*, std::vector<std::byte>> read_ahead_;
 };
 
 }  // namespace wpl

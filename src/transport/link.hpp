@@ -34,6 +34,7 @@ class Link {
     const char* buffered_path;
     const char* streamed_path;
     const char* staged_path;
+    const char* gdrcopy_path;
     /// The longest payloads for try_send and try_stream. At least kFrameBytes.
     std::uint32_t frame_bytes;
     std::uint32_t stream_frame_bytes;

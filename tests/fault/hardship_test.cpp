@@ -71,6 +71,25 @@ TEST(FaultForbidden, ProcessVmReadvFallsBackBeforeOrAfterTheCommIsMade) {
   }
 }
 
+TEST(FaultForbidden, InStrictModeProcessVmReadvFailsOnlyWhatAskedForIt) {
+  run({.transport = "auto", .connected = false}, [](Rank& self) {
+    if (!forbid(SYS_process_vm_readv, EPERM)) {
+      GTEST_SKIP() << "seccomp filters are not available";
+    }
+    for (const int strict_rank : {0, 1}) {
+      self.reconnect(self.rank() == strict_rank ? "strict = on" : "");
+      Payload payload(kMiB);
+      for (int round = 0; round < 2; ++round) {  // The second meets a refusal that is remembered.
+        expect_status(self.rank() == 0
+                          ? send(self, payload, 1, 0, With().protocol(Protocol::kDirect))
+                          : recv(self, payload, 0, 0),
+                      WPL_ERR_UNSUPPORTED, {"WARPLINE_STRICT", "process_vm_readv"});
+      }
+      expect_usable(self);
+    }
+  });
+}
+
 TEST(FaultForbidden, WithoutPidfdsADeathIsStillNoticed) {
   run({.connected = false, .victims = {1}}, [](Rank& self) {
     if (!forbid(SYS_pidfd_open, ENOSYS)) {

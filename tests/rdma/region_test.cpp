@@ -41,13 +41,15 @@ TEST(Regions, BadArgumentsAreRefused) {
     };
     const Pages unmapped = Pages::reserve(4 * kMiB);
     expect_invalid(create(nullptr, 8, {}), {"NULL"});
-    expect_invalid(create(host.data(), SIZE_MAX, {0, WPL_REGION_ON_DEMAND, 0, 0, 0}), {"negative"});
+    expect_invalid(create(host.data(), SIZE_MAX, {0, WPL_REGION_ON_DEMAND, 0, 0, 0, nullptr}),
+                   {"negative"});
     expect_invalid(create(unmapped.data(), 8, {}), {"not writable"});
-    expect_invalid(create(host.data(), 8, {0, 64, 0, 0, 0}), {"unknown flags"});
-    expect_invalid(create(host.data(), 8, {0, 0, 0, 5, 0}), {"WPL_REGION_DMA_BUF"});
-    expect_invalid(create(host.data(), 8, {0, 0, 0, 0, 1}), {"reserved"});
-    expect_invalid(create(host.data(), 8, {0, WPL_REGION_DMA_BUF, 0, -1, 0}), {"descriptor"});
-    expect_invalid(create(host.data(), 8, {0, WPL_REGION_DMA_BUF, 1, 1, 0}), {"page"});
+    expect_invalid(create(host.data(), 8, {0, 64, 0, 0, 0, nullptr}), {"unknown flags"});
+    expect_invalid(create(host.data(), 8, {0, 0, 0, 5, 0, nullptr}), {"WPL_REGION_DMA_BUF"});
+    expect_invalid(create(host.data(), 8, {0, 0, 0, 0, 1, nullptr}), {"reserved"});
+    expect_invalid(create(host.data(), 8, {0, WPL_REGION_DMA_BUF, 0, -1, 0, nullptr}),
+                   {"descriptor"});
+    expect_invalid(create(host.data(), 8, {0, WPL_REGION_DMA_BUF, 1, 1, 0, nullptr}), {"page"});
     expect_invalid(wpl_region_create(nullptr, host.data(), 8, nullptr, nullptr), {"region"});
     expect_invalid(wpl_region_prefetch(nullptr, host.data(), 8), {"region"});
     const Region region = region_of(self, part_of(host, 0, kKiB));

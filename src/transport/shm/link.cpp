@@ -59,6 +59,7 @@ ShmLink::ShmLink(int rank, int size, std::vector<Neighbour> neighbours, Events& 
             .buffered_path = "shm/buffered",
             .streamed_path = "shm/buffered",
             .staged_path = "shm/staged",
+            .gdrcopy_path = "shm/gdrcopy",
             .frame_bytes = kFrameBytes,
             .stream_frame_bytes = kFrameBytes,
             .block_bytes = kUsualBlockBytes,

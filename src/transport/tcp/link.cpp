@@ -15,6 +15,7 @@ constexpr Link::Traits kTraits{
     .buffered_path = "tcp/buffered",
     .streamed_path = "tcp/stream",
     .staged_path = "tcp/staged",
+    .gdrcopy_path = "tcp/gdrcopy",
     .frame_bytes = kLongestFrameBytes,
     .stream_frame_bytes = kLongestStreamFrameBytes,
     // Each block costs a launch and system calls on both sides, some 25 us in all.

@@ -139,9 +139,10 @@ Mover::Cost Registry::cost(const Piece& piece, Use use) {
   }
   const Allocation& allocation = piece.allocation;
   const auto cached = cache_.find(allocation.id);
+  // A refusal is quick to repeat, and must not pass for a choice by cost.
   const bool worth = cached == cache_.end()
                          ? is_cacheable(allocation) || piece.bytes >= kWorthRegisteringBytes
-                         : !cached->second.refusal && piece.bytes >= kWorthRegisteringBytes;
+                         : cached->second.refusal || piece.bytes >= kWorthRegisteringBytes;
   return worth ? Mover::Cost::kLess : Mover::Cost::kMore;
 }
 

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "core/route.hpp"
+
+namespace wpl {
+
+/// The path that a send would take. See wpl_path_info.
+struct Forecast {
+  const char* path = "";
+  bool is_fallback = false;
+  Rejections rejected;
+  std::string assumed;
+};
+
+/// Makes the sender's choices, and then the receiver's as if it had our settings. Sends nothing.
+[[nodiscard]] Forecast forecast(const Parts& parts, const Outgoing& message, bool to_gpu);
+
+}  // namespace wpl
