@@ -82,7 +82,7 @@ void Intake::begin(Inbound& in) {
   } else if (in.mover != nullptr && !in.mover->traits.is_local) {
     begin_over_network(in);
   } else if (in.bytes != 0 && !landing.is_direct) {
-    accept(in);
+    accept(in, in.bytes);
   } else {
     list(in);
   }
@@ -108,10 +108,9 @@ void Intake::begin_over_network(Inbound& in) {
   outbox_.send(sender, kAccept, in.arrival->offer->id, invitation);
 }
 
-void Intake::accept(Inbound& in) {
+void Intake::accept(Inbound& in, std::uint64_t bytes) {
   in.streaming = true;
-  outbox_.send(in.arrival->source, kAccept, in.arrival->offer->id,
-               bytes_of(Accept{in.id, in.bytes}));
+  outbox_.send(in.arrival->source, kAccept, in.arrival->offer->id, bytes_of(Accept{in.id, bytes}));
 }
 
 void Intake::list(Inbound& in) noexcept {
@@ -211,20 +210,24 @@ void Intake::give_up_mover(Inbound& in, const Error& why) {
     if (in.streaming || in.request == nullptr) {
       parts_.warn_of_fallback(what, why);
     } else if (const std::optional<Error> refusal = parts_.judge_fallback(sender, what, why)) {
-      refuse(in, *refusal);
+      // A mover also fails on a buffer that was taken back, or whose owner is dead. So the receive
+      // is refused only when a streamed byte has shown that the offer stands.
+      in.refusal = refusal;
+      accept(in, 1);
       return;
     }
   }
   if (!in.streaming) {
     in.back = in.bytes;
-    accept(in);
+    accept(in, in.bytes);
   }
 }
 
 void Intake::refuse(Inbound& in, const Error& refusal) {
   in.refusal = refusal;
-  in.mover = nullptr;
-  in.claim.reset();
+  if (!in.failure) {
+    in.failure = refusal;
+  }
   list(in);
 }
 
@@ -257,7 +260,8 @@ std::span<std::byte> Intake::landing(int peer, std::uint64_t id) {
     return {};
   }
   Inbound& in = found->second;
-  if (in.arrival->source != peer || !in.streaming || in.is_breaking_up() || in.has_all_bytes()) {
+  if (in.arrival->source != peer || !in.streaming || in.refusal || in.is_breaking_up() ||
+      in.has_all_bytes()) {
     return {};
   }
   std::span<std::byte> room;
@@ -280,6 +284,11 @@ bool Intake::try_take_data(int peer, std::uint64_t id, std::span<const std::byte
     throw Error(WPL_ERR_PROTOCOL, "data that we did not ask for");
   }
   if (in.is_breaking_up() || in.has_all_bytes()) {
+    return true;
+  }
+  if (in.refusal) {
+    in.failure = in.refusal;
+    end_if_ready(in);
     return true;
   }
   if (in.awaits_write()) {
@@ -389,15 +398,6 @@ bool Intake::end_if_ready(Inbound& in) {
   if (in.reading_from || !in.uploading.empty()) {
     return false;
   }
-  const int sender = in.arrival->source;
-  if (in.refusal && !in.is_breaking_up()) {
-    // A mover also fails on a buffer that was taken back, or whose owner is gone.
-    if (parts_.peer(sender).has_unheard_withdrawals(sender)) {
-      list(in);
-      return false;
-    }
-    in.failure = in.refusal;
-  }
   if (in.is_breaking_up()) {
     break_up(in);
     return true;
@@ -407,6 +407,7 @@ bool Intake::end_if_ready(Inbound& in) {
   }
   // What we read is good only if the sender had not taken its buffer back. Until each withdrawal
   // that it has counted has reached us, this might be the one.
+  const int sender = in.arrival->source;
   if (in.back != in.bytes && parts_.peer(sender).has_unheard_withdrawals(sender)) {
     list(in);
     return false;

@@ -110,7 +110,7 @@ class Intake {
   [[nodiscard]] Inbound& create(Arrival& arrival, std::uint64_t room);
   void begin(Inbound& in);
   void begin_over_network(Inbound& in);
-  void accept(Inbound& in);
+  void accept(Inbound& in, std::uint64_t bytes);
   void list(Inbound& in) noexcept;
   static void unlist(Inbound& in) noexcept;
 

@@ -157,6 +157,22 @@ TEST(Strict, AFailedMappingFailsBoth) {
   });
 }
 
+TEST(Strict, ADeadSenderIsLostAndNotRefused) {
+  run({.transport = "auto", .settings = "strict = on; single_copy = on", .victims = {1}},
+      [](Rank& self) {
+        Payload payload(kMiB);
+        if (self.rank() == 1) {
+          std::ignore = isend(self, payload, 0, 0);
+          self.await_signal(0);
+          die();
+        }
+        self.comm().probe(1, 0);
+        self.signal(1);
+        self.await_death(1);
+        expect_status(recv(self, payload, 1, 0), WPL_ERR_PEER_LOST);
+      });
+}
+
 TEST(Strict, WithoutItEachCauseIsLoggedOnce) {
   const Job job{
       .gpu = Gpu::kDouble, .transport = "auto", .settings = "log = warn", .may_print = true};
