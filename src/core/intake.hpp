@@ -90,7 +90,7 @@ class Intake {
     bool voided = false;           ///< The message will not come.
     std::optional<Error> failure;  ///< The request ends with this.
     bool keep_message = false;     ///< And another receive may have the message.
-    std::optional<Error> refusal;  ///< Strict mode's. It becomes the failure, unless it is voided.
+    std::optional<Error> refusal;  ///< Why strict mode forbids the path that is left.
   };
 
   using InboundList = List<Inbound, &Inbound::hook>;
