@@ -132,8 +132,9 @@ void Switchboard::advance(int peer, Call& call) {
                                              : "cannot be reached; see WARPLINE_INTERFACE",
               call.dialler.explain());
   }
+  const bool has_left = call.dialler.was_turned_away();
   bar(peer);
-  listener_.on_unreachable(peer, *failure, call.dialler.was_turned_away());
+  listener_.on_unreachable(peer, *failure, has_left);
 }
 
 Duration Switchboard::run(std::vector<pollfd>& watch) {
