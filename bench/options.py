@@ -9,6 +9,7 @@ import machine
 from work import MIB, Job, parse_size
 
 TESTS = ("latency", "bandwidth", "match", "startup")
+PUT_TESTS = ("put-latency", "put")
 PAYLOADS = ("untouched", "touched")
 
 # MPI counts bytes in an int, and UCX gives Open MPI 23 bits of tag.
@@ -95,7 +96,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="a peer's prefix, besides those in PEERS and on PATH; may be repeated",
     )
     add("--only", "LIST", words, "patterns of the peers to run, such as 'ompi-ucx*,mpich-shm'")
-    add("--tests", "LIST", list_from(TESTS), f"of {', '.join(TESTS)}")
+    add("--tests", "LIST", list_from(TESTS + PUT_TESTS), f"of {', '.join(TESTS + PUT_TESTS)}")
     add("--payloads", "LIST", list_from(PAYLOADS), f"of {', '.join(PAYLOADS)}")
     add("--sizes", "LIST", sizes_between(0, MOST_BYTES), "message sizes, such as 8,64K,1M")
     add("--depths", "LIST", sizes_between(1, MOST_DEPTH), "posted receives, for match")
@@ -137,7 +138,9 @@ def parse() -> argparse.Namespace:
     options.peer += [Path(path) for path in os.environ.get("PEERS", "").split(os.pathsep) if path]
     options.peer = [prefix.expanduser().absolute() for prefix in options.peer]
 
-    if set(options.tests) - set(tests) or set(options.payloads) - set(payloads):
+    if not perftest and set(options.tests) & set(PUT_TESTS):
+        parser.error("puts are compared with ucx_perftest; add --perftest")
+    if set(options.tests) - set(tests + PUT_TESTS) or set(options.payloads) - set(payloads):
         parser.error("ucx_perftest measures only latency and bandwidth, untouched")
     if perftest and 0 in options.sizes:
         parser.error("ucx_perftest cannot send 0 bytes")

@@ -10,9 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import processes
-from work import MIB, Job, RunFailed, Sample
+from work import MIB, STREAMS, Job, RunFailed, Sample
 
-TESTS = {"latency": "tag_lat", "bandwidth": "tag_bw"}
+TESTS = {
+    "latency": "tag_lat",
+    "bandwidth": "tag_bw",
+    "put-latency": "ucp_put_lat",
+    "put": "ucp_put_bw",
+}
 FULL_WINDOW = 64
 SERVER_WAIT_S = 5
 RUN_TIMEOUT_S = 30
@@ -59,7 +64,7 @@ def read_times_us(test: str, output: str) -> dict[int, float]:
         fields = line.split(",")
         if len(fields) == 9 and fields[0].isdigit():
             median_us, overall_us, per_second = (float(fields[i]) for i in (2, 4, 8))
-            if test == "latency":
+            if test not in STREAMS:
                 times[int(fields[0])] = min(median_us, overall_us)
             else:
                 # A stream's median is the time to post a send, so only the mean means anything.
@@ -119,15 +124,15 @@ class Perftest:
 
     def _iterations(self, job: Job, size: int) -> int:
         """It counts iterations, not time, so each run after the first learns from the last."""
-        least = 10 * window_for(job.memory, size) if job.test == "bandwidth" else 100
+        least = 10 * window_for(job.memory, size) if job.test in STREAMS else 100
         if time_us := self.latest_us.get((job.test, size)):
-            iteration_us = time_us * (2 if job.test == "latency" else 1)
+            iteration_us = time_us * (1 if job.test in STREAMS else 2)
             return max(least, round(job.seconds * 1e6 / iteration_us))
         return max(least, min(2000, 1024 * MIB // size))
 
     def _batch_line(self, job: Job, size: int) -> str:
         count = self._iterations(job, size)
-        window = f" -O {window_for(job.memory, size)}" if job.test == "bandwidth" else ""
+        window = f" -O {window_for(job.memory, size)}" if job.test in STREAMS else ""
         return f"{size} -t {TESTS[job.test]} -s {size} -n {count} -w {count // 2}{window}\n"
 
     def _run_batch(self, batch: Path, job: Job) -> str:

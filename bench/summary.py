@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warpline_tool import NAME as WARPLINE
-from work import Sample
+from work import STREAMS, Sample
 
 # Probes of one placement vary by a tenth or two, and placements differ by a factor of 2 or more.
 SAME_PLACEMENT = 1.4
@@ -14,7 +14,7 @@ SAME_PLACEMENT = 1.4
 # Below this size a stream is reported as a message rate.
 RATE_BELOW_BYTES = 1024
 
-TEST_ORDER = ("latency", "bandwidth", "match", "startup", "resident")
+TEST_ORDER = ("latency", "bandwidth", "put-latency", "put", "match", "startup", "resident")
 
 Key = tuple[str, str, int]
 
@@ -64,7 +64,7 @@ def find_placements(probes_ns: Sequence[float]) -> dict[float, float]:
 
 
 def unit_of(test: str, size: int) -> str:
-    if test == "bandwidth":
+    if test in STREAMS:
         return "M/s" if size < RATE_BELOW_BYTES else "GB/s"
     return {"startup": "ms", "resident": "MiB"}.get(test, "us")
 
@@ -99,7 +99,7 @@ def rank_peers(figures: dict[str, Figure], higher_is_better: bool) -> list[str]:
 def make_row(key: Key, placement_ns: float | None, here: list[Sample], every: list[Sample]) -> Row:
     """`here` are the row's samples in this placement, and `every` are those in any or none."""
     test, payload, size = key
-    higher_is_better = test == "bandwidth"
+    higher_is_better = test in STREAMS
     figures = figures_of(here)
     best = next(iter(rank_peers(figures, higher_is_better)), None)
     overall = rank_peers(figures_of(every), higher_is_better)

@@ -7,6 +7,8 @@ from fractions import Fraction
 from typing import Protocol
 
 MIB = 1 << 20
+# The tests whose figure is a rate.
+STREAMS = ("bandwidth", "put")
 UNITS = ("B", "KiB", "MiB", "GiB")
 
 

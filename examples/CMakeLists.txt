@@ -12,6 +12,7 @@ endfunction()
 warpline_example(hello.c 4)
 warpline_example(ping.cpp 2)
 warpline_example(event_loop.cpp 4)
+warpline_example(kv_transfer.cpp 1)
 
 # The C header is for any compiler from C99 on.
 set_target_properties(hello PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

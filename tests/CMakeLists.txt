@@ -30,6 +30,7 @@ warpline_suite_group(comms
   conformance/request_test.cpp conformance/scale_test.cpp)
 warpline_suite_group(paths
   conformance/gdrcopy_test.cpp conformance/path_test.cpp doubles/test_gdrcopy.cpp)
+warpline_suite_group(window window/access_test.cpp window/refusal_test.cpp)
 warpline_suite_group(fault
   fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/leftovers_test.cpp
   fault/lost_peer_test.cpp)

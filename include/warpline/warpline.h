@@ -1,4 +1,4 @@
-/* Warpline's C interface: tagged messages between ranks, in host and GPU memory.
+/* Warpline's C interface: tagged messages and one-sided access, in host and GPU memory.
  *
  * Rules that hold for every function:
  *  - It returns a wpl_status. After a negative one, wpl_last_error() names the cause.
@@ -119,12 +119,23 @@ typedef struct wpl_gdrcopy_mapping {
 WPL_API wpl_status wpl_region_create(wpl_context* context, const void* data, size_t bytes,
                                      const wpl_region_options* options, wpl_region** region);
 
+enum {
+  WPL_ALLOCATE_GPU = 1 /* On the calling thread's GPU, and not in host memory. */
+};
+
+/* Allocates zeroed memory, aligned to 256 bytes or more, as a region that peers on this machine can
+ * map. It is freed with the region. Host memory holds a file descriptor, and a forked child shares
+ * it. GPU memory comes in multiples of 2 MiB. */
+WPL_API wpl_status wpl_region_allocate(wpl_context* context, size_t bytes, uint64_t flags,
+                                       void** data, wpl_region** region);
+
 /* All host memory of the process, now and later, paged on demand. However often it is asked for,
  * the context has one registration. Peers get no access through it. Fails as wpl_region_create. */
 WPL_API wpl_status wpl_region_create_whole_address_space(wpl_context* context, wpl_region** region);
 
-/* Operations in flight are not affected. NULL is ignored, and so is a region that a forked child
- * inherited. */
+/* Its keys stop working. This rank's messages in flight are not affected, unless the region
+ * allocated their memory. An operation that a peer has already begun may still touch the memory, so
+ * have the peers flush first. NULL is ignored, and so is a region that a forked child inherited. */
 WPL_API void wpl_region_destroy(wpl_region* region);
 
 /* Maps part of a region that is paged on demand, so that its first message meets no page fault. It
@@ -204,8 +215,9 @@ WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options*
 /* Closes this rank's end. Sends that have ended are still delivered, so it waits, for at most
  * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them, and gives WPL_ERR_TIMEOUT,
  * or the failure of the network, if they have not. The comm is gone either way. Operations in
- * flight end with WPL_ERR_ABORTED, and the comm's request handles become invalid. No other thread
- * may be using the comm. NULL is ignored, and so is a comm that a forked child inherited. */
+ * flight end with WPL_ERR_ABORTED, and the handles of its requests and windows become invalid. No
+ * other thread may be using the comm. NULL is ignored, and so is a comm that a forked child
+ * inherited. */
 WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 /* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other
@@ -368,6 +380,113 @@ WPL_API wpl_status wpl_queue_wait(wpl_queue* queue, wpl_completion* completions,
 /* For event loops: a descriptor, owned by the queue, that is readable while completions wait.
  * From this call on, the queue's operations advance without calls to the library. */
 WPL_API wpl_status wpl_queue_fd(wpl_queue* queue, int* fd);
+
+/* ---- Windows -------------------------------------------------------------------------------- */
+
+/* Regions of some of a comm's ranks, at most one for each, which this rank can read and write with
+ * no call by their owners. It has the comm's thread rule, and must not outlive the comm. */
+typedef struct wpl_window wpl_window;
+
+/* Opens all of a region to whichever rank of one comm has it, until the region is destroyed. It is
+ * plain bytes, to be sent like any others. */
+typedef struct wpl_region_key {
+  unsigned char bytes[512];
+} wpl_region_key;
+
+/* The region and the comm must belong to one context. */
+WPL_API wpl_status wpl_region_key_create(wpl_region* region, wpl_comm* comm, wpl_region_key* key);
+
+/* A window with the one region. No other rank takes part in the call. */
+WPL_API wpl_status wpl_window_from_key(wpl_comm* comm, const wpl_region_key* key,
+                                       wpl_window** window);
+
+/* A collective: a window with each rank's region. A rank that has none to give passes NULL. */
+WPL_API wpl_status wpl_window_create(wpl_comm* comm, wpl_region* region, int64_t timeout_us,
+                                     wpl_window** window);
+
+/* Abandons this rank's operations on it, and does not affect other ranks. NULL is ignored. */
+WPL_API void wpl_window_destroy(wpl_window* window);
+
+/* The length of a rank's region, or 0 if it has none. Any thread may call it. */
+WPL_API uint64_t wpl_window_bytes(const wpl_window* window, int rank);
+
+typedef struct wpl_extent {
+  uint64_t offset;
+  uint64_t bytes;
+} wpl_extent;
+
+/* Which bytes of a buffer or a window an operation takes, in order: `count` pieces, and then the
+ * same again for each further plane. It is a list of extents if `extents` is given, of pages if
+ * `pages` is, and otherwise of evenly spaced rows. Nothing in it is used after the call returns. */
+typedef struct wpl_layout {
+  size_t struct_bytes;
+  size_t count;
+  uint64_t bytes;        /* Of each row or page. */
+  uint64_t stride;       /* From the start of one row or page to the next. Default: `bytes`. */
+  const uint64_t* pages; /* Piece i starts at pages[i] * stride. */
+  const wpl_extent* extents;
+  size_t planes; /* Default: 1. */
+  uint64_t plane_stride;
+} wpl_layout;
+#define WPL_MAX_LAYOUT_PIECES 16777216 /* In all its planes. */
+
+typedef uint32_t wpl_atomic_op;
+enum {
+  WPL_ATOMIC_ADD = 0,         /* Wraps around. */
+  WPL_ATOMIC_SWAP = 1,        /* Stores the operand, */
+  WPL_ATOMIC_COMPARE_SWAP = 2 /* or does so only if the word is as expected. */
+};
+
+typedef struct wpl_access_options {
+  size_t struct_bytes;
+  /* Both sides must come to the same length. Default: all of the buffer, and as much of the window.
+   * The remote layout starts at the call's offset. Pieces that are written must not overlap. */
+  const wpl_layout* local_layout;
+  const wpl_layout* remote_layout;
+  /* A word of the same rank's to add to or to swap, once all the bytes of a put or a get have
+   * landed. The window may be the operation's own or another of its comm. */
+  wpl_window* signal_window;
+  uint64_t signal_offset;
+  uint64_t signal_value;
+  wpl_atomic_op signal_op;
+  wpl_memory memory;
+  wpl_queue* queue; /* As in wpl_op_options. */
+  void* cookie;
+} wpl_access_options;
+
+/* These three start an operation, which ends when its bytes and its signal are visible where they
+ * landed. Until then the buffer belongs to the library. Operations are not ordered with each other
+ * or with messages. *request gets a handle, or NULL if it ended at once. If `request` is NULL and
+ * the options name no queue, only wpl_flush tells how it ended. An error here, as for an access
+ * outside the window, means that nothing was touched. An operation that fails later or is abandoned
+ * may have been done in part, and wpl_cancel has no effect on one. */
+WPL_API wpl_status wpl_put(wpl_window* window, const void* data, size_t bytes, int rank,
+                           uint64_t offset, const wpl_access_options* options,
+                           wpl_request** request);
+WPL_API wpl_status wpl_get(wpl_window* window, void* data, size_t bytes, int rank, uint64_t offset,
+                           const wpl_access_options* options, wpl_request** request);
+
+/* Changes an aligned 64-bit word, atomically with respect to all other such changes and signals.
+ * `before` is NULL or host memory, and gets the word's old value. */
+WPL_API wpl_status wpl_atomic(wpl_window* window, wpl_atomic_op op, uint64_t operand,
+                              uint64_t expected, uint64_t* before, int rank, uint64_t offset,
+                              const wpl_access_options* options, wpl_request** request);
+
+#define WPL_ALL_RANKS (-1)
+
+/* Waits until this rank's operations on the window, with one rank or with all, have ended. Reports,
+ * once, the first failure with each rank of those that had neither a handle nor a queue. */
+WPL_API wpl_status wpl_flush(wpl_window* window, int rank, int64_t timeout_us);
+
+typedef uint32_t wpl_comparison;
+enum { WPL_WORD_AT_LEAST = 0, WPL_WORD_EQUAL = 1, WPL_WORD_NOT_EQUAL = 2 };
+
+/* Waits until an aligned word of this rank's host or GPU memory compares so with `value`. It fails
+ * if `source`, the rank that is to change the word, is lost first; WPL_ANY_SOURCE is as for a
+ * receive. With a timeout of 0 it returns WPL_PENDING instead of waiting. `seen` may be NULL, and
+ * gets the latest value. */
+WPL_API wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, wpl_comparison comparison,
+                                 uint64_t value, int source, int64_t timeout_us, uint64_t* seen);
 
 /* ---- Collectives ---------------------------------------------------------------------------- */
 /* Every rank calls the same collectives in the same order, one at a time. Their traffic never

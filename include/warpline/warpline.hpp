@@ -105,6 +105,7 @@ class BasicBuffer {
  private:
   friend class Comm;
   friend class Region;
+  friend class Window;
   Void* data_ = nullptr;
   std::size_t bytes_ = 0;
   std::span<const Piece> pieces_;
@@ -155,6 +156,7 @@ class [[nodiscard]] Request {
 
  private:
   friend class Comm;
+  friend class Window;
   wpl_request* handle_ = nullptr;
 };
 
@@ -261,6 +263,13 @@ struct RegionOptions {
   const wpl_gdrcopy_mapping* gdrcopy_mapping = nullptr;
 };
 
+struct AllocateOptions {
+  const Context* context = nullptr;  ///< Null for the default context.
+  bool gpu = false;                  ///< See WPL_ALLOCATE_GPU.
+};
+
+using RegionKey = wpl_region_key;
+
 /// Registered memory. Declare it after what owns the memory, so that it goes first.
 class [[nodiscard]] Region {
  public:
@@ -277,6 +286,23 @@ class [[nodiscard]] Region {
     detail::check(wpl_region_create(detail::handle_of(options.context), start_of(memory),
                                     memory.bytes_, &how, &region));
     handle_.reset(region);
+  }
+
+  /// wpl_region_allocate.
+  static Region allocate(std::size_t bytes, const AllocateOptions& options = {}) {
+    void* data = nullptr;
+    wpl_region* region = nullptr;
+    detail::check(wpl_region_allocate(detail::handle_of(options.context), bytes,
+                                      options.gpu ? WPL_ALLOCATE_GPU : 0, &data, &region));
+    Region made(region);
+    made.allocated_ = {static_cast<std::byte*>(data), bytes};
+    return made;
+  }
+
+  /// The memory that allocate() gave. Empty for other regions.
+  template <class Element = std::byte>
+  [[nodiscard]] std::span<Element> allocated() const noexcept {
+    return {reinterpret_cast<Element*>(allocated_.data()), allocated_.size() / sizeof(Element)};
   }
 
   /// wpl_region_create_whole_address_space.
@@ -317,6 +343,7 @@ class [[nodiscard]] Region {
   }
 
   std::unique_ptr<wpl_region, detail::Deleter<wpl_region_destroy>> handle_;
+  std::span<std::byte> allocated_;
 };
 
 struct IdOptions {
@@ -349,6 +376,19 @@ struct PathInfo {
   bool is_fallback = false;
   std::string rejected;
   std::string assumed;
+};
+
+enum class Comparison : wpl_comparison {
+  kAtLeast = WPL_WORD_AT_LEAST,
+  kEqual = WPL_WORD_EQUAL,
+  kNotEqual = WPL_WORD_NOT_EQUAL,
+};
+
+/// See wpl_wait_word.
+struct WordOptions {
+  Comparison comparison = Comparison::kAtLeast;
+  int source = kAnySource;
+  Timeout timeout = {};
 };
 
 /// A group of ranks with a tag space of its own.
@@ -505,6 +545,23 @@ class Comm {
         wpl_allgather(handle(), mine.data_, all.data_, mine.bytes_, Lowered({}, options).get()));
   }
 
+  /// wpl_region_key_create.
+  [[nodiscard]] RegionKey key_of(const Region& region) {
+    RegionKey key;
+    detail::check(wpl_region_key_create(region.handle(), handle(), &key));
+    return key;
+  }
+
+  /// wpl_wait_word. Returns the word's value.
+  std::uint64_t wait_word(const std::uint64_t* word, std::uint64_t value,
+                          const WordOptions& options = {}) {
+    std::uint64_t seen = 0;
+    detail::check(wpl_wait_word(handle(), word, static_cast<wpl_comparison>(options.comparison),
+                                value, options.source, detail::microseconds(options.timeout, 1),
+                                &seen));
+    return seen;
+  }
+
   /// wpl_comm_abort. Any thread may call it.
   void abort(const std::string& reason = {}) {
     detail::check(wpl_comm_abort(handle(), reason.c_str()));
@@ -548,6 +605,184 @@ class Comm {
   }
 
   std::unique_ptr<wpl_comm, detail::Deleter<wpl_comm_destroy>> handle_;
+};
+
+using Extent = wpl_extent;
+
+/// See wpl_layout. It only views the lists that it is given.
+class Layout {
+ public:
+  /// Contiguous.
+  Layout() = default;
+
+  static Layout pages(std::span<const std::uint64_t> indices, std::uint64_t page_bytes,
+                      std::uint64_t stride = 0) {
+    return Layout(
+        {sizeof(wpl_layout), indices.size(), page_bytes, stride, indices.data(), nullptr, 0, 0});
+  }
+  static Layout extents(std::span<const Extent> list) {
+    return Layout({sizeof(wpl_layout), list.size(), 0, 0, nullptr, list.data(), 0, 0});
+  }
+  static Layout rows(std::size_t count, std::uint64_t row_bytes, std::uint64_t stride) {
+    return Layout({sizeof(wpl_layout), count, row_bytes, stride, nullptr, nullptr, 0, 0});
+  }
+
+  /// One of those three, `count` times over.
+  [[nodiscard]] Layout planes(std::size_t count, std::uint64_t stride) const {
+    wpl_layout repeated = layout_;
+    repeated.struct_bytes = sizeof repeated;
+    repeated.count = count != 0 ? repeated.count : 0;
+    repeated.planes = count;
+    repeated.plane_stride = stride;
+    return Layout(repeated);
+  }
+
+  /// Null if it is contiguous.
+  [[nodiscard]] const wpl_layout* handle() const noexcept {
+    return layout_.struct_bytes != 0 ? &layout_ : nullptr;
+  }
+
+ private:
+  explicit Layout(const wpl_layout& layout) : layout_(layout) {}
+  wpl_layout layout_{};
+};
+
+class Window;
+
+/// A word that a put or a get changes once its bytes have landed.
+struct Signal {
+  std::uint64_t offset = 0;
+  std::uint64_t value = 1;
+  bool swap = false;               ///< Store the value instead of adding it.
+  const Window* window = nullptr;  ///< Null for the operation's own.
+};
+
+/// See wpl_access_options.
+struct AccessOptions {
+  Layout local = {};
+  Layout remote = {};
+  std::optional<Signal> signal = {};
+  Memory memory = Memory::kAuto;
+  Queue* queue = nullptr;
+  void* cookie = nullptr;
+};
+
+/// Other ranks' regions, to read and write. Declare it after its comm, so that it goes first.
+class [[nodiscard]] Window {
+ public:
+  /// wpl_window_create, which every rank calls. `region` may be null.
+  Window(Comm& comm, const Region* region, Timeout timeout = {}) {
+    wpl_window* window = nullptr;
+    detail::check(wpl_window_create(comm.handle(), region != nullptr ? region->handle() : nullptr,
+                                    detail::microseconds(timeout), &window));
+    handle_.reset(window);
+  }
+
+  /// wpl_window_from_key.
+  Window(Comm& comm, const RegionKey& key) {
+    wpl_window* window = nullptr;
+    detail::check(wpl_window_from_key(comm.handle(), &key, &window));
+    handle_.reset(window);
+  }
+
+  [[nodiscard]] std::uint64_t bytes(int rank) const noexcept {
+    return wpl_window_bytes(handle(), rank);
+  }
+  [[nodiscard]] wpl_window* handle() const noexcept { return handle_.get(); }
+
+  // These only start the operation. It has ended after a flush, or when its queue says so.
+
+  void put(ConstBuffer buffer, int rank, std::uint64_t offset, const AccessOptions& options = {}) {
+    start(wpl_put, buffer, rank, offset, options, nullptr);
+  }
+  void get(Buffer buffer, int rank, std::uint64_t offset, const AccessOptions& options = {}) {
+    start(wpl_get, buffer, rank, offset, options, nullptr);
+  }
+  void add(std::uint64_t operand, int rank, std::uint64_t offset) {
+    detail::check(
+        wpl_atomic(handle(), WPL_ATOMIC_ADD, operand, 0, nullptr, rank, offset, nullptr, nullptr));
+  }
+
+  Request iput(ConstBuffer buffer, int rank, std::uint64_t offset,
+               const AccessOptions& options = {}) {
+    Request request;
+    start(wpl_put, buffer, rank, offset, options, &request.handle_);
+    return request;
+  }
+  Request iget(Buffer buffer, int rank, std::uint64_t offset, const AccessOptions& options = {}) {
+    Request request;
+    start(wpl_get, buffer, rank, offset, options, &request.handle_);
+    return request;
+  }
+
+  /// A temporary container would be gone before the put ends.
+  template <detail::Contiguous Range>
+  requires(!std::ranges::borrowed_range<Range>) void put(
+      Range&& temporary, int rank, std::uint64_t offset,
+      const AccessOptions& options = {}) = delete;
+  template <detail::Contiguous Range>
+  requires(!std::ranges::borrowed_range<Range>) void iput(
+      Range&& temporary, int rank, std::uint64_t offset,
+      const AccessOptions& options = {}) = delete;
+
+  // These wait, and return the word's old value.
+
+  std::uint64_t fetch_add(std::uint64_t operand, int rank, std::uint64_t offset,
+                          Timeout timeout = {}) {
+    return fetch(WPL_ATOMIC_ADD, operand, 0, rank, offset, timeout);
+  }
+  std::uint64_t exchange(std::uint64_t value, int rank, std::uint64_t offset,
+                         Timeout timeout = {}) {
+    return fetch(WPL_ATOMIC_SWAP, value, 0, rank, offset, timeout);
+  }
+  std::uint64_t compare_exchange(std::uint64_t expected, std::uint64_t value, int rank,
+                                 std::uint64_t offset, Timeout timeout = {}) {
+    return fetch(WPL_ATOMIC_COMPARE_SWAP, value, expected, rank, offset, timeout);
+  }
+
+  /// wpl_flush.
+  void flush(int rank, Timeout timeout = {}) {
+    detail::check(wpl_flush(handle(), rank, detail::microseconds(timeout)));
+  }
+  void flush(Timeout timeout = {}) { flush(WPL_ALL_RANKS, timeout); }
+
+ private:
+  void start(auto function, auto buffer, int rank, std::uint64_t offset,
+             const AccessOptions& options, wpl_request** request) {
+    if (!buffer.pieces_.empty()) {
+      throw Error(WPL_ERR_INVALID, "a put or a get takes one buffer and a layout, not pieces");
+    }
+    wpl_access_options how{};
+    how.struct_bytes = sizeof how;
+    how.local_layout = options.local.handle();
+    how.remote_layout = options.remote.handle();
+    if (const std::optional<Signal>& signal = options.signal) {
+      how.signal_window = (signal->window != nullptr ? signal->window : this)->handle();
+      how.signal_offset = signal->offset;
+      how.signal_value = signal->value;
+      how.signal_op = signal->swap ? WPL_ATOMIC_SWAP : WPL_ATOMIC_ADD;
+    }
+    how.memory = static_cast<wpl_memory>(options.memory);
+    how.queue = options.queue != nullptr ? options.queue->handle() : nullptr;
+    how.cookie = options.cookie;
+    const bool plain = how.local_layout == nullptr && how.remote_layout == nullptr &&
+                       !options.signal && options.memory == Memory::kAuto && how.queue == nullptr &&
+                       how.cookie == nullptr;
+    detail::check(function(handle(), buffer.data_, buffer.bytes_, rank, offset,
+                           plain ? nullptr : &how, request));
+  }
+
+  std::uint64_t fetch(wpl_atomic_op op, std::uint64_t operand, std::uint64_t expected, int rank,
+                      std::uint64_t offset, Timeout timeout) {
+    std::uint64_t before = 0;
+    Request request;
+    detail::check(wpl_atomic(handle(), op, operand, expected, &before, rank, offset, nullptr,
+                             &request.handle_));
+    request.wait(timeout);
+    return before;
+  }
+
+  std::unique_ptr<wpl_window, detail::Deleter<wpl_window_destroy>> handle_;
 };
 
 }  // namespace warpline

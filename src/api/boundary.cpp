@@ -16,11 +16,11 @@ wpl_status report(std::string_view operation, const Error& error) noexcept {
   return error.status();
 }
 
-wpl_status report(bool is_send, int peer, std::uint64_t tag, const Error& error) noexcept {
+wpl_status report(Verb verb, int peer, std::uint64_t tag, const Error& error) noexcept {
   try {
-    return report(name_operation(is_send, peer, tag), error);
+    return report(name_operation(verb, peer, tag), error);
   } catch (...) {
-    return report(is_send ? "send" : "receive", error);
+    return report("operation", error);
   }
 }
 

@@ -31,7 +31,7 @@ namespace wpl {
 
 /// Sets this thread's last error to "<operation>: <error>", and returns the error's status.
 wpl_status report(std::string_view operation, const Error& error) noexcept;
-wpl_status report(bool is_send, int peer, std::uint64_t tag, const Error& error) noexcept;
+wpl_status report(Verb verb, int peer, std::uint64_t tag, const Error& error) noexcept;
 
 /// Runs an entry point's body, and turns what it throws into a status.
 template <class Body>

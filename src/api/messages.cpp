@@ -17,6 +17,8 @@ struct Call {
   const wpl_op_options* options;
   bool is_send;
   bool blocking;
+
+  [[nodiscard]] Verb verb() const noexcept { return is_send ? Verb::kSend : Verb::kReceive; }
 };
 
 bool is_rank(const Comm& comm, int rank) noexcept {
@@ -146,7 +148,7 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
   try {
     start(call, checked_op_options(call.options), handle != nullptr ? &request : nullptr);
   } catch (...) {
-    status = report(call.is_send, call.peer, call.tag, current_error());
+    status = report(call.verb(), call.peer, call.tag, current_error());
   }
   if (handle != nullptr) {
     *handle = wrap(request);
@@ -181,7 +183,7 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
     timeout = checked_option_timeout(options.timeout_us);
     start(call, options, &request);
   } catch (...) {
-    const wpl_status status = report(call.is_send, call.peer, call.tag, current_error());
+    const wpl_status status = report(call.verb(), call.peer, call.tag, current_error());
     fill_blank(completion, status);
     return status;
   }
@@ -310,7 +312,7 @@ wpl_status wpl_probe(wpl_comm* comm, int source, uint64_t tag, int64_t timeout_u
   } catch (...) {
     const Error error = current_error();
     status = guarded("probe", [&] {
-      return report("probe for a " + name_operation(false, source, tag), error);
+      return report("probe for a " + name_operation(Verb::kReceive, source, tag), error);
     });
   }
   if (status != WPL_OK) {

@@ -31,7 +31,7 @@ wpl_status wpl_queue_wait(wpl_queue* queue, wpl_completion* completions, size_t 
         required(unwrap(queue), "queue")
             .wait({&required(completions, "completions"), capacity}, checked_timeout(timeout_us));
     if (const std::optional<Queue::Entry>& failed = batch.failed) {
-      report(failed->is_send, failed->completion.peer, failed->completion.tag, *failed->failure);
+      report(failed->verb, failed->completion.peer, failed->completion.tag, *failed->failure);
     }
     *count = batch.count;
     return batch.count != 0 ? WPL_OK : WPL_PENDING;

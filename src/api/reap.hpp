@@ -12,7 +12,7 @@ namespace wpl {
     *completion = request.result;
   }
   if (status != WPL_OK) [[unlikely]] {
-    report(request.is_send, request.result.peer, request.result.tag, *request.failure);
+    report(request.verb(), request.result.peer, request.result.tag, *request.failure);
   }
   request.comm->requests().release(request);
   return status;

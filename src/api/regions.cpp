@@ -40,6 +40,19 @@ wpl_status wpl_region_create(wpl_context* context, const void* data, size_t byte
   });
 }
 
+wpl_status wpl_region_allocate(wpl_context* context, size_t bytes, uint64_t flags, void** data,
+                               wpl_region** region) {
+  return guarded("allocate a region", [&] {
+    required(region, "region") = nullptr;
+    required(data, "data") = nullptr;
+    check_flags(flags, WPL_ALLOCATE_GPU);
+    auto* const made = new Region(shared(context), bytes, flags != 0);
+    *data = made->data();
+    *region = reinterpret_cast<wpl_region*>(made);
+    return WPL_OK;
+  });
+}
+
 wpl_status wpl_region_create_whole_address_space(wpl_context* context, wpl_region** region) {
   return guarded("create a region", [&] {
     required(region, "region") = nullptr;

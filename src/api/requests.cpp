@@ -58,7 +58,7 @@ bool is_in_flight(const Request& request) { return !request.ended(); }
 bool has_failed(const Request& request) { return request.ended() && request.failure; }
 
 wpl_status report_timeout(Request& request, const Deadline& deadline) {
-  return report(request.is_send, request.peer, request.tag, timed_out(request, deadline));
+  return report(request.verb(), request.peer, request.tag, timed_out(request, deadline));
 }
 
 [[gnu::noinline]] wpl_status wait_slowly(wpl_request** handle, std::int64_t timeout_us,
@@ -75,7 +75,7 @@ wpl_status report_timeout(Request& request, const Deadline& deadline) {
     }
     if (const std::optional<Error> late = await(request, timeout)) {
       fill_blank(completion, WPL_PENDING);
-      return report(request.is_send, request.peer, request.tag, *late);
+      return report(request.verb(), request.peer, request.tag, *late);
     }
     return reap_handle(*handle, completion);
   });

@@ -28,6 +28,7 @@ void Comm::close() {
   while (aborts_under_way_.load() != 0) {
     ::sched_yield();
   }
+  steward_.stop();
   context_->remove(*this);
   for (const std::shared_ptr<Queue>& queue : queues_) {
     queue->detach(*this);
@@ -169,7 +170,7 @@ const Arrival* Comm::probe(int source, std::uint64_t tag) {
 
 void Comm::cancel(Request& request) noexcept {
   or_abort([&] {
-    if (!request.ended()) {
+    if (!request.ended() && !request.access) {
       request.is_send ? sender_.cancel(request) : receiver_.cancel(request);
     }
     return true;
@@ -178,7 +179,9 @@ void Comm::cancel(Request& request) noexcept {
 
 void Comm::withdraw(Request& request, const Error& why) noexcept {
   or_abort([&] {
-    if (!request.ended()) {
+    if (request.stage() == Stage::kAccessing) {
+      accesses_.withdraw(request, why);
+    } else if (!request.ended()) {
       request.is_send ? sender_.withdraw(request, why) : receiver_.withdraw(request, why);
     }
     return true;
@@ -188,6 +191,9 @@ void Comm::withdraw(Request& request, const Error& why) noexcept {
 std::string Comm::explain(const Request& request) const {
   if (request.ended()) {
     return "it ended just too late";
+  }
+  if (request.access) {
+    return accesses_.explain(request);
   }
   return request.is_send ? sender_.explain(request) : receiver_.explain(request);
 }

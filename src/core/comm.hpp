@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "bootstrap/bootstrap.hpp"
@@ -14,6 +15,9 @@
 #include "core/receiver.hpp"
 #include "core/sender.hpp"
 #include "core/sleeper.hpp"
+#include "core/window/accesses.hpp"
+#include "core/window/service.hpp"
+#include "core/window/steward.hpp"
 #include "memory/locator.hpp"
 #include "sys/events.hpp"
 #include "sys/gate.hpp"
@@ -22,7 +26,7 @@
 namespace wpl {
 
 class Cards;
-class NicLink;
+class Region;
 namespace shm {
 class Mesh;
 }
@@ -90,6 +94,8 @@ class Comm final : private Link::Listener {
   [[nodiscard]] bool is_thread_safe() const noexcept { return thread_safe_; }
   /// There are more ranks than processors, so spinning would delay the one that is awaited.
   [[nodiscard]] bool is_crowded() const noexcept { return crowded_; }
+  /// The same on all its ranks, and on no other comm.
+  [[nodiscard]] std::uint64_t identity() const noexcept { return identity_; }
   [[nodiscard]] Context& context() const noexcept { return *context_; }
   [[nodiscard]] Gate& gate() noexcept { return gate_; }
   /// Appends what becomes ready when a sleeper should wake.
@@ -104,6 +110,18 @@ class Comm final : private Link::Listener {
   /// From any thread, which must hold no Pass.
   void abort(std::string_view reason);
 
+  /// Serves the region from now on, and returns its key. The caller holds no Pass.
+  [[nodiscard]] RegionKey expose(Region& region);
+
+  /// As for a Window's constructor. The comm owns it.
+  [[nodiscard]] Window& add_window(int first_rank, std::span<const RegionKey> keys);
+
+  /// Withdraws the window's operations, and destroys it if they have all ended.
+  [[nodiscard]] bool try_remove(Window& window) noexcept;
+
+  [[nodiscard]] Parts& parts() noexcept { return parts_; }
+  [[nodiscard]] Accesses& accesses() noexcept { return accesses_; }
+  [[nodiscard]] const Service& service() const noexcept { return service_; }
   [[nodiscard]] Requests& requests() noexcept { return parts_.requests; }
   [[nodiscard]] Locator& locator() noexcept { return locator_; }
   [[nodiscard]] Sender& sender() noexcept { return sender_; }
@@ -115,6 +133,12 @@ class Comm final : private Link::Listener {
 
   /// Throws if a send would, for want of the comm or the peer.
   [[nodiscard]] Forecast forecast(const Outgoing& message, bool to_gpu) const;
+
+  /// The same, but it returns null if the operation is detached, or is done and has no queue.
+  Request* start(AccessOrder& order, Queue* queue, void* cookie, bool detached);
+
+  /// Makes sure that we would hear of the loss of `source`, which may be the wildcard.
+  void listen_to(int source);
 
   /// What a receive would match, if it has arrived. Throws if it never can.
   [[nodiscard]] const Arrival* probe(int source, std::uint64_t tag);
@@ -194,6 +218,7 @@ class Comm final : private Link::Listener {
     std::atomic<bool> adopted{false};       ///< By the progress thread.
     std::atomic<bool> owner_seen{false};    ///< Since then.
     std::atomic<bool> event_driven{false};  ///< It posts to a queue whose fd is being watched.
+    std::atomic<bool> serves_peers{false};  ///< It has given out a key.
   } attendance;
 
  private:
@@ -222,7 +247,6 @@ class Comm final : private Link::Listener {
   void on_peer_lost(int peer, const Error& cause) override;
   void on_poll_due() noexcept override;
   void end_traffic_with(int peer);
-  void listen_to(int source);
   void set_armed(bool armed) noexcept;
   bool poll_network();
   bool pump();
@@ -238,6 +262,7 @@ class Comm final : private Link::Listener {
   const pid_t process_ = ::getpid();
   std::atomic<int> aborts_under_way_{0};
   bool crowded_ = false;
+  std::uint64_t identity_ = 0;
   Gate gate_;
   Events events_;
   std::unique_ptr<Link> local_;
@@ -260,6 +285,11 @@ class Comm final : private Link::Listener {
   std::vector<Sleeper*> sleepers_;
   std::vector<std::shared_ptr<Queue>> queues_;
   std::uint64_t collectives_ = 0;
+  const Error window_destroyed_{WPL_ERR_CANCELLED, "its window was destroyed"};
+  std::unordered_map<const Window*, std::unique_ptr<Window>> windows_;
+  Accesses accesses_{parts_, outbox_};
+  Service service_{parts_, outbox_};
+  Steward steward_{*this};
 };
 
 }  // namespace wpl

@@ -19,6 +19,7 @@ void Comm::end_traffic_with(int peer) {
   outbox_.drop(peer);
   sender_.on_peer_lost(peer);
   receiver_.on_peer_lost(peer);
+  accesses_.on_peer_lost(peer);
   for (const std::unique_ptr<Mover>& mover : parts_.movers) {
     if (mover) {
       mover->forget(peer);

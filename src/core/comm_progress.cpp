@@ -71,6 +71,16 @@ bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
     case kWritten:
       receiver_.intake().on_written(peer, word, payload);
       break;
+    case kPut:
+    case kGet:
+      service_.on_access(peer, kind == kPut, word, payload);
+      break;
+    case kUpdate:
+      service_.on_update(peer, word, read_body<UpdateRequest>(payload));
+      break;
+    case kAnswer:
+      accesses_.relay().on_answer(peer, word, payload);
+      break;
     default:
       throw Error(WPL_ERR_PROTOCOL, "a frame of unknown kind {}", kind);
   }
@@ -98,12 +108,14 @@ bool Comm::pump() {
   active |= receiver_.may_have_pulls() && receiver_.pull_overdue_offers();
   active |= intake.has_work() && intake.pump();
   active |= sender_.has_work() && sender_.pump();
+  active |= accesses_.relay().has_work() && accesses_.relay().pump();
   active |= parts_.copier.busy() && parts_.copier.poll();
   if (active && network_) {
     network_->flush();
   }
   parts_.has_work = !outbox_.empty() || intake.has_work() || sender_.has_work() ||
-                    parts_.copier.busy() || receiver_.may_have_pulls();
+                    parts_.copier.busy() || receiver_.may_have_pulls() ||
+                    accesses_.relay().has_work();
   return active;
 }
 

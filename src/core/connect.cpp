@@ -12,6 +12,7 @@ namespace wpl {
 void Comm::connect(Bootstrap& bootstrap, const Deadline& deadline) {
   shm::Mesh mesh;
   const Cards cards(bootstrap, parts_.settings, mesh.address(), deadline);
+  identity_ = cards.all().front().shm.name.words[0];
   crowded_ = cards.is_crowded();
   if (cards.needs_network()) {
     connect_network(cards, bootstrap, deadline);
@@ -22,6 +23,7 @@ void Comm::connect(Bootstrap& bootstrap, const Deadline& deadline) {
   for (const Card& card : cards.all()) {
     Peer& other = parts_.peer(card.rank);
     other.is_local = cards.is_local(card);
+    other.process = card.process;
     other.contacted = other.is_local;
     other.is_strict = card.strict != 0;
     other.link = other.is_local ? local_.get() : network_.get();

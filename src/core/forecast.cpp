@@ -100,6 +100,8 @@ class Forecaster {
           "the sender keeps calling the library, and the receiver has no WARPLINE_SINGLE_COPY=on");
     } else if (offered != nullptr && !offered->traits.is_local) {
       assume("the receiver's buffer is not in a region");
+    } else if (offered != nullptr && from_gpu_ && !to_gpu_) {
+      assume("the receiver's buffer is not pinned");
     } else if (!from_gpu_ && to_gpu_ &&
                message_.buffer.bytes <= parts_.settings.gdrcopy_write_limit_bytes) {
       assume("the receiver's buffer is not in a region that GDRCopy has mapped");

@@ -38,7 +38,12 @@ enum FrameKind : std::uint8_t {
   kDone = 8,       ///< Word: the send's id. Payload: a Done.
   kCancel = 9,     ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
   kWithdraw = 10,  ///< Word: the send's id. Its buffer is gone, matched or not.
-  kWritten = 11    ///< Word: the receive's id. The sender's mover has delivered all of it.
+  kWritten = 11,   ///< Word: the receive's id. The sender's mover has delivered all of it.
+  // The rest are in window/wire.hpp. A request's word is its slot.
+  kPut = 12,
+  kGet = 13,
+  kUpdate = 14,
+  kAnswer = 15
 };
 
 [[nodiscard]] constexpr std::uint8_t in_space(FrameKind kind, Space space) {

@@ -31,7 +31,7 @@ namespace wpl {
 
 /// What the sending and the receiving side of a comm share.
 struct Parts {
-  Parts(Comm& comm, int own_rank, int ranks, const Settings& values, Accelerator* accelerator,
+  Parts(Comm& comm, int own_rank, int ranks, const Settings& values, Accelerator* gpus,
         gdrcopy::Table& mapped)
       : rank(own_rank),
         size(ranks),
@@ -39,8 +39,9 @@ struct Parts {
         requests(comm),
         settings(values),
         log(values.log),
-        staging(accelerator),
-        copier(accelerator),
+        accelerator(gpus),
+        staging(gpus),
+        copier(gpus),
         gdrcopy(mapped) {}
 
   [[nodiscard]] Peer& peer(int other) noexcept { return peers[static_cast<std::size_t>(other)]; }
@@ -84,6 +85,7 @@ struct Parts {
   Requests requests;
   const Settings& settings;
   const Log log;
+  Accelerator* const accelerator;  ///< Null if there is none.
   Staging staging;
   Copier copier;
   std::array<std::unique_ptr<Mover>, static_cast<std::size_t>(MoverId::kCount)> movers;

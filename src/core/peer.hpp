@@ -8,6 +8,7 @@
 #include "base/error.hpp"
 #include "core/frames.hpp"
 #include "core/request.hpp"
+#include "sys/secret.hpp"
 #include "transport/link.hpp"
 
 namespace wpl {
@@ -44,6 +45,7 @@ struct Peer {
   std::uint64_t unexpected_limit_bytes = 0;  ///< The peer's own.
   std::uint64_t withdrawals_heard = 0;
   std::optional<Error> loss;
+  Secret process;
 
   /// It has taken back a buffer, and we have yet to hear which. `rank` is its own.
   [[nodiscard]] bool has_unheard_withdrawals(int rank) const noexcept {

@@ -174,7 +174,8 @@ void ProgressThread::release_unneeded(bool all_quiet) {
   for (Comm* comm : served_) {
     const auto is_unneeded = [&] {
       return is_reclaimed(*comm) ||
-             (all_quiet && comm->requests().in_flight() == 0 && sleeping_callers.load() == 0);
+             (all_quiet && comm->requests().in_flight() == 0 && sleeping_callers.load() == 0 &&
+              !comm->attendance.serves_peers.load());
     };
     if (!is_unneeded()) {
       continue;

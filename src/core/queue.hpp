@@ -23,7 +23,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
  public:
   struct Entry {
     wpl_completion completion;
-    bool is_send;
+    Verb verb;
     std::optional<Error> failure;
   };
 

@@ -27,15 +27,54 @@ void check_dma_buf(const RegionRequest& request) {
 
 Region::Region(std::shared_ptr<Context> context, RegionRequest request,
                const std::optional<gdrcopy::Pages>& callers_pages)
-    : context_(std::move(context)),
-      start_(reinterpret_cast<std::uintptr_t>(request.piece.data)),
-      bytes_(request.piece.bytes) {
+    : context_(std::move(context)), read_only_(request.read_only) {
+  if (request.piece.bytes != 0) {
+    request.piece.allocation = check(request);
+  }
+  piece_ = request.piece;
+  register_memory(request, callers_pages);
+}
+
+Region::Region(std::shared_ptr<Context> context, std::uint64_t bytes, bool on_gpu)
+    : context_(std::move(context)), piece_{nullptr, bytes, 0, {}} {
+  Locator::check_range(this, bytes);
+  if (bytes != 0 && !on_gpu) {
+    piece_.data = own_pages_.emplace(context_->lender(), bytes).mapping.data();
+  } else if (bytes != 0) {
+    if (context_->accelerator() == nullptr) {
+      throw Error(WPL_ERR_UNSUPPORTED, "there is no GPU driver, or this build has no CUDA");
+    }
+    piece_.allocation = own_gpu_memory_.emplace(*context_->accelerator(), bytes).allocation;
+    piece_.data = piece_.allocation.base;
+  }
+  register_memory({piece_, false, false, {}}, {});
+}
+
+Region::~Region() {
+  if (exposure_) {
+    exposure_->close();
+  }
+}
+
+std::shared_ptr<Exposure> Region::expose() {
+  if (piece_.bytes == SIZE_MAX) {
+    throw Error(WPL_ERR_INVALID, "peers are never given the whole address space");
+  }
+  const std::lock_guard lock(exposure_mutex_);
+  if (!exposure_) {
+    exposure_ = std::make_shared<Exposure>(*context_, piece_, read_only_,
+                                           own_pages_ ? &*own_pages_ : nullptr, on_nic_.get());
+  }
+  return exposure_;
+}
+
+void Region::register_memory(const RegionRequest& request,
+                             const std::optional<gdrcopy::Pages>& callers_pages) {
   find_nic();
-  if (bytes_ == 0) {
+  if (piece_.bytes == 0) {
     reason_ = "it is empty";
     return;
   }
-  request.piece.allocation = check(request);
   try {
     on_nic_ = nic_ != nullptr ? nic_->add_region(request) : nullptr;
   } catch (const Error& error) {
@@ -83,8 +122,9 @@ Allocation Region::check(const RegionRequest& request) const {
 }
 
 void Region::prefetch(std::span<std::byte> range) const {
-  const std::uint64_t offset = reinterpret_cast<std::uintptr_t>(range.data()) - start_;
-  if (!range.empty() && (offset >= bytes_ || range.size() > bytes_ - offset)) {
+  const std::uint64_t offset = reinterpret_cast<std::uintptr_t>(range.data()) -
+                               reinterpret_cast<std::uintptr_t>(piece_.data);
+  if (!range.empty() && (offset >= piece_.bytes || range.size() > piece_.bytes - offset)) {
     throw Error(WPL_ERR_INVALID, "the {} bytes at {} are not all in the region", range.size(),
                 fmt::ptr(range.data()));
   }

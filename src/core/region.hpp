@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "core/context.hpp"
+#include "core/window/exposure.hpp"
 #include "memory/gdrcopy/mapping.hpp"
 #include "transport/nic.hpp"
 
@@ -19,8 +22,21 @@ class Region {
   Region(std::shared_ptr<Context> context, RegionRequest request,
          const std::optional<gdrcopy::Pages>& callers_pages = {});
 
+  /// Allocates its memory.
+  Region(std::shared_ptr<Context> context, std::uint64_t bytes, bool on_gpu);
+
   /// The whole address space.
   explicit Region(std::shared_ptr<Context> context);
+
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region();
+
+  [[nodiscard]] Context& context() const noexcept { return *context_; }
+  [[nodiscard]] std::byte* data() const noexcept { return piece_.data; }
+
+  /// What comms serve to their peers. It is made at the first call.
+  [[nodiscard]] std::shared_ptr<Exposure> expose();
 
   [[nodiscard]] wpl_registration registration() const noexcept {
     return on_nic_ ? on_nic_->kind() : wpl_registration{WPL_REGISTRATION_NONE};
@@ -41,17 +57,34 @@ class Region {
   [[nodiscard]] bool is_inherited() const noexcept { return process_ != ::getpid(); }
 
  private:
+  struct OwnGpuMemory {
+    OwnGpuMemory(Accelerator& gpus, std::uint64_t bytes)
+        : accelerator(gpus), allocation(gpus.allocate_shareable(bytes)) {}
+    OwnGpuMemory(const OwnGpuMemory&) = delete;
+    OwnGpuMemory& operator=(const OwnGpuMemory&) = delete;
+    ~OwnGpuMemory() { accelerator.free_shareable(allocation); }
+
+    Accelerator& accelerator;
+    const Allocation allocation;
+  };
+
   [[nodiscard]] Allocation check(const RegionRequest& request) const;
   void find_nic();
+  void register_memory(const RegionRequest& request,
+                       const std::optional<gdrcopy::Pages>& callers_pages);
 
   const std::shared_ptr<Context> context_;
   const pid_t process_ = ::getpid();
-  const std::uintptr_t start_ = 0;
-  const std::uint64_t bytes_ = SIZE_MAX;
+  Piece piece_{nullptr, SIZE_MAX, 0, {}};
+  bool read_only_ = false;
+  std::optional<SharedPages> own_pages_;
+  std::optional<OwnGpuMemory> own_gpu_memory_;
   Nic* nic_ = nullptr;
   std::unique_ptr<NicRegion> on_nic_;
   std::string reason_;
   gdrcopy::Mapping gdrcopy_;
+  std::mutex exposure_mutex_;
+  std::shared_ptr<Exposure> exposure_;
 };
 
 }  // namespace wpl

@@ -4,8 +4,12 @@
 
 namespace wpl {
 
-std::string name_operation(bool is_send, int peer, std::uint64_t tag) {
-  return fmt::format("{} {} with {}", is_send ? "send to" : "receive from",
+std::string name_operation(Verb verb, int peer, std::uint64_t tag) {
+  if (verb > Verb::kSend) {
+    const char* const name = verb == Verb::kPut ? "put to" : "get from";
+    return fmt::format("{} rank {}", verb == Verb::kAtomic ? "atomic operation on" : name, peer);
+  }
+  return fmt::format("{} {} with {}", verb == Verb::kSend ? "send to" : "receive from",
                      peer == WPL_ANY_SOURCE ? "any rank" : fmt::format("rank {}", peer),
                      tag == WPL_ANY_TAG ? "any tag" : fmt::format("tag {}", tag));
 }
@@ -31,7 +35,7 @@ void Requests::mark_failed(Request& request, const Error& error) noexcept {
 void Requests::finish_fully(Request& request) noexcept {
   const bool failed = request.failure.has_value();
   if (request.queue != nullptr) {
-    request.queue->push({request.result, request.is_send, request.failure});
+    request.queue->push({request.result, request.verb(), request.failure});
   }
   if (request.detached) {
     release(request);
@@ -47,6 +51,7 @@ void Requests::reset(Request& request) noexcept {
   request.result = {};
   request.buffer = {};
   request.protocol = WPL_PROTOCOL_AUTO;
+  request.access.reset();
   request.detached = false;
   request.queue = nullptr;
   request.transfer = 0;

@@ -25,8 +25,11 @@ enum class Stage : std::uint8_t {
   kPosted,      ///< A receive that waits for a message.
   kReceiving,   ///< A receive whose bytes are on their way.
   kConfirming,  ///< A receive whose kDone frame waits for room on the link.
+  kAccessing,   ///< A one-sided operation.
   kEnded,
 };
+
+enum class Verb : std::uint8_t { kReceive, kSend, kPut, kGet, kAtomic };
 
 struct alignas(64) Request {
   /// The only member that may be read outside the comm's gate. Acquires Requests::finish.
@@ -35,6 +38,10 @@ struct alignas(64) Request {
   }
   [[nodiscard]] Stage stage() const noexcept { return stage_.load(std::memory_order_relaxed); }
   void set_stage(Stage stage) noexcept { stage_.store(stage, std::memory_order_release); }
+
+  [[nodiscard]] Verb verb() const noexcept {
+    return access.value_or(is_send ? Verb::kSend : Verb::kReceive);
+  }
 
   Hook<Request> hook{};
   Comm* comm = nullptr;
@@ -50,9 +57,10 @@ struct alignas(64) Request {
 
   Buffer buffer;
   wpl_protocol protocol = WPL_PROTOCOL_AUTO;
-  bool detached = false;  ///< The caller has no handle, so it is released when it ends.
+  std::optional<Verb> access;  ///< Set for a one-sided operation.
+  bool detached = false;       ///< The caller has no handle, so it is released when it ends.
   Queue* queue = nullptr;
-  std::uint64_t transfer = 0;  ///< The id of its rendezvous or upload, or 0.
+  std::uint64_t transfer = 0;  ///< The id of its rendezvous, upload or access, or 0.
   std::optional<Error> failure;
 
  private:
@@ -62,7 +70,7 @@ struct alignas(64) Request {
 using RequestList = List<Request, &Request::hook>;
 
 /// "send to rank 1 with tag 7", "receive from any rank with any tag".
-[[nodiscard]] std::string name_operation(bool is_send, int peer, std::uint64_t tag);
+[[nodiscard]] std::string name_operation(Verb verb, int peer, std::uint64_t tag);
 
 /// A comm's requests, from birth to release. Their memory stays until the comm goes.
 class Requests {

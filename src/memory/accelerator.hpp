@@ -145,8 +145,8 @@ class Accelerator {
   [[nodiscard]] virtual std::byte* allocate_pinned(Device device, std::size_t bytes) = 0;
   virtual void free_pinned(Device device, std::byte* memory) noexcept = 0;
 
-  /// Memory on the calling thread's GPU that other processes can map, and that shares no mapping
-  /// with other memory.
+  /// Zeroed memory on the calling thread's GPU that other processes can map, and that shares no
+  /// mapping with other memory.
   [[nodiscard]] virtual Allocation allocate_shareable(std::size_t bytes) = 0;
   virtual void free_shareable(const Allocation& allocation) noexcept = 0;
 

@@ -3,6 +3,7 @@
 
 #include <warpline/warpline.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -29,11 +30,20 @@ struct RegionRequest {
   std::optional<DmaBuf> dma_buf;
 };
 
+/// With which a peer's movers reach a region for as long as it lives. It goes on the wire.
+struct NicKey {
+  std::uint32_t readable;
+  std::uint32_t writable;
+  std::array<std::byte, 16> key;
+};
+static_assert(sizeof(NicKey) == 24);
+
 /// While it lives, the NIC's movers find the memory registered.
 class NicRegion {
  public:
   virtual ~NicRegion() = default;
   [[nodiscard]] virtual wpl_registration kind() const noexcept = 0;
+  [[nodiscard]] virtual NicKey key() const noexcept = 0;
 
   /// Maps pages that are registered on demand, if the NIC can be asked to.
   virtual void prefetch(std::span<std::byte> range) const = 0;

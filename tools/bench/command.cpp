@@ -20,6 +20,9 @@ constexpr const char* kTests = R"(Tests:
   bandwidth  A window of 64 messages, then a reply
   match      The cost of a message when many receives are posted; the sizes are queue depths
   startup    The time from launch to the first message, and the resident memory of a rank
+  put-latency  Half a round trip of puts
+  put, get   64 of them, then a flush
+  paged      One get of up to 65,536 scattered pages; the sizes are those of a page
 
 The command starts its own ranks, or joins the job that it was started in.
 It exits with 1 if a rank fails, 2 on bad input, and 3 if there is no GPU for --memory cuda.)";
@@ -59,7 +62,7 @@ void add_bench_command(CLI::App& app, int& exit_code) {
             name, [&value](const std::string& text) { value = text; }, help)
         ->type_name(form);
   };
-  command->add_option("test", arguments->test, "latency, bandwidth, match or startup")->required();
+  command->add_option("test", arguments->test, "One of the tests below")->required();
   add("--sizes", arguments->sizes, "LIST", "Message sizes or queue depths, such as 8,64K,1M");
   add("--memory", arguments->memory, "KIND", "Where the buffers are: host (default) or cuda");
   add("--transport", arguments->transport, "NAME", "Sets WARPLINE_TRANSPORT");

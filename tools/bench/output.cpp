@@ -25,9 +25,15 @@ constexpr std::string_view kStartupColumns = "{:<15} {:>10} {:>10} {:>14}\n";
 std::string_view meaning_of(Test test) {
   switch (test) {
     case Test::kLatency:
+    case Test::kPutLatency:
       return "half a round trip";
     case Test::kBandwidth:
       return "time for each message of a window";
+    case Test::kPut:
+    case Test::kGet:
+      return "time for each operation before a flush";
+    case Test::kPaged:
+      return "time for each scattered page of one get";
     case Test::kMatch:
       return "time for each match";
     case Test::kStartup:

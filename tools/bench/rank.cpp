@@ -9,6 +9,7 @@
 #include <warpline/warpline.hpp>
 
 #include "bench/messenger.hpp"
+#include "bench/one_sided.hpp"
 #include "bench/output.hpp"
 #include "bench/work/first_message.hpp"
 #include "bench/work/host_arena.hpp"
@@ -56,7 +57,12 @@ void measure(const Settings& settings, Comm& comm, std::optional<Arena>& arena) 
     } else {
       arena.emplace(arena_bytes(settings.plan), comm.rank());
     }
-    sweep(team, *arena, settings.plan, [&output](const Row& row) { output.print(row); });
+    const RowSink print = [&output](const Row& row) { output.print(row); };
+    if (is_one_sided(settings.plan.test)) {
+      sweep_one_sided(team, comm, *arena, settings.cuda, settings.plan, print);
+    } else {
+      sweep(team, *arena, settings.plan, print);
+    }
   }
 }
 

@@ -18,13 +18,15 @@ namespace warpline::bench {
 namespace {
 
 // Each list is in the order of its enumeration.
-constexpr std::array<std::string_view, 4> kTests{"latency", "bandwidth", "match", "startup"};
+constexpr std::array<std::string_view, 8> kTests{"latency",     "bandwidth", "match", "startup",
+                                                 "put-latency", "put",       "get",   "paged"};
 constexpr std::array<std::string_view, 3> kHandlings{"untouched", "touched", "validated"};
 constexpr std::array<std::string_view, 4> kProtocols{"auto", "inline", "buffered", "direct"};
 constexpr std::array<std::string_view, 2> kMemories{"host", "cuda"};
 
 constexpr const char* kDefaultSizes = "8,64,1K,8K,64K,1M,16M";
 constexpr const char* kDefaultDepths = "1000,10000,100000";
+constexpr const char* kDefaultPages = "1K,16K,64K";
 constexpr const char* kDefaultTime = "0.2s";
 
 // These two keep the receives and the samples of a row within a few GiB.
@@ -57,7 +59,7 @@ std::size_t read_size(Test test, const std::string& text) {
   if (test == Test::kMatch && (!size || *size < 1 || *size > kMostDepth)) {
     refuse("--sizes", fmt::format("queue depths from 1 to {} for match", kMostDepth), text);
   }
-  if (!size) {
+  if (!size || (test == Test::kPaged && *size == 0)) {
     refuse("--sizes", "whole numbers of bytes, such as 8,64K,1M", text);
   }
   return *size;
@@ -65,7 +67,8 @@ std::size_t read_size(Test test, const std::string& text) {
 
 std::vector<std::size_t> read_sizes(Test test, const std::optional<std::string>& text) {
   std::vector<std::size_t> sizes;
-  std::istringstream list(text.value_or(test == Test::kMatch ? kDefaultDepths : kDefaultSizes));
+  const char* const usual = test == Test::kPaged ? kDefaultPages : kDefaultSizes;
+  std::istringstream list(text.value_or(test == Test::kMatch ? kDefaultDepths : usual));
   for (std::string entry; std::getline(list, entry, ',');) {
     if (!folded(entry).empty()) {
       sizes.push_back(read_size(test, entry));
@@ -154,6 +157,9 @@ Settings interpret(const Arguments& arguments) {
   if (settings.cuda && plan.handling == Handling::kUntouched) {
     plan.window_bytes = kGpuWindowBytes;
   }
+  if (is_one_sided(plan.test) && arguments.protocol) {
+    throw std::runtime_error("--protocol is for messages, not for puts and gets");
+  }
   if (plan.test == Test::kStartup) {
     check_startup(arguments, settings);
   } else {
@@ -169,7 +175,8 @@ void require_host_memory(const Settings& settings, int ranks) {
     return;
   }
   const int paired_ranks = ranks / 2 * 2;
-  const double needed = static_cast<double>(arena_bytes(settings.plan)) * paired_ranks;
+  const int buffers = is_one_sided(settings.plan.test) ? 2 : 1;
+  const double needed = static_cast<double>(arena_bytes(settings.plan)) * paired_ranks * buffers;
   if (const std::optional<double> available = available_host_bytes();
       available && needed > *available) {
     throw std::runtime_error(

@@ -174,6 +174,9 @@ class CudaAccelerator final : public Accelerator {
         driver_.cuMemAlloc(&base, (bytes + kGranuleBytes - 1) / kGranuleBytes * kGranuleBytes),
         fmt::format("allocate {} of GPU memory", format_bytes(bytes)));
     try {
+      driver_.check(driver_.cuMemsetD32Async(base, 0, (bytes + 3) / 4, CU_STREAM_PER_THREAD),
+                    "clear GPU memory");
+      driver_.check(driver_.cuStreamSynchronize(CU_STREAM_PER_THREAD), "clear GPU memory");
       Allocation made;
       static_cast<void>(locate(to_address(base), made));
       return made;

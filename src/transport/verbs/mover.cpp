@@ -90,6 +90,9 @@ class RdmaClaim final : public Claim, private Completion {
       segments.push_back({opcode, reinterpret_cast<std::uintptr_t>(move.local), move.remote,
                           move.bytes, region_at(move.offset).lkey, key.rkey});
     }
+    if (transfer_.epoch == RemoteKey::kAnyEpoch) {
+      transfer_.epoch = link_.epoch(peer_);
+    }
     // A write's completion says only that the peer's NIC has it. A read behind it is answered once
     // it is in memory.
     if (opcode == IBV_WR_RDMA_WRITE) {

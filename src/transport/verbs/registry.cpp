@@ -1,8 +1,10 @@
 #include "transport/verbs/registry.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/error.hpp"
+#include "transport/verbs/wire.hpp"
 
 namespace wpl::verbs {
 namespace {
@@ -45,6 +47,13 @@ class Registry::Region final : public NicRegion {
   }
 
   [[nodiscard]] wpl_registration kind() const noexcept override { return pin_->kind; }
+
+  [[nodiscard]] NicKey key() const noexcept override {
+    NicKey made{pin_->uses & kReadByPeer, pin_->uses & kWrittenByPeer, {}};
+    const RemoteKey lasting{pin_->mr->rkey, RemoteKey::kAnyEpoch};
+    std::memcpy(made.key.data(), &lasting, sizeof lasting);
+    return made;
+  }
 
   void prefetch(std::span<std::byte> range) const override {
     constexpr std::size_t kSliceBytes = std::size_t{1} << 30;  // A length has 32 bits.

@@ -57,6 +57,9 @@ static_assert(sizeof(Note) == 40);
 
 /// Follows each piece of a buffer that is described to the peer.
 struct RemoteKey {
+  /// A window's key, which ends only with its registration.
+  static constexpr std::uint32_t kAnyEpoch = 0;
+
   std::uint32_t rkey;
   std::uint32_t epoch;
 };

@@ -14,7 +14,9 @@
 
 namespace warpline::bench {
 
-enum class Test { kLatency, kBandwidth, kMatch, kStartup };
+enum class Test { kLatency, kBandwidth, kMatch, kStartup, kPutLatency, kPut, kGet, kPaged };
+
+constexpr bool is_one_sided(Test test) { return test >= Test::kPutLatency; }
 
 /// What the ranks do with a payload besides sending it.
 enum class Handling { kUntouched, kTouched, kValidated };
@@ -56,6 +58,13 @@ inline std::size_t window_for(const Plan& plan, std::size_t bytes) {
                                  kFullWindow);
 }
 
+/// How many pages kPaged takes at a time.
+inline std::size_t pages_for(const Plan& plan, std::size_t bytes) {
+  constexpr std::size_t kMostPages = 65536;
+  const std::size_t room = std::min(plan.window_bytes, 1024 * kMiB);
+  return std::clamp<std::size_t>(room / std::max<std::size_t>(bytes, 1), 1, kMostPages);
+}
+
 /// How far apart the buffers of a window lie. Untouched messages share one, as is customary.
 inline std::size_t stride_for(const Plan& plan, std::size_t bytes) {
   return plan.handling == Handling::kUntouched ? 0 : bytes;
@@ -72,7 +81,10 @@ inline std::size_t row_bytes(const Plan& plan, std::size_t size) {
   if (plan.test == Test::kMatch) {
     return size * kMatchBytes;
   }
-  if (plan.test == Test::kBandwidth) {
+  if (plan.test == Test::kPaged) {
+    return size * pages_for(plan, size);
+  }
+  if (plan.test == Test::kBandwidth || plan.test == Test::kPut || plan.test == Test::kGet) {
     return stride_for(plan, size) * (window_for(plan, size) - 1) + size;
   }
   return inbox_offset(size) + size;

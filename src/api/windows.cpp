@@ -1,0 +1,261 @@
+// Windows, and the operations on them.
+#include "api/boundary.hpp"
+#include "base/bytes.hpp"
+#include "base/small_copy.hpp"
+#include "coll/allgather.hpp"
+#include "core/region.hpp"
+#include "core/window/waits.hpp"
+
+namespace wpl {
+namespace {
+
+Window* unwrap_window(wpl_window* window) { return reinterpret_cast<Window*>(window); }
+
+/// Copies to or from a mapped region of host memory, if nothing at all is unusual.
+template <Verb kVerb>
+[[gnu::always_inline]] inline bool try_copy_now(Window* window, std::byte* data, std::size_t bytes,
+                                                int rank, std::uint64_t offset) noexcept {
+  const Target* const target = window != nullptr ? window->find(rank) : nullptr;
+  if (target == nullptr || target->mapped == nullptr || offset > target->key.bytes ||
+      bytes > target->key.bytes - offset || !window->comm.gate().try_slip_in()) [[unlikely]] {
+    return false;
+  }
+  Comm& comm = window->comm;
+  const bool plain =
+      target->may_live() && !comm.peer(rank).loss &&
+      comm.locator().is_plain(data, bytes, kVerb == Verb::kPut ? Access::kRead : Access::kWrite,
+                              WPL_MEMORY_AUTO);
+  comm.gate().slip_out();
+  if (!plain) [[unlikely]] {
+    return false;
+  }
+  std::byte* const to = kVerb == Verb::kPut ? target->mapped + offset : data;
+  const std::byte* const from = kVerb == Verb::kPut ? data : target->mapped + offset;
+  if (bytes <= WPL_MAX_INLINE_BYTES) {
+    copy_small(to, from, static_cast<std::uint32_t>(bytes));
+  } else {
+    std::memmove(to, from, bytes);
+  }
+  return true;
+}
+
+WordUpdate::Kind kind_of(wpl_atomic_op operation) {
+  if (operation > WPL_ATOMIC_COMPARE_SWAP) {
+    throw Error(WPL_ERR_INVALID, "there is no atomic operation {}", operation);
+  }
+  constexpr std::array kKinds{WordUpdate::Kind::kAdd, WordUpdate::Kind::kSwap,
+                              WordUpdate::Kind::kCompareSwap};
+  return kKinds[operation];
+}
+
+std::optional<WordChange> signal_of(const AccessOrder& order, const wpl_access_options& options) {
+  if (options.signal_window == nullptr) {
+    if (options.signal_op != 0 || options.signal_offset != 0 || options.signal_value != 0) {
+      throw Error(WPL_ERR_INVALID, "the options describe a signal, but give no `signal_window`");
+    }
+    return std::nullopt;
+  }
+  Window& signalled = *unwrap_window(options.signal_window);
+  if (order.verb == Verb::kAtomic || options.signal_op == WPL_ATOMIC_COMPARE_SWAP) {
+    throw Error(WPL_ERR_INVALID, "a signal follows a put or a get, and is an add or a swap");
+  }
+  if (&signalled.comm != &order.window->comm) {
+    throw Error(WPL_ERR_INVALID, "the signal's window belongs to another comm");
+  }
+  return WordChange{&signalled.require(order.peer, true), options.signal_offset,
+                    kind_of(options.signal_op), options.signal_value};
+}
+
+/// `describe` fills in the order's buffer or word, with a Pass.
+template <class Describe>
+[[gnu::noinline]] wpl_status start_access(Verb verb, wpl_window* window, int rank,
+                                          const wpl_access_options* given, wpl_request** handle,
+                                          Describe describe) noexcept {
+  Request* request = nullptr;
+  wpl_status status = WPL_OK;
+  try {
+    const wpl_access_options options = checked_options(given);
+    AccessOrder order;
+    order.verb = verb;
+    order.window = &required(unwrap_window(window), "window");
+    order.peer = rank;
+    Comm& comm = order.window->comm;
+    Queue* const queue = unwrap(options.queue);
+    if (queue != nullptr && queue->is_watched()) {
+      drive_in_background(comm);
+    }
+    {
+      const Comm::Pass pass(comm);
+      order.change = signal_of(order, options);
+      describe(order, options);
+      request = comm.start(order, queue, options.cookie, handle == nullptr);
+    }
+    if (queue != nullptr && queue->is_watched()) {
+      drive_in_background(comm);
+    }
+  } catch (...) {
+    status = report(verb, rank, 0, current_error());
+  }
+  if (handle != nullptr) {
+    *handle = wrap(request);
+  }
+  return status;
+}
+
+template <Verb kVerb>
+[[gnu::always_inline]] inline wpl_status put_or_get(wpl_window* window, const void* data,
+                                                    std::size_t bytes, int rank,
+                                                    std::uint64_t offset,
+                                                    const wpl_access_options* options,
+                                                    wpl_request** request) noexcept {
+  if (options == nullptr &&
+      try_copy_now<kVerb>(unwrap_window(window), static_cast<std::byte*>(const_cast<void*>(data)),
+                          bytes, rank, offset)) [[likely]] {
+    if (request != nullptr) {
+      *request = nullptr;
+    }
+    return WPL_OK;
+  }
+  return start_access(kVerb, window, rank, options, request,
+                      [=](AccessOrder& order, const wpl_access_options& how) {
+                        for (const wpl_layout* layout : {how.local_layout, how.remote_layout}) {
+                          static_cast<void>(checked_options(layout));
+                        }
+                        if (how.memory > WPL_MEMORY_HOST) {
+                          throw Error(WPL_ERR_INVALID, "there is no memory kind {}", how.memory);
+                        }
+                        order.offset = offset;
+                        order.local_layout = how.local_layout;
+                        order.remote_layout = how.remote_layout;
+                        order.buffer = order.window->comm.locator().locate(
+                            data, bytes, kVerb == Verb::kPut ? Access::kRead : Access::kWrite,
+                            how.memory);
+                      });
+}
+
+}  // namespace
+}  // namespace wpl
+
+using namespace wpl;
+
+wpl_status wpl_region_key_create(wpl_region* region, wpl_comm* comm, wpl_region_key* key) {
+  return guarded("create a key", [&] {
+    required(key, "key") = {};
+    const RegionKey made = required(unwrap(comm), "comm")
+                               .expose(required(reinterpret_cast<Region*>(region), "region"));
+    std::memcpy(key, &made, sizeof made);
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_window_create(wpl_comm* comm, wpl_region* region, int64_t timeout_us,
+                             wpl_window** window) {
+  return guarded("create a window", [&] {
+    required(window, "window") = nullptr;
+    Comm& owner = required(unwrap(comm), "comm");
+    const Duration timeout = checked_timeout(timeout_us);
+    // A rank whose region is refused still takes part, so that the others do not wait for it.
+    RegionKey mine{};
+    std::optional<Error> refusal;
+    try {
+      mine = region != nullptr ? owner.expose(*reinterpret_cast<Region*>(region)) : mine;
+    } catch (const Error& error) {
+      refusal = error;
+      mine.rank = -1;
+    }
+    std::vector<RegionKey> keys(static_cast<std::size_t>(owner.size()));
+    allgather(owner, &mine, keys.data(), sizeof mine, WPL_MEMORY_HOST, timeout);
+    const auto refused =
+        std::find_if(keys.begin(), keys.end(), [](const RegionKey& key) { return key.rank < 0; });
+    if (refused != keys.end()) {
+      throw refusal.value_or(
+          Error(WPL_ERR_INVALID, "rank {}'s region was refused", refused - keys.begin()));
+    }
+    *window = reinterpret_cast<wpl_window*>(&owner.add_window(0, keys));
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_window_from_key(wpl_comm* comm, const wpl_region_key* key, wpl_window** window) {
+  return guarded("create a window", [&] {
+    required(window, "window") = nullptr;
+    RegionKey read{};
+    std::memcpy(static_cast<void*>(&read), &required(key, "key"), sizeof read);
+    if (read.magic == 0) {
+      throw Error(WPL_ERR_INVALID, "that is not a region's key");
+    }
+    *window = reinterpret_cast<wpl_window*>(
+        &required(unwrap(comm), "comm").add_window(read.rank, {&read, 1}));
+    return WPL_OK;
+  });
+}
+
+void wpl_window_destroy(wpl_window* window) {
+  if (window != nullptr && !unwrap_window(window)->comm.is_inherited()) {
+    close_window(*unwrap_window(window));
+  }
+}
+
+uint64_t wpl_window_bytes(const wpl_window* window, int rank) {
+  const Target* const target =
+      window != nullptr ? unwrap_window(const_cast<wpl_window*>(window))->find(rank) : nullptr;
+  return target != nullptr ? target->key.bytes : 0;
+}
+
+wpl_status wpl_put(wpl_window* window, const void* data, size_t bytes, int rank, uint64_t offset,
+                   const wpl_access_options* options, wpl_request** request) {
+  return put_or_get<Verb::kPut>(window, data, bytes, rank, offset, options, request);
+}
+
+wpl_status wpl_get(wpl_window* window, void* data, size_t bytes, int rank, uint64_t offset,
+                   const wpl_access_options* options, wpl_request** request) {
+  return put_or_get<Verb::kGet>(window, data, bytes, rank, offset, options, request);
+}
+
+wpl_status wpl_atomic(wpl_window* window, wpl_atomic_op op, uint64_t operand, uint64_t expected,
+                      uint64_t* before, int rank, uint64_t offset,
+                      const wpl_access_options* options, wpl_request** request) {
+  return start_access(
+      Verb::kAtomic, window, rank, options, request,
+      [=](AccessOrder& order, const wpl_access_options& how) {
+        if (how.local_layout != nullptr || how.remote_layout != nullptr) {
+          throw Error(WPL_ERR_INVALID, "an atomic operation takes no layout");
+        }
+        if (before != nullptr) {
+          static_cast<void>(order.window->comm.locator().locate(before, sizeof *before,
+                                                                Access::kWrite, WPL_MEMORY_HOST));
+        }
+        order.change = {
+            &order.window->require(rank, true), offset, kind_of(op), operand, expected, before};
+      });
+}
+
+wpl_status wpl_flush(wpl_window* window, int rank, int64_t timeout_us) {
+  return guarded("flush", [&] {
+    flush(required(unwrap_window(window), "window"),
+          rank == WPL_ALL_RANKS ? std::nullopt : std::optional(rank), checked_timeout(timeout_us));
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, wpl_comparison comparison,
+                         uint64_t value, int source, int64_t timeout_us, uint64_t* seen) {
+  return guarded("wait for a word", [&]() -> wpl_status {
+    Comm& owner = required(unwrap(comm), "comm");
+    if (comparison > WPL_WORD_NOT_EQUAL) {
+      throw Error(WPL_ERR_INVALID, "there is no comparison {}", comparison);
+    }
+    if (source < WPL_ANY_SOURCE || source >= owner.size()) {
+      throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", source,
+                  owner.size());
+    }
+    if (reinterpret_cast<std::uintptr_t>(word) % sizeof *word != 0) {
+      throw Error(WPL_ERR_INVALID, "the word at {} is not aligned to 8 bytes", fmt::ptr(word));
+    }
+    std::uint64_t unwanted = 0;
+    return wait_word(owner, {word, comparison, value, source}, checked_timeout(timeout_us),
+                     seen != nullptr ? *seen : unwanted)
+               ? WPL_OK
+               : WPL_PENDING;
+  });
+}

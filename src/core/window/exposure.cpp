@@ -1,0 +1,69 @@
+#include "core/window/exposure.hpp"
+
+#include <thread>
+
+#include "core/context.hpp"
+#include "core/window/plan.hpp"
+
+namespace wpl {
+
+SharedPages::SharedPages(Lender& lender, std::uint64_t bytes) {
+  std::vector<Fd> memory;
+  memory.push_back(create_shared_memory(shared_bytes(bytes)));
+  mapping = SharedMapping(memory.front(), shared_bytes(bytes));
+  life_word(mapping.data(), bytes) = 1;
+  loan.emplace(lender, std::move(memory));
+}
+
+Exposure::Exposure(Context& context, const Piece& memory, bool is_read_only,
+                   const SharedPages* own_pages, const NicRegion* on_nic)
+    : piece(memory), read_only(is_read_only) {
+  key_.magic = RegionKey::kMagic;
+  key_.version = kWireVersion;
+  key_.id = Secret::random().words[0] | 1;
+  key_.address = as_address(piece.data);
+  key_.bytes = piece.bytes;
+  key_.on_gpu = piece.allocation.device != kHost ? 1 : 0;
+  key_.read_only = read_only ? 1 : 0;
+  key_.nic = on_nic != nullptr ? on_nic->key() : NicKey{};
+  if (own_pages != nullptr) {
+    key_.pages = own_pages->loan->ticket();
+    life_word_ = &life_word(own_pages->mapping.data(), piece.bytes);
+  } else if (key_.on_gpu != 0 && (context.settings().transports & kCudaIpc) != 0) {
+    export_gpu_memory(context);
+  }
+}
+
+// Memory that cannot be exported still serves the ranks of this process.
+void Exposure::export_gpu_memory(Context& context) {
+  const auto set_key = [&](std::span<const std::byte> key) {
+    key_.gpu_key_bytes = static_cast<std::uint16_t>(key.size());
+    std::copy(key.begin(), key.end(), key_.gpu_key.begin());
+  };
+  try {
+    set_key(export_.emplace(*context.accelerator(), context.lender(), piece).key());
+  } catch (const Error& error) {
+    std::string_view(error.what()).copy(key_.obstacle.data(), key_.obstacle.size());
+    set_key(bytes_of(cuda_ipc::local_key(*context.accelerator(), piece)));
+  }
+  life_word_ = &life_word(word_pages_.emplace(context.lender(), 0).mapping.data(), 0);
+  key_.pages = word_pages_->loan->ticket();
+}
+
+void Exposure::close() noexcept {
+  {
+    const std::lock_guard lock(mutex);
+    is_open = false;
+  }
+  if (life_word_ != nullptr) {
+    std::atomic_ref(*life_word_).store(0);
+  }
+  // A comm that has given out a key is always served, by its owner or by the progress thread.
+  while (gpu_copies.load() != 0) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  export_.reset();
+  word_pages_.reset();
+}
+
+}  // namespace wpl

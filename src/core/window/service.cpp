@@ -1,0 +1,200 @@
+#include "core/window/service.hpp"
+
+#include <cstring>
+
+#include "base/bytes.hpp"
+
+namespace wpl {
+
+void Service::add(const std::shared_ptr<Exposure>& exposure) {
+  if (const Device device = exposure->piece.allocation.device; device != kHost) {
+    parts_.copier.prepare(device);
+  }
+  if (exposures_.size() >= sweep_at_) {
+    std::erase_if(exposures_, [](const auto& entry) {
+      const std::lock_guard lock(entry.second->mutex);
+      return !entry.second->is_open;
+    });
+    sweep_at_ = 2 * exposures_.size() + 16;
+  }
+  exposures_.emplace(exposure->key().id, exposure);
+}
+
+std::shared_ptr<Exposure> Service::find(std::uint64_t id) const {
+  const auto found = exposures_.find(id);
+  return found != exposures_.end() ? found->second : nullptr;
+}
+
+void Service::admit(int peer, std::uint64_t word) {
+  const std::uint32_t most = most_unanswered(*parts_.peer(peer).link);
+  if (word >= most || (!jobs_.empty() && jobs_of_peer_[peer] >= most)) {
+    throw Error(WPL_ERR_PROTOCOL, "more one-sided requests than it had credit for");
+  }
+  served_.store(served() + 1, std::memory_order_relaxed);
+}
+
+void Service::answer(int peer, std::uint64_t word, Outcome outcome,
+                     std::span<const std::byte> data) {
+  outbox_.send(peer, kAnswer, word | std::uint64_t{static_cast<std::uint32_t>(outcome)} << 32,
+               data);
+}
+
+// Takes a private copy, which the peer cannot change after it is checked. Returns their bytes.
+std::uint64_t Service::read_extents(int peer, std::span<const std::byte>& payload) {
+  const std::uint32_t count = read_body<AccessHeader>(payload).extents;
+  payload = payload.subspan(sizeof(AccessHeader));
+  if (count == 0 || count > payload.size() / sizeof(wpl_extent)) {
+    throw Error(WPL_ERR_PROTOCOL, "a frame that is too short");
+  }
+  extents_.resize(count);
+  std::memcpy(extents_.data(), payload.data(), count * sizeof(wpl_extent));
+  payload = payload.subspan(count * sizeof(wpl_extent));
+  std::uint64_t total = 0;
+  for (const wpl_extent& extent : extents_) {
+    if (extent.bytes > parts_.peer(peer).link->traits.frame_bytes - total) {
+      throw Error(WPL_ERR_PROTOCOL, "a one-sided request that is too long");
+    }
+    total += extent.bytes;
+  }
+  return total;
+}
+
+Outcome Service::check(const Exposure& exposure, bool writes) const noexcept {
+  if (!exposure.is_open) {
+    return Outcome::kGone;
+  }
+  const std::uint64_t room = exposure.piece.bytes;
+  if (std::any_of(extents_.begin(), extents_.end(), [&](const wpl_extent& extent) {
+        return extent.offset > room || extent.bytes > room - extent.offset;
+      })) {
+    return Outcome::kOutside;
+  }
+  return writes && exposure.read_only ? Outcome::kReadOnly : Outcome::kDone;
+}
+
+void Service::list_copies(const Exposure& exposure, bool is_put, const std::byte* packed) {
+  copies_.clear();
+  for (const wpl_extent& extent : extents_) {
+    std::byte* const own = exposure.piece.data + extent.offset;
+    copies_.push_back(is_put ? Copy{own, packed, extent.bytes}
+                             : Copy{const_cast<std::byte*>(packed), own, extent.bytes});
+    packed += extent.bytes;
+  }
+}
+
+void Service::on_access(int peer, bool is_put, std::uint64_t word,
+                        std::span<const std::byte> payload) {
+  admit(peer, word);
+  const std::shared_ptr<Exposure> exposure = find(read_body<AccessHeader>(payload).region);
+  const std::uint64_t bytes = read_extents(peer, payload);
+  if (payload.size() != (is_put ? bytes : 0)) {
+    throw Error(WPL_ERR_PROTOCOL, "a one-sided request of the wrong length");
+  }
+  if (!exposure) {
+    return answer(peer, word, Outcome::kGone);
+  }
+  const std::lock_guard lock(exposure->mutex);
+  if (const Outcome outcome = check(*exposure, is_put); outcome != Outcome::kDone) {
+    return answer(peer, word, outcome);
+  }
+  if (exposure->piece.allocation.device != kHost) {
+    return start_job(exposure, peer, word, bytes, [&](Job& job) {
+      std::copy(payload.begin(), payload.end(), job.block->data);
+      job.block->filled = is_put ? 0 : static_cast<std::uint32_t>(bytes);
+      list_copies(*exposure, is_put, job.block->data);
+      parts_.copier.add(job.block->device, copies_, job);
+    });
+  }
+  if (!is_put && extents_.size() == 1) {
+    return answer(peer, word, Outcome::kDone, {exposure->piece.data + extents_[0].offset, bytes});
+  }
+  const std::size_t answer_bytes = is_put ? 0 : bytes;
+  gathered_.resize(std::max(gathered_.size(), answer_bytes));
+  list_copies(*exposure, is_put, is_put ? payload.data() : gathered_.data());
+  for (const Copy& copy : copies_) {
+    std::copy_n(copy.from, copy.bytes, copy.to);
+  }
+  answer(peer, word, Outcome::kDone, std::span(gathered_).first(answer_bytes));
+}
+
+// The data may have come by RDMA, and a kernel that sees the signal must see that too.
+Outcome Service::check_guard(std::uint64_t id) const {
+  const std::shared_ptr<Exposure> guard = find(id);
+  if (!guard) {
+    return Outcome::kGone;
+  }
+  const std::lock_guard lock(guard->mutex);
+  try {
+    if (guard->is_open && guard->key().on_gpu != 0 && guard->key().nic.writable != 0) {
+      parts_.accelerator->flush_nic_writes(guard->piece.allocation.device);
+    }
+  } catch (const Error&) {
+    return Outcome::kGpuFailed;
+  }
+  return guard->is_open ? Outcome::kDone : Outcome::kGone;
+}
+
+void Service::on_update(int peer, std::uint64_t word, const UpdateRequest& request) {
+  admit(peer, word);
+  if (request.kind > WordUpdate::Kind::kCompareSwap) {
+    throw Error(WPL_ERR_PROTOCOL, "an atomic operation of an unknown kind");
+  }
+  const std::shared_ptr<Exposure> exposure = find(request.region);
+  Outcome outcome = request.guard != 0 ? check_guard(request.guard) : Outcome::kDone;
+  if (!exposure || outcome != Outcome::kDone) {
+    return answer(peer, word, exposure ? outcome : Outcome::kGone);
+  }
+  const std::lock_guard lock(exposure->mutex);
+  extents_.assign(1, {request.offset, sizeof(std::uint64_t)});
+  const bool aligned = (exposure->key().address + request.offset) % sizeof(std::uint64_t) == 0;
+  if (outcome = aligned ? check(*exposure, true) : Outcome::kOutside; outcome != Outcome::kDone) {
+    return answer(peer, word, outcome);
+  }
+  WordUpdate update{request.kind,
+                    reinterpret_cast<std::uint64_t*>(exposure->piece.data + request.offset),
+                    request.operand, request.expected, nullptr};
+  if (exposure->piece.allocation.device == kHost) {
+    return answer(peer, word, Outcome::kDone, bytes_of(update.apply_on_host(*update.word)));
+  }
+  start_job(exposure, peer, word, sizeof(std::uint64_t), [&](Job& job) {
+    job.block->filled = sizeof(std::uint64_t);
+    update.before = reinterpret_cast<std::uint64_t*>(job.block->data);
+    parts_.copier.add(job.block->device, {}, job, &update);
+  });
+}
+
+template <class Start>
+void Service::start_job(const std::shared_ptr<Exposure>& exposure, int peer, std::uint64_t word,
+                        std::uint64_t bytes, Start start) {
+  Block* block = nullptr;
+  try {
+    block = &parts_.staging.take(exposure->piece.allocation.device,
+                                 block_bytes_for(*parts_.peer(peer).link, bytes));
+  } catch (const Error& error) {
+    parts_.log.warn("rank {}: cannot serve rank {}: {}", parts_.rank, peer, error.what());
+    return answer(peer, word, Outcome::kGpuFailed);
+  }
+  Job& job = jobs_.emplace_front();
+  job.service = this;
+  job.place = jobs_.begin();
+  job.exposure = exposure;
+  job.peer = peer;
+  job.word = word;
+  job.block = block;
+  ++jobs_of_peer_[peer];
+  start(job);
+  ++exposure->gpu_copies;
+  parts_.has_work = true;
+}
+
+void Service::Job::complete(const Error* failure) {
+  Service& owner = *service;
+  --exposure->gpu_copies;
+  --owner.jobs_of_peer_[peer];
+  owner.parts_.staging.give_back(*block);
+  owner.answer(peer, word, failure == nullptr ? Outcome::kDone : Outcome::kGpuFailed,
+               {block->data, failure == nullptr ? block->filled : 0});
+  owner.jobs_.erase(place);
+}
+
+}  // namespace wpl

@@ -1,0 +1,108 @@
+#include "core/window/window.hpp"
+
+#include <cstring>
+
+#include "core/comm.hpp"
+
+namespace wpl {
+
+Error region_is_gone(int rank) {
+  return {WPL_ERR_INVALID, "rank {} has destroyed the region", rank};
+}
+
+Window::Window(Comm& owner, int first_rank, std::span<const RegionKey> keys)
+    : comm(owner), first_rank_(static_cast<unsigned>(first_rank)), targets_(keys.size()) {
+  for (int rank = first_rank; const RegionKey& key : keys) {
+    Target& target = *find(rank);
+    target.key = key;
+    if (key.magic != 0 || keys.size() != static_cast<std::size_t>(comm.size())) {
+      check(key, rank);
+      if (comm.peer(rank).is_local) {
+        map(target);
+      }
+    }
+    ++rank;
+  }
+}
+
+void Window::check(const RegionKey& key, int rank) const {
+  if (key.magic == RegionKey::kMagic && key.version != kWireVersion) {
+    throw Error(WPL_ERR_PROTOCOL, "the key is of wire version {}, and we speak {}", key.version,
+                kWireVersion);
+  }
+  if (key.magic != RegionKey::kMagic || key.bytes > std::uint64_t{1} << 62 ||
+      key.address > UINT64_MAX - key.bytes || key.gpu_key_bytes > key.gpu_key.size()) {
+    throw Error(WPL_ERR_INVALID, "that is not a region's key");
+  }
+  if (key.comm != comm.identity() || key.rank != rank || rank < 0 || rank >= comm.size()) {
+    throw Error(WPL_ERR_INVALID, "the key was made for another comm");
+  }
+}
+
+void Window::map(Target& target) const {
+  const RegionKey& key = target.key;
+  if (key.pages.number == 0) {
+    return;
+  }
+  if (key.obstacle[0] != '\0' && comm.peer(key.rank).process != process_identity()) {
+    const std::size_t length = ::strnlen(key.obstacle.data(), key.obstacle.size());
+    target.why_unmapped =
+        Error(WPL_ERR_UNSUPPORTED, "{}", std::string_view(key.obstacle.data(), length));
+    return;
+  }
+  const std::uint64_t bytes = key.on_gpu != 0 ? 0 : key.bytes;
+  try {
+    target.pages = SharedMapping(Lender::borrow(key.pages).front(), shared_bytes(bytes));
+  } catch (const Error& error) {
+    target.is_gone = error.status() == WPL_ERR_INVALID;
+    target.why_unmapped = error;
+    return;
+  }
+  target.life = &life_word(target.pages.data(), bytes);
+  target.mapped = key.on_gpu != 0 ? nullptr : target.pages.data();
+}
+
+Target& Window::require(int rank, bool writes) {
+  Target* const target = find(rank);
+  if (target == nullptr || target->key.magic == 0) {
+    throw Error(WPL_ERR_INVALID, "rank {} has no region in the window", rank);
+  }
+  if (const std::optional<Error>& loss = comm.peer(rank).loss) {
+    throw Error(*loss);
+  }
+  if (!target->may_live()) {
+    throw region_is_gone(rank);
+  }
+  if (writes && target->key.read_only != 0) {
+    throw Error(WPL_ERR_INVALID, "rank {}'s region is read-only", rank);
+  }
+  return *target;
+}
+
+std::byte* Target::on_device(Comm& comm, Device device, std::optional<Error>& why_not) {
+  Context& context = comm.context();
+  if (key.on_gpu == 0 || (context.settings().transports & kCudaIpc) == 0) {
+    return nullptr;
+  }
+  if (life == nullptr) {
+    why_not = why_unmapped;
+    return nullptr;
+  }
+  auto known = std::find_if(imports.begin(), imports.end(),
+                            [&](const Imported& each) { return each.device == device; });
+  if (known == imports.end()) {
+    Imported made{device, nullptr, std::nullopt};
+    try {
+      made.import = std::make_unique<cuda_ipc::Import>(
+          *context.accelerator(), context.mappings(), comm.peer(key.rank).process, device,
+          std::span(key.gpu_key).first(key.gpu_key_bytes), key.address, key.bytes);
+    } catch (const Error& error) {
+      made.refusal = error;
+    }
+    known = imports.insert(known, std::move(made));
+  }
+  why_not = known->refusal;
+  return known->import ? known->import->data() : nullptr;
+}
+
+}  // namespace wpl
