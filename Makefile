@@ -11,7 +11,7 @@ ARGS ?=
 # The tests that `make test-rdma` runs, as a GoogleTest filter. Emulation is slow, so these are the
 # ones that say most about the transport.
 rdma_tests := *SoftRoce* Matrix.*/HostProcesses* Matrix.*/DoubleProcesses_verbs_single* \
-  */HostProcesses Progress.* FlowControl.* Scale.AllToAll Threads.ThatSleep* FaultLeaks.* \
+  */HostProcesses FaultWindows.AStopped* Progress.* FlowControl.* Scale.AllToAll Threads.ThatSleep* FaultLeaks.* \
   FaultKilledPeer.Ends* FaultKilledPeer.Is* FaultKilledPeer.Fails* FaultKilledPeer.After* \
   FaultDepartedPeer.* FaultStoppedPeer.* FaultAbort.* FaultTiming.NoWakeUpIsLost
 space := $() $()

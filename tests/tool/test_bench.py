@@ -55,6 +55,21 @@ class BenchCase(unittest.TestCase):
         self.assert_fails(result, FAILED, "rank 1: validation failed")
 
 
+class OneSided(BenchCase):
+    def test_each_test_moves_checked_bytes_and_names_its_path(self) -> None:
+        for test in ("put-latency", "put", "get", "paged"):
+            for transport, path in (("shm", "shm/mapped"), ("tcp", "tcp/stream")):
+                with self.subTest(test=test, transport=transport):
+                    options = ("--sizes", "8,21", "--validate", "--transport", transport)
+                    self.assertEqual(self.column("path", test, *options), [path] * 2)
+
+    def test_paged_takes_65536_pages_at_most(self) -> None:
+        self.assertEqual(self.column("window", "paged", "--sizes", "8,32M"), [65536, 2])
+
+    def test_a_protocol_is_refused(self) -> None:
+        self.assert_fails(tool("bench", "put", "--protocol", "direct"), BAD_INPUT, "--protocol")
+
+
 class Output(BenchCase):
     def test_json_fields_agree_with_each_other(self) -> None:
         for test in ("latency", "bandwidth"):
