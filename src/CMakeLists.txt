@@ -34,7 +34,7 @@ endforeach()
 if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_objects PRIVATE warpline::cuda_headers)
   warpline_embed_kernels(warpline_objects memory/cuda/copy_kernel.cu warpline_copy_kernels
-                         memory/cuda/copy_kernel.hpp)
+                         memory/cuda/copy_kernel.hpp memory/cuda/copying.cuh)
 endif()
 
 if(WARPLINE_HAS_VERBS)

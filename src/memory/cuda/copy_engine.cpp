@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <utility>
+#include <bit>
+#include <cstring>
+#include <thread>
 
 #include "memory/cuda/copy_kernel.hpp"
+#include "memory/cuda/list_pool.hpp"
 
 extern "C" const unsigned char warpline_copy_kernels[];  // NOLINT: made by the build.
 
@@ -19,6 +22,24 @@ constexpr std::uint64_t kDriverCopyBytes = std::uint64_t{4} << 20;
 /// Enough blocks to keep the memory system full, and few enough to count quickly at the end.
 constexpr unsigned kBlocksPerMultiprocessor = 8;
 
+/// A long list is cut into about this many shares: several for each block that a GPU runs at once,
+/// so that the last ones to finish keep it waiting little.
+constexpr std::uint64_t kLongListShares = 16384;
+
+static_assert(sizeof(KernelUpdate) == sizeof(WordUpdate) &&
+              offsetof(KernelUpdate, before) == offsetof(WordUpdate, before) &&
+              KernelUpdate::kSwap == static_cast<unsigned>(WordUpdate::Kind::kSwap) &&
+              KernelUpdate::kCompareSwap == static_cast<unsigned>(WordUpdate::Kind::kCompareSwap));
+
+constexpr std::uint64_t divide_up(std::uint64_t amount, std::uint64_t unit) {
+  return (amount + unit - 1) / unit;
+}
+
+KernelCopy part_of(const Copy& copy, std::uint64_t offset, std::uint64_t bytes) {
+  return {reinterpret_cast<char*>(copy.to + offset),
+          reinterpret_cast<const char*>(copy.from + offset), bytes};
+}
+
 bool suits_driver(const Copy& copy) {
   return copy.bytes >= kDriverCopyBytes &&
          (to_device_pointer(copy.to) ^ to_device_pointer(copy.from)) % 16 != 0;
@@ -27,7 +48,7 @@ bool suits_driver(const Copy& copy) {
 class KernelCopyEngine final : public CopyEngine {
  public:
   KernelCopyEngine(const Driver& driver, const CopyKernels& kernels)
-      : driver_(driver), kernels_(kernels) {}
+      : driver_(driver), kernels_(kernels), lists_(driver) {}
   KernelCopyEngine(const KernelCopyEngine&) = delete;
   KernelCopyEngine& operator=(const KernelCopyEngine&) = delete;
 
@@ -45,6 +66,8 @@ class KernelCopyEngine final : public CopyEngine {
     flag_ = new (flag) std::uint64_t{0};
     driver_.check(driver_.cuMemAlloc(&finished_blocks_, sizeof(unsigned)), "allocate GPU memory");
     driver_.check(driver_.cuMemsetD32Async(finished_blocks_, 0, 1, stream_), "clear GPU memory");
+    ending_.completed = flag_;
+    ending_.finished_blocks = reinterpret_cast<unsigned*>(to_address(finished_blocks_));
   }
 
   ~KernelCopyEngine() override {
@@ -53,6 +76,7 @@ class KernelCopyEngine final : public CopyEngine {
       driver_.cuStreamSynchronize(stream_);
       driver_.cuStreamDestroy(stream_);
     }
+    lists_.shrink_to(0);
     if (finished_blocks_ != 0) {
       driver_.cuMemFree(finished_blocks_);
     }
@@ -61,62 +85,147 @@ class KernelCopyEngine final : public CopyEngine {
     }
   }
 
-  std::uint64_t submit(std::span<const Copy> copies,
-                       std::span<const WordUpdate> /*updates*/) override {
-    const ContextScope scope(driver_, kernels_.context);
+  std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates) override {
+    ++submitted_;
     try {
-      unsigned count = 0;
-      for (const Copy& copy : copies) {
-        if (suits_driver(copy)) {
-          driver_.check(driver_.cuMemcpyAsync(to_device_pointer(copy.to),
-                                              to_device_pointer(copy.from), copy.bytes, stream_),
-                        "start a GPU copy");
-          continue;
-        }
-        if (count == kMostCopies) {
-          launch(std::exchange(count, 0), nullptr);
-        }
-        list_.copies[count++] = {reinterpret_cast<char*>(copy.to),
-                                 reinterpret_cast<const char*>(copy.from), copy.bytes};
-      }
-      launch(count, flag_);
+      launch_batch(copies, updates);
     } catch (const Error&) {
+      const ContextScope scope(driver_, kernels_.context);
       driver_.cuStreamSynchronize(stream_);  // The caller will hand the buffers back.
       throw;
     }
-    return ++submitted_;
+    return submitted_;
   }
 
   std::uint64_t completed() noexcept override {
-    return std::atomic_ref(*flag_).load(std::memory_order_acquire);
+    const std::uint64_t batch = reported();
+    if (lists_.is_oversized() && batch == submitted_) [[unlikely]] {
+      const ContextScope scope(driver_, kernels_.context);
+      lists_.shrink_to(ListPool::kKeptBytes);
+    }
+    return batch;
   }
 
   void check() override {
     const ContextScope scope(driver_, kernels_.context);
-    if (const CUresult result = driver_.cuStreamQuery(stream_); result != CUDA_ERROR_NOT_READY) {
-      driver_.check(result, "copy on the GPU");
-    }
+    static_cast<void>(is_idle());
   }
 
  private:
-  void launch(unsigned count, std::uint64_t* flag) {
-    if (count == 0) {
-      list_.copies[count++] = {};
+  [[nodiscard]] std::uint64_t reported() const noexcept {
+    return std::atomic_ref(*flag_).load(std::memory_order_acquire);
+  }
+
+  void launch_batch(std::span<const Copy> copies, std::span<const WordUpdate> updates) {
+    const ContextScope scope(driver_, kernels_.context);
+    const std::uint64_t bytes = leave_some_to_driver(copies);
+    const bool is_long = copies.size() > kShortListCopies;
+    const std::uint64_t share_bytes =
+        std::max(divide_up(bytes, kLongListShares * kCopyTileBytes), std::uint64_t{1}) *
+        kCopyTileBytes;
+    const std::size_t most_parts = is_long ? copies.size() + bytes / share_bytes : 0;
+    const std::size_t update_bytes = updates.size() > kCarriedUpdates ? updates.size_bytes() : 0;
+    std::byte* const area = take_area(update_bytes + most_parts * sizeof(KernelCopy));
+    set_ending(updates, update_bytes != 0 ? area : nullptr);
+    if (is_long) {
+      launch_long_list(copies, share_bytes, reinterpret_cast<KernelCopy*>(area + update_bytes));
+    } else {
+      launch_short_list(copies, bytes);
     }
-    std::uint64_t longest = 1;
-    for (unsigned i = 0; i < count; ++i) {
-      longest = std::max(longest, list_.copies[i].bytes);
+  }
+
+  /// Returns the bytes that are left for the kernel.
+  std::uint64_t leave_some_to_driver(std::span<const Copy> copies) {
+    std::uint64_t bytes = 0;
+    for (const Copy& copy : copies) {
+      if (suits_driver(copy)) [[unlikely]] {
+        driver_.check(driver_.cuMemcpyAsync(to_device_pointer(copy.to),
+                                            to_device_pointer(copy.from), copy.bytes, stream_),
+                      "start a GPU copy");
+      } else {
+        bytes += copy.bytes;
+      }
     }
-    const unsigned most_blocks = kBlocksPerMultiprocessor * kernels_.multiprocessors;
-    const auto blocks = static_cast<unsigned>(
-        std::min<std::uint64_t>((longest + kCopyTileBytes - 1) / kCopyTileBytes, most_blocks));
-    KernelSignal signal{flag, submitted_ + 1,
-                        reinterpret_cast<unsigned*>(to_address(finished_blocks_))};
-    std::array<void*, 2> parameters{&signal, &list_};
-    driver_.check(
-        driver_.cuLaunchKernel(count == 1 ? kernels_.copy_one : kernels_.copy_list, blocks, count,
-                               1, kCopyThreads, 1, 1, 0, stream_, parameters.data(), nullptr),
-        "launch the copy kernel");
+    return bytes;
+  }
+
+  /// Like a launch into a full queue, this waits when too much is in flight.
+  std::byte* take_area(std::size_t bytes) {
+    if (bytes == 0) {
+      return nullptr;
+    }
+    for (;;) {
+      // A batch that failed to start never reports, so an idle stream stands for it.
+      const std::uint64_t over = is_idle() ? submitted_ - 1 : reported();
+      if (std::byte* const area = lists_.try_take(bytes, submitted_, over)) {
+        return area;
+      }
+      std::this_thread::yield();
+    }
+  }
+
+  bool is_idle() {
+    const CUresult result = driver_.cuStreamQuery(stream_);
+    if (result != CUDA_ERROR_NOT_READY) {
+      driver_.check(result, "copy on the GPU");
+    }
+    return result == CUDA_SUCCESS;
+  }
+
+  /// `area` is null if the launch is to carry the updates.
+  void set_ending(std::span<const WordUpdate> updates, std::byte* area) {
+    ending_.batch = submitted_;
+    ending_.update_count = updates.size();
+    ending_.updates = reinterpret_cast<KernelUpdate*>(area);
+    std::transform(updates.begin(), updates.end(),
+                   area != nullptr ? reinterpret_cast<KernelUpdate*>(area) : ending_.carried,
+                   [](const WordUpdate& update) { return std::bit_cast<KernelUpdate>(update); });
+  }
+
+  void launch_short_list(std::span<const Copy> copies, std::uint64_t bytes) {
+    // A list's blocks do not all end together, so it is given more, which the GPU deals out.
+    const std::uint64_t most_blocks = std::uint64_t{kBlocksPerMultiprocessor} *
+                                      kernels_.multiprocessors * (copies.size() > 1 ? 8 : 1);
+    const std::uint64_t block_bytes = std::max(divide_up(bytes, most_blocks), kCopyTileBytes);
+    unsigned count = 0;
+    unsigned blocks = 0;
+    list_.copies[0] = {};
+    for (const Copy& copy : copies) {
+      if (copy.bytes != 0 && !suits_driver(copy)) {
+        list_.copies[count] = part_of(copy, 0, copy.bytes);
+        blocks += static_cast<unsigned>(divide_up(copy.bytes, block_bytes));
+        list_.first_block[++count] = blocks;
+      }
+    }
+    list_.count = count;
+    if (count > 1) {
+      launch(kernels_.copy_short_list, blocks, kCopyThreads, &list_);
+    } else {
+      launch(kernels_.copy_one, std::max(blocks, 1U), kCopyThreads, &list_.copies[0]);
+    }
+  }
+
+  void launch_long_list(std::span<const Copy> copies, std::uint64_t share_bytes,
+                        KernelCopy* parts) {
+    std::uint64_t count = 0;
+    for (const Copy& copy : copies) {
+      const std::uint64_t bytes = suits_driver(copy) ? 0 : copy.bytes;
+      for (std::uint64_t at = 0; at < bytes; at += share_bytes) {
+        parts[count++] = part_of(copy, at, std::min(share_bytes, bytes - at));
+      }
+    }
+    const auto block_copies = static_cast<unsigned>(
+        std::clamp<std::uint64_t>(count / kLongListShares, 1, kMostBlockCopies));
+    LongList list{parts, count, block_copies};
+    const auto blocks = static_cast<unsigned>(divide_up(count, block_copies));
+    launch(kernels_.copy_long_list, std::max(blocks, 1U), kLongListThreads, &list);
+  }
+
+  void launch(CUfunction kernel, unsigned blocks, unsigned threads, void* work) {
+    std::array<void*, 2> parameters{&ending_, work};
+    driver_.check(driver_.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream_,
+                                         parameters.data(), nullptr),
+                  "launch the copy kernel");
   }
 
   const Driver& driver_;
@@ -125,7 +234,9 @@ class KernelCopyEngine final : public CopyEngine {
   std::uint64_t* flag_ = nullptr;
   CUdeviceptr finished_blocks_ = 0;
   std::uint64_t submitted_ = 0;
-  KernelCopyList list_{};
+  KernelEnding ending_{};
+  ShortList list_{};
+  ListPool lists_;
 };
 
 }  // namespace
@@ -142,10 +253,12 @@ CopyKernels::CopyKernels(const Driver& driver, CUcontext owner, CUdevice device)
                fmt::format("load the copy kernels, which need a Turing or later GPU and a driver "
                            "for CUDA {}",
                            CUDA_VERSION / 1000));
-  driver.check(driver.cuModuleGetFunction(&copy_one, module, "warpline_copy_one"),
-               "load the copy kernel");
-  driver.check(driver.cuModuleGetFunction(&copy_list, module, "warpline_copy_list"),
-               "load the copy kernel");
+  const auto load = [&](CUfunction& kernel, const char* name) {
+    driver.check(driver.cuModuleGetFunction(&kernel, module, name), "load a copy kernel");
+  };
+  load(copy_one, "warpline_copy_one");
+  load(copy_short_list, "warpline_copy_short_list");
+  load(copy_long_list, "warpline_copy_long_list");
 }
 
 std::unique_ptr<CopyEngine> make_copy_engine(const Driver& driver, const CopyKernels& kernels) {

@@ -14,7 +14,8 @@ struct CopyKernels {
 
   CUcontext context;
   CUfunction copy_one = nullptr;
-  CUfunction copy_list = nullptr;
+  CUfunction copy_short_list = nullptr;
+  CUfunction copy_long_list = nullptr;
   unsigned multiprocessors = 0;
 };
 

@@ -1,93 +1,74 @@
 // Copies that tell the host when they are done, which is quicker than asking the driver.
-#include "memory/cuda/copy_kernel.hpp"
+#include "memory/cuda/copying.cuh"
 
 namespace wpl::cuda {
 namespace {
 
-/// The blocks of one row of the grid copy `count` words between them.
-template <class Word>
-__device__ void copy_words(Word* __restrict__ to, const Word* __restrict__ from,
-                           std::uint64_t count) {
-  constexpr unsigned kInFlight = 4;
-  constexpr std::uint64_t kTile = std::uint64_t{kCopyThreads} * kInFlight;
-  for (std::uint64_t at = blockIdx.x * kTile + threadIdx.x; at < count; at += gridDim.x * kTile) {
-    Word words[kInFlight];
-#pragma unroll
-    for (unsigned i = 0; i < kInFlight; ++i) {
-      if (at + i * kCopyThreads < count) {
-        words[i] = from[at + i * kCopyThreads];
-      }
-    }
-#pragma unroll
-    for (unsigned i = 0; i < kInFlight; ++i) {
-      if (at + i * kCopyThreads < count) {
-        to[at + i * kCopyThreads] = words[i];
-      }
-    }
+/// For one thread of each block. The fence orders the block's stores before its count.
+__device__ bool is_last_block(unsigned* finished_blocks) {
+  if (gridDim.x == 1) {
+    return true;
   }
+  __threadfence();
+  return atomicInc(finished_blocks, gridDim.x - 1) == gridDim.x - 1;  // Wraps to zero on the last.
 }
 
-/// For two addresses that are equally far from a Word boundary: bytes up to it, words, then bytes.
-template <class Word>
-__device__ void copy_aligned(const KernelCopy& copy) {
-  const std::uint64_t to_boundary = -reinterpret_cast<std::uintptr_t>(copy.to) % sizeof(Word);
-  const std::uint64_t head = to_boundary < copy.bytes ? to_boundary : copy.bytes;
-  const std::uint64_t words = (copy.bytes - head) / sizeof(Word);
-  const std::uint64_t tail = head + words * sizeof(Word);
-  if (blockIdx.x == 0 && threadIdx.x < 2 * sizeof(Word)) {
-    const bool in_head = threadIdx.x < sizeof(Word);
-    const std::uint64_t at = in_head ? threadIdx.x : tail + threadIdx.x - sizeof(Word);
-    if (at < (in_head ? head : copy.bytes)) {
-      copy.to[at] = copy.from[at];
-    }
-  }
-  copy_words(reinterpret_cast<Word*>(copy.to + head),
-             reinterpret_cast<const Word*>(copy.from + head), words);
-}
-
-__device__ void copy_any(const KernelCopy& copy) {
-  const std::uintptr_t skew =
-      reinterpret_cast<std::uintptr_t>(copy.to) ^ reinterpret_cast<std::uintptr_t>(copy.from);
-  if (skew % 16 == 0) {
-    copy_aligned<uint4>(copy);
-  } else if (skew % 4 == 0) {
-    copy_aligned<unsigned>(copy);
-  } else {
-    copy_words(copy.to, copy.from, copy.bytes);
-  }
-}
-
-/// The barrier and the fences order every block's stores before the flag, whose acquire is in
-/// KernelCopyEngine::completed.
-__device__ void signal_host(const KernelSignal& signal) {
+__device__ void end_batch(const KernelEnding& ending) {
   __syncthreads();
-  if (threadIdx.x != 0 || signal.flag == nullptr) {
+  if (threadIdx.x != 0 || !is_last_block(ending.finished_blocks)) {
     return;
   }
-  if (const unsigned blocks = gridDim.x * gridDim.y; blocks > 1) {
-    __threadfence();
-    // Wraps to zero on the last block.
-    if (atomicInc(signal.finished_blocks, blocks - 1) != blocks - 1) {
-      return;
+  const KernelUpdate* const updates = ending.updates != nullptr ? ending.updates : ending.carried;
+#pragma unroll 1
+  for (std::uint64_t i = 0; i < ending.update_count; ++i) {
+    apply(KernelUpdate(updates[i]));
+  }
+  report(ending.completed, ending.batch);
+}
+
+/// The copy in whose run this block is.
+__device__ unsigned find_copy(const ShortList& list) {
+  unsigned found = 0;
+  for (unsigned step = kShortListCopies / 2; step != 0; step /= 2) {
+    if (found + step < list.count && list.first_block[found + step] <= blockIdx.x) {
+      found += step;
     }
   }
-  __threadfence_system();
-  *static_cast<volatile std::uint64_t*>(signal.flag) = signal.value;
+  return found;
 }
 
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kCopyThreads)
-    warpline_copy_one(KernelSignal signal, KernelCopy copy) {
-  copy_any(copy);
-  signal_host(signal);
+    warpline_copy_one(const __grid_constant__ KernelEnding ending, KernelCopy copy) {
+  Crew<kCopyThreads, 4>{blockIdx.x, gridDim.x}.copy(copy);
+  end_batch(ending);
 }
 
-/// Row y of the grid does copy y.
 extern "C" __global__ void __launch_bounds__(kCopyThreads)
-    warpline_copy_list(KernelSignal signal, const __grid_constant__ KernelCopyList list) {
-  copy_any(list.copies[blockIdx.y]);
-  signal_host(signal);
+    warpline_copy_short_list(const __grid_constant__ KernelEnding ending,
+                             const __grid_constant__ ShortList list) {
+  const unsigned mine = find_copy(list);
+  const unsigned first = list.first_block[mine];
+  Crew<kCopyThreads, 4>{blockIdx.x - first, list.first_block[mine + 1] - first}.copy(
+      list.copies[mine]);
+  end_batch(ending);
+}
+
+extern "C" __global__ void __launch_bounds__(kLongListThreads)
+    warpline_copy_long_list(const __grid_constant__ KernelEnding ending, LongList list) {
+  __shared__ KernelCopy copies[kMostBlockCopies];
+  const std::uint64_t first = std::uint64_t{blockIdx.x} * list.block_copies;
+  const std::uint64_t count = min(std::uint64_t{list.block_copies}, list.count - first);
+  if (threadIdx.x < count * sizeof(KernelCopy) / sizeof(std::uint64_t)) {
+    reinterpret_cast<std::uint64_t*>(copies)[threadIdx.x] =
+        reinterpret_cast<const std::uint64_t*>(list.copies + first)[threadIdx.x];
+  }
+  __syncthreads();
+  for (unsigned i = 0; i < count; ++i) {
+    Crew<kLongListThreads, 4>{}.copy(KernelCopy(copies[i]));
+  }
+  end_batch(ending);
 }
 
 }  // namespace wpl::cuda

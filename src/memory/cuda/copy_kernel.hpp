@@ -10,8 +10,17 @@ inline constexpr unsigned kCopyThreads = 512;
 /// What a block moves in one pass: four 16-byte loads in flight for each thread.
 inline constexpr std::uint64_t kCopyTileBytes = std::uint64_t{kCopyThreads} * 4 * 16;
 
-/// Keeps a launch's parameters well under the 4 KiB that every driver accepts.
-inline constexpr unsigned kMostCopies = 128;
+/// A block of a long list moves 16 KiB in one pass, which is the smallest page in common use.
+inline constexpr unsigned kLongListThreads = 256;
+
+/// A block fetches its share of a long list in one read, since a read crosses the bus.
+inline constexpr unsigned kMostBlockCopies = 32;
+
+/// These two keep a launch's parameters under the 4 KiB that every driver accepts.
+inline constexpr unsigned kShortListCopies = 128;
+inline constexpr unsigned kCarriedUpdates = 2;
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): device code indexes them.
 
 struct KernelCopy {
   char* to;
@@ -19,15 +28,42 @@ struct KernelCopy {
   std::uint64_t bytes;
 };
 
-/// The last block to finish stores `value` in `flag`, which is pinned host memory.
-struct KernelSignal {
-  std::uint64_t* flag;  ///< Null for no signal.
-  std::uint64_t value;
-  unsigned* finished_blocks;  ///< Device memory; zero between launches.
+/// See WordUpdate.
+struct KernelUpdate {
+  enum Kind : std::uint32_t { kAdd, kSwap, kCompareSwap };
+
+  Kind kind;
+  std::uint64_t* word;
+  std::uint64_t operand;
+  std::uint64_t expected;
+  std::uint64_t* before;
 };
 
-struct KernelCopyList {
-  KernelCopy copies[kMostCopies];  // NOLINT(modernize-avoid-c-arrays): indexed by device code.
+/// The last block to finish applies the updates, and then stores `batch` in `completed`.
+struct KernelEnding {
+  std::uint64_t* completed;  ///< Pinned memory.
+  std::uint64_t batch;
+  unsigned* finished_blocks;  ///< Device memory; zero between launches.
+  std::uint64_t update_count;
+  const KernelUpdate* updates;  ///< Pinned memory, or null if they are in `carried`.
+  KernelUpdate carried[kCarriedUpdates];
 };
+
+/// Each copy has a run of the grid's blocks, in proportion to its size.
+struct ShortList {
+  unsigned count;
+  unsigned first_block[kShortListCopies + 1];
+  KernelCopy copies[kShortListCopies];
+};
+static_assert(sizeof(KernelEnding) + sizeof(ShortList) <= 4096);
+
+/// Each block has a run of the copies, which the host has cut to a bounded size.
+struct LongList {
+  const KernelCopy* copies;  ///< Pinned memory.
+  std::uint64_t count;
+  unsigned block_copies;
+};
+
+// NOLINTEND(modernize-avoid-c-arrays)
 
 }  // namespace wpl::cuda

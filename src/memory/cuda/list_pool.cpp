@@ -1,0 +1,42 @@
+#include "memory/cuda/list_pool.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace wpl::cuda {
+
+std::byte* ListPool::try_take(std::size_t bytes, std::uint64_t batch, std::uint64_t completed) {
+  constexpr std::size_t kLeastAreaBytes = std::size_t{256} << 10;
+  const auto fitting = std::partition_point(areas_.begin(), areas_.end(),
+                                            [&](const Area& area) { return area.bytes < bytes; });
+  const auto unused = std::find_if(fitting, areas_.end(),
+                                   [&](const Area& area) { return area.batch <= completed; });
+  if (unused != areas_.end()) {
+    unused->batch = batch;
+    return unused->data;
+  }
+  const std::size_t rounded = std::bit_ceil(std::max(bytes, kLeastAreaBytes));
+  if (fitting != areas_.end() && bytes_ + rounded > kKeptBytes) {
+    return nullptr;
+  }
+  const auto place = fitting - areas_.begin();
+  areas_.reserve(areas_.size() + 1);
+  void* memory = nullptr;
+  driver_.check(driver_.cuMemHostAlloc(&memory, rounded, CU_MEMHOSTALLOC_DEVICEMAP),
+                "allocate pinned memory for a list of GPU copies");
+  bytes_ += rounded;
+  return areas_.insert(areas_.begin() + place, {static_cast<std::byte*>(memory), rounded, batch})
+      ->data;
+}
+
+// A large area serves any list, so small ones go first, after any that could never be kept.
+void ListPool::shrink_to(std::size_t bytes) noexcept {
+  while (bytes_ > bytes) {
+    const auto area = areas_.back().bytes > bytes ? areas_.end() - 1 : areas_.begin();
+    driver_.cuMemFreeHost(area->data);
+    bytes_ -= area->bytes;
+    areas_.erase(area);
+  }
+}
+
+}  // namespace wpl::cuda
