@@ -35,6 +35,9 @@ if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_objects PRIVATE warpline::cuda_headers)
   warpline_embed_kernels(warpline_objects memory/cuda/copy_kernel.cu warpline_copy_kernels
                          memory/cuda/copy_kernel.hpp memory/cuda/copying.cuh)
+  warpline_embed_kernels(warpline_objects memory/cuda/burst_kernel.cu warpline_burst_kernel
+                         memory/cuda/burst_kernel.hpp memory/cuda/copy_kernel.hpp
+                         memory/cuda/copying.cuh)
 endif()
 
 if(WARPLINE_HAS_VERBS)

@@ -111,6 +111,7 @@ constexpr std::array kTable{
         "unexpected_limit", "8 MiB",
         [](Settings& s, Text v) { s.unexpected_limit_bytes = parse_bytes(v, 256 * kKiB, kTiB); }},
     Setting{"single_copy", "auto", [](Settings& s, Text v) { s.single_copy = parse_switch(v); }},
+    Setting{"burst", "auto", [](Settings& s, Text v) { s.burst = parse_switch(v); }},
     Setting{"spin", "1 ms", [](Settings& s, Text v) { s.spin = parse_spin(v); }},
     Setting{"timeout", "off", [](Settings& s, Text v) { s.timeout = parse_timeout(v); }},
     Setting{"start_timeout", "60 s",

@@ -30,6 +30,7 @@ struct Settings {
   std::uint64_t eager_limit_bytes{};
   std::uint64_t unexpected_limit_bytes{};
   Switch single_copy{};
+  Switch burst{};
   Duration spin{};
   Duration timeout{};
   Duration start_timeout{};

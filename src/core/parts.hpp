@@ -24,7 +24,7 @@ struct Parts {
         settings(values),
         log(values.log),
         staging(accelerator),
-        copier(accelerator) {}
+        copier(accelerator, values.burst) {}
 
   [[nodiscard]] Peer& peer(int other) noexcept { return peers[static_cast<std::size_t>(other)]; }
   [[nodiscard]] const Peer& peer(int other) const noexcept {

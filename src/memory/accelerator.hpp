@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "base/parse.hpp"
 #include "sys/fd.hpp"
 
 namespace wpl {
@@ -58,7 +59,8 @@ struct WordUpdate {
   }
 };
 
-/// Runs batches of copies on one GPU, in order. One thread at a time uses it.
+/// Runs batches of copies on one GPU. They complete in order, but a copy may overlap any batch that
+/// is in flight. One thread at a time uses it.
 class CopyEngine {
  public:
   /// Waits for the batches in flight.
@@ -75,6 +77,9 @@ class CopyEngine {
 
   /// Throws Error if the GPU has failed, so that the batches in flight will never complete.
   virtual void check() = 0;
+
+  /// Whether small batches may go to a kernel that stays on the GPU between them.
+  virtual void set_burst(Switch /*mode*/) noexcept {}
 };
 
 /// Thread-safe. Members that are not noexcept throw Error.

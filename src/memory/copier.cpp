@@ -10,6 +10,7 @@ void Copier::prepare(Device device) {
   if (!lanes_[index]) {
     lanes_[index] =
         std::make_unique<Lane>(Lane{accelerator_->make_copy_engine(device), {}, {}, {}});
+    lanes_[index]->engine->set_burst(burst_);
   }
 }
 

@@ -15,7 +15,7 @@ namespace wpl {
 /// Runs one comm's GPU copies. Those added between two polls become one batch, and so one launch.
 class Copier {
  public:
-  explicit Copier(Accelerator* accelerator) : accelerator_(accelerator) {}
+  Copier(Accelerator* accelerator, Switch burst) : accelerator_(accelerator), burst_(burst) {}
 
   /// Creates what `device` needs, so that a failure can be reported before anything is started.
   void prepare(Device device);
@@ -53,6 +53,7 @@ class Copier {
   bool report(Lane& lane);
 
   Accelerator* accelerator_;
+  Switch burst_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::size_t waiting_ = 0;
 };

@@ -108,6 +108,23 @@ Fd try_connect_local(std::string_view name, const Deadline& deadline) {
   return socket;
 }
 
+Fd try_hold_name(std::string_view name) {
+  const LocalAddress local(name);
+  Fd socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!socket || ::bind(socket.get(), local.get(), local.bytes) != 0) {
+    return {};
+  }
+  ::shutdown(socket.get(), SHUT_RD);
+  socket.withhold_from_children();
+  return socket;
+}
+
+bool is_name_free(std::string_view name) {
+  const LocalAddress local(name);
+  const Fd socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return socket && ::connect(socket.get(), local.get(), local.bytes) != 0 && errno == ECONNREFUSED;
+}
+
 bool is_trusted_user(const Fd& socket) {
   int domain = AF_UNIX;
   socklen_t bytes = sizeof domain;

@@ -19,6 +19,13 @@ namespace wpl {
 /// Returns no descriptor if nobody listens there. Refuses a listener that another user runs.
 [[nodiscard]] Fd try_connect_local(std::string_view name, const Deadline& deadline);
 
+/// Holds a name in that namespace, on a socket that takes in nothing. Returns no descriptor if the
+/// name is taken or no socket can be had.
+[[nodiscard]] Fd try_hold_name(std::string_view name);
+
+/// False if try_hold_name has given it to someone, or if that cannot be found out.
+[[nodiscard]] bool is_name_free(std::string_view name);
+
 /// Whether the other end is remote or belongs to this user.
 [[nodiscard]] bool is_trusted_user(const Fd& socket);
 

@@ -129,6 +129,10 @@ class Payloads(BenchCase):
                 got = [(row["bytes"], row["payload"]) for row in rows]
                 self.assertEqual(got, [(size, payload) for size in self.SIZES])
 
+    def test_each_step_follows_a_pause(self) -> None:
+        (row,) = self.rows("latency", "--sizes", "8", "--quiet", "20ms", "--validate")
+        self.assertEqual((row["quiet_s"], row["batches"]), (0.02, 5))
+
     def test_large_message_is_validated_in_one_buffer(self) -> None:
         self.assertEqual(
             self.column("bytes", "latency", "--sizes", "257M", "--validate"), [257 * MIB]
@@ -177,6 +181,7 @@ class Input(BenchCase):
             ("latency", "--protocol", ["eager"]),
             ("latency", "--transport", ["pigeon"]),
             ("latency", "--ranks", ["1", "1025", "two", "2.5"]),
+            ("latency", "--quiet", ["0", "soon", "2s"]),
             ("latency", "--time", ["0", "soon", "1e9"]),
         ):
             for value in values:

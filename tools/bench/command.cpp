@@ -66,6 +66,7 @@ void add_bench_command(CLI::App& app, int& exit_code) {
   add("--protocol", arguments->protocol, "NAME", "auto (default), inline, buffered or direct");
   add("--ranks", arguments->ranks, "N", "How many ranks; pairs run at once (default 2)");
   add("--time", arguments->time, "TIME", "How long to measure each row (default 0.2s)");
+  add("--quiet", arguments->quiet, "TIME", "An untimed pause before each round trip or window");
   // For startup: the monotonic clock, in seconds, just before this command was started.
   add("--launched-at", arguments->launched_at, "SECONDS", "")->group("");
   command->add_flag("--touch", arguments->touch, "Write each message, and read it on arrival");

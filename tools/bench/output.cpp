@@ -91,6 +91,9 @@ std::string Output::json_line(const Row& row) const {
               {"batches", row.batches},
               {"probe_before_ns", rounded_or_null(row.probe_before_ns)},
               {"probe_after_ns", rounded_or_null(row.probe_after_ns)}};
+  if (plan.quiet_s > 0) {
+    object["quiet_s"] = plan.quiet_s;
+  }
   if (plan.test == Test::kMatch) {
     object["depth"] = row.size;
   }
@@ -111,6 +114,9 @@ std::string Output::heading() const {
   if (plan.test == Test::kStartup) {
     return text + "\n" +
            fmt::format(kStartupColumns, "path", "median ms", "p99 ms", "resident MiB");
+  }
+  if (plan.quiet_s > 0) {
+    text += fmt::format(", after {:g} ms of quiet", plan.quiet_s * 1e3);
   }
   text +=
       fmt::format(", {} memory, {}\n", settings_.cuda ? "CUDA" : "host", name_of(plan.handling));

@@ -85,6 +85,17 @@ double read_time(const std::string& text) {
   return *seconds;
 }
 
+double read_quiet(Test test, const std::string& text) {
+  const std::optional<double> seconds = parse_seconds(text);
+  if (!seconds || *seconds <= 0 || *seconds > 1) {
+    refuse("--quiet", "a time above 0 and up to 1s, such as 10ms", text);
+  }
+  if (test != Test::kLatency && test != Test::kBandwidth) {
+    throw std::runtime_error("--quiet is for latency and bandwidth");
+  }
+  return *seconds;
+}
+
 int read_ranks(const std::string& text) {
   const std::optional<std::size_t> ranks = parse_count(text);
   if (!ranks || *ranks < 2 || *ranks > tool::kMaxRanks) {
@@ -148,6 +159,9 @@ Settings interpret(const Arguments& arguments) {
   if (arguments.ranks) {
     settings.ranks = read_ranks(*arguments.ranks);
   }
+  if (arguments.quiet) {
+    plan.quiet_s = read_quiet(plan.test, *arguments.quiet);
+  }
   if (arguments.launched_at) {
     settings.launched_s = read_clock(*arguments.launched_at);
   }
@@ -197,6 +211,7 @@ std::vector<std::string> command_line(const Arguments& arguments) {
   add_option("--protocol", arguments.protocol);
   add_option("--ranks", arguments.ranks);
   add_option("--time", arguments.time);
+  add_option("--quiet", arguments.quiet);
   add_option("--launched-at", arguments.launched_at);
   add_flag("--touch", arguments.touch);
   add_flag("--validate", arguments.validate);

@@ -22,6 +22,7 @@ struct Arguments {
   std::optional<std::string> protocol;
   std::optional<std::string> ranks;
   std::optional<std::string> time;
+  std::optional<std::string> quiet;
   std::optional<std::string> launched_at;
   bool touch = false;
   bool validate = false;

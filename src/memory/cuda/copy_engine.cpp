@@ -4,13 +4,15 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <cstring>
+#include <optional>
 #include <thread>
 
+#include "memory/cuda/burst.hpp"
 #include "memory/cuda/copy_kernel.hpp"
 #include "memory/cuda/list_pool.hpp"
 
 extern "C" const unsigned char warpline_copy_kernels[];  // NOLINT: made by the build.
+extern "C" const unsigned char warpline_burst_kernel[];  // NOLINT: likewise.
 
 namespace wpl::cuda {
 namespace {
@@ -45,6 +47,27 @@ bool suits_driver(const Copy& copy) {
          (to_device_pointer(copy.to) ^ to_device_pointer(copy.from)) % 16 != 0;
 }
 
+/// Device memory, zero at first.
+struct KernelCounters {
+  std::uint64_t cursor;
+  unsigned finished_blocks;
+};
+
+CUmodule load_module(const Driver& driver, const void* image) {
+  CUmodule module = nullptr;
+  driver.check(driver.cuModuleLoadData(&module, image),
+               fmt::format("load the copy kernels, which need a Turing or later GPU and a driver "
+                           "for CUDA {}",
+                           CUDA_VERSION / 1000));
+  return module;
+}
+
+CUfunction load_kernel(const Driver& driver, CUmodule module, const char* name) {
+  CUfunction kernel = nullptr;
+  driver.check(driver.cuModuleGetFunction(&kernel, module, name), "load a copy kernel");
+  return kernel;
+}
+
 class KernelCopyEngine final : public CopyEngine {
  public:
   KernelCopyEngine(const Driver& driver, const CopyKernels& kernels)
@@ -53,43 +76,52 @@ class KernelCopyEngine final : public CopyEngine {
   KernelCopyEngine& operator=(const KernelCopyEngine&) = delete;
 
   /// Apart from the constructor, so that the destructor frees what a failure leaves.
-  void allocate() {
+  void allocate(Seat& seat) {
     const ContextScope scope(driver_, kernels_.context);
     int least = 0;
     int greatest = 0;
     driver_.check(driver_.cuCtxGetStreamPriorityRange(&least, &greatest), "query the GPU");
     driver_.check(driver_.cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, greatest),
                   "create a CUDA stream");
-    void* flag = nullptr;
-    driver_.check(driver_.cuMemHostAlloc(&flag, sizeof *flag_, CU_MEMHOSTALLOC_DEVICEMAP),
+    void* board = nullptr;
+    driver_.check(driver_.cuMemHostAlloc(&board, sizeof *board_, CU_MEMHOSTALLOC_DEVICEMAP),
                   "allocate pinned memory");
-    flag_ = new (flag) std::uint64_t{0};
-    driver_.check(driver_.cuMemAlloc(&finished_blocks_, sizeof(unsigned)), "allocate GPU memory");
-    driver_.check(driver_.cuMemsetD32Async(finished_blocks_, 0, 1, stream_), "clear GPU memory");
-    ending_.completed = flag_;
-    ending_.finished_blocks = reinterpret_cast<unsigned*>(to_address(finished_blocks_));
+    board_ = new (board) BurstBoard{};
+    driver_.check(driver_.cuMemAlloc(&counters_, sizeof(KernelCounters)), "allocate GPU memory");
+    driver_.check(driver_.cuMemsetD32Async(counters_, 0, sizeof(KernelCounters) / 4, stream_),
+                  "clear GPU memory");
+    auto* const counters = reinterpret_cast<KernelCounters*>(to_address(counters_));
+    ending_.completed = &board_->completed;
+    ending_.finished_blocks = &counters->finished_blocks;
+    burst_.emplace(driver_, kernels_, seat, stream_, *board_, &counters->cursor);
   }
 
   ~KernelCopyEngine() override {
     const ContextScope scope(driver_, kernels_.context);
+    if (burst_) {
+      burst_->stop(submitted_ + 1);
+    }
     if (stream_ != nullptr) {
       driver_.cuStreamSynchronize(stream_);
       driver_.cuStreamDestroy(stream_);
     }
     lists_.shrink_to(0);
-    if (finished_blocks_ != 0) {
-      driver_.cuMemFree(finished_blocks_);
+    if (counters_ != 0) {
+      driver_.cuMemFree(counters_);
     }
-    if (flag_ != nullptr) {
-      driver_.cuMemFreeHost(flag_);
+    if (board_ != nullptr) {
+      driver_.cuMemFreeHost(board_);
     }
   }
 
   std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates) override {
     ++submitted_;
     try {
-      launch_batch(copies, updates);
+      if (!burst_->try_submit(submitted_, copies, updates)) {
+        launch_batch(copies, updates);
+      }
     } catch (const Error&) {
+      burst_->stop(submitted_ + 1);
       const ContextScope scope(driver_, kernels_.context);
       driver_.cuStreamSynchronize(stream_);  // The caller will hand the buffers back.
       throw;
@@ -111,9 +143,11 @@ class KernelCopyEngine final : public CopyEngine {
     static_cast<void>(is_idle());
   }
 
+  void set_burst(Switch mode) noexcept override { burst_->set_mode(mode); }
+
  private:
   [[nodiscard]] std::uint64_t reported() const noexcept {
-    return std::atomic_ref(*flag_).load(std::memory_order_acquire);
+    return std::atomic_ref(board_->completed).load(std::memory_order_acquire);
   }
 
   void launch_batch(std::span<const Copy> copies, std::span<const WordUpdate> updates) {
@@ -231,12 +265,13 @@ class KernelCopyEngine final : public CopyEngine {
   const Driver& driver_;
   const CopyKernels kernels_;
   CUstream stream_ = nullptr;
-  std::uint64_t* flag_ = nullptr;
-  CUdeviceptr finished_blocks_ = 0;
+  BurstBoard* board_ = nullptr;
+  CUdeviceptr counters_ = 0;
   std::uint64_t submitted_ = 0;
   KernelEnding ending_{};
   ShortList list_{};
   ListPool lists_;
+  std::optional<Burst> burst_;
 };
 
 }  // namespace
@@ -248,22 +283,17 @@ CopyKernels::CopyKernels(const Driver& driver, CUcontext owner, CUdevice device)
       driver.cuDeviceGetAttribute(&count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
       "query the GPU");
   multiprocessors = static_cast<unsigned>(count);
-  CUmodule module = nullptr;
-  driver.check(driver.cuModuleLoadData(&module, warpline_copy_kernels),
-               fmt::format("load the copy kernels, which need a Turing or later GPU and a driver "
-                           "for CUDA {}",
-                           CUDA_VERSION / 1000));
-  const auto load = [&](CUfunction& kernel, const char* name) {
-    driver.check(driver.cuModuleGetFunction(&kernel, module, name), "load a copy kernel");
-  };
-  load(copy_one, "warpline_copy_one");
-  load(copy_short_list, "warpline_copy_short_list");
-  load(copy_long_list, "warpline_copy_long_list");
+  CUmodule module = load_module(driver, warpline_copy_kernels);
+  copy_one = load_kernel(driver, module, "warpline_copy_one");
+  copy_short_list = load_kernel(driver, module, "warpline_copy_short_list");
+  copy_long_list = load_kernel(driver, module, "warpline_copy_long_list");
+  burst = load_kernel(driver, load_module(driver, warpline_burst_kernel), "warpline_burst");
 }
 
-std::unique_ptr<CopyEngine> make_copy_engine(const Driver& driver, const CopyKernels& kernels) {
+std::unique_ptr<CopyEngine> make_copy_engine(const Driver& driver, const CopyKernels& kernels,
+                                             Seat& seat) {
   auto engine = std::make_unique<KernelCopyEngine>(driver, kernels);
-  engine->allocate();
+  engine->allocate(seat);
   return engine;
 }
 

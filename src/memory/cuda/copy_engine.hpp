@@ -4,6 +4,7 @@
 
 #include "memory/accelerator.hpp"
 #include "memory/cuda/driver.hpp"
+#include "memory/cuda/seat.hpp"
 
 namespace wpl::cuda {
 
@@ -16,10 +17,11 @@ struct CopyKernels {
   CUfunction copy_one = nullptr;
   CUfunction copy_short_list = nullptr;
   CUfunction copy_long_list = nullptr;
+  CUfunction burst = nullptr;
   unsigned multiprocessors = 0;
 };
 
 [[nodiscard]] std::unique_ptr<CopyEngine> make_copy_engine(const Driver& driver,
-                                                           const CopyKernels& kernels);
+                                                           const CopyKernels& kernels, Seat& seat);
 
 }  // namespace wpl::cuda

@@ -38,17 +38,19 @@ struct Crew {
   __device__ void copy_words(Word* __restrict__ to, const Word* __restrict__ from,
                              std::uint64_t count) const {
     constexpr std::uint64_t kTile = std::uint64_t{kThreads} * kLoads;
+#pragma unroll 1
     for (std::uint64_t at = team * kTile + thread(); at < count; at += teams * kTile) {
-      Word words[kLoads];
+      const auto left = static_cast<unsigned>(min(count - at, kTile));  // Saves registers.
+      Word words[kLoads] = {};
 #pragma unroll
       for (unsigned i = 0; i < kLoads; ++i) {
-        if (at + i * kThreads < count) {
+        if (i * kThreads < left) {
           words[i] = load(from + at + i * kThreads);
         }
       }
 #pragma unroll
       for (unsigned i = 0; i < kLoads; ++i) {
-        if (at + i * kThreads < count) {
+        if (i * kThreads < left) {
           to[at + i * kThreads] = words[i];
         }
       }

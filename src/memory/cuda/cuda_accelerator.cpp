@@ -125,7 +125,7 @@ class CudaAccelerator final : public Accelerator {
       known.kernels.emplace(driver_, known.context, known.device);
       known.kernels_context_id = id;
     }
-    return cuda::make_copy_engine(driver_, *known.kernels);
+    return cuda::make_copy_engine(driver_, *known.kernels, *known.seat);
   }
 
   std::string current_bus_id() override {
@@ -194,6 +194,7 @@ class CudaAccelerator final : public Accelerator {
     std::atomic<bool> primary{false};
     std::optional<CopyKernels> kernels;
     std::uint64_t kernels_context_id = 0;
+    std::optional<Seat> seat;
   };
 
   [[nodiscard]] CUcontext context(Device device) const noexcept {
@@ -262,6 +263,7 @@ class CudaAccelerator final : public Accelerator {
         throw Error(WPL_ERR_RESOURCE, "buffers of more than {} CUDA contexts", kMostContexts);
       }
       Known& known = known_.at(static_cast<std::size_t>(device));
+      known.seat.emplace(driver_, gpu);
       known.context = facts.context;
       known.device = gpu;
       known.ordinal = facts.ordinal;

@@ -21,6 +21,7 @@ struct Driver {
   WPL_FUNCTION(cuDeviceGet);
   WPL_FUNCTION(cuDeviceGetAttribute);
   WPL_FUNCTION(cuDeviceGetPCIBusId);
+  WPL_FUNCTION(cuDeviceGetUuid);
   WPL_FUNCTION(cuDevicePrimaryCtxRetain);
   WPL_FUNCTION(cuCtxGetDevice);
   WPL_FUNCTION(cuCtxGetCurrent);

@@ -31,6 +31,7 @@ struct Plan {
   Handling handling = Handling::kUntouched;
   std::vector<std::size_t> sizes;  ///< Bytes; for kMatch, queue depths.
   double seconds = 0;              ///< Of timed work for each row.
+  double quiet_s = 0;              ///< An untimed pause before each step.
   /// A window holds fewer than kFullWindow messages when they would add up to more than this.
   std::size_t window_bytes = 64 * kMiB;
   /// A pass of kMatch is cut short after this long.

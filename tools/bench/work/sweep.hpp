@@ -21,9 +21,9 @@ Row measure_row(Team<M>& team, Probe<M>& probe, P& payloads, const Plan& plan, s
     return measure_matching(team, probe, payloads, plan, size);
   }
   if (plan.test == Test::kBandwidth) {
-    return measure_exchange(team, probe, Stream<M, P>(team, payloads, plan, size), plan.seconds);
+    return measure_exchange(team, probe, Stream<M, P>(team, payloads, plan, size), plan);
   }
-  return measure_exchange(team, probe, PingPong<M, P>(team, payloads, size), plan.seconds);
+  return measure_exchange(team, probe, PingPong<M, P>(team, payloads, size), plan);
 }
 
 template <Handling kHandling, Messenger M, class Arena>

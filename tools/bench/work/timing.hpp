@@ -68,19 +68,37 @@ void time_single_steps(Exchange& exchange, bool leads, std::size_t steps, Sample
   }
 }
 
+/// The ranks pause outside the library and keep their processors, as if they computed. Each step is
+/// timed alone, with the host message that starts it.
+template <Messenger M, class Exchange>
+void time_steps_after_quiet(Team<M>& team, Exchange& exchange, const Plan& plan, Samples& samples) {
+  constexpr double kLeastSteps = 5;
+  const auto steps = static_cast<std::size_t>(std::max(plan.seconds / plan.quiet_s, kLeastSteps));
+  for (std::size_t done = 0; done < steps; ++done) {
+    for (const double end_s = now_s() + plan.quiet_s; now_s() < end_s;) {
+    }
+    const double took_s = time_batch(team, exchange, 1);
+    samples.add_batch(took_s, exchange.messages_per_step());
+    samples.add_step(took_s, exchange.messages_per_step());
+  }
+}
+
 /// Every rank of the team calls this. Rank 0's row is the whole one.
 template <Messenger M, class Exchange>
-Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange exchange, double seconds) {
+Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange exchange, const Plan& plan) {
   Row row;
   row.window = exchange.window();
   team.messenger().watch(true);
-  std::size_t steps = warm_up(team, exchange, seconds / 4);
+  std::size_t steps = warm_up(team, exchange, plan.seconds / 4);
   team.messenger().watch(false);
   row.path = team.from_follower(team.messenger().path());
 
   Samples samples;
   row.probe_before_ns = probe.measure_ns();
-  while (!samples.enough(seconds)) {
+  if (plan.quiet_s > 0) {
+    time_steps_after_quiet(team, exchange, plan, samples);
+  }
+  while (plan.quiet_s == 0 && !samples.enough(plan.seconds)) {
     const double took_s = time_batch(team, exchange, steps);
     if (took_s < kBatchS / 4) {
       steps *= 2;  // Other processes slowed the warm-up, and so the batch came out too small.
