@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/completion.hpp"
+#include "base/recycler.hpp"
 #include "core/arrivals.hpp"
 #include "core/outbox.hpp"
 #include "core/parts.hpp"
@@ -131,7 +132,8 @@ class Intake {
   Parts& parts_;
   Outbox& outbox_;
   Receiver& receiver_;
-  std::map<std::uint64_t, Inbound> inbound_;
+  Recycler nodes_{sizeof(std::pair<std::uint64_t, Inbound>)};
+  std::pmr::map<std::uint64_t, Inbound> inbound_{&nodes_};
   std::uint64_t last_id_ = 0;
   InboundList to_advance_;
   std::vector<Source> sources_;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/completion.hpp"
+#include "base/recycler.hpp"
 #include "core/outbox.hpp"
 #include "core/parts.hpp"
 
@@ -98,7 +99,8 @@ class Offers {
 
   Parts& parts_;
   Outbox& outbox_;
-  std::unordered_map<std::uint64_t, Outbound> outbound_;
+  Recycler nodes_{sizeof(std::pair<std::uint64_t, Outbound>)};
+  std::pmr::unordered_map<std::uint64_t, Outbound> outbound_{&nodes_};
   std::uint64_t last_id_ = 0;
   std::vector<Streams> streams_;  ///< For each peer. Only the first of each list sends.
   std::vector<int> streaming_peers_;

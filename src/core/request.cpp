@@ -1,5 +1,6 @@
 #include "core/request.hpp"
 
+#include "core/comm.hpp"
 #include "core/queue.hpp"
 
 namespace wpl {
@@ -45,6 +46,7 @@ void Requests::finish_fully(Request& request) noexcept {
 
 void Requests::reset(Request& request) noexcept {
   request.result = {};
+  request.comm->locator().recycle(request.buffer);
   request.buffer = {};
   request.protocol = WPL_PROTOCOL_AUTO;
   request.detached = false;

@@ -108,6 +108,10 @@ class Accelerator {
   [[nodiscard]] virtual Allocation allocate_shareable(std::size_t bytes) = 0;
   virtual void free_shareable(const Allocation& allocation) noexcept = 0;
 
+  /// True if an allocation that was located earlier has not been freed. Cheaper than locating it
+  /// again, which is what to do after a false.
+  [[nodiscard]] virtual bool is_live(const Allocation& /*allocation*/) noexcept { return false; }
+
   [[nodiscard]] virtual std::unique_ptr<CopyEngine> make_copy_engine(Device device) = 0;
 
   /// The PCI bus id of the calling thread's GPU, such as "0000:3b:00.0". Empty if it has none.

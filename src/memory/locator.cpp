@@ -41,6 +41,26 @@ bool Locator::is_host(const void* data) noexcept {
   }
 }
 
+bool Locator::is_on_gpu(const void* data, Allocation& found) {
+  for (Allocation& recent : recent_) {
+    const auto base = reinterpret_cast<std::uintptr_t>(recent.base);
+    if (reinterpret_cast<std::uintptr_t>(data) - base < recent.bytes) {
+      if (accelerator_->is_live(recent)) {
+        found = recent;
+        return true;
+      }
+      recent = {};
+    }
+  }
+  if (!accelerator_->locate(data, found)) {
+    return false;
+  }
+  if (found.shareable) {
+    recent_[next_recent_++ % recent_.size()] = found;
+  }
+  return true;
+}
+
 bool Locator::try_see(std::uintptr_t address, Access access) {
   if (is_seen(address, access)) {
     return true;
@@ -69,7 +89,7 @@ Allocation Locator::check(const void* data, std::size_t bytes, Access access, wp
   check_range(data, bytes);
   const auto first = reinterpret_cast<std::uintptr_t>(data);
   Allocation found;
-  if (accelerator_ != nullptr && promise != WPL_MEMORY_HOST && accelerator_->locate(data, found)) {
+  if (accelerator_ != nullptr && promise != WPL_MEMORY_HOST && is_on_gpu(data, found)) {
     const std::uint64_t room = reinterpret_cast<std::uintptr_t>(found.base) + found.bytes - first;
     if (bytes > room) {
       throw Error(WPL_ERR_INVALID,
@@ -96,6 +116,10 @@ Buffer Locator::locate(const void* data, std::size_t bytes, Access access, wpl_m
     const Allocation allocation = check(data, bytes, access, promise);
     if (allocation.device != kHost) {
       buffer.device = allocation.device;
+      if (spare_count_ != 0) {
+        buffer.pieces.swap(spare_lists_[--spare_count_]);
+        buffer.pieces.clear();
+      }
       buffer.pieces.push_back({buffer.data, bytes, 0, allocation});
     }
   }

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "memory/accelerator.hpp"
 #include "memory/buffer.hpp"
@@ -40,6 +41,13 @@ class Locator {
                               wpl_memory promise);
   [[nodiscard]] Buffer locate(std::span<const wpl_piece> pieces, Access access, wpl_memory promise);
 
+  /// Keeps a GPU buffer's list of one piece for a later buffer, which saves an allocation.
+  void recycle(Buffer& buffer) noexcept {
+    if (buffer.pieces.capacity() == 1 && spare_count_ != spare_lists_.size()) {
+      spare_lists_[spare_count_++].swap(buffer.pieces);
+    }
+  }
+
   /// The part of those checks that does not look at the memory.
   static void check_range(const void* data, std::size_t bytes);
 
@@ -56,12 +64,17 @@ class Locator {
     return entry(address, access) == address >> kNeighbourhoodBits;
   }
   [[nodiscard]] bool is_host(const void* data) noexcept;
+  [[nodiscard]] bool is_on_gpu(const void* data, Allocation& found);
   [[nodiscard]] Allocation check(const void* data, std::size_t bytes, Access access,
                                  wpl_memory promise);
   [[nodiscard]] bool try_see(std::uintptr_t address, Access access);
 
   Accelerator* accelerator_;
   std::array<std::array<std::uintptr_t, kRemembered>, 2> seen_;
+  std::array<Allocation, 4> recent_;  ///< Only shareable ones, whose bounds never change.
+  std::size_t next_recent_ = 0;
+  std::array<std::vector<Piece>, 128> spare_lists_;
+  std::size_t spare_count_ = 0;
 };
 
 }  // namespace wpl

@@ -17,7 +17,7 @@ constexpr std::uint64_t kMostQueuedWork = std::uint64_t{256} << 10;
 constexpr std::chrono::nanoseconds kCloseGap{kBurstIdleNs + 15'000};
 
 /// A kernel that has saved fewer launches than this may have cost the application more in waiting.
-constexpr std::uint64_t kWorthwhileBatches = 8;
+constexpr std::uint64_t kWorthwhileBatches = 10;
 
 /// Its size, scaled up by how narrow its alignment makes the kernel's loads.
 std::uint64_t work_of(const Copy& copy) {

@@ -17,9 +17,9 @@ inline constexpr unsigned kRingSlots = 256;
 /// The kernel fetches this many commands at once, a word for each thread.
 inline constexpr unsigned kRoundCommands = 64;
 
-/// Longer than a round trip of which the peer's half needs a launch. It is also the longest that
+/// About what the host takes over a window of 64 messages. It is also the longest that
 /// cudaDeviceSynchronize waits after the last message.
-inline constexpr std::uint64_t kBurstIdleNs = 25'000;
+inline constexpr std::uint64_t kBurstIdleNs = 50'000;
 
 /// The longest that it waits while messages keep coming.
 inline constexpr std::uint64_t kBurstLifeNs = 1'000'000;

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cstring>
 #include <optional>
 #include <thread>
 
@@ -28,6 +29,11 @@ constexpr unsigned kBlocksPerMultiprocessor = 8;
 /// so that the last ones to finish keep it waiting little.
 constexpr std::uint64_t kLongListShares = 16384;
 
+/// A block moves this much in a few microseconds.
+constexpr std::uint64_t kLongestUncutBytes = std::uint64_t{128} << 10;
+
+static_assert(sizeof(KernelCopy) == sizeof(Copy) &&
+              offsetof(KernelCopy, from) == offsetof(Copy, from));
 static_assert(sizeof(KernelUpdate) == sizeof(WordUpdate) &&
               offsetof(KernelUpdate, before) == offsetof(WordUpdate, before) &&
               KernelUpdate::kSwap == static_cast<unsigned>(WordUpdate::Kind::kSwap) &&
@@ -45,6 +51,18 @@ KernelCopy part_of(const Copy& copy, std::uint64_t offset, std::uint64_t bytes) 
 bool suits_driver(const Copy& copy) {
   return copy.bytes >= kDriverCopyBytes &&
          (to_device_pointer(copy.to) ^ to_device_pointer(copy.from)) % 16 != 0;
+}
+
+/// Returns the number of parts.
+std::uint64_t list_cut(std::span<const Copy> copies, std::uint64_t share_bytes, KernelCopy* parts) {
+  std::uint64_t count = 0;
+  for (const Copy& copy : copies) {
+    const std::uint64_t bytes = suits_driver(copy) ? 0 : copy.bytes;
+    for (std::uint64_t at = 0; at < bytes; at += share_bytes) {
+      parts[count++] = part_of(copy, at, std::min(share_bytes, bytes - at));
+    }
+  }
+  return count;
 }
 
 /// Device memory, zero at first.
@@ -152,35 +170,42 @@ class KernelCopyEngine final : public CopyEngine {
 
   void launch_batch(std::span<const Copy> copies, std::span<const WordUpdate> updates) {
     const ContextScope scope(driver_, kernels_.context);
-    const std::uint64_t bytes = leave_some_to_driver(copies);
-    const bool is_long = copies.size() > kShortListCopies;
-    const std::uint64_t share_bytes =
-        std::max(divide_up(bytes, kLongListShares * kCopyTileBytes), std::uint64_t{1}) *
-        kCopyTileBytes;
-    const std::size_t most_parts = is_long ? copies.size() + bytes / share_bytes : 0;
-    const std::size_t update_bytes = updates.size() > kCarriedUpdates ? updates.size_bytes() : 0;
-    std::byte* const area = take_area(update_bytes + most_parts * sizeof(KernelCopy));
-    set_ending(updates, update_bytes != 0 ? area : nullptr);
-    if (is_long) {
-      launch_long_list(copies, share_bytes, reinterpret_cast<KernelCopy*>(area + update_bytes));
+    const Extent extent = leave_some_to_driver(copies);
+    if (copies.size() <= kShortListCopies) {
+      prepare_batch(0, updates);
+      launch_short_list(copies, extent.bytes);
+    } else if (extent.longest_bytes <= kLongestUncutBytes) {
+      // The GPU waits while the host writes the list, and memcpy is the quickest way to write it.
+      void* const parts = prepare_batch(copies.size(), updates);
+      std::memcpy(parts, copies.data(), copies.size_bytes());
+      launch_long_list(static_cast<KernelCopy*>(parts), copies.size());
     } else {
-      launch_short_list(copies, bytes);
+      const std::uint64_t share_bytes =
+          std::max<std::uint64_t>(extent.bytes / kLongListShares / kCopyTileBytes, 1) *
+          kCopyTileBytes;
+      KernelCopy* const parts = prepare_batch(copies.size() + extent.bytes / share_bytes, updates);
+      launch_long_list(parts, list_cut(copies, share_bytes, parts));
     }
   }
 
-  /// Returns the bytes that are left for the kernel.
-  std::uint64_t leave_some_to_driver(std::span<const Copy> copies) {
-    std::uint64_t bytes = 0;
+  struct Extent {
+    std::uint64_t bytes = 0;          ///< That are left for the kernel.
+    std::uint64_t longest_bytes = 0;  ///< Of any copy.
+  };
+
+  Extent leave_some_to_driver(std::span<const Copy> copies) {
+    Extent extent;
     for (const Copy& copy : copies) {
+      extent.longest_bytes = std::max(extent.longest_bytes, copy.bytes);
       if (suits_driver(copy)) [[unlikely]] {
         driver_.check(driver_.cuMemcpyAsync(to_device_pointer(copy.to),
                                             to_device_pointer(copy.from), copy.bytes, stream_),
                       "start a GPU copy");
       } else {
-        bytes += copy.bytes;
+        extent.bytes += copy.bytes;
       }
     }
-    return bytes;
+    return extent;
   }
 
   /// Like a launch into a full queue, this waits when too much is in flight.
@@ -206,14 +231,17 @@ class KernelCopyEngine final : public CopyEngine {
     return result == CUDA_SUCCESS;
   }
 
-  /// `area` is null if the launch is to carry the updates.
-  void set_ending(std::span<const WordUpdate> updates, std::byte* area) {
+  /// Sets the batch's ending, and returns room for so many parts of a long list.
+  KernelCopy* prepare_batch(std::size_t parts, std::span<const WordUpdate> updates) {
+    const std::size_t update_bytes = updates.size() > kCarriedUpdates ? updates.size_bytes() : 0;
+    std::byte* const area = take_area(update_bytes + parts * sizeof(KernelCopy));
+    auto* const listed = update_bytes != 0 ? reinterpret_cast<KernelUpdate*>(area) : nullptr;
     ending_.batch = submitted_;
     ending_.update_count = updates.size();
-    ending_.updates = reinterpret_cast<KernelUpdate*>(area);
-    std::transform(updates.begin(), updates.end(),
-                   area != nullptr ? reinterpret_cast<KernelUpdate*>(area) : ending_.carried,
+    ending_.updates = listed;
+    std::transform(updates.begin(), updates.end(), listed != nullptr ? listed : ending_.carried,
                    [](const WordUpdate& update) { return std::bit_cast<KernelUpdate>(update); });
+    return reinterpret_cast<KernelCopy*>(area + update_bytes);
   }
 
   void launch_short_list(std::span<const Copy> copies, std::uint64_t bytes) {
@@ -239,15 +267,7 @@ class KernelCopyEngine final : public CopyEngine {
     }
   }
 
-  void launch_long_list(std::span<const Copy> copies, std::uint64_t share_bytes,
-                        KernelCopy* parts) {
-    std::uint64_t count = 0;
-    for (const Copy& copy : copies) {
-      const std::uint64_t bytes = suits_driver(copy) ? 0 : copy.bytes;
-      for (std::uint64_t at = 0; at < bytes; at += share_bytes) {
-        parts[count++] = part_of(copy, at, std::min(share_bytes, bytes - at));
-      }
-    }
+  void launch_long_list(const KernelCopy* parts, std::uint64_t count) {
     const auto block_copies = static_cast<unsigned>(
         std::clamp<std::uint64_t>(count / kLongListShares, 1, kMostBlockCopies));
     LongList list{parts, count, block_copies};

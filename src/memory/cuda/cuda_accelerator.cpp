@@ -115,6 +115,14 @@ class CudaAccelerator final : public Accelerator {
     driver_.cuMemFree(to_device_pointer(allocation.base));
   }
 
+  bool is_live(const Allocation& allocation) noexcept override {
+    unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    void* result = &id;
+    driver_.cuPointerGetAttributes(1, &attribute, &result, to_device_pointer(allocation.base));
+    return id == allocation.id;
+  }
+
   std::unique_ptr<CopyEngine> make_copy_engine(Device device) override {
     const std::lock_guard lock(mutex_);
     Known& known = known_.at(static_cast<std::size_t>(device));

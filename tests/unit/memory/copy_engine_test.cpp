@@ -16,6 +16,7 @@
 #include "doubles/cuda_memory.hpp"
 #include "harness/job.hpp"
 #include "harness/payload.hpp"
+#include "memory/cuda/burst_kernel.hpp"
 #include "memory/cuda/list_pool.hpp"
 #include "sys/secret.hpp"
 
@@ -226,6 +227,29 @@ TEST(CudaEngine, CopiesAnyListInOneLaunch) {
   });
 }
 
+TEST(CudaEngine, SignalsAfterScatteredPages) {
+  run(kOneRank, [](Rank&) {
+    constexpr std::size_t kPages = 40'001;
+    constexpr std::size_t kPageBytes = 208;
+    LoadedGpu gpu;
+    Engine engine(gpu, Switch::kOff);
+    const Payload source = Payload::of(1, kPages * kPageBytes, Kind::kCuda);
+    const Payload target(source.size(), Kind::kCudaPinned);
+    const Words signal(1, Kind::kCudaPinned);
+    std::vector<Copy> copies;
+    for (std::size_t i = 0; i < kPages; ++i) {
+      const std::size_t at = i * 1000 % kPages * kPageBytes;
+      copies.push_back({target.data() + at, source.data() + at, kPageBytes});
+    }
+    engine.submit(copies, std::vector(3, WordUpdate{Change::kAdd, signal.at(0), 1, 0, nullptr}));
+    while (std::atomic_ref(*signal.at(0)).load() == 0) {
+    }
+    target.expect(1);
+    engine.wait();
+    EXPECT_EQ(*signal.at(0), 3U);
+  });
+}
+
 TEST(CudaEngine, KeepsBoundedMemoryForLists) {
   run(kOneRank, [](Rank&) {
     const auto pinned_bytes = [] {
@@ -317,7 +341,7 @@ TEST(CudaBurst, RunsEachCommandOnceAndInOrderAsItComesAndGoes) {
                     std::array{WordUpdate{Change::kAdd, word.at(0), 1, 0, befores.at(i)}});
       if (i % 20 == 0) {
         engine.wait();
-        spin_for(std::chrono::nanoseconds(21'000 + random() % 7000));
+        spin_for(std::chrono::nanoseconds(wpl::cuda::kBurstIdleNs - 4000 + random() % 7000));
       }
     }
     engine.wait();
