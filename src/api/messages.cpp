@@ -93,7 +93,8 @@ Buffer locate(Comm& comm, const Call& call, const wpl_op_options& options) {
   Buffer buffer =
       options.pieces != nullptr
           ? comm.locator().locate({options.pieces, options.piece_count}, access, options.memory)
-          : comm.locator().locate(call.data, call.bytes, access, options.memory);
+          : comm.locator().locate(call.data, call.bytes, access, options.memory,
+                                  comm.requests().allocation_in_use());
   if (options.protocol == WPL_PROTOCOL_INLINE && buffer.device != kHost) {
     throw Error(WPL_ERR_INVALID, "the inline protocol cannot send GPU memory");
   }

@@ -70,6 +70,7 @@ Request& Comm::start(Operation operation) {
   request.simple = operation.buffer.plain() && operation.protocol == WPL_PROTOCOL_AUTO &&
                    operation.queue == nullptr && operation.cookie == nullptr;
   request.buffer = std::move(operation.buffer);
+  parts_.requests.note_buffer(request);
   request.protocol = operation.protocol;
   request.result.cookie = operation.cookie;
   request.detached = operation.detached;

@@ -114,6 +114,17 @@ class Requests {
     release(request);
   }
 
+  void note_buffer(const Request& request) noexcept {
+    latest_on_gpu_ = request.buffer.device != kHost ? &request : latest_on_gpu_;
+  }
+
+  /// The id of a GPU allocation that the user may not free, since a request is using it, or 0.
+  [[nodiscard]] std::uint64_t allocation_in_use() const noexcept {
+    const Request* const request = latest_on_gpu_;
+    const bool in_use = request != nullptr && !request->buffer.plain() && !request->ended();
+    return in_use ? request->buffer.pieces.front().allocation.id : 0;
+  }
+
   void release(Request& request) noexcept {
     if (!request.simple) [[unlikely]] {
       reset(request);
@@ -147,6 +158,7 @@ class Requests {
   static void reset(Request& request) noexcept;
 
   Request* spare_ = nullptr;
+  const Request* latest_on_gpu_ = nullptr;
   std::atomic<std::int64_t> in_flight_{0};
   std::atomic<std::uint64_t> failures_{0};
   Comm& comm_;

@@ -41,11 +41,11 @@ bool Locator::is_host(const void* data) noexcept {
   }
 }
 
-bool Locator::is_on_gpu(const void* data, Allocation& found) {
+bool Locator::is_on_gpu(const void* data, std::uint64_t live_id, Allocation& found) {
   for (Allocation& recent : recent_) {
     const auto base = reinterpret_cast<std::uintptr_t>(recent.base);
     if (reinterpret_cast<std::uintptr_t>(data) - base < recent.bytes) {
-      if (accelerator_->is_live(recent)) {
+      if ((live_id != 0 && recent.id == live_id) || accelerator_->is_live(recent)) {
         found = recent;
         return true;
       }
@@ -85,11 +85,12 @@ void Locator::check_range(const void* data, std::size_t bytes) {
   }
 }
 
-Allocation Locator::check(const void* data, std::size_t bytes, Access access, wpl_memory promise) {
+Allocation Locator::check(const void* data, std::size_t bytes, Access access, wpl_memory promise,
+                          std::uint64_t live_id) {
   check_range(data, bytes);
   const auto first = reinterpret_cast<std::uintptr_t>(data);
   Allocation found;
-  if (accelerator_ != nullptr && promise != WPL_MEMORY_HOST && is_on_gpu(data, found)) {
+  if (accelerator_ != nullptr && promise != WPL_MEMORY_HOST && is_on_gpu(data, live_id, found)) {
     const std::uint64_t room = reinterpret_cast<std::uintptr_t>(found.base) + found.bytes - first;
     if (bytes > room) {
       throw Error(WPL_ERR_INVALID,
@@ -110,10 +111,11 @@ Allocation Locator::check(const void* data, std::size_t bytes, Access access, wp
   return {};
 }
 
-Buffer Locator::locate(const void* data, std::size_t bytes, Access access, wpl_memory promise) {
+Buffer Locator::locate(const void* data, std::size_t bytes, Access access, wpl_memory promise,
+                       std::uint64_t live_id) {
   Buffer buffer{static_cast<std::byte*>(const_cast<void*>(data)), bytes, kHost, {}};
   if (bytes != 0) {
-    const Allocation allocation = check(data, bytes, access, promise);
+    const Allocation allocation = check(data, bytes, access, promise, live_id);
     if (allocation.device != kHost) {
       buffer.device = allocation.device;
       if (spare_count_ != 0) {

@@ -37,8 +37,9 @@ class Locator {
   }
 
   /// Throws an Error that names the bad pointer or size.
+  /// `live_id` is that of an allocation which is known not to have been freed, or 0.
   [[nodiscard]] Buffer locate(const void* data, std::size_t bytes, Access access,
-                              wpl_memory promise);
+                              wpl_memory promise, std::uint64_t live_id = 0);
   [[nodiscard]] Buffer locate(std::span<const wpl_piece> pieces, Access access, wpl_memory promise);
 
   /// Keeps a GPU buffer's list of one piece for a later buffer, which saves an allocation.
@@ -64,9 +65,9 @@ class Locator {
     return entry(address, access) == address >> kNeighbourhoodBits;
   }
   [[nodiscard]] bool is_host(const void* data) noexcept;
-  [[nodiscard]] bool is_on_gpu(const void* data, Allocation& found);
+  [[nodiscard]] bool is_on_gpu(const void* data, std::uint64_t live_id, Allocation& found);
   [[nodiscard]] Allocation check(const void* data, std::size_t bytes, Access access,
-                                 wpl_memory promise);
+                                 wpl_memory promise, std::uint64_t live_id = 0);
   [[nodiscard]] bool try_see(std::uintptr_t address, Access access);
 
   Accelerator* accelerator_;

@@ -41,8 +41,16 @@ bool has_one_work_queue() {
 
 bool Burst::try_submit(std::uint64_t batch, std::span<const Copy> copies,
                        std::span<const WordUpdate> updates) {
-  if (!has_room(copies, updates.size()) || (resident_ && is_leaving())) {
+  if (!has_room(copies, updates.size())) {
     stop(batch);
+    return false;
+  }
+  if (resident_ && is_leaving()) {
+    // One that has earned its keep has most likely grown old, so its successor need not wait.
+    const bool earned = served_ >= kWorthwhileBatches;
+    stop(batch);
+    streak_ = earned ? wanted_streak_ : 0;
+    last_batch_ = Clock::now();
     return false;
   }
   if (!resident_ && !(extends_streak_enough() && is_allowed())) {

@@ -14,8 +14,8 @@ namespace wpl::cuda {
 ///
 /// A burst starts with plain launches, and gets its kernel only once batches have followed each
 /// other closely. So a lone message costs what it would without, and leaves nothing for
-/// cudaDeviceSynchronize to wait for. The same goes after a kernel has left, so that the stream
-/// runs dry between two of them.
+/// cudaDeviceSynchronize to wait for. At least one plain launch also follows a kernel that has
+/// left, so that the stream runs dry between two of them.
 class Burst {
  public:
   /// `cursor` is a word of device memory that starts as zero.

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "memory/cuda/burst.hpp"
 #include "memory/cuda/copy_kernel.hpp"
@@ -53,12 +54,35 @@ bool suits_driver(const Copy& copy) {
          (to_device_pointer(copy.to) ^ to_device_pointer(copy.from)) % 16 != 0;
 }
 
-/// Returns the number of parts.
-std::uint64_t list_cut(std::span<const Copy> copies, std::uint64_t share_bytes, KernelCopy* parts) {
-  std::uint64_t count = 0;
-  for (const Copy& copy : copies) {
+/// Returns the places of the copies that are too long for one block. The GPU waits while the host
+/// does this, so the list is read from memory once, and written in the quickest way.
+std::vector<std::size_t> list_uncut(std::span<const Copy> copies, KernelCopy* parts) {
+  constexpr std::size_t kCachedCopies = 1024;
+  std::vector<std::size_t> long_ones;
+  for (std::size_t first = 0; first < copies.size(); first += kCachedCopies) {
+    const std::size_t end = std::min(first + kCachedCopies, copies.size());
+    std::memcpy(static_cast<void*>(parts + first), &copies[first], (end - first) * sizeof(Copy));
+    for (std::size_t i = first; i < end; ++i) {
+      if (copies[i].bytes > kLongestUncutBytes) [[unlikely]] {
+        long_ones.push_back(i);
+      }
+    }
+  }
+  return long_ones;
+}
+
+/// Each long copy keeps one share in its place, and the others, at most kLongListShares in all, go
+/// at the end. Returns the number of parts.
+std::uint64_t cut(std::span<const Copy> copies, std::span<const std::size_t> long_ones,
+                  std::uint64_t long_bytes, KernelCopy* parts) {
+  const std::uint64_t share_bytes =
+      divide_up(long_bytes, kLongListShares * kCopyTileBytes) * kCopyTileBytes;
+  std::uint64_t count = copies.size();
+  for (const std::size_t index : long_ones) {
+    const Copy& copy = copies[index];
     const std::uint64_t bytes = suits_driver(copy) ? 0 : copy.bytes;
-    for (std::uint64_t at = 0; at < bytes; at += share_bytes) {
+    parts[index].bytes = std::min(share_bytes, bytes);
+    for (std::uint64_t at = share_bytes; at < bytes; at += share_bytes) {
       parts[count++] = part_of(copy, at, std::min(share_bytes, bytes - at));
     }
   }
@@ -170,42 +194,33 @@ class KernelCopyEngine final : public CopyEngine {
 
   void launch_batch(std::span<const Copy> copies, std::span<const WordUpdate> updates) {
     const ContextScope scope(driver_, kernels_.context);
-    const Extent extent = leave_some_to_driver(copies);
     if (copies.size() <= kShortListCopies) {
       prepare_batch(0, updates);
-      launch_short_list(copies, extent.bytes);
-    } else if (extent.longest_bytes <= kLongestUncutBytes) {
-      // The GPU waits while the host writes the list, and memcpy is the quickest way to write it.
-      void* const parts = prepare_batch(copies.size(), updates);
-      std::memcpy(parts, copies.data(), copies.size_bytes());
-      launch_long_list(static_cast<KernelCopy*>(parts), copies.size());
-    } else {
-      const std::uint64_t share_bytes =
-          std::max<std::uint64_t>(extent.bytes / kLongListShares / kCopyTileBytes, 1) *
-          kCopyTileBytes;
-      KernelCopy* const parts = prepare_batch(copies.size() + extent.bytes / share_bytes, updates);
-      launch_long_list(parts, list_cut(copies, share_bytes, parts));
+      launch_short_list(copies, leave_some_to_driver(copies));
+      return;
     }
+    KernelCopy* const parts = prepare_batch(copies.size() + kLongListShares, updates);
+    const std::vector<std::size_t> long_ones = list_uncut(copies, parts);
+    std::uint64_t long_bytes = 0;
+    for (const std::size_t index : long_ones) {
+      long_bytes += leave_some_to_driver(copies.subspan(index, 1));
+    }
+    launch_long_list(parts, cut(copies, long_ones, long_bytes, parts));
   }
 
-  struct Extent {
-    std::uint64_t bytes = 0;          ///< That are left for the kernel.
-    std::uint64_t longest_bytes = 0;  ///< Of any copy.
-  };
-
-  Extent leave_some_to_driver(std::span<const Copy> copies) {
-    Extent extent;
+  /// Returns the bytes that are left for the kernel.
+  std::uint64_t leave_some_to_driver(std::span<const Copy> copies) {
+    std::uint64_t bytes = 0;
     for (const Copy& copy : copies) {
-      extent.longest_bytes = std::max(extent.longest_bytes, copy.bytes);
       if (suits_driver(copy)) [[unlikely]] {
         driver_.check(driver_.cuMemcpyAsync(to_device_pointer(copy.to),
                                             to_device_pointer(copy.from), copy.bytes, stream_),
                       "start a GPU copy");
       } else {
-        extent.bytes += copy.bytes;
+        bytes += copy.bytes;
       }
     }
-    return extent;
+    return bytes;
   }
 
   /// Like a launch into a full queue, this waits when too much is in flight.
@@ -272,7 +287,7 @@ class KernelCopyEngine final : public CopyEngine {
         std::clamp<std::uint64_t>(count / kLongListShares, 1, kMostBlockCopies));
     LongList list{parts, count, block_copies};
     const auto blocks = static_cast<unsigned>(divide_up(count, block_copies));
-    launch(kernels_.copy_long_list, std::max(blocks, 1U), kLongListThreads, &list);
+    launch(kernels_.copy_long_list, blocks, kLongListThreads, &list);
   }
 
   void launch(CUfunction kernel, unsigned blocks, unsigned threads, void* work) {

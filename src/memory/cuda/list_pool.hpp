@@ -28,7 +28,7 @@ class ListPool {
   /// No batch may be in flight.
   void shrink_to(std::size_t bytes) noexcept;
 
-  /// Holds a list of 690,000 copies, or eight of 65,536.
+  /// Holds a list of 680,000 copies, or eight of 65,536.
   static constexpr std::size_t kKeptBytes = std::size_t{16} << 20;
 
  private:

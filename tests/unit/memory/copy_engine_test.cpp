@@ -447,6 +447,20 @@ TEST(CudaBurst, CarriesMessagesBetweenRanks) {
   }
 }
 
+TEST(CudaLocator, RefusesARememberedBufferOnceItIsFreed) {
+  run({.ranks = 1, .gpu = Gpu::kCuda}, [](Rank& self) {
+    const Payload source = Payload::of(1, 8, Kind::kCuda);
+    std::optional<Payload> target(std::in_place, 8 * kMiB, Kind::kCuda);
+    std::byte* const address = target->data();
+    Request receive = self.comm().irecv(*target, 0);
+    self.comm().send(source, 0);
+    receive.wait();
+    target.reset();
+    wpl_request* request = nullptr;
+    EXPECT_EQ(wpl_irecv(self.handle(), address, 8, 0, 0, nullptr, &request), WPL_ERR_INVALID);
+  });
+}
+
 TEST(Seat, NoticesOthersOnItsGpuAsTheyComeAndGo) {
   const std::string gpu = wpl::Secret::random().hex();
   Clock::time_point now = Clock::now();
