@@ -117,6 +117,7 @@ constexpr std::array kTable{
             [](Settings& s, Text v) { s.gdrcopy_write_limit_bytes = parse_bytes(v, 0, kTiB); }},
     Setting{"gdrcopy_read_limit", "2 KiB",
             [](Settings& s, Text v) { s.gdrcopy_read_limit_bytes = parse_bytes(v, 0, kTiB); }},
+    Setting{"burst", "auto", [](Settings& s, Text v) { s.burst = parse_switch(v); }},
     Setting{"spin", "1 ms", [](Settings& s, Text v) { s.spin = parse_spin(v); }},
     Setting{"timeout", "off", [](Settings& s, Text v) { s.timeout = parse_timeout(v); }},
     Setting{"start_timeout", "60 s",

@@ -33,6 +33,7 @@ struct Settings {
   bool strict{};
   std::uint64_t gdrcopy_write_limit_bytes{};
   std::uint64_t gdrcopy_read_limit_bytes{};
+  Switch burst{};
   Duration spin{};
   Duration timeout{};
   Duration start_timeout{};

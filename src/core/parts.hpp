@@ -41,7 +41,7 @@ struct Parts {
         log(values.log),
         accelerator(gpus),
         staging(gpus),
-        copier(gpus),
+        copier(gpus, values.burst),
         gdrcopy(mapped) {}
 
   [[nodiscard]] Peer& peer(int other) noexcept { return peers[static_cast<std::size_t>(other)]; }

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "base/parse.hpp"
 #include "sys/fd.hpp"
 
 namespace wpl {
@@ -85,7 +86,8 @@ struct WordUpdate {
   }
 };
 
-/// Runs batches of copies on one GPU, in order. One thread at a time uses it.
+/// Runs batches of copies on one GPU. They complete in order, but a copy may overlap any batch that
+/// is in flight. One thread at a time uses it.
 class CopyEngine {
  public:
   /// Waits for the batches in flight.
@@ -102,6 +104,9 @@ class CopyEngine {
 
   /// Throws Error if the GPU has failed, so that the batches in flight will never complete.
   virtual void check() = 0;
+
+  /// Whether small batches may go to a kernel that stays on the GPU between them.
+  virtual void set_burst(Switch /*mode*/) noexcept {}
 };
 
 /// Thread-safe. Members that are not noexcept throw Error.
@@ -149,6 +154,10 @@ class Accelerator {
   /// mapping with other memory.
   [[nodiscard]] virtual Allocation allocate_shareable(std::size_t bytes) = 0;
   virtual void free_shareable(const Allocation& allocation) noexcept = 0;
+
+  /// True if an allocation that was located earlier has not been freed. Cheaper than locating it
+  /// again, which is what to do after a false.
+  [[nodiscard]] virtual bool is_live(const Allocation& /*allocation*/) noexcept { return false; }
 
   [[nodiscard]] virtual std::unique_ptr<CopyEngine> make_copy_engine(Device device) = 0;
 

@@ -4,6 +4,7 @@
 
 #include "memory/accelerator.hpp"
 #include "memory/cuda/driver.hpp"
+#include "memory/cuda/seat.hpp"
 
 namespace wpl::cuda {
 
@@ -14,11 +15,13 @@ struct CopyKernels {
 
   CUcontext context;
   CUfunction copy_one = nullptr;
-  CUfunction copy_list = nullptr;
+  CUfunction copy_short_list = nullptr;
+  CUfunction copy_long_list = nullptr;
+  CUfunction burst = nullptr;
   unsigned multiprocessors = 0;
 };
 
 [[nodiscard]] std::unique_ptr<CopyEngine> make_copy_engine(const Driver& driver,
-                                                           const CopyKernels& kernels);
+                                                           const CopyKernels& kernels, Seat& seat);
 
 }  // namespace wpl::cuda

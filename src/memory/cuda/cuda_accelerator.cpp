@@ -191,6 +191,14 @@ class CudaAccelerator final : public Accelerator {
     driver_.cuMemFree(to_device_pointer(allocation.base));
   }
 
+  bool is_live(const Allocation& allocation) noexcept override {
+    unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    void* result = &id;
+    driver_.cuPointerGetAttributes(1, &attribute, &result, to_device_pointer(allocation.base));
+    return id == allocation.id;
+  }
+
   std::unique_ptr<CopyEngine> make_copy_engine(Device device) override {
     const std::lock_guard lock(mutex_);
     Known& known = known_.at(static_cast<std::size_t>(device));
@@ -201,7 +209,7 @@ class CudaAccelerator final : public Accelerator {
       known.kernels.emplace(driver_, known.context, known.device);
       known.kernels_context_id = id;
     }
-    return cuda::make_copy_engine(driver_, *known.kernels);
+    return cuda::make_copy_engine(driver_, *known.kernels, *known.seat);
   }
 
   std::string current_bus_id() override {
@@ -270,6 +278,7 @@ class CudaAccelerator final : public Accelerator {
     std::atomic<bool> primary{false};
     std::optional<CopyKernels> kernels;
     std::uint64_t kernels_context_id = 0;
+    std::optional<Seat> seat;
   };
 
   [[nodiscard]] CUcontext context(Device device) const noexcept {
@@ -366,6 +375,7 @@ class CudaAccelerator final : public Accelerator {
         throw Error(WPL_ERR_RESOURCE, "buffers of more than {} CUDA contexts", kMostContexts);
       }
       Known& known = known_.at(static_cast<std::size_t>(device));
+      known.seat.emplace(driver_, gpu);
       known.context = facts.context;
       known.device = gpu;
       known.ordinal = facts.ordinal;
