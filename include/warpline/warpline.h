@@ -390,7 +390,7 @@ typedef struct wpl_window wpl_window;
 /* Opens all of a region to whichever rank of one comm has it, until the region is destroyed. It is
  * plain bytes, to be sent like any others. */
 typedef struct wpl_region_key {
-  unsigned char bytes[512];
+  unsigned char bytes[1024];
 } wpl_region_key;
 
 /* The region and the comm must belong to one context. */
@@ -471,6 +471,14 @@ WPL_API wpl_status wpl_get(wpl_window* window, void* data, size_t bytes, int ran
 WPL_API wpl_status wpl_atomic(wpl_window* window, wpl_atomic_op op, uint64_t operand,
                               uint64_t expected, uint64_t* before, int rank, uint64_t offset,
                               const wpl_access_options* options, wpl_request** request);
+
+typedef uint32_t wpl_direction;
+enum { WPL_DIRECTION_PUT = 0, WPL_DIRECTION_GET = 1 };
+
+/* As wpl_path_query, for a put or a get with these arguments. It ignores `info->receiver`. */
+WPL_API wpl_status wpl_window_path_query(wpl_window* window, wpl_direction direction,
+                                         const void* data, size_t bytes, int rank, uint64_t offset,
+                                         const wpl_access_options* options, wpl_path_info* info);
 
 #define WPL_ALL_RANKS (-1)
 

@@ -629,8 +629,10 @@ class Layout {
 
   /// One of those three, `count` times over.
   [[nodiscard]] Layout planes(std::size_t count, std::uint64_t stride) const {
+    if (handle() == nullptr || layout_.planes != 0) {
+      throw Error(WPL_ERR_INVALID, "planes() repeats pages, extents or rows, and only once");
+    }
     wpl_layout repeated = layout_;
-    repeated.struct_bytes = sizeof repeated;
     repeated.count = count != 0 ? repeated.count : 0;
     repeated.planes = count;
     repeated.plane_stride = stride;
@@ -740,6 +742,16 @@ class [[nodiscard]] Window {
     return fetch(WPL_ATOMIC_COMPARE_SWAP, value, expected, rank, offset, timeout);
   }
 
+  /// wpl_window_path_query.
+  [[nodiscard]] PathInfo query_put(ConstBuffer buffer, int rank, std::uint64_t offset,
+                                   const AccessOptions& options = {}) {
+    return query(WPL_DIRECTION_PUT, buffer, rank, offset, options);
+  }
+  [[nodiscard]] PathInfo query_get(Buffer buffer, int rank, std::uint64_t offset,
+                                   const AccessOptions& options = {}) {
+    return query(WPL_DIRECTION_GET, buffer, rank, offset, options);
+  }
+
   /// wpl_flush.
   void flush(int rank, Timeout timeout = {}) {
     detail::check(wpl_flush(handle(), rank, detail::microseconds(timeout)));
@@ -770,6 +782,19 @@ class [[nodiscard]] Window {
                        how.cookie == nullptr;
     detail::check(function(handle(), buffer.data_, buffer.bytes_, rank, offset,
                            plain ? nullptr : &how, request));
+  }
+
+  PathInfo query(wpl_direction direction, auto buffer, int rank, std::uint64_t offset,
+                 const AccessOptions& options) {
+    wpl_path_info info{};
+    info.struct_bytes = sizeof info;
+    const auto ask = [&](wpl_window* window, const void* data, std::size_t bytes, int /*rank*/,
+                         std::uint64_t /*offset*/, const wpl_access_options* how,
+                         wpl_request** /*request*/) {
+      return wpl_window_path_query(window, direction, data, bytes, rank, offset, how, &info);
+    };
+    start(ask, buffer, rank, offset, options, nullptr);
+    return {info.path, info.is_fallback != 0, info.rejected, info.assumed};
   }
 
   std::uint64_t fetch(wpl_atomic_op op, std::uint64_t operand, std::uint64_t expected, int rank,

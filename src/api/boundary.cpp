@@ -8,6 +8,10 @@ namespace {
 /// A plain array, so that reporting needs no memory and works while a thread is ending.
 thread_local std::array<char, 1024> last_error{};
 
+void copy_text(std::string_view text, std::span<char> to) {
+  to[text.copy(to.data(), to.size() - 1)] = '\0';
+}
+
 }  // namespace
 
 wpl_status report(std::string_view operation, const Error& error) noexcept {
@@ -32,6 +36,20 @@ void check_flags(std::uint64_t flags, std::uint64_t known) {
   if ((flags & ~known) != 0) {
     throw Error(WPL_ERR_INVALID, "there are unknown flags {:#x}", flags & ~known);
   }
+}
+
+void check_path_info(const wpl_path_info& info) {
+  if (info.struct_bytes < sizeof info) {
+    throw Error(WPL_ERR_INVALID, "the info's struct_bytes is {}; set it to its sizeof, {}",
+                info.struct_bytes, sizeof info);
+  }
+}
+
+void fill_path_info(const Forecast& answer, wpl_path_info& info) {
+  info.is_fallback = answer.is_fallback;
+  info.path = answer.path;
+  copy_text(answer.rejected.text(), info.rejected);
+  copy_text(answer.assumed, info.assumed);
 }
 
 Duration checked_timeout(std::int64_t timeout_us) {

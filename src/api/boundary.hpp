@@ -57,6 +57,9 @@ T& required(T* pointer, std::string_view name) {
 
 void check_flags(std::uint64_t flags, std::uint64_t known);
 
+void check_path_info(const wpl_path_info& info);
+void fill_path_info(const Forecast& answer, wpl_path_info& info);
+
 /// A wait's timeout argument. The result is negative for none.
 [[nodiscard]] Duration checked_timeout(std::int64_t timeout_us);
 

@@ -226,16 +226,9 @@ wpl_status probe(Comm& comm, int source, std::uint64_t tag, Duration timeout,
               comm.receiver().explain_absence(kUserSpace, source));
 }
 
-void copy_text(std::string_view text, std::span<char> to) {
-  to[text.copy(to.data(), to.size() - 1)] = '\0';
-}
-
 void query_path(const Call& call, wpl_path_info& info) {
   Comm& comm = required(unwrap(call.comm), "comm");
-  if (info.struct_bytes < sizeof info) {
-    throw Error(WPL_ERR_INVALID, "the info's struct_bytes is {}; set it to its sizeof, {}",
-                info.struct_bytes, sizeof info);
-  }
+  check_path_info(info);
   if (info.receiver > WPL_RECEIVER_GPU) {
     throw Error(WPL_ERR_INVALID, "there is no kind of receiver {}", info.receiver);
   }
@@ -246,11 +239,7 @@ void query_path(const Call& call, wpl_path_info& info) {
   const Buffer buffer = locate(comm, call, options);
   const bool to_gpu = info.receiver == WPL_RECEIVER_ALIKE ? buffer.device != kHost
                                                           : info.receiver == WPL_RECEIVER_GPU;
-  const Forecast answer = comm.forecast({call.peer, buffer, options.protocol}, to_gpu);
-  info.is_fallback = answer.is_fallback;
-  info.path = answer.path;
-  copy_text(answer.rejected.text(), info.rejected);
-  copy_text(answer.assumed, info.assumed);
+  fill_path_info(comm.forecast({call.peer, buffer, options.protocol}, to_gpu), info);
 }
 
 }  // namespace

@@ -66,6 +66,21 @@ std::optional<WordChange> signal_of(const AccessOrder& order, const wpl_access_o
                     kind_of(options.signal_op), options.signal_value};
 }
 
+void describe_transfer(AccessOrder& order, const void* data, std::size_t bytes,
+                       std::uint64_t offset, const wpl_access_options& options) {
+  for (const wpl_layout* layout : {options.local_layout, options.remote_layout}) {
+    static_cast<void>(checked_options(layout));
+  }
+  if (options.memory > WPL_MEMORY_HOST) {
+    throw Error(WPL_ERR_INVALID, "there is no memory kind {}", options.memory);
+  }
+  order.offset = offset;
+  order.local_layout = options.local_layout;
+  order.remote_layout = options.remote_layout;
+  order.buffer = order.window->comm.locator().locate(
+      data, bytes, order.verb == Verb::kPut ? Access::kRead : Access::kWrite, options.memory);
+}
+
 /// `describe` fills in the order's buffer or word, with a Pass.
 template <class Describe>
 [[gnu::noinline]] wpl_status start_access(Verb verb, wpl_window* window, int rank,
@@ -118,18 +133,7 @@ template <Verb kVerb>
   }
   return start_access(kVerb, window, rank, options, request,
                       [=](AccessOrder& order, const wpl_access_options& how) {
-                        for (const wpl_layout* layout : {how.local_layout, how.remote_layout}) {
-                          static_cast<void>(checked_options(layout));
-                        }
-                        if (how.memory > WPL_MEMORY_HOST) {
-                          throw Error(WPL_ERR_INVALID, "there is no memory kind {}", how.memory);
-                        }
-                        order.offset = offset;
-                        order.local_layout = how.local_layout;
-                        order.remote_layout = how.remote_layout;
-                        order.buffer = order.window->comm.locator().locate(
-                            data, bytes, kVerb == Verb::kPut ? Access::kRead : Access::kWrite,
-                            how.memory);
+                        describe_transfer(order, data, bytes, offset, how);
                       });
 }
 
@@ -228,6 +232,27 @@ wpl_status wpl_atomic(wpl_window* window, wpl_atomic_op op, uint64_t operand, ui
         order.change = {
             &order.window->require(rank, true), offset, kind_of(op), operand, expected, before};
       });
+}
+
+wpl_status wpl_window_path_query(wpl_window* window, wpl_direction direction, const void* data,
+                                 size_t bytes, int rank, uint64_t offset,
+                                 const wpl_access_options* options, wpl_path_info* info) {
+  return guarded("query a path", [&] {
+    check_path_info(required(info, "info"));
+    if (direction > WPL_DIRECTION_GET) {
+      throw Error(WPL_ERR_INVALID, "there is no direction {}", direction);
+    }
+    const wpl_access_options how = checked_options(options);
+    AccessOrder order;
+    order.verb = direction == WPL_DIRECTION_PUT ? Verb::kPut : Verb::kGet;
+    order.window = &required(unwrap_window(window), "window");
+    order.peer = rank;
+    const Comm::Pass pass(order.window->comm);
+    order.change = signal_of(order, how);
+    describe_transfer(order, data, bytes, offset, how);
+    fill_path_info(order.window->comm.accesses().forecast(order), *info);
+    return WPL_OK;
+  });
 }
 
 wpl_status wpl_flush(wpl_window* window, int rank, int64_t timeout_us) {

@@ -37,8 +37,8 @@ Request* Comm::start(AccessOrder& order, Queue* queue, void* cookie, bool detach
   if (queue != nullptr) {
     join_queue(*queue);
   }
-  Accesses::Route route = accesses_.try_now(order);
-  const bool done = route.kind == Accesses::Route::Kind::kDone;
+  AccessRoute route = accesses_.try_now(order);
+  const bool done = route.kind == AccessRoute::Kind::kOnHost && !order.change;
   if (done && queue == nullptr) {
     return nullptr;
   }

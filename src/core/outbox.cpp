@@ -1,5 +1,6 @@
 #include "core/outbox.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace wpl {
@@ -35,6 +36,14 @@ void Outbox::finish_now(Request& request) noexcept {
       finish(frame);
     }
   }
+}
+
+std::size_t Outbox::count(int peer, std::uint8_t kind) const noexcept {
+  const auto found = waiting_.find(peer);
+  return found == waiting_.end() ? 0
+                                 : static_cast<std::size_t>(std::count_if(
+                                       found->second.begin(), found->second.end(),
+                                       [&](const Frame& frame) { return frame.kind == kind; }));
 }
 
 bool Outbox::pump() noexcept {

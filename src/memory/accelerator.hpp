@@ -161,6 +161,9 @@ class Accelerator {
 
   [[nodiscard]] virtual std::unique_ptr<CopyEngine> make_copy_engine(Device device) = 0;
 
+  /// The same for all devices, of any process on this machine, that are one GPU.
+  [[nodiscard]] virtual std::uint64_t identify(Device device) = 0;
+
   /// The PCI bus id of the calling thread's GPU, such as "0000:3b:00.0". Empty if it has none.
   [[nodiscard]] virtual std::string current_bus_id() = 0;
 

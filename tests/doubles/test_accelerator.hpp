@@ -97,6 +97,7 @@ class TestAccelerator : public wpl::Accelerator {
     release(allocation.base);
   }
   std::unique_ptr<wpl::CopyEngine> make_copy_engine(wpl::Device device) override;
+  std::uint64_t identify(wpl::Device device) override { return static_cast<std::uint64_t>(device); }
   std::string current_bus_id() override { return {}; }
   void check_nic_access(wpl::Device device, const std::byte* address) override;
   wpl::Fd export_dma_buf(wpl::Device device, std::span<std::byte> pages) override;

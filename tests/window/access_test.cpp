@@ -46,6 +46,11 @@ TEST_P(Windows, PutAndGetEverySizeByThePromisedPath) {
     };
     if (self.rank() == 0) {
       place.write(pattern(1, total));
+      const warpline::PathInfo expected = window.query_put(place.span(), 1, 0);
+      EXPECT_EQ(expected.path, setup.path("put"));
+      EXPECT_EQ(expected.rejected.empty(), expected.path != setup.relayed_path())
+          << expected.rejected;
+      EXPECT_EQ(window.query_get(place.span(), 1, 0).path, setup.path("get"));
       each_size("put", wpl_put);
       self.signal(1);
       self.await_signal(1);
@@ -109,9 +114,9 @@ TEST_P(Windows, PagesExtentsAndStridesMayDifferOnTheTwoSides) {
   on_every_setup([&](Rank& self, const Setting& setup) {
     Place place = setup.place(self, kArea);
     Window window = window_on_rank_1(self, place);
-    for (std::uint64_t round = 0; round < 8; ++round) {
+    for (std::uint64_t round = 0; round < 9; ++round) {
       const Model& local = models.all[round % 4];
-      const Model& remote = models.all[(round + round / 4 + 1) % 4];
+      const Model& remote = models.all[round < 8 ? (round + round / 4 + 1) % 4 : 0];
       const bool is_put = round % 3 != 0;
       const bool is_written = (self.rank() == 1) == is_put;
       Bytes expected(kArea);

@@ -4,6 +4,7 @@
 
 #include "core/comm.hpp"
 #include "core/window/plan.hpp"
+#include "doubles/test_accelerator.hpp"
 #include "window/places.hpp"
 
 namespace suite {
@@ -40,6 +41,13 @@ TEST(WindowArguments, ABadAccessIsRefusedAndTouchesNothing) {
     expect_invalid(put_to(Shape::rows(4, 8, 16), 31), {"buffer gives 31 bytes"});
     expect_invalid(put_to(Shape::rows(4, 0, 16), 0), {"neither"});
     expect_invalid(put_to(Shape::rows(1 << 20, 1, 1).planes(17, 1), 0), {"more than 16777216"});
+    const Pages two{0, 1};
+    const Shape near = Shape::pages(two, 64);
+    const Pages astray{15, 16};
+    const Shape far = Shape::pages(astray, 64);
+    expect_invalid(
+        put(128, 0, {0, near.handle(), far.handle(), nullptr, 0, 0, 0, 0, nullptr, nullptr}),
+        {"piece 1", "outside the window"});
     expect_invalid(signal(1020), {"outside the window"});
     expect_invalid(signal(4), {"aligned"});
     expect_invalid(signal(0, WPL_ATOMIC_COMPARE_SWAP), {"add or a swap"});
@@ -133,6 +141,9 @@ TEST(WindowPlans, MergeOnlyPiecesThatAreNeighboursOnBothSides) {
     return all;
   };
   EXPECT_EQ(lengths(nullptr), (std::vector<std::uint64_t>{30, 20, 10}));
+  const std::vector<std::uint64_t> others{7, 8, 2, 3, 4, 5};
+  EXPECT_EQ(lengths(Shape::pages(others, 10).handle()),
+            (std::vector<std::uint64_t>{20, 10, 20, 10}));
   EXPECT_EQ(lengths(rows.handle()), (std::vector<std::uint64_t>{20, 10, 10, 10, 10}));
 }
 
@@ -180,6 +191,74 @@ TEST(FaultWindows, AnAbortEndsAWaitForAWord) {
                                   WPL_ANY_SOURCE, WPL_NO_TIMEOUT, nullptr),
                     WPL_ERR_ABORTED, {"enough"});
     }
+  });
+}
+
+TEST(FaultWindows, AWaitForAWordOnABusyGpuKeepsItsDeadline) {
+  run({.ranks = 1, .gpu = Gpu::kDouble}, [](Rank& self) {
+    const Place place(self, 8, Kind::kDouble, true);
+    TestAccelerator::current().hold_copies(true);
+    expect_status(
+        wpl_wait_word(self.handle(), place.word(0), WPL_WORD_EQUAL, 0, 0, us(1ms), nullptr),
+        WPL_ERR_TIMEOUT, {"too busy"});
+    TestAccelerator::current().hold_copies(false);
+    EXPECT_EQ(self.comm().wait_word(place.word(0), 0), 0);
+  });
+}
+
+TEST(FaultWindows, AGpuPutThatNeedsNoMoreOfItsPeerOutlivesIt) {
+  run({.gpu = Gpu::kDouble}, [](Rank& self) {
+    const Place place(self, 64, Kind::kDouble, true);
+    std::optional<Window> window = window_on_rank_1(self, place);
+    if (self.rank() == 1) {
+      self.await_signal(0);
+      window.reset();
+      self.close();
+      return self.await_signal(0);
+    }
+    TestAccelerator::current().hold_copies(true);
+    Request request = window->iput(place.span(), 1, 0);
+    self.signal(1);
+    expect_status(wpl_recv(self.handle(), nullptr, 0, 1, 0, nullptr, nullptr), WPL_ERR_PEER_LOST);
+    TestAccelerator::current().hold_copies(false);
+    EXPECT_EQ(request.wait().bytes, 64);
+    window.reset();
+    EXPECT_EQ(TestAccelerator::current().counts().mappings, 0);
+    self.signal(1);
+  });
+}
+
+TEST(FaultWindows, AKeyEndsWithItsRegionThoughAMessageStillUsesThat) {
+  run({.layout = Layout::kThreads, .nic = plain_nic(), .transport = "verbs"}, [](Rank& self) {
+    constexpr std::size_t kBytes = 100'000;
+    Place place(self, kBytes, Kind::kHost, false);
+    place.write(pattern(self.rank(), kBytes));
+    const Window window = window_on_rank_1(self, place);
+    if (self.rank() == 1) {
+      Request request = self.comm().isend(place.span(), 0);
+      place.destroy_region();
+      self.signal(0);
+      request.wait();
+    } else {
+      self.await_signal(1);
+      expect_ok(wpl_put(window.handle(), place.span().data(), kBytes, 1, 0, nullptr, nullptr));
+      expect_invalid(wpl_flush(window.handle(), 1, WPL_NO_TIMEOUT), {"destroyed the region"});
+      self.comm().recv(place.span(), 1);
+    }
+    EXPECT_TRUE(place.read() == pattern(1, kBytes));
+  });
+}
+
+TEST(WindowPaths, StrictModeRefusesARegionThatCannotBeMapped) {
+  run({.gpu = Gpu::kDouble, .settings = "strict = on"}, [](Rank& self) {
+    const Place place(self, 64, Kind::kDoublePrivate, false);
+    Window window = window_on_rank_1(self, place);
+    if (self.rank() == 0) {
+      EXPECT_TRUE(window.query_put(place.span(), 1, 0).is_fallback);
+      expect_status(wpl_put(window.handle(), place.span().data(), 64, 1, 0, nullptr, nullptr),
+                    WPL_ERR_UNSUPPORTED, {"WARPLINE_STRICT", "not cuda_ipc/direct"});
+    }
+    self.comm().barrier();
   });
 }
 

@@ -211,11 +211,11 @@ void sweep_one_sided_with(Team<WarplineMessenger>& team, Exposed& ends, Arena& a
     const std::string path =
         ends.find_path(plan.test == Test::kPaged ? row_bytes(plan, size) : size,
                        plan.test == Test::kPut || plan.test == Test::kPutLatency);
-    Row row = plan.test == Test::kPutLatency
-                  ? measure_exchange(team, probe, PutPingPong(ends, payloads, size), plan)
-                  : measure_exchange(team, probe,
-                                     AccessStream(ends, team.messenger(), payloads, plan, size),
-                                     plan);
+    Row row =
+        plan.test == Test::kPutLatency
+            ? measure_exchange(team, probe, PutPingPong(ends, payloads, size), plan)
+            : measure_exchange(team, probe,
+                               AccessStream(ends, team.messenger(), payloads, plan, size), plan);
     row.size = size;
     row.path = path;
     if (team.rank() == 0) {

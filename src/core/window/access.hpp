@@ -21,6 +21,10 @@ struct WordChange {
   std::uint64_t operand;
   std::uint64_t expected = 0;
   std::uint64_t* before = nullptr;  ///< In the caller's host memory.
+
+  [[nodiscard]] std::uint64_t* word_in(std::byte* region) const noexcept {
+    return reinterpret_cast<std::uint64_t*>(region + offset);
+  }
 };
 
 /// A one-sided operation in flight. First its bytes move, and then its word changes.

@@ -7,33 +7,14 @@
 namespace wpl {
 namespace {
 
-using RouteKind = Accesses::Route::Kind;
+using RouteKind = AccessRoute::Kind;
 
 /// A longer list's memory is not kept for the next operation.
 constexpr std::size_t kMostKeptCopies = 256 * 1024;
 
-/// A put this short goes with its signal through the Relay, in one trip where RDMA would take
-/// three.
-constexpr std::uint64_t kShortSignalledBytes = 8000;
-
-std::uint64_t* word_at(std::byte* region, const WordChange& change) {
-  return reinterpret_cast<std::uint64_t*>(region + change.offset);
-}
-
-void check_word(const WordChange& change) {
-  const RegionKey& key = change.target->key;
-  if (change.offset > key.bytes || key.bytes - change.offset < sizeof(std::uint64_t)) {
-    throw Error(WPL_ERR_INVALID, "the word at offset {} is outside the window, which has {} bytes",
-                change.offset, key.bytes);
-  }
-  if ((key.address + change.offset) % sizeof(std::uint64_t) != 0) {
-    throw Error(WPL_ERR_INVALID, "the word at offset {} is not aligned to 8 bytes", change.offset);
-  }
-}
-
 // Released to the acquire in wait_word.
 void change_mapped_word(const WordChange& change) noexcept {
-  std::uint64_t* const word = word_at(change.target->mapped, change);
+  std::uint64_t* const word = change.word_in(change.target->mapped);
   if (change.kind == WordUpdate::Kind::kSwap && change.before == nullptr) {
     std::atomic_ref(*word).store(change.operand, std::memory_order_release);
     return;
@@ -45,54 +26,17 @@ void change_mapped_word(const WordChange& change) noexcept {
   }
 }
 
-std::string relayed_instead_of(const Mover& mover) {
-  return fmt::format("a one-sided operation is relayed, not {}", mover.traits.path);
-}
-
 RemoteAccess& access_of(const Request& request) {
   return *reinterpret_cast<RemoteAccess*>(as_pointer(request.transfer));
 }
 
 }  // namespace
 
-// ---- Choosing ----------------------------------------------------------------------------------
+// ---- Starting ----------------------------------------------------------------------------------
 
-void Accesses::plan(const AccessOrder& order, Route& route, std::uint64_t remote_base) {
-  const Area local{
-      "the buffer", order.local_layout, as_address(order.buffer.data), order.buffer.bytes, 0,
-      false};
-  const Area remote{
-      "the window", order.remote_layout, remote_base, route.target->key.bytes, order.offset, true};
-  route.bytes = order.verb == Verb::kPut ? plan_copies(remote, local, copies_)
-                                         : plan_copies(local, remote, copies_);
-}
-
-Accesses::Route Accesses::try_now(AccessOrder& order) {
-  Route route;
-  Target& target = order.window->require(order.peer, order.verb != Verb::kGet);
-  route.target = &target;
-  if (order.change) {
-    check_word(*order.change);
-  }
-  copies_.clear();
-  if (order.verb == Verb::kAtomic) {
-    route.bytes = sizeof(std::uint64_t);
-  } else if (order.buffer.device != kHost) {
-    choose_for_gpu(order, route);
-  } else {
-    plan(order, route, target.mapped != nullptr ? as_address(target.mapped) : target.key.address);
-  }
-  const bool mapped = target.mapped != nullptr && order.buffer.device == kHost;
-  if (!mapped && route.kind == RouteKind::kRelayed) {
-    if (target.key.on_gpu == 0 && target.why_unmapped) {
-      parts_.note_fallback(order.peer, "a one-sided operation is relayed, not shm/mapped",
-                           *target.why_unmapped);
-    }
-    choose_for_network(order, route);
-    return route;
-  }
-  if (mapped) {
-    route.path = "shm/mapped";
+AccessRoute Accesses::try_now(AccessOrder& order) {
+  AccessRoute route = choose_route(parts_, order, copies_);
+  if (route.kind == RouteKind::kOnHost) {
     for (const Copy& copy : copies_) {
       std::memmove(copy.to, copy.from, copy.bytes);
     }
@@ -100,76 +44,17 @@ Accesses::Route Accesses::try_now(AccessOrder& order) {
     if (order.change && order.change->target->mapped != nullptr) {
       change_mapped_word(*std::exchange(order.change, std::nullopt));
     }
-    route.kind = order.change ? RouteKind::kRelayed : RouteKind::kDone;
   }
   return route;
 }
 
-void Accesses::choose_for_gpu(AccessOrder& order, Route& route) {
-  const Device device = order.buffer.device;
-  Comm& comm = order.window->comm;
-  parts_.copier.prepare(device);
-  std::optional<Error> why_not;
-  std::byte* const region = route.target->on_device(comm, device, why_not);
-  plan(order, route, region != nullptr ? as_address(region) : route.target->key.address);
-  if (region == nullptr) {
-    if (why_not) {
-      parts_.note_fallback(order.peer, "a one-sided operation is staged, not cuda_ipc/direct",
-                           *why_not);
-    }
-    return;
-  }
-  route.kind = RouteKind::kOnGpu;
-  route.path = "cuda_ipc/direct";
-  if (!order.change) {
-    return;
-  }
-  const WordChange& change = *order.change;
-  if (std::byte* signalled = change.target->on_device(comm, device, why_not)) {
-    route.gpu_signal = {change.kind, word_at(signalled, change), change.operand, 0, nullptr};
-  }
+Forecast Accesses::forecast(const AccessOrder& order) {
+  Forecast result;
+  result.path = choose_route(parts_, order, copies_, &result).path;
+  return result;
 }
 
-Mover* Accesses::mover_for(bool is_put, int peer) const noexcept {
-  return parts_.mover(is_put ? MoverId::kVerbsPut : MoverId::kVerbsGet, peer);
-}
-
-void Accesses::choose_for_network(const AccessOrder& order, Route& route) {
-  const bool is_put = order.verb == Verb::kPut;
-  const Buffer& buffer = order.buffer;
-  const RegionKey& key = route.target->key;
-  const bool on_host = buffer.device == kHost && key.on_gpu == 0;
-  Mover* const mover = mover_for(is_put, order.peer);
-  if (mover == nullptr || copies_.empty() ||
-      (is_put && order.change && on_host && route.bytes <= kShortSignalledBytes)) {
-    return;
-  }
-  if ((is_put ? key.nic.writable : key.nic.readable) == 0) {
-    parts_.note_fallback(
-        order.peer, relayed_instead_of(*mover),
-        Error(WPL_ERR_UNSUPPORTED, "its owner's NIC could not register the region for that"));
-    return;
-  }
-  const Side side = is_put ? Side::kSource : Side::kDestination;
-  const Mover::Cost cost = mover->cost(buffer, buffer.bytes, side);
-  // All of the buffer would be registered, however little of it the layout takes.
-  const bool sparse = buffer.device == kHost && route.bytes < buffer.bytes / 2;
-  if (cost == Mover::Cost::kMore || (cost == Mover::Cost::kLess && sparse)) {
-    return;
-  }
-  try {
-    route.claim = mover->claim(order.peer, buffer, buffer.bytes, side);
-  } catch (const Error& error) {
-    parts_.note_fallback(order.peer, relayed_instead_of(*mover), error);
-    return;
-  }
-  route.kind = RouteKind::kByMover;
-  route.path = mover->traits.path;
-}
-
-// ---- Starting ----------------------------------------------------------------------------------
-
-void Accesses::start(AccessOrder& order, Route route, Request& request) {
+void Accesses::start(AccessOrder& order, AccessRoute route, Request& request) {
   RemoteAccess& access = in_flight_.emplace_front();
   access.owner = this;
   access.place = in_flight_.begin();
@@ -212,18 +97,13 @@ void Accesses::start_transfer(RemoteAccess& access) {
                                           copy.bytes, 0, key}
                                    : Move{copy.to, as_address(copy.from), copy.bytes, 0, key});
   }
-  if (mover_for(access.is_put, access.peer)
+  if (access_mover(parts_, access.is_put, access.peer)
           ->move(access.peer, access.request->buffer.device, moves_, access.claim.get(), access)) {
     access.complete(nullptr);
   }
 }
 
 void Accesses::start_relay(RemoteAccess& access) {
-  if (!access.copies.empty() || *access.path == '\0') {
-    const Link::Traits& link = parts_.peer(access.peer).link->traits;
-    const bool staged = access.request->buffer.device != kHost || access.target->key.on_gpu != 0;
-    access.path = staged ? link.staged_path : link.streamed_path;
-  }
   access.copies.empty() ? advance(access) : relay_.add(access);
 }
 
@@ -238,9 +118,9 @@ void RemoteAccess::complete(const Error* error) {
   claim.reset();
   if (error != nullptr) {
     const std::optional<Error> refusal =
-        is_fallback(*error) ? owner->parts_.judge_fallback(
-                                  peer, relayed_instead_of(*owner->mover_for(is_put, peer)), *error)
+        is_fallback(*error) ? owner->parts_.judge_fallback(peer, relayed_instead_of(path), *error)
                             : std::nullopt;
+    path = relayed_path(owner->parts_, peer, request->buffer, *target);
     // The Relay also finds out whether the region is gone.
     refusal ? owner->fail(*this, *refusal) : owner->start_relay(*this);
     return;
@@ -310,7 +190,11 @@ void Accesses::withdraw(const Request& request, const Error& why) noexcept {
 
 void Accesses::on_peer_lost(int peer) noexcept {
   for (auto next = in_flight_.begin(); next != in_flight_.end();) {
-    if (RemoteAccess& access = *next++; access.peer == peer) {
+    RemoteAccess& access = *next++;
+    // Its signal may be why the peer has left, though we have yet to see its copy end.
+    const bool needs_only_our_gpu =
+        access.gpu_copies != 0 && access.copies.empty() && !access.change;
+    if (access.peer == peer && !needs_only_our_gpu) {
       fail(access, *parts_.peer(peer).loss);
     }
   }

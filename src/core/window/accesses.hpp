@@ -4,48 +4,24 @@
 #include <string>
 #include <vector>
 
+#include "core/window/choice.hpp"
 #include "core/window/relay.hpp"
 
 namespace wpl {
 
-/// A one-sided operation, as the caller described it.
-struct AccessOrder {
-  Verb verb = Verb::kPut;
-  Window* window = nullptr;
-  int peer = 0;
-  std::uint64_t offset = 0;
-  Buffer buffer;
-  const wpl_layout* local_layout = nullptr;
-  const wpl_layout* remote_layout = nullptr;
-  std::optional<WordChange> change;
-};
-
-/// Starts this rank's one-sided operations on the fastest route that each allows, and ends them:
-///
-///   a region that we have mapped    the CPU or our GPU copies
-///   a region that a NIC has         a mover does, and if that fails, the Relay
-///   any other                       the Relay
+/// Starts this rank's one-sided operations, and ends them.
 class Accesses {
  public:
   Accesses(Parts& parts, Outbox& outbox) : parts_(parts), relay_(parts, outbox) {}
 
-  /// How an operation is to go. Unless it is done, it must be passed to start() at once.
-  struct Route {
-    enum class Kind { kDone, kOnGpu, kByMover, kRelayed };
+  /// Chooses the route, and does what the CPU can do at once. Unless that was all, start() must
+  /// come next. If this throws, nothing was touched.
+  [[nodiscard]] AccessRoute try_now(AccessOrder& order);
 
-    Kind kind = Kind::kRelayed;
-    Target* target = nullptr;
-    const char* path = "";
-    std::uint64_t bytes = 0;
-    std::optional<WordUpdate> gpu_signal;
-    std::unique_ptr<Claim> claim;
-  };
-
-  /// Checks the operation, and does all of it if the CPU can. If this throws, nothing was touched.
-  [[nodiscard]] Route try_now(AccessOrder& order);
+  [[nodiscard]] Forecast forecast(const AccessOrder& order);
 
   /// The request may have ended, and been released, on return.
-  void start(AccessOrder& order, Route route, Request& request);
+  void start(AccessOrder& order, AccessRoute route, Request& request);
 
   /// Ends it with `why` as soon as no copy on the GPU uses its buffer.
   void withdraw(const Request& request, const Error& why) noexcept;
@@ -66,10 +42,6 @@ class Accesses {
  private:
   friend struct RemoteAccess;
 
-  void plan(const AccessOrder& order, Route& route, std::uint64_t remote_base);
-  void choose_for_gpu(AccessOrder& order, Route& route);
-  void choose_for_network(const AccessOrder& order, Route& route);
-  [[nodiscard]] Mover* mover_for(bool is_put, int peer) const noexcept;
   void start_transfer(RemoteAccess& access);
   void start_relay(RemoteAccess& access);
   [[nodiscard]] static bool may_start_change(const RemoteAccess& access) noexcept;

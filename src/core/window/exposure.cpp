@@ -36,6 +36,7 @@ Exposure::Exposure(Context& context, const Piece& memory, bool is_read_only,
 
 // Memory that cannot be exported still serves the ranks of this process.
 void Exposure::export_gpu_memory(Context& context) {
+  key_.gpu = context.accelerator()->identify(piece.allocation.device);
   const auto set_key = [&](std::span<const std::byte> key) {
     key_.gpu_key_bytes = static_cast<std::uint16_t>(key.size());
     std::copy(key.begin(), key.end(), key_.gpu_key.begin());

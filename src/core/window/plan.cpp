@@ -53,6 +53,11 @@ class Cursor {
     return true;
   }
 
+  void skip(std::uint64_t bytes) noexcept {
+    address += bytes;
+    left -= bytes;
+  }
+
   std::uint64_t address = 0;
   std::uint64_t left = 0;
 
@@ -89,12 +94,64 @@ class Cursor {
                 area.name, area.bytes);
   }
 
-  const Area area_;
+  const Area& area_;
   wpl_layout layout_{};
   std::uint64_t plane_start_;
   std::size_t planes_left_ = 0;
   std::size_t index_ = 0;
 };
+
+/// The pieces of a page list that is known to be well formed.
+struct PageList {
+  explicit PageList(const Area& area)
+      : pages(area.layout->pages),
+        stride(area.layout->stride != 0 ? area.layout->stride : area.layout->bytes),
+        first(area.base + area.start) {
+    const std::uint64_t room = area.bytes - std::min(area.start, area.bytes);
+    end = room >= area.layout->bytes ? (room - area.layout->bytes) / stride + 1 : 0;
+  }
+
+  const std::uint64_t* pages;
+  std::uint64_t stride;
+  std::uint64_t first;
+  std::uint64_t end = 0;  ///< The first index that is outside the area.
+};
+
+/// Page for page is how a cache moves, and the GPU waits meanwhile, so it has a loop of its own.
+/// Returns false for anything else, and for a page that is out of bounds.
+bool try_plan_pages(const Area& to, const Area& from, std::vector<Copy>& copies) {
+  const auto is_paged = [](const wpl_layout* layout) {
+    return layout != nullptr && layout->pages != nullptr && layout->count != 0 &&
+           layout->planes <= 1;
+  };
+  if (!is_paged(to.layout) || !is_paged(from.layout) || to.layout->count != from.layout->count ||
+      to.layout->bytes != from.layout->bytes) {
+    return false;
+  }
+  const PageList target(to);
+  const PageList source(from);
+  const std::size_t count = to.layout->count;
+  const std::uint64_t bytes = to.layout->bytes;
+  copies.resize(count);
+  Copy* next = copies.data();
+  std::uint64_t target_end = 0;
+  std::uint64_t source_end = 0;
+  bool inside = true;
+  for (std::size_t i = 0; i < count; ++i) {
+    inside &= target.pages[i] < target.end && source.pages[i] < source.end;
+    const std::uint64_t target_at = target.first + target.pages[i] * target.stride;
+    const std::uint64_t source_at = source.first + source.pages[i] * source.stride;
+    if (target_at == target_end && source_at == source_end && i != 0) {
+      next[-1].bytes += bytes;
+    } else {
+      *next++ = {as_pointer(target_at), as_pointer(source_at), bytes};
+    }
+    target_end = target_at + bytes;
+    source_end = source_at + bytes;
+  }
+  copies.resize(static_cast<std::size_t>(next - copies.data()));
+  return inside;
+}
 
 [[noreturn]] void refuse_lengths(const Area& shorter, const Area& longer, std::uint64_t bytes) {
   if (shorter.layout == nullptr && shorter.is_elastic) {
@@ -110,6 +167,9 @@ class Cursor {
 std::uint64_t plan_copies(const Area& to, const Area& from, std::vector<Copy>& copies) {
   Cursor target(to);
   Cursor source(from);
+  if (try_plan_pages(to, from, copies)) {
+    return to.layout->count * to.layout->bytes;
+  }
   copies.clear();
   std::uint64_t total = 0;
   Copy run{};
@@ -124,10 +184,8 @@ std::uint64_t plan_copies(const Area& to, const Area& from, std::vector<Copy>& c
     }
     run.bytes += bytes;
     total += bytes;
-    for (Cursor* cursor : {&target, &source}) {
-      cursor->address += bytes;
-      cursor->left -= bytes;
-    }
+    target.skip(bytes);
+    source.skip(bytes);
   }
   if (run.bytes != 0) {
     copies.push_back(run);

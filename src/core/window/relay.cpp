@@ -50,6 +50,9 @@ void Relay::forget(RemoteAccess& access) noexcept {
     if (slot.access == &access && slot.awaits_answer) {
       slot.access = nullptr;
       --access.unanswered;
+      if (Block* block = std::exchange(slot.block, nullptr)) {
+        parts_.staging.give_back(*block);
+      }
     }
   }
 }

@@ -27,7 +27,8 @@ std::shared_ptr<Exposure> Service::find(std::uint64_t id) const {
 
 void Service::admit(int peer, std::uint64_t word) {
   const std::uint32_t most = most_unanswered(*parts_.peer(peer).link);
-  if (word >= most || (!jobs_.empty() && jobs_of_peer_[peer] >= most)) {
+  const std::size_t jobs = jobs_.empty() ? 0 : jobs_of_peer_[peer];
+  if (word >= most || jobs + outbox_.count(peer, kAnswer) >= most) {
     throw Error(WPL_ERR_PROTOCOL, "more one-sided requests than it had credit for");
   }
   served_.store(served() + 1, std::memory_order_relaxed);

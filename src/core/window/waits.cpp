@@ -7,6 +7,9 @@
 namespace wpl {
 namespace {
 
+/// Even a single look at a word may have to wait for a turn on the GPU.
+constexpr Duration kTimeToRead = std::chrono::milliseconds(100);
+
 /// Drives the comm until `done`, which is called with a Pass. False at the deadline.
 template <class Done>
 bool drive_until(Comm& comm, Waiter& waiter, Done done) {
@@ -29,68 +32,72 @@ bool holds(const WordCondition& condition, std::uint64_t seen) noexcept {
   return (seen == condition.value) == (condition.comparison == WPL_WORD_EQUAL);
 }
 
-/// Reads a word wherever it is. For one on a GPU it runs an atomic operation, which cannot tear.
-class WordReader final : private Completion {
- public:
-  /// Needs a Pass.
-  WordReader(Comm& comm, const std::uint64_t* word)
-      : comm_(comm),
-        word_(const_cast<std::uint64_t*>(word)),
-        device_(comm.locator().is_plain(word, sizeof *word, Access::kRead, WPL_MEMORY_AUTO)
-                    ? kHost
-                    : comm.locator()
-                          .locate(word, sizeof *word, Access::kRead, WPL_MEMORY_AUTO)
-                          .device) {}
+/// One read of a word on a GPU, by an atomic operation, which cannot tear. It outlives a caller
+/// that has given up on it.
+struct GpuWordRead final : Completion {
+  explicit GpuWordRead(Staging& blocks) : staging(blocks) {}
 
-  [[nodiscard]] bool is_on_host() const noexcept { return device_ == kHost; }
-
-  /// For the GPU, the caller holds no Pass.
-  [[nodiscard]] std::uint64_t read() {
-    return is_on_host() ? std::atomic_ref(*word_).load(std::memory_order_acquire) : read_on_gpu();
+  void complete(const Error* error) override {
+    const std::shared_ptr<GpuWordRead> until_return = std::move(in_flight);
+    std::memcpy(&value, block->data, sizeof value);
+    staging.give_back(*block);
+    failure = error != nullptr ? std::optional(*error) : std::nullopt;
   }
 
- private:
-  std::uint64_t read_on_gpu() {
-    Parts& parts = comm_.parts();
-    {
-      const Comm::Pass pass(comm_);
-      parts.copier.prepare(device_);
-      block_ = &parts.staging.take(device_, sizeof value_);
-      const WordUpdate update{WordUpdate::Kind::kAdd, word_, 0, 0,
-                              reinterpret_cast<std::uint64_t*>(block_->data)};
-      parts.copier.add(device_, {}, *this, &update);
-      parts.has_work = true;
-    }
-    Comm* const only = &comm_;
-    Sleeper sleeper;
-    Waiter waiter({&only, 1}, kForever, sleeper);
-    drive_until(comm_, waiter, [&] { return block_ == nullptr; });
-    if (failure_) {
-      throw Error(*failure_);
-    }
-    return value_;
-  }
-
-  void complete(const Error* failure) override {
-    std::memcpy(&value_, block_->data, sizeof value_);
-    comm_.parts().staging.give_back(*std::exchange(block_, nullptr));
-    if (failure != nullptr) {
-      failure_ = *failure;
-    }
-  }
-
-  Comm& comm_;
-  std::uint64_t* const word_;
-  const Device device_;
-  Block* block_ = nullptr;
-  std::uint64_t value_ = 0;
-  std::optional<Error> failure_;
+  Staging& staging;
+  std::shared_ptr<GpuWordRead> in_flight;
+  Block* block = nullptr;
+  std::uint64_t value = 0;
+  std::optional<Error> failure;
 };
 
+/// Returns nothing if the time runs out, or the comm is aborted. The caller holds no Pass.
+std::optional<std::uint64_t> read_gpu_word(Comm& comm, Device device, std::uint64_t* word,
+                                           Duration timeout) {
+  Parts& parts = comm.parts();
+  const auto read = std::make_shared<GpuWordRead>(parts.staging);
+  {
+    const Comm::Pass pass(comm);
+    parts.copier.prepare(device);
+    read->block = &parts.staging.take(device, sizeof *word);
+    const WordUpdate update{WordUpdate::Kind::kAdd, word, 0, 0,
+                            reinterpret_cast<std::uint64_t*>(read->block->data)};
+    parts.copier.add(device, {}, *read, &update);
+    read->in_flight = read;
+    parts.has_work = true;
+    comm.progress(Reach::kMostlyLocal);  // Once it is launched, freeing the word waits for it.
+  }
+  Comm* const only = &comm;
+  Sleeper sleeper;
+  Waiter waiter({&only, 1}, timeout, sleeper);
+  bool has_ended = false;
+  const Deadline despite_abort(kTimeToRead);
+  drive_until(comm, waiter, [&] {
+    has_ended = !read->in_flight;
+    return has_ended || (comm.peer(comm.rank()).loss && despite_abort.passed());
+  });
+  if (has_ended && read->failure) {
+    throw Error(*read->failure);
+  }
+  return has_ended ? std::optional(read->value) : std::nullopt;
+}
+
+/// Needs a Pass.
+Device locate_word(Locator& locator, const std::uint64_t* word) {
+  if (locator.is_plain(word, sizeof *word, Access::kWrite, WPL_MEMORY_AUTO)) {
+    return kHost;
+  }
+  return locator.locate(word, sizeof *word, Access::kWrite, WPL_MEMORY_AUTO).device;
+}
+
+std::uint64_t read_host_word(const std::uint64_t* word) noexcept {
+  return std::atomic_ref(*const_cast<std::uint64_t*>(word)).load(std::memory_order_acquire);
+}
+
 // A store by a peer wakes nobody, so a long wait looks again after an eighth of its length so far.
-bool wait_word_slowly(Comm& comm, const WordCondition& condition, WordReader& reader,
-                      Duration timeout, std::uint64_t& seen) {
-  const Duration longest_pause = std::chrono::milliseconds(reader.is_on_host() ? 1 : 8);
+bool wait_word_slowly(Comm& comm, const WordCondition& condition, Device device, Duration timeout,
+                      std::uint64_t& seen) {
+  const Duration longest_pause = std::chrono::milliseconds(device == kHost ? 1 : 8);
   const Clock::time_point start = Clock::now();
   Comm* const only = &comm;
   Sleeper sleeper;
@@ -102,7 +109,11 @@ bool wait_word_slowly(Comm& comm, const WordCondition& condition, WordReader& re
       pass.changed_nothing();
       loss = comm.receiver().why_hopeless(condition.source);
     }
-    if (holds(condition, seen = reader.read())) {
+    const std::optional<std::uint64_t> value =
+        device == kHost ? read_host_word(condition.word)
+                        : read_gpu_word(comm, device, const_cast<std::uint64_t*>(condition.word),
+                                        std::max(waiter.deadline().left(), kTimeToRead));
+    if (value && holds(condition, seen = *value)) {
       return true;
     }
     if (loss) {
@@ -112,15 +123,16 @@ bool wait_word_slowly(Comm& comm, const WordCondition& condition, WordReader& re
       return false;
     }
     if (!in_time) {
-      throw Error(WPL_ERR_TIMEOUT, "timed out after {}: the word is still {}",
-                  waiter.deadline().describe(), seen);
+      throw Error(
+          WPL_ERR_TIMEOUT, "timed out after {}: {}", waiter.deadline().describe(),
+          value ? fmt::format("the word is still {}", seen) : "the GPU is too busy to read it");
     }
     const Clock::time_point now = Clock::now();
     const Duration pause = std::min(std::chrono::ceil<Duration>(now - start) / 8, longest_pause);
     waiter.extra().longest = pause;
     do {
       in_time = waiter.step();
-    } while (in_time && !reader.is_on_host() && Clock::now() < now + pause);
+    } while (in_time && device != kHost && Clock::now() < now + pause);
   }
 }
 
@@ -172,10 +184,10 @@ void close_window(Window& window) noexcept {
 }
 
 bool wait_word(Comm& comm, const WordCondition& condition, Duration timeout, std::uint64_t& seen) {
-  std::optional<WordReader> reader;
+  Device device = kHost;
   {
     const Comm::Pass pass(comm);
-    reader.emplace(comm, condition.word);
+    device = locate_word(comm.locator(), condition.word);
     comm.listen_to(condition.source);
     // As in spin_for: long enough for a peer that is running, and without reading the clock.
     const bool spins = timeout != Duration::zero() && !comm.is_crowded() && !comm.is_thread_safe();
@@ -183,14 +195,14 @@ bool wait_word(Comm& comm, const WordCondition& condition, Duration timeout, std
     for (int polls = !spins                        ? 1
                      : reach == Reach::kEverywhere ? 16
                                                    : 512;
-         polls != 0 && reader->is_on_host(); --polls) {
-      if (holds(condition, seen = reader->read())) {
+         polls != 0 && device == kHost; --polls) {
+      if (holds(condition, seen = read_host_word(condition.word))) {
         return true;
       }
       comm.progress(reach);
     }
   }
-  return wait_word_slowly(comm, condition, *reader, timeout, seen);
+  return wait_word_slowly(comm, condition, device, timeout, seen);
 }
 
 }  // namespace wpl

@@ -79,30 +79,33 @@ Target& Window::require(int rank, bool writes) {
   return *target;
 }
 
-std::byte* Target::on_device(Comm& comm, Device device, std::optional<Error>& why_not) {
+const Target::Imported* Target::on_device(Comm& comm, Device device) {
+  // What stood in the way, such as an old window at the same address, may have gone by then.
+  constexpr Duration kRetryPeriod = std::chrono::seconds(10);
   Context& context = comm.context();
-  if (key.on_gpu == 0 || (context.settings().transports & kCudaIpc) == 0) {
-    return nullptr;
-  }
-  if (life == nullptr) {
-    why_not = why_unmapped;
+  if (key.on_gpu == 0 || (life == nullptr && !why_unmapped) ||
+      (context.settings().transports & kCudaIpc) == 0) {
     return nullptr;
   }
   auto known = std::find_if(imports.begin(), imports.end(),
                             [&](const Imported& each) { return each.device == device; });
   if (known == imports.end()) {
-    Imported made{device, nullptr, std::nullopt};
+    known = imports.insert(known, {device, context.accelerator()->identify(device) == key.gpu,
+                                   nullptr, why_unmapped, Deadline(Duration::zero())});
+  }
+  if (!known->import && !why_unmapped && known->next_attempt.passed()) {
     try {
-      made.import = std::make_unique<cuda_ipc::Import>(
+      known->import = std::make_unique<cuda_ipc::Import>(
           *context.accelerator(), context.mappings(), comm.peer(key.rank).process, device,
           std::span(key.gpu_key).first(key.gpu_key_bytes), key.address, key.bytes);
+      known->import->close_afterwards();
+      known->refusal.reset();
     } catch (const Error& error) {
-      made.refusal = error;
+      known->refusal = error;
+      known->next_attempt = Deadline(kRetryPeriod);
     }
-    known = imports.insert(known, std::move(made));
   }
-  why_not = known->refusal;
-  return known->import ? known->import->data() : nullptr;
+  return &*known;
 }
 
 }  // namespace wpl

@@ -17,14 +17,22 @@ class Comm;
 
 /// One rank's region in a window.
 struct Target {
+  /// A region of GPU memory, as one of our devices has it.
+  struct Imported {
+    Device device;
+    bool is_same_gpu;
+    std::unique_ptr<cuda_ipc::Import> import;
+    std::optional<Error> refusal;
+    Deadline next_attempt;
+  };
+
   /// False once we know that the region is gone. A region that is mapped says so itself.
   [[nodiscard]] bool may_live() const noexcept {
     return life != nullptr ? std::atomic_ref(*life).load(std::memory_order_relaxed) != 0 : !is_gone;
   }
 
-  /// Where `device`'s copies find a region of GPU memory, or null if they cannot. `why_not` is set
-  /// if they should have.
-  [[nodiscard]] std::byte* on_device(Comm& comm, Device device, std::optional<Error>& why_not);
+  /// Null if the region is not meant to be mapped by a GPU. Valid until the next call.
+  [[nodiscard]] const Imported* on_device(Comm& comm, Device device);
 
   std::byte* mapped = nullptr;  ///< Host memory that we can touch.
   std::uint64_t* life = nullptr;
@@ -33,11 +41,6 @@ struct Target {
   std::uint64_t in_flight = 0;
   std::optional<Error> failure;  ///< The first, of an operation that only a flush can report.
 
-  struct Imported {
-    Device device;
-    std::unique_ptr<cuda_ipc::Import> import;
-    std::optional<Error> refusal;
-  };
   SharedMapping pages;
   std::optional<Error> why_unmapped;
   std::vector<Imported> imports;

@@ -24,6 +24,7 @@ struct RegionKey {
   std::uint64_t id;  ///< Random, so that it cannot be guessed and is never reused.
   std::uint64_t address;
   std::uint64_t bytes;
+  std::uint64_t gpu;  ///< From Accelerator::identify.
   std::int32_t rank;
   std::uint8_t on_gpu;
   std::uint8_t read_only;
@@ -35,7 +36,7 @@ struct RegionKey {
   std::array<std::byte, 160> gpu_key;
   std::array<char, 224> obstacle;  ///< Why other processes cannot map a GPU's memory.
 };
-static_assert(sizeof(RegionKey) == 496 && sizeof(RegionKey) <= sizeof(wpl_region_key));
+static_assert(sizeof(RegionKey) == 504 && sizeof(RegionKey) <= sizeof(wpl_region_key));
 
 /// Of the shared memory that holds `bytes` and the word after them.
 [[nodiscard]] constexpr std::uint64_t shared_bytes(std::uint64_t bytes) noexcept {

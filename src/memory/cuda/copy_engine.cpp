@@ -9,6 +9,10 @@
 #include <thread>
 #include <vector>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include "memory/cuda/burst.hpp"
 #include "memory/cuda/copy_kernel.hpp"
 #include "memory/cuda/list_pool.hpp"
@@ -54,6 +58,22 @@ bool suits_driver(const Copy& copy) {
          (to_device_pointer(copy.to) ^ to_device_pointer(copy.from)) % 16 != 0;
 }
 
+/// The GPU was the last to read the list's memory, so plain stores would first fetch every line.
+void write_past_cache(KernelCopy* parts, std::span<const Copy> copies) {
+#ifdef __x86_64__
+  auto* words =
+      reinterpret_cast<long long*>(parts);  // NOLINT(google-runtime-int): the intrinsic's.
+  for (const Copy& copy : copies) {
+    for (const auto word : std::bit_cast<std::array<std::int64_t, 3>>(copy)) {
+      _mm_stream_si64(words++, word);
+    }
+  }
+  _mm_sfence();
+#else
+  std::memcpy(static_cast<void*>(parts), copies.data(), copies.size_bytes());
+#endif
+}
+
 /// Returns the places of the copies that are too long for one block. The GPU waits while the host
 /// does this, so the list is read from memory once, and written in the quickest way.
 std::vector<std::size_t> list_uncut(std::span<const Copy> copies, KernelCopy* parts) {
@@ -61,7 +81,7 @@ std::vector<std::size_t> list_uncut(std::span<const Copy> copies, KernelCopy* pa
   std::vector<std::size_t> long_ones;
   for (std::size_t first = 0; first < copies.size(); first += kCachedCopies) {
     const std::size_t end = std::min(first + kCachedCopies, copies.size());
-    std::memcpy(static_cast<void*>(parts + first), &copies[first], (end - first) * sizeof(Copy));
+    write_past_cache(parts + first, copies.subspan(first, end - first));
     for (std::size_t i = first; i < end; ++i) {
       if (copies[i].bytes > kLongestUncutBytes) [[unlikely]] {
         long_ones.push_back(i);
@@ -147,7 +167,7 @@ class KernelCopyEngine final : public CopyEngine {
       driver_.cuStreamSynchronize(stream_);
       driver_.cuStreamDestroy(stream_);
     }
-    lists_.shrink_to(0);
+    lists_.clear();
     if (counters_ != 0) {
       driver_.cuMemFree(counters_);
     }
@@ -171,14 +191,7 @@ class KernelCopyEngine final : public CopyEngine {
     return submitted_;
   }
 
-  std::uint64_t completed() noexcept override {
-    const std::uint64_t batch = reported();
-    if (lists_.is_oversized() && batch == submitted_) [[unlikely]] {
-      const ContextScope scope(driver_, kernels_.context);
-      lists_.shrink_to(ListPool::kKeptBytes);
-    }
-    return batch;
-  }
+  std::uint64_t completed() noexcept override { return reported(); }
 
   void check() override {
     const ContextScope scope(driver_, kernels_.context);

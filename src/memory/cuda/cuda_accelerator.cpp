@@ -212,6 +212,16 @@ class CudaAccelerator final : public Accelerator {
     return cuda::make_copy_engine(driver_, *known.kernels, *known.seat);
   }
 
+  std::uint64_t identify(Device device) override {
+    std::uint64_t place = 0;
+    for (const CUdevice_attribute part :
+         {CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+          CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID}) {
+      place = place << 16 | static_cast<std::uint32_t>(attribute(device, part));
+    }
+    return place;
+  }
+
   std::string current_bus_id() override {
     CUdevice gpu = 0;
     std::array<char, 32> text{};

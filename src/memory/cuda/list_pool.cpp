@@ -29,14 +29,12 @@ std::byte* ListPool::try_take(std::size_t bytes, std::uint64_t batch, std::uint6
       ->data;
 }
 
-// A large area serves any list, so small ones go first, after any that could never be kept.
-void ListPool::shrink_to(std::size_t bytes) noexcept {
-  while (bytes_ > bytes) {
-    const auto area = areas_.back().bytes > bytes ? areas_.end() - 1 : areas_.begin();
-    driver_.cuMemFreeHost(area->data);
-    bytes_ -= area->bytes;
-    areas_.erase(area);
+void ListPool::clear() noexcept {
+  for (const Area& area : areas_) {
+    driver_.cuMemFreeHost(area.data);
   }
+  areas_.clear();
+  bytes_ = 0;
 }
 
 }  // namespace wpl::cuda

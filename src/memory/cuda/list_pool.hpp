@@ -16,19 +16,18 @@ class ListPool {
   explicit ListPool(const Driver& driver) : driver_(driver) {}
   ListPool(const ListPool&) = delete;
   ListPool& operator=(const ListPool&) = delete;
-  ~ListPool() { shrink_to(0); }
+  ~ListPool() { clear(); }
 
   /// Memory that is `batch`'s until it has completed. Null if the pool is full, and a batch in
   /// flight has memory that will do. Throws Error.
   [[nodiscard]] std::byte* try_take(std::size_t bytes, std::uint64_t batch,
                                     std::uint64_t completed);
 
-  [[nodiscard]] bool is_oversized() const noexcept { return bytes_ > kKeptBytes; }
-
   /// No batch may be in flight.
-  void shrink_to(std::size_t bytes) noexcept;
+  void clear() noexcept;
 
-  /// Holds a list of 680,000 copies, or eight of 65,536.
+  /// Holds eight lists of 65,536 copies. It is passed only for a list that is longer than any
+  /// before.
   static constexpr std::size_t kKeptBytes = std::size_t{16} << 20;
 
  private:

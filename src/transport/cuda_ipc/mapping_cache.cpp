@@ -138,6 +138,11 @@ void MappingCache::release(Mapping& mapping) noexcept {
   }
 }
 
+void MappingCache::mark_unwanted(Mapping& mapping) noexcept {
+  const std::lock_guard lock(mutex_);
+  mapping.unwanted = true;
+}
+
 void MappingCache::forget(const Secret& owner) noexcept {
   const std::lock_guard lock(mutex_);
   const Place first{owner.words[0], owner.words[1], kHost, std::nullopt, 0};

@@ -46,6 +46,7 @@ class MappingCache {
   [[nodiscard]] Mapping& acquire(Accelerator& accelerator, const Secret& owner, Device device,
                                  const Key& key);
   void release(Mapping& mapping) noexcept;
+  void mark_unwanted(Mapping& mapping) noexcept;
 
   /// Closes the mappings of a process that may be gone.
   void forget(const Secret& owner) noexcept;

@@ -48,6 +48,13 @@ class Import {
   /// The copies that use it must have ended.
   ~Import();
 
+  /// Keeps the mapping out of the cache, where it would keep the owner's memory alive.
+  void close_afterwards() noexcept {
+    if (mapping_ != nullptr) {
+      cache_.mark_unwanted(*mapping_);
+    }
+  }
+
   /// Where the device's copies find `remote_address`.
   [[nodiscard]] std::byte* data() const noexcept { return data_; }
 

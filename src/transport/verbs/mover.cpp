@@ -110,9 +110,9 @@ class RdmaClaim final : public Claim, private Completion {
     Pin pin;
   };
 
-  [[nodiscard]] const ibv_mr& region_at(std::uint64_t offset) const noexcept {
+  [[nodiscard]] const Registration& region_at(std::uint64_t offset) const noexcept {
     const auto is_before = [&](const Held& held) { return held.end <= offset; };
-    return *std::partition_point(held_.begin(), held_.end(), is_before)->pin->mr;
+    return *std::partition_point(held_.begin(), held_.end(), is_before)->pin;
   }
 
   // The caller may destroy this.

@@ -20,12 +20,14 @@ inline constexpr unsigned kAllUses = kSourceUses | kWrittenByPeer | kReadInto;
 
 /// The NIC addresses it as the process does.
 struct Registration {
-  Owned<ibv_mr> mr;
+  mutable Owned<ibv_mr> mr;  ///< Its region may take it away, and then the keys only cause errors.
   wpl_registration kind;
   unsigned uses;
   std::uintptr_t start;
   std::uint64_t bytes;
   std::uint64_t allocation_id;  ///< Of GPU memory, or 0.
+  std::uint32_t lkey = mr->lkey;
+  std::uint32_t rkey = mr->rkey;
 
   [[nodiscard]] bool serves(const Piece& piece, Use use) const noexcept {
     const std::uint64_t offset = reinterpret_cast<std::uintptr_t>(piece.data) - start;

@@ -36,7 +36,11 @@ class Registry::Region final : public NicRegion {
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 
+  // A key must stop working now. The messages that still use the registration are then streamed.
   ~Region() override {
+    if (has_given_key_) {
+      pin_->mr.reset();
+    }
     const std::lock_guard lock(registry_.mutex_);
     if (!is_address_space()) {
       registry_.regions_.erase(entry_);
@@ -49,8 +53,9 @@ class Registry::Region final : public NicRegion {
   [[nodiscard]] wpl_registration kind() const noexcept override { return pin_->kind; }
 
   [[nodiscard]] NicKey key() const noexcept override {
+    has_given_key_ = true;
     NicKey made{pin_->uses & kReadByPeer, pin_->uses & kWrittenByPeer, {}};
-    const RemoteKey lasting{pin_->mr->rkey, RemoteKey::kAnyEpoch};
+    const RemoteKey lasting{pin_->rkey, RemoteKey::kAnyEpoch};
     std::memcpy(made.key.data(), &lasting, sizeof lasting);
     return made;
   }
@@ -79,7 +84,7 @@ class Registry::Region final : public NicRegion {
 
   [[nodiscard]] int advise(std::span<std::byte> slice, bool for_writing) const {
     ibv_sge entry{reinterpret_cast<std::uintptr_t>(slice.data()),
-                  static_cast<std::uint32_t>(slice.size()), pin_->mr->lkey};
+                  static_cast<std::uint32_t>(slice.size()), pin_->lkey};
     return ibv_advise_mr(
         registry_.domain_.pd(),
         for_writing ? IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE : IBV_ADVISE_MR_ADVICE_PREFETCH,
@@ -88,6 +93,7 @@ class Registry::Region final : public NicRegion {
 
   Registry& registry_;
   const Pin pin_;
+  mutable bool has_given_key_ = false;
   std::multimap<std::uintptr_t, Pin>::iterator entry_;
 };
 

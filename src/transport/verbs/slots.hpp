@@ -23,7 +23,7 @@ class Slab {
   [[nodiscard]] std::byte* slot(std::size_t index) const noexcept {
     return pages_.get() + index * kSlotBytes;
   }
-  [[nodiscard]] std::uint32_t key() const noexcept { return pin_->mr->lkey; }
+  [[nodiscard]] std::uint32_t key() const noexcept { return pin_->lkey; }
 
  private:
   struct Unmap {

@@ -1,0 +1,203 @@
+#include "core/window/choice.hpp"
+
+#include "core/window/plan.hpp"
+
+namespace wpl {
+namespace {
+
+/// A put this short goes with its signal through the Relay, in one trip where RDMA would take
+/// three.
+constexpr std::uint64_t kShortSignalledBytes = 8000;
+
+constexpr const char* kMappedPath = "shm/mapped";
+constexpr const char* kGpuPath = "cuda_ipc/direct";
+
+void check_word(const WordChange& change) {
+  const RegionKey& key = change.target->key;
+  if (change.offset > key.bytes || key.bytes - change.offset < sizeof(std::uint64_t)) {
+    throw Error(WPL_ERR_INVALID, "the word at offset {} is outside the window, which has {} bytes",
+                change.offset, key.bytes);
+  }
+  if ((key.address + change.offset) % sizeof(std::uint64_t) != 0) {
+    throw Error(WPL_ERR_INVALID, "the word at offset {} is not aligned to 8 bytes", change.offset);
+  }
+}
+
+class AccessChooser {
+ public:
+  AccessChooser(Parts& parts, const AccessOrder& order, std::vector<Copy>& copies,
+                Forecast* forecast)
+      : parts_(parts),
+        order_(order),
+        target_(order.window->require(order.peer, order.verb != Verb::kGet)),
+        copies_(copies),
+        forecast_(forecast) {
+    route_.target = &target_;
+  }
+
+  AccessRoute choose() && {
+    if (order_.change) {
+      check_word(*order_.change);
+    }
+    const bool is_local = parts_.peer(order_.peer).is_local;
+    std::byte* region = nullptr;
+    if (order_.buffer.device != kHost) {
+      parts_.copier.prepare(order_.buffer.device);
+    }
+    if (is_local) {
+      region = target_.key.on_gpu != 0 ? try_on_gpu() : try_on_host();
+    }
+    plan(region != nullptr ? as_address(region) : target_.key.address);
+    if (!is_local) {
+      try_mover();
+    }
+    if (route_.kind == AccessRoute::Kind::kRelayed) {
+      route_.path = relayed_path(parts_, order_.peer, order_.buffer, target_);
+    }
+    return std::move(route_);
+  }
+
+ private:
+  void reject(const char* path, std::string_view why) {
+    if (forecast_ != nullptr) {
+      forecast_->rejected.add(path, why);
+    }
+  }
+
+  void fall_back(const char* path, const Error& why) {
+    if (forecast_ != nullptr) {
+      forecast_->is_fallback = true;
+      reject(path, why.what());
+    } else if (parts_.minds_fallbacks(order_.peer)) {
+      parts_.note_fallback(order_.peer, relayed_instead_of(path), why);
+    }
+  }
+
+  void plan(std::uint64_t remote_base) {
+    if (order_.verb == Verb::kAtomic) {
+      copies_.clear();
+      route_.bytes = sizeof(std::uint64_t);
+      return;
+    }
+    const Buffer& buffer = order_.buffer;
+    const Area local{"the buffer", order_.local_layout, as_address(buffer.data), buffer.bytes, 0,
+                     false};
+    const Area remote{"the window",      order_.remote_layout, remote_base,
+                      target_.key.bytes, order_.offset,        true};
+    route_.bytes = order_.verb == Verb::kPut ? plan_copies(remote, local, copies_)
+                                             : plan_copies(local, remote, copies_);
+  }
+
+  // These two return where the route finds the region, or null.
+
+  std::byte* try_on_host() {
+    if (order_.buffer.device != kHost) {
+      reject(kMappedPath, "the buffer is in GPU memory");
+    } else if (target_.why_unmapped) {
+      fall_back(kMappedPath, *target_.why_unmapped);
+    } else if (target_.mapped == nullptr) {
+      reject(kMappedPath, "the region is not from the library's allocator");
+    } else {
+      route_.kind = AccessRoute::Kind::kOnHost;
+      route_.path = kMappedPath;
+      return target_.mapped;
+    }
+    return nullptr;
+  }
+
+  std::byte* try_on_gpu() {
+    const Device device = order_.buffer.device;
+    if (device == kHost) {
+      reject(kGpuPath, "the buffer is in host memory");
+      return nullptr;
+    }
+    Comm& comm = order_.window->comm;
+    const Target::Imported* const imported = target_.on_device(comm, device);
+    if (imported == nullptr) {
+      reject(kGpuPath, "a rank's WARPLINE_TRANSPORT does not allow it");
+      return nullptr;
+    }
+    if (imported->refusal) {
+      fall_back(kGpuPath, *imported->refusal);
+      return nullptr;
+    }
+    route_.kind = AccessRoute::Kind::kOnGpu;
+    route_.path = kGpuPath;
+    std::byte* const region = imported->import->data();
+    // Between two GPUs, atomic operations need a bus that has them. The owner's GPU always can.
+    const std::optional<WordChange>& change = order_.change;
+    const Target::Imported* const word = change ? change->target->on_device(comm, device) : nullptr;
+    if (word != nullptr && word->import && word->is_same_gpu) {
+      route_.gpu_signal = {change->kind, change->word_in(word->import->data()), change->operand, 0,
+                           nullptr};
+    }
+    return region;
+  }
+
+  void try_mover() {
+    const bool is_put = order_.verb == Verb::kPut;
+    const Buffer& buffer = order_.buffer;
+    const RegionKey& key = target_.key;
+    Mover* const mover = access_mover(parts_, is_put, order_.peer);
+    if (mover == nullptr && forecast_ != nullptr && parts_.why_no_rdma) {
+      reject(is_put ? "verbs/put" : "verbs/get", parts_.why_no_rdma->what());
+    }
+    if (mover == nullptr || copies_.empty()) {
+      return;
+    }
+    const char* const path = mover->traits.path;
+    const bool on_host = buffer.device == kHost && key.on_gpu == 0;
+    if (is_put && order_.change && on_host && route_.bytes <= kShortSignalledBytes) {
+      return reject(path, "a short put and its signal arrive sooner in one frame each");
+    }
+    if ((is_put ? key.nic.writable : key.nic.readable) == 0) {
+      return fall_back(path, Error(WPL_ERR_UNSUPPORTED,
+                                   "its owner's NIC could not register the region for that"));
+    }
+    const Side side = is_put ? Side::kSource : Side::kDestination;
+    const Mover::Cost cost = mover->cost(buffer, buffer.bytes, side);
+    // All of the buffer would be registered, however little of it the layout takes.
+    const bool sparse = buffer.device == kHost && route_.bytes < buffer.bytes / 2;
+    if (cost == Mover::Cost::kMore || (cost == Mover::Cost::kLess && sparse)) {
+      return reject(path,
+                    "registering the buffer would cost more than copying it; make it a region");
+    }
+    try {
+      route_.claim = mover->claim(order_.peer, buffer, buffer.bytes, side);
+    } catch (const Error& error) {
+      return fall_back(path, error);
+    }
+    route_.kind = AccessRoute::Kind::kByMover;
+    route_.path = path;
+  }
+
+  Parts& parts_;
+  const AccessOrder& order_;
+  Target& target_;
+  std::vector<Copy>& copies_;
+  Forecast* const forecast_;
+  AccessRoute route_;
+};
+
+}  // namespace
+
+AccessRoute choose_route(Parts& parts, const AccessOrder& order, std::vector<Copy>& copies,
+                         Forecast* forecast) {
+  return AccessChooser(parts, order, copies, forecast).choose();
+}
+
+Mover* access_mover(const Parts& parts, bool is_put, int peer) noexcept {
+  return parts.mover(is_put ? MoverId::kVerbsPut : MoverId::kVerbsGet, peer);
+}
+
+const char* relayed_path(const Parts& parts, int peer, const Buffer& buffer,
+                         const Target& target) noexcept {
+  const Link::Traits& link = parts.peer(peer).link->traits;
+  return buffer.device != kHost || target.key.on_gpu != 0 ? link.staged_path : link.streamed_path;
+}
+
+std::string relayed_instead_of(const char* path) {
+  return fmt::format("a one-sided operation is relayed, not {}", path);
+}
+
+}  // namespace wpl

@@ -1,0 +1,55 @@
+// Which route a one-sided operation takes:
+//
+//   a region that we have mapped    the CPU or our GPU copies
+//   a region that a NIC has         a mover does, and if that fails, the Relay
+//   any other                       the Relay
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/forecast.hpp"
+#include "core/window/access.hpp"
+
+namespace wpl {
+
+/// A one-sided operation, as the caller described it.
+struct AccessOrder {
+  Verb verb = Verb::kPut;
+  Window* window = nullptr;
+  int peer = 0;
+  std::uint64_t offset = 0;
+  Buffer buffer;
+  const wpl_layout* local_layout = nullptr;
+  const wpl_layout* remote_layout = nullptr;
+  std::optional<WordChange> change;
+};
+
+struct AccessRoute {
+  enum class Kind { kOnHost, kOnGpu, kByMover, kRelayed };
+
+  Kind kind = Kind::kRelayed;
+  Target* target = nullptr;
+  const char* path = "";
+  std::uint64_t bytes = 0;
+  std::optional<WordUpdate> gpu_signal;  ///< The order's change, if it can go with the copies.
+  std::unique_ptr<Claim> claim;
+};
+
+/// Checks the operation, and lists its copies with the addresses that the route needs. Throws
+/// Error. With a `forecast`, the reasons go there, and a fallback is no error even in strict mode.
+[[nodiscard]] AccessRoute choose_route(Parts& parts, const AccessOrder& order,
+                                       std::vector<Copy>& copies, Forecast* forecast = nullptr);
+
+/// Null unless the peer is reached by RDMA.
+[[nodiscard]] Mover* access_mover(const Parts& parts, bool is_put, int peer) noexcept;
+
+[[nodiscard]] const char* relayed_path(const Parts& parts, int peer, const Buffer& buffer,
+                                       const Target& target) noexcept;
+
+/// For Parts::note_fallback.
+[[nodiscard]] std::string relayed_instead_of(const char* path);
+
+}  // namespace wpl
