@@ -99,6 +99,11 @@ class CopyEngine {
   virtual std::uint64_t submit(std::span<const Copy> copies,
                                std::span<const WordUpdate> updates) = 0;
 
+  /// Room in which to write the very next batch's copies, which saves copying a long list. That
+  /// batch has at most one update, and need not use the room. Empty if the engine has no use for
+  /// that. Throws Error.
+  [[nodiscard]] virtual std::span<Copy> reserve_list(std::size_t /*copies*/) { return {}; }
+
   /// The last batch whose data is visible to the host and to the GPU. Cheap enough to spin on.
   [[nodiscard]] virtual std::uint64_t completed() noexcept = 0;
 

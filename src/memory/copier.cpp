@@ -1,6 +1,12 @@
 #include "memory/copier.hpp"
 
 namespace wpl {
+namespace {
+
+/// A list this long gains nothing by waiting for company, and is dear to copy.
+constexpr std::size_t kLongList = 1024;
+
+}  // namespace
 
 void Copier::prepare(Device device) {
   const auto index = static_cast<std::size_t>(device);
@@ -14,10 +20,15 @@ void Copier::prepare(Device device) {
   }
 }
 
+std::span<Copy> Copier::reserve_list(Device device, std::size_t copies) {
+  Lane& lane = *lanes_[static_cast<std::size_t>(device)];
+  return copies >= kLongList && lane.batch.empty() && lane.updates.empty()
+             ? lane.engine->reserve_list(copies)
+             : std::span<Copy>();
+}
+
 void Copier::add(Device device, std::span<const Copy> copies, Completion& completion,
                  const WordUpdate* update) {
-  // A list this long gains nothing by waiting for company, and is dear to copy.
-  constexpr std::size_t kLongList = 1024;
   Lane& lane = *lanes_[static_cast<std::size_t>(device)];
   const bool alone = copies.size() >= kLongList && lane.batch.empty();
   const std::size_t updates = lane.updates.size();

@@ -25,6 +25,9 @@ class Copier {
   void add(Device device, std::span<const Copy> copies, Completion& completion,
            const WordUpdate* update = nullptr);
 
+  /// As CopyEngine::reserve_list, for the very next add(). Needs prepare().
+  [[nodiscard]] std::span<Copy> reserve_list(Device device, std::size_t copies);
+
   /// Starts what was added and reports what has ended. True if it did either.
   bool poll();
 

@@ -140,6 +140,45 @@ TEST_P(Windows, PagesExtentsAndStridesMayDifferOnTheTwoSides) {
   });
 }
 
+// Half of the pages are neighbours on both sides, and become one long copy.
+TEST_P(Windows, PagesMayGoPageForPageAfterManyRefusedLists) {
+  constexpr std::size_t kCount = 6000;
+  constexpr std::size_t kBytes = kCount * kPageBytes;
+  std::vector<std::uint64_t> local(kCount);
+  std::iota(local.begin(), local.end(), 0);
+  std::vector<std::uint64_t> remote = local;
+  std::reverse(remote.begin() + kCount / 2, remote.end());
+  std::vector<std::uint64_t> outside = remote;
+  outside.back() = kCount + 1;
+  on_every_setup([&](Rank& self, const Setting& setup) {
+    Place place = setup.place(self, kBytes + 8);
+    Window window = window_on_rank_1(self, place);
+    const Bytes source = pattern(1, kBytes);
+    if (self.rank() == 0) {
+      const auto put = [&](const std::vector<std::uint64_t>& pages) {
+        window.put(place.span(0, kBytes), 1, 0,
+                   {.local = Shape::pages(local, kPageBytes),
+                    .remote = Shape::pages(pages, kPageBytes),
+                    .signal = Signal{kBytes, 1, true}});
+      };
+      place.write(source);
+      for (int i = 0; i < 80; ++i) {
+        EXPECT_THROW(put(outside), warpline::Error);
+      }
+      put(remote);
+      window.flush();
+    } else {
+      self.comm().wait_word(place.word(kBytes), 1);
+      Bytes expected(kBytes);
+      for (std::size_t page = 0; page < kCount; ++page) {
+        std::memcpy(&expected[remote[page] * kPageBytes], &source[page * kPageBytes], kPageBytes);
+      }
+      EXPECT_TRUE(place.read(0, kBytes) == expected);
+    }
+    self.sync();
+  });
+}
+
 // A long put and then a short one, which may take another path. The signal is in the same region,
 // or in host memory beside it.
 TEST_P(Windows, ASignalIsNeverSeenBeforeItsData) {

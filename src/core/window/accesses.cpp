@@ -72,8 +72,8 @@ void Accesses::start(AccessOrder& order, AccessRoute route, Request& request) {
   request.set_stage(Stage::kAccessing);
   ++access.target->in_flight;
   if (route.kind == RouteKind::kOnGpu) {
-    parts_.copier.add(request.buffer.device, copies_, access,
-                      route.gpu_signal ? &*route.gpu_signal : nullptr);
+    parts_.copier.add(request.buffer.device, route.gpu_list.empty() ? copies_ : route.gpu_list,
+                      access, route.gpu_signal ? &*route.gpu_signal : nullptr);
     ++access.gpu_copies;
     parts_.has_work = true;
   } else if (route.kind == RouteKind::kByMover) {

@@ -84,8 +84,16 @@ class AccessChooser {
                      false};
     const Area remote{"the window",      order_.remote_layout, remote_base,
                       target_.key.bytes, order_.offset,        true};
-    route_.bytes = order_.verb == Verb::kPut ? plan_copies(remote, local, copies_)
-                                             : plan_copies(local, remote, copies_);
+    const Area& to = order_.verb == Verb::kPut ? remote : local;
+    const Area& from = order_.verb == Verb::kPut ? local : remote;
+    // The GPU waits while a list is written, so a long one is written only once.
+    const std::size_t pages =
+        route_.kind == AccessRoute::Kind::kOnGpu ? count_paired_pages(to, from) : 0;
+    if (pages != 0 && forecast_ == nullptr) {
+      route_.gpu_list = try_plan_pages(to, from, parts_.copier.reserve_list(buffer.device, pages));
+    }
+    route_.bytes =
+        !route_.gpu_list.empty() ? pages * to.layout->bytes : plan_copies(to, from, copies_);
   }
 
   // These two return where the route finds the region, or null.

@@ -34,6 +34,7 @@ struct AccessRoute {
   Target* target = nullptr;
   const char* path = "";
   std::uint64_t bytes = 0;
+  std::span<const Copy> gpu_list;  ///< The copies, if they went straight into the GPU's own list.
   std::optional<WordUpdate> gpu_signal;  ///< The order's change, if it can go with the copies.
   std::unique_ptr<Claim> claim;
 };

@@ -117,23 +117,34 @@ struct PageList {
   std::uint64_t end = 0;  ///< The first index that is outside the area.
 };
 
-/// Page for page is how a cache moves, and the GPU waits meanwhile, so it has a loop of its own.
-/// Returns false for anything else, and for a page that is out of bounds.
-bool try_plan_pages(const Area& to, const Area& from, std::vector<Copy>& copies) {
-  const auto is_paged = [](const wpl_layout* layout) {
-    return layout != nullptr && layout->pages != nullptr && layout->count != 0 &&
-           layout->planes <= 1;
-  };
-  if (!is_paged(to.layout) || !is_paged(from.layout) || to.layout->count != from.layout->count ||
-      to.layout->bytes != from.layout->bytes) {
-    return false;
+[[noreturn]] void refuse_lengths(const Area& shorter, const Area& longer, std::uint64_t bytes) {
+  if (shorter.layout == nullptr && shorter.is_elastic) {
+    throw Error(WPL_ERR_INVALID, "it runs outside {}, which has {} bytes from offset {} on",
+                shorter.name, bytes, shorter.start);
   }
+  throw Error(WPL_ERR_INVALID, "{} gives {} bytes, and {} gives more", shorter.name, bytes,
+              longer.name);
+}
+
+}  // namespace
+
+std::size_t count_paired_pages(const Area& to, const Area& from) noexcept {
+  const auto is_paged = [](const wpl_layout* layout) {
+    return layout != nullptr && layout->pages != nullptr && layout->extents == nullptr &&
+           layout->bytes != 0 && layout->planes <= 1 && layout->count <= WPL_MAX_LAYOUT_PIECES;
+  };
+  const bool paired = is_paged(to.layout) && is_paged(from.layout) &&
+                      to.layout->count == from.layout->count &&
+                      to.layout->bytes == from.layout->bytes;
+  return paired ? to.layout->count : 0;
+}
+
+std::span<Copy> try_plan_pages(const Area& to, const Area& from, std::span<Copy> room) noexcept {
   const PageList target(to);
   const PageList source(from);
-  const std::size_t count = to.layout->count;
+  const std::size_t count = room.size();
   const std::uint64_t bytes = to.layout->bytes;
-  copies.resize(count);
-  Copy* next = copies.data();
+  Copy* next = room.data();
   std::uint64_t target_end = 0;
   std::uint64_t source_end = 0;
   bool inside = true;
@@ -149,26 +160,18 @@ bool try_plan_pages(const Area& to, const Area& from, std::vector<Copy>& copies)
     target_end = target_at + bytes;
     source_end = source_at + bytes;
   }
-  copies.resize(static_cast<std::size_t>(next - copies.data()));
-  return inside;
+  return inside ? std::span(room.data(), next) : std::span<Copy>();
 }
-
-[[noreturn]] void refuse_lengths(const Area& shorter, const Area& longer, std::uint64_t bytes) {
-  if (shorter.layout == nullptr && shorter.is_elastic) {
-    throw Error(WPL_ERR_INVALID, "it runs outside {}, which has {} bytes from offset {} on",
-                shorter.name, bytes, shorter.start);
-  }
-  throw Error(WPL_ERR_INVALID, "{} gives {} bytes, and {} gives more", shorter.name, bytes,
-              longer.name);
-}
-
-}  // namespace
 
 std::uint64_t plan_copies(const Area& to, const Area& from, std::vector<Copy>& copies) {
   Cursor target(to);
   Cursor source(from);
-  if (try_plan_pages(to, from, copies)) {
-    return to.layout->count * to.layout->bytes;
+  if (const std::size_t pages = count_paired_pages(to, from); pages != 0) {
+    copies.resize(pages);
+    copies.resize(try_plan_pages(to, from, copies).size());
+    if (!copies.empty()) {
+      return pages * to.layout->bytes;
+    }
   }
   copies.clear();
   std::uint64_t total = 0;

@@ -4,6 +4,7 @@
 #include <warpline/warpline.h>
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "memory/accelerator.hpp"
@@ -23,6 +24,14 @@ struct Area {
 /// Merges neighbours, and returns the bytes in all. Throws Error if a layout is malformed or leaves
 /// its area, or if the two differ in length.
 std::uint64_t plan_copies(const Area& to, const Area& from, std::vector<Copy>& copies);
+
+/// How many pages there are, if it goes page for page, as a cache does. Else 0.
+[[nodiscard]] std::size_t count_paired_pages(const Area& to, const Area& from) noexcept;
+
+/// The same as plan_copies for such areas, but quicker. It fills the start of `room`, which has a
+/// place for each page, and returns that part. It returns none where plan_copies would throw.
+[[nodiscard]] std::span<Copy> try_plan_pages(const Area& to, const Area& from,
+                                             std::span<Copy> room) noexcept;
 
 /// An address that may be another process's, in the form that a Copy has.
 [[nodiscard]] inline std::byte* as_pointer(std::uint64_t address) noexcept {

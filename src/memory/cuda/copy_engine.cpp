@@ -81,7 +81,9 @@ std::vector<std::size_t> list_uncut(std::span<const Copy> copies, KernelCopy* pa
   std::vector<std::size_t> long_ones;
   for (std::size_t first = 0; first < copies.size(); first += kCachedCopies) {
     const std::size_t end = std::min(first + kCachedCopies, copies.size());
-    write_past_cache(parts + first, copies.subspan(first, end - first));
+    if (static_cast<const void*>(parts) != copies.data()) {
+      write_past_cache(parts + first, copies.subspan(first, end - first));
+    }
     for (std::size_t i = first; i < end; ++i) {
       if (copies[i].bytes > kLongestUncutBytes) [[unlikely]] {
         long_ones.push_back(i);
@@ -99,7 +101,7 @@ std::uint64_t cut(std::span<const Copy> copies, std::span<const std::size_t> lon
       divide_up(long_bytes, kLongListShares * kCopyTileBytes) * kCopyTileBytes;
   std::uint64_t count = copies.size();
   for (const std::size_t index : long_ones) {
-    const Copy& copy = copies[index];
+    const Copy copy = copies[index];  // The parts may be the same memory.
     const std::uint64_t bytes = suits_driver(copy) ? 0 : copy.bytes;
     parts[index].bytes = std::min(share_bytes, bytes);
     for (std::uint64_t at = share_bytes; at < bytes; at += share_bytes) {
@@ -178,9 +180,13 @@ class KernelCopyEngine final : public CopyEngine {
 
   std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates) override {
     ++submitted_;
+    if (static_cast<const void*>(copies.data()) != reserved_) {
+      lists_.give_back(std::exchange(reserved_, nullptr));
+    }
+    std::byte* const in_place = std::exchange(reserved_, nullptr);
     try {
       if (!burst_->try_submit(submitted_, copies, updates)) {
-        launch_batch(copies, updates);
+        launch_batch(copies, updates, reinterpret_cast<KernelCopy*>(in_place));
       }
     } catch (const Error&) {
       burst_->stop(submitted_ + 1);
@@ -189,6 +195,13 @@ class KernelCopyEngine final : public CopyEngine {
       throw;
     }
     return submitted_;
+  }
+
+  std::span<Copy> reserve_list(std::size_t copies) override {
+    const ContextScope scope(driver_, kernels_.context);
+    lists_.give_back(std::exchange(reserved_, nullptr));
+    reserved_ = take_area((copies + kLongListShares) * sizeof(Copy), submitted_ + 1);
+    return {reinterpret_cast<Copy*>(reserved_), copies};
   }
 
   std::uint64_t completed() noexcept override { return reported(); }
@@ -205,14 +218,18 @@ class KernelCopyEngine final : public CopyEngine {
     return std::atomic_ref(board_->completed).load(std::memory_order_acquire);
   }
 
-  void launch_batch(std::span<const Copy> copies, std::span<const WordUpdate> updates) {
+  /// `in_place` is the reserved list, if that is where the copies are.
+  void launch_batch(std::span<const Copy> copies, std::span<const WordUpdate> updates,
+                    KernelCopy* in_place) {
     const ContextScope scope(driver_, kernels_.context);
     if (copies.size() <= kShortListCopies) {
       prepare_batch(0, updates);
       launch_short_list(copies, leave_some_to_driver(copies));
       return;
     }
-    KernelCopy* const parts = prepare_batch(copies.size() + kLongListShares, updates);
+    KernelCopy* const room =
+        prepare_batch(in_place != nullptr ? 0 : copies.size() + kLongListShares, updates);
+    KernelCopy* const parts = in_place != nullptr ? in_place : room;
     const std::vector<std::size_t> long_ones = list_uncut(copies, parts);
     std::uint64_t long_bytes = 0;
     for (const std::size_t index : long_ones) {
@@ -237,14 +254,14 @@ class KernelCopyEngine final : public CopyEngine {
   }
 
   /// Like a launch into a full queue, this waits when too much is in flight.
-  std::byte* take_area(std::size_t bytes) {
+  std::byte* take_area(std::size_t bytes, std::uint64_t batch) {
     if (bytes == 0) {
       return nullptr;
     }
     for (;;) {
       // A batch that failed to start never reports, so an idle stream stands for it.
-      const std::uint64_t over = is_idle() ? submitted_ - 1 : reported();
-      if (std::byte* const area = lists_.try_take(bytes, submitted_, over)) {
+      const std::uint64_t over = is_idle() ? batch - 1 : reported();
+      if (std::byte* const area = lists_.try_take(bytes, batch, over)) {
         return area;
       }
       std::this_thread::yield();
@@ -262,7 +279,7 @@ class KernelCopyEngine final : public CopyEngine {
   /// Sets the batch's ending, and returns room for so many parts of a long list.
   KernelCopy* prepare_batch(std::size_t parts, std::span<const WordUpdate> updates) {
     const std::size_t update_bytes = updates.size() > kCarriedUpdates ? updates.size_bytes() : 0;
-    std::byte* const area = take_area(update_bytes + parts * sizeof(KernelCopy));
+    std::byte* const area = take_area(update_bytes + parts * sizeof(KernelCopy), submitted_);
     auto* const listed = update_bytes != 0 ? reinterpret_cast<KernelUpdate*>(area) : nullptr;
     ending_.batch = submitted_;
     ending_.update_count = updates.size();
@@ -319,6 +336,7 @@ class KernelCopyEngine final : public CopyEngine {
   KernelEnding ending_{};
   ShortList list_{};
   ListPool lists_;
+  std::byte* reserved_ = nullptr;
   std::optional<Burst> burst_;
 };
 

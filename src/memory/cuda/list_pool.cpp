@@ -29,6 +29,12 @@ std::byte* ListPool::try_take(std::size_t bytes, std::uint64_t batch, std::uint6
       ->data;
 }
 
+void ListPool::give_back(const std::byte* data) noexcept {
+  if (data != nullptr) {
+    std::ranges::find(areas_, data, &Area::data)->batch = 0;
+  }
+}
+
 void ListPool::clear() noexcept {
   for (const Area& area : areas_) {
     driver_.cuMemFreeHost(area.data);

@@ -23,6 +23,9 @@ class ListPool {
   [[nodiscard]] std::byte* try_take(std::size_t bytes, std::uint64_t batch,
                                     std::uint64_t completed);
 
+  /// For memory that its batch did not use after all. Null is ignored.
+  void give_back(const std::byte* data) noexcept;
+
   /// No batch may be in flight.
   void clear() noexcept;
 

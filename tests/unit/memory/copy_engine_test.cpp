@@ -89,6 +89,8 @@ class Engine {
     unlaunched += launches == before ? 1 : 0;
   }
 
+  std::span<Copy> reserve_list(std::size_t copies) { return engine_->reserve_list(copies); }
+
   /// It does not ask the driver, so that the next batch can follow closely.
   void wait() {
     while (engine_->completed() != last_) {
@@ -259,7 +261,9 @@ TEST(CudaEngine, KeepsBoundedMemoryForLists) {
     LoadedGpu gpu;
     Engine engine(gpu, Switch::kOff);
     const std::size_t most = pinned_bytes() + wpl::cuda::ListPool::kKeptBytes;
-    check_list(engine, 800'000, 4 * kMiB, 0);
+    for (int unused = 0; unused < 100; ++unused) {
+      EXPECT_EQ(engine.reserve_list(65'536).size(), 65'536U);
+    }
     EXPECT_LE(pinned_bytes(), most);
 
     // More lists in flight than the pool holds, each of which must keep its own memory.
@@ -278,6 +282,13 @@ TEST(CudaEngine, KeepsBoundedMemoryForLists) {
     }
     engine.wait();
     target.expect(7);
+
+    // A list that is longer than the whole pool gets memory too, but only once.
+    check_list(engine, 800'000, 4 * kMiB, 0);
+    const std::size_t grown = pinned_bytes();
+    static_cast<void>(engine.reserve_list(800'000));
+    check_list(engine, 800'000, 4 * kMiB, 0);
+    EXPECT_EQ(pinned_bytes(), grown);
   });
 }
 
