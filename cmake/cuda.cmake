@@ -28,6 +28,9 @@ foreach(architecture IN LISTS cuda_architectures)
   list(APPEND WARPLINE_GENCODE -gencode=arch=compute_${architecture},code=sm_${architecture})
 endforeach()
 
+file(GLOB WARPLINE_DEVICE_HEADERS ${PROJECT_SOURCE_DIR}/include/warpline/detail/*
+     ${PROJECT_SOURCE_DIR}/include/warpline/device.cuh ${PROJECT_SOURCE_DIR}/include/warpline/*.h)
+
 # Compiles `source` to a fat binary and adds it to `target` as
 #   extern "C" const unsigned char <symbol>[];
 # Further arguments are the headers that `source` includes.
@@ -37,7 +40,8 @@ function(warpline_embed_kernels target source symbol)
   add_custom_command(
     OUTPUT ${embedded}
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -O3 -std=c++17 ${WARPLINE_GENCODE}
-            -I${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${fatbin}
+            --threads 0 -I${PROJECT_SOURCE_DIR}/include -I${CMAKE_CURRENT_SOURCE_DIR}
+            ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${fatbin}
     COMMAND ${CMAKE_COMMAND} -Dinput=${fatbin} -Doutput=${embedded} -Dsymbol=${symbol}
             -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     DEPENDS ${source} ${ARGN} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake

@@ -38,6 +38,8 @@ if(WARPLINE_HAS_CUDA)
   warpline_embed_kernels(warpline_objects memory/cuda/burst_kernel.cu warpline_burst_kernel
                          memory/cuda/burst_kernel.hpp memory/cuda/copy_kernel.hpp
                          memory/cuda/copying.cuh)
+  warpline_embed_kernels(warpline_objects memory/cuda/step_kernel.cu warpline_step_kernels
+                         memory/cuda/step_kernel.hpp memory/steps.hpp ${WARPLINE_DEVICE_HEADERS})
 endif()
 
 if(WARPLINE_HAS_VERBS)

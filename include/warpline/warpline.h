@@ -404,7 +404,8 @@ WPL_API wpl_status wpl_window_from_key(wpl_comm* comm, const wpl_region_key* key
 WPL_API wpl_status wpl_window_create(wpl_comm* comm, wpl_region* region, int64_t timeout_us,
                                      wpl_window** window);
 
-/* Abandons this rank's operations on it, and does not affect other ranks. NULL is ignored. */
+/* Abandons this rank's operations on it, and does not affect other ranks. If the GPU has been given
+ * it, this first waits for all the GPU's work, as cudaFree does. NULL is ignored. */
 WPL_API void wpl_window_destroy(wpl_window* window);
 
 /* The length of a rank's region, or 0 if it has none. Any thread may call it. */
@@ -495,6 +496,182 @@ enum { WPL_WORD_AT_LEAST = 0, WPL_WORD_EQUAL = 1, WPL_WORD_NOT_EQUAL = 2 };
  * gets the latest value. */
 WPL_API wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, wpl_comparison comparison,
                                  uint64_t value, int source, int64_t timeout_us, uint64_t* seen);
+
+/* ---- The GPU as the starter ----------------------------------------------------------------- */
+/* Streams, graphs and kernels reach a comm through its port, which is on one GPU. Every call below
+ * that needs the port opens it on the calling thread's GPU, if it is not yet open. */
+
+/* Of the handles that kernels are given, which warpline/device.cuh takes by value. They are valid
+ * for as long as what they stand for, on the port's GPU. */
+#define WPL_DEVICE_VERSION 1
+
+typedef struct wpl_device_port {
+  uint64_t opaque[16];
+} wpl_device_port;
+
+typedef struct wpl_device_window {
+  uint64_t opaque[24];
+} wpl_device_window;
+
+typedef struct wpl_device_channel {
+  uint64_t opaque[32];
+} wpl_device_channel;
+
+/* Opening loads kernels and allocates memory, which may wait for the GPU's earlier work. No other
+ * rank takes part. `version` is WPL_DEVICE_VERSION, and `handle` may be NULL. */
+WPL_API wpl_status wpl_port_open(wpl_comm* comm, uint32_t version, wpl_device_port* handle);
+
+enum {
+  WPL_PORT_CLEAR = 1 /* Forget the failure that is returned. */
+};
+
+/* The first failure of an operation that a stream or a kernel started, or WPL_OK. It does not wait
+ * for the GPU. A failure releases its stream, and does not stop later operations. */
+WPL_API wpl_status wpl_port_status(wpl_comm* comm, uint64_t flags);
+
+/* Maps the window's regions for the port's GPU, where they can be mapped. */
+WPL_API wpl_status wpl_window_device_handle(wpl_window* window, uint32_t version,
+                                            wpl_device_window* handle);
+
+/* How an operation ended, for the GPU to read. The members are those of wpl_completion. */
+typedef struct wpl_device_completion {
+  wpl_status status;
+  int32_t peer;
+  uint64_t tag;
+  uint64_t bytes;
+  uint64_t message_bytes;
+} wpl_device_completion;
+
+/* ---- Channels ------------------------------------------------------------------------------- */
+
+/* One end of a send and a receive that are matched once and fired many times, by the host, a
+ * stream, a graph or a kernel. The firings of one end must not overlap. It has the comm's thread
+ * rule, and must not outlive the comm. */
+typedef struct wpl_channel wpl_channel;
+
+enum {
+  WPL_CHANNEL_SEND = 1,
+  WPL_CHANNEL_RECV = 2,
+  /* With one of those. It has no other end: each firing is an ordinary send or receive. */
+  WPL_CHANNEL_UNPAIRED = 4
+};
+
+#define WPL_MAX_REGIONS 16
+#define WPL_MAX_SLICES 16
+
+typedef struct wpl_channel_options {
+  size_t struct_bytes;
+  uint64_t flags;
+  uint64_t tag; /* Ends with the same tag pair up in the order of their making. */
+  int32_t peer;
+  uint32_t max_slices; /* Of a selection. Default: the GPU does not choose what is sent. */
+  void* data;          /* What a firing sends, or where it receives. For a selection, region 0. */
+  size_t bytes;
+  const wpl_piece* more_regions; /* Regions 1 and up, on the same GPU. The list is copied. */
+  size_t more_region_count;
+} wpl_channel_options;
+
+/* What the GPU has chosen to send: some slices of a channel's regions, one after another. If any is
+ * out of range, or they come to more than the other end's buffer, the firing fails with
+ * WPL_ERR_INVALID and sends nothing. It must stay unchanged until the firing has ended. */
+typedef struct wpl_slice {
+  uint64_t region;
+  uint64_t offset;
+  uint64_t bytes;
+} wpl_slice;
+
+typedef struct wpl_selection {
+  uint64_t count;
+  wpl_slice slices[WPL_MAX_SLICES];
+} wpl_selection;
+
+/* Makes `count` ends, or none, and waits until the peers have made the other ends. Ends that ranks
+ * would make in different orders must be made in one call. The buffers outlive the channels. */
+WPL_API wpl_status wpl_channels_create(wpl_comm* comm, const wpl_channel_options* options,
+                                       size_t count, int64_t timeout_us, wpl_channel** channels);
+
+/* Ends the firings that wait, here with WPL_ERR_CANCELLED and at the other end with
+ * WPL_ERR_PEER_LOST. If the GPU has been given it, this then waits for all the GPU's work, as
+ * cudaFree does. NULL is ignored. */
+WPL_API void wpl_channel_destroy(wpl_channel* channel);
+
+/* Fires it from the host, as wpl_isend or wpl_irecv would. A receive that fails or is abandoned,
+ * whoever fired it, may still have its buffer written; the next firing then gets that message. */
+WPL_API wpl_status wpl_channel_start(wpl_channel* channel, wpl_request** request);
+
+/* As wpl_path_query, for the path that was chosen when it was made. */
+WPL_API wpl_status wpl_channel_path_query(wpl_channel* channel, wpl_path_info* info);
+
+WPL_API wpl_status wpl_channel_device_handle(wpl_channel* channel, uint32_t version,
+                                             wpl_device_channel* handle);
+
+/* ---- Streams and graphs --------------------------------------------------------------------- */
+/* These calls return at once, and may be captured. Each replay of a graph does the operation anew,
+ * and replays of one graph must not overlap. An error here means that nothing was enqueued; a later
+ * failure goes to wpl_port_status. */
+
+/* A cudaStream_t or a CUstream of the port's GPU. NULL is the legacy default stream. */
+typedef struct CUstream_st* wpl_stream;
+
+typedef uint32_t wpl_verb;
+enum {
+  WPL_VERB_SEND = 1,      /* data, bytes, peer, tag */
+  WPL_VERB_RECV = 2,      /* data, bytes, peer, tag */
+  WPL_VERB_PUT = 3,       /* data, bytes, peer, window, offset, and a signal or none */
+  WPL_VERB_GET = 4,       /* The same. */
+  WPL_VERB_SIGNAL = 5,    /* peer, and a signal */
+  WPL_VERB_WAIT_WORD = 6, /* data, which the GPU can read; comparison, value, and peer as source */
+  WPL_VERB_FIRE = 7       /* channel, and a selection or none */
+};
+
+/* The members mean what they do in the host's calls. Those that the verb does not use are zero. */
+typedef struct wpl_operation {
+  size_t struct_bytes;
+  wpl_verb verb;
+  int32_t peer;
+  uint64_t tag;
+  void* data; /* On the port's GPU, or in host memory. */
+  size_t bytes;
+  wpl_window* window;
+  uint64_t offset;
+  wpl_window* signal_window;
+  uint64_t signal_offset;
+  uint64_t signal_value;
+  wpl_atomic_op signal_op;
+  wpl_comparison comparison;
+  uint64_t value;
+  wpl_channel* channel;
+  const wpl_selection* selection;    /* The GPU reads it when the operation starts. */
+  wpl_device_completion* completion; /* NULL, or GPU or pinned memory that gets how it ended. */
+  int64_t timeout_us;                /* From its start on the GPU. Default: WARPLINE_TIMEOUT. */
+} wpl_operation;
+
+/* Starts the operation after the stream's earlier work, and holds the later until it has ended. */
+WPL_API wpl_status wpl_enqueue(wpl_comm* comm, const wpl_operation* operation, wpl_stream stream);
+
+/* Holds the stream's later work until a request of the host's has ended. It takes the request, and
+ * sets the handle to NULL. With a handle that is NULL already it does nothing. */
+WPL_API wpl_status wpl_enqueue_wait(wpl_request** request, int64_t timeout_us, wpl_stream stream);
+
+/* Operations that start together, in one launch, so that their order cannot deadlock. Sends, and
+ * receives, are matched in the order of the list. Its runs must not overlap. It has the comm's
+ * thread rule, and must not outlive the comm. */
+typedef struct wpl_group wpl_group;
+#define WPL_MAX_GROUP_OPERATIONS 256
+
+WPL_API wpl_status wpl_group_create(wpl_comm* comm, const wpl_operation* operations, size_t count,
+                                    wpl_group** group);
+
+/* Waits for all the GPU's work, as cudaFree does. NULL is ignored. */
+WPL_API void wpl_group_destroy(wpl_group* group);
+
+enum {
+  WPL_GROUP_START = 1, /* Starts the operations, and lets the stream go on. */
+  WPL_GROUP_WAIT = 2   /* Holds the stream until those that were started have ended. */
+};
+
+/* `phases` is one of those or both. Each start needs its wait before the next. */
+WPL_API wpl_status wpl_group_enqueue(wpl_group* group, uint64_t phases, wpl_stream stream);
 
 /* ---- Collectives ---------------------------------------------------------------------------- */
 /* Every rank calls the same collectives in the same order, one at a time. Their traffic never

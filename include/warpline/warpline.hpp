@@ -81,6 +81,8 @@ template <class Range>
 concept Contiguous = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
     std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>;
 
+struct Inside;
+
 }  // namespace detail
 
 /// A view of what to send or where to receive, in host or GPU memory: a pointer and a length in
@@ -106,6 +108,7 @@ class BasicBuffer {
   friend class Comm;
   friend class Region;
   friend class Window;
+  friend struct detail::Inside;
   Void* data_ = nullptr;
   std::size_t bytes_ = 0;
   std::span<const Piece> pieces_;
@@ -157,10 +160,25 @@ class [[nodiscard]] Request {
  private:
   friend class Comm;
   friend class Window;
+  friend struct detail::Inside;
   wpl_request* handle_ = nullptr;
 };
 
 namespace detail {
+
+/// For the library's other headers.
+struct Inside {
+  static wpl_request*& handle_of(Request& request) { return request.handle_; }
+
+  template <class Void>
+  static Piece one_range(const BasicBuffer<Void>& buffer) {
+    if (!buffer.pieces_.empty()) {
+      throw Error(WPL_ERR_INVALID, "this takes one range of memory, not a list of pieces");
+    }
+    return {const_cast<void*>(static_cast<const void*>(buffer.data_)), buffer.bytes_};
+  }
+};
+
 inline wpl_request** handles(std::span<Request> requests) {
   static_assert(std::is_standard_layout_v<Request> && sizeof(Request) == sizeof(void*));
   return reinterpret_cast<wpl_request**>(requests.data());

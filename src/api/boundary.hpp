@@ -83,6 +83,19 @@ template <class Options>
   return *options;
 }
 
+/// The same for each of a list, whose first says how far apart they are.
+template <class Options>
+[[nodiscard]] std::vector<Options> checked_list(const Options* first, std::size_t count,
+                                                std::string_view name) {
+  std::vector<Options> list;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::size_t stride = required(first, name).struct_bytes;
+    list.push_back(checked_options(
+        reinterpret_cast<const Options*>(reinterpret_cast<const std::byte*>(first) + i * stride)));
+  }
+  return list;
+}
+
 /// Also checks the enumerations.
 [[nodiscard]] wpl_op_options checked_op_options(const wpl_op_options* options);
 

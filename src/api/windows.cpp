@@ -5,6 +5,7 @@
 #include "coll/allgather.hpp"
 #include "core/region.hpp"
 #include "core/window/waits.hpp"
+#include "gpu/port.hpp"
 
 namespace wpl {
 namespace {
@@ -196,7 +197,14 @@ wpl_status wpl_window_from_key(wpl_comm* comm, const wpl_region_key* key, wpl_wi
 
 void wpl_window_destroy(wpl_window* window) {
   if (window != nullptr && !unwrap_window(window)->comm.is_inherited()) {
+    Comm& comm = unwrap_window(window)->comm;
+    if (Port* const port = Port::if_open(comm)) {
+      port->windows().forget(*unwrap_window(window));
+    }
     close_window(*unwrap_window(window));
+    if (Guard* const guard = comm.context().accelerator()) {
+      guard->catch_up();
+    }
   }
 }
 

@@ -7,6 +7,13 @@
 #include "core/queue.hpp"
 
 namespace wpl {
+namespace {
+
+Delegate& delegate_of(const Request& request) {
+  return *reinterpret_cast<Delegate*>(request.transfer);  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace
 
 Comm::Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, bool thread_safe,
            const Deadline& deadline)
@@ -45,6 +52,10 @@ Comm::~Comm() {
     progress(Reach::kMostlyLocal);
     tend(Clock::now(), false);
     ::sched_yield();
+  }
+  for_each_annex([](Annex& annex) { annex.close(); });
+  for (std::unique_ptr<Annex>& annex : annexes_) {
+    annex.reset();
   }
 }
 
@@ -171,7 +182,9 @@ const Arrival* Comm::probe(int source, std::uint64_t tag) {
 
 void Comm::cancel(Request& request) noexcept {
   or_abort([&] {
-    if (!request.ended() && !request.access) {
+    if (request.stage() == Stage::kDelegated) {
+      delegate_of(request).withdraw(Error(WPL_ERR_CANCELLED, "it was cancelled"));
+    } else if (!request.ended() && !request.access) {
       request.is_send ? sender_.cancel(request) : receiver_.cancel(request);
     }
     return true;
@@ -182,6 +195,8 @@ void Comm::withdraw(Request& request, const Error& why) noexcept {
   or_abort([&] {
     if (request.stage() == Stage::kAccessing) {
       accesses_.withdraw(request, why);
+    } else if (request.stage() == Stage::kDelegated) {
+      delegate_of(request).withdraw(why);
     } else if (!request.ended()) {
       request.is_send ? sender_.withdraw(request, why) : receiver_.withdraw(request, why);
     }
@@ -192,6 +207,9 @@ void Comm::withdraw(Request& request, const Error& why) noexcept {
 std::string Comm::explain(const Request& request) const {
   if (request.ended()) {
     return "it ended just too late";
+  }
+  if (request.stage() == Stage::kDelegated) {
+    return delegate_of(request).explain();
   }
   if (request.access) {
     return accesses_.explain(request);

@@ -2,12 +2,14 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "bootstrap/bootstrap.hpp"
+#include "core/annex.hpp"
 #include "core/context.hpp"
 #include "core/forecast.hpp"
 #include "core/outbox.hpp"
@@ -128,6 +130,27 @@ class Comm final : private Link::Listener {
   [[nodiscard]] Receiver& receiver() noexcept { return receiver_; }
   [[nodiscard]] const Peer& peer(int other) const noexcept { return parts_.peer(other); }
 
+  /// Null until it is attached.
+  template <class Derived>
+  [[nodiscard]] Derived* annex() const noexcept {
+    return static_cast<Derived*>(annexes_[Derived::kKind].get());
+  }
+  template <class Derived>
+  Derived& attach(std::unique_ptr<Derived> made) noexcept {
+    annexes_[Derived::kKind] = std::move(made);
+    has_annexes_ = true;
+    return *annex<Derived>();
+  }
+
+  /// For whoever makes an annex without a Pass. It is taken before one.
+  [[nodiscard]] std::mutex& annex_mutex() noexcept { return annex_mutex_; }
+
+  /// Returns as progress does.
+  bool poll_annexes(Clock::time_point now) noexcept { return has_annexes_ && serve_annexes(now); }
+
+  /// How long the progress thread may sleep. Zero if it is to keep polling.
+  [[nodiscard]] Duration longest_sleep(Clock::time_point now) const noexcept;
+
   /// If this throws, nothing was started. A detached request may be gone on return.
   Request& start(Operation operation);
 
@@ -219,6 +242,7 @@ class Comm final : private Link::Listener {
     std::atomic<bool> owner_seen{false};    ///< Since then.
     std::atomic<bool> event_driven{false};  ///< It posts to a queue whose fd is being watched.
     std::atomic<bool> serves_peers{false};  ///< It has given out a key.
+    std::atomic<bool> has_port{false};      ///< The GPU may start an operation at any time.
   } attendance;
 
  private:
@@ -231,6 +255,17 @@ class Comm final : private Link::Listener {
       return true;
     }
   }
+
+  template <class Visit>
+  void for_each_annex(Visit visit) const {
+    for (const std::unique_ptr<Annex>& annex : annexes_) {
+      if (annex) {
+        visit(*annex);
+      }
+    }
+  }
+  bool serve_annexes(Clock::time_point now) noexcept;
+  bool tend_annexes(Clock::time_point now);
 
   void connect(Bootstrap& bootstrap, const Deadline& deadline);
   void connect_locally(const Cards& cards, shm::Mesh mesh, const Deadline& deadline);
@@ -290,6 +325,9 @@ class Comm final : private Link::Listener {
   Accesses accesses_{parts_, outbox_};
   Service service_{parts_, outbox_};
   Steward steward_{*this};
+  bool has_annexes_ = false;
+  std::mutex annex_mutex_;
+  std::array<std::unique_ptr<Annex>, Annex::kKinds> annexes_;
 };
 
 }  // namespace wpl

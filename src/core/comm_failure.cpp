@@ -20,6 +20,7 @@ void Comm::end_traffic_with(int peer) {
   sender_.on_peer_lost(peer);
   receiver_.on_peer_lost(peer);
   accesses_.on_peer_lost(peer);
+  for_each_annex([&](Annex& annex) { annex.on_peer_lost(peer); });
   for (const std::unique_ptr<Mover>& mover : parts_.movers) {
     if (mover) {
       mover->forget(peer);

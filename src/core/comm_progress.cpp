@@ -130,14 +130,43 @@ bool Comm::tend(Clock::time_point now, bool now_or_never) noexcept {
       local_->tend();
       parts_.copier.check_devices();
     }
-    return events_.dispatch();
+    const bool active = events_.dispatch();
+    return (due && tend_annexes(now)) || active;
   });
+}
+
+bool Comm::serve_annexes(Clock::time_point now) noexcept {
+  return or_abort([&] {
+    bool active = false;
+    for_each_annex([&](Annex& annex) { active |= annex.poll(now); });
+    if (active && parts_.has_work) {
+      pump();
+    }
+    if (active && network_) {
+      network_->flush();
+    }
+    return active;
+  });
+}
+
+bool Comm::tend_annexes(Clock::time_point now) {
+  bool active = false;
+  for_each_annex([&](Annex& annex) { active |= annex.tend(now); });
+  return active;
+}
+
+Duration Comm::longest_sleep(Clock::time_point now) const noexcept {
+  Duration longest = kForever;
+  for_each_annex(
+      [&](const Annex& annex) { longest = std::min(longest, annex.longest_sleep(now)); });
+  return longest;
 }
 
 bool Comm::on_idle(bool for_long) noexcept {
   return or_abort([&] {
     const bool reading = receiver_.intake().read_stalled_streams();
-    return receiver_.pull_offers(!for_long) || reading;
+    const bool tended = for_long && has_annexes_ && tend_annexes(Clock::now());
+    return receiver_.pull_offers(!for_long) || reading || tended;
   });
 }
 

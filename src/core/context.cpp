@@ -29,9 +29,13 @@ std::shared_ptr<Context> Context::shared_default() {
   return context;
 }
 
-Accelerator* Context::accelerator() {
-  std::call_once(accelerator_found_, [&] { accelerator_ = find_accelerator(); });
-  return accelerator_;
+Guard* Context::accelerator() {
+  std::call_once(accelerator_found_, [&] {
+    if (Accelerator* const found = find_accelerator()) {
+      accelerator_ = std::make_unique<Guard>(*found);
+    }
+  });
+  return accelerator_.get();
 }
 
 Nic* Context::nic(std::optional<Error>& why_not) {

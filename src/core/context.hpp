@@ -10,6 +10,7 @@
 #include "core/progress_thread.hpp"
 #include "memory/accelerator.hpp"
 #include "memory/gdrcopy/table.hpp"
+#include "memory/guard/guard.hpp"
 #include "transport/cuda_ipc/export_cache.hpp"
 #include "transport/cuda_ipc/mapping_cache.hpp"
 #include "transport/lender.hpp"
@@ -35,7 +36,7 @@ class Context {
   [[nodiscard]] ProgressThread& progress_thread() noexcept { return progress_thread_; }
 
   /// Null if there is none. Loading a GPU driver takes milliseconds, so it waits for a comm.
-  [[nodiscard]] Accelerator* accelerator();
+  [[nodiscard]] Guard* accelerator();
 
   /// Null if there is none, and then why_not says why. The first call that finds one opens it.
   [[nodiscard]] Nic* nic(std::optional<Error>& why_not);
@@ -51,9 +52,9 @@ class Context {
   [[nodiscard]] std::unique_ptr<Nic> open_nic();
 
   const Settings settings_;
-  cuda_ipc::MappingCache mappings_;
   std::once_flag accelerator_found_;
-  Accelerator* accelerator_ = nullptr;
+  std::unique_ptr<Guard> accelerator_;
+  cuda_ipc::MappingCache mappings_;
   gdrcopy::Table gdrcopy_{settings_};
   std::mutex nic_mutex_;
   std::unique_ptr<Nic> nic_;

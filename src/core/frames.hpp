@@ -25,25 +25,25 @@
 namespace wpl {
 
 /// Tags, ordering and credit are separate in each space.
-enum Space : std::uint8_t { kUserSpace, kCollectiveSpace };
-inline constexpr std::size_t kSpaces = 2;
+enum Space : std::uint8_t { kUserSpace, kCollectiveSpace, kChannelSpace };
+inline constexpr std::size_t kSpaces = 3;
 
-/// The first three are followed by their twin for the collective space.
+/// The first three are followed by their twins for the other spaces.
 enum FrameKind : std::uint8_t {
   kMessage = 0,    ///< Word: the tag. Payload: the message.
-  kOffer = 2,      ///< Word: the tag. Payload: an Offer, and the source's description.
-  kCredit = 4,     ///< Word: bytes of credit given back.
-  kAccept = 6,     ///< Word: the send's id. Payload: an Accept, and any destination's description.
-  kData = 7,       ///< Word: the receive's id. Payload: the message's next bytes.
-  kDone = 8,       ///< Word: the send's id. Payload: a Done.
-  kCancel = 9,     ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
-  kWithdraw = 10,  ///< Word: the send's id. Its buffer is gone, matched or not.
-  kWritten = 11,   ///< Word: the receive's id. The sender's mover has delivered all of it.
+  kOffer = 3,      ///< Word: the tag. Payload: an Offer, and the source's description.
+  kCredit = 6,     ///< Word: bytes of credit given back.
+  kAccept = 9,     ///< Word: the send's id. Payload: an Accept, and any destination's description.
+  kData = 10,      ///< Word: the receive's id. Payload: the message's next bytes.
+  kDone = 11,      ///< Word: the send's id. Payload: a Done.
+  kCancel = 12,    ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
+  kWithdraw = 13,  ///< Word: the send's id. Its buffer is gone, matched or not.
+  kWritten = 14,   ///< Word: the receive's id. The sender's mover has delivered all of it.
   // The rest are in window/wire.hpp. A request's word is its slot.
-  kPut = 12,
-  kGet = 13,
-  kUpdate = 14,
-  kAnswer = 15
+  kPut = 15,
+  kGet = 16,
+  kUpdate = 17,
+  kAnswer = 18
 };
 
 [[nodiscard]] constexpr std::uint8_t in_space(FrameKind kind, Space space) {

@@ -1,13 +1,11 @@
 #include "core/progress_thread.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <csignal>
 #include <utility>
 
 #include "core/comm.hpp"
 #include "core/waiter.hpp"
+#include "sys/thread.hpp"
 
 namespace wpl {
 namespace {
@@ -18,24 +16,9 @@ bool contains(const std::vector<Comm*>& comms, const Comm* comm) {
 
 /// Its owner is calling the library again, and will drive it.
 bool is_reclaimed(const Comm& comm) {
-  return comm.attendance.owner_seen.load() && !comm.attendance.event_driven.load();
+  return comm.attendance.owner_seen.load() && !comm.attendance.event_driven.load() &&
+         !comm.attendance.has_port.load();
 }
-
-/// A thread inherits its signal mask, and the application's signals are not for ours.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    ::sigfillset(&all);
-    ::pthread_sigmask(SIG_SETMASK, &all, &before_);
-  }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
 
 }  // namespace
 
@@ -53,9 +36,7 @@ ProgressThread::~ProgressThread() {
 }
 
 void ProgressThread::start() {
-  const SignalsBlocked blocked;
-  thread_ = std::thread([this] { run(); });
-  ::pthread_setname_np(thread_.native_handle(), "warpline");
+  thread_ = start_thread("warpline", [this] { run(); });
 }
 
 void ProgressThread::adopt(Comm& comm) {
@@ -117,6 +98,7 @@ void ProgressThread::run_chores(Waiter& waiter, bool events) {
 }
 
 void ProgressThread::run() noexcept {
+  Guard::protect_this_thread();
   for (;;) {
     try {
       if (!take_up_wanted()) {
@@ -175,7 +157,7 @@ void ProgressThread::release_unneeded(bool all_quiet) {
     const auto is_unneeded = [&] {
       return is_reclaimed(*comm) ||
              (all_quiet && comm->requests().in_flight() == 0 && sleeping_callers.load() == 0 &&
-              !comm->attendance.serves_peers.load());
+              !comm->attendance.serves_peers.load() && !comm->attendance.has_port.load());
     };
     if (!is_unneeded()) {
       continue;

@@ -35,6 +35,7 @@ void Requests::mark_failed(Request& request, const Error& error) noexcept {
 
 void Requests::finish_fully(Request& request) noexcept {
   const bool failed = request.failure.has_value();
+  request.result.tag = request.shown_tag.value_or(request.result.tag);
   if (request.queue != nullptr) {
     request.queue->push({request.result, request.verb(), request.failure});
   }
@@ -57,6 +58,8 @@ void Requests::reset(Request& request) noexcept {
   request.detached = false;
   request.queue = nullptr;
   request.transfer = 0;
+  request.channel = 0;
+  request.shown_tag.reset();
   request.failure.reset();
   request.simple = true;
 }

@@ -26,7 +26,19 @@ enum class Stage : std::uint8_t {
   kReceiving,   ///< A receive whose bytes are on their way.
   kConfirming,  ///< A receive whose kDone frame waits for room on the link.
   kAccessing,   ///< A one-sided operation.
+  kDelegated,   ///< `transfer` is the address of a Delegate.
   kEnded,
+};
+
+/// Carries out a request by other means than the comm's own.
+class Delegate {
+ public:
+  /// The request is to end soon, with `why` unless it succeeds first.
+  virtual void withdraw(const Error& why) noexcept = 0;
+  [[nodiscard]] virtual std::string explain() const = 0;
+
+ protected:
+  ~Delegate() = default;
 };
 
 enum class Verb : std::uint8_t { kReceive, kSend, kPut, kGet, kAtomic };
@@ -60,7 +72,9 @@ struct alignas(64) Request {
   std::optional<Verb> access;  ///< Set for a one-sided operation.
   bool detached = false;       ///< The caller has no handle, so it is released when it ends.
   Queue* queue = nullptr;
-  std::uint64_t transfer = 0;  ///< The id of its rendezvous, upload or access, or 0.
+  std::uint64_t transfer = 0;              ///< The id of its rendezvous, upload or access, or 0.
+  std::uint64_t channel = 0;               ///< The id of the one that it fires, or 0.
+  std::optional<std::uint64_t> shown_tag;  ///< For its result, if `tag` is the library's own.
   std::optional<Error> failure;
 
  private:
@@ -97,7 +111,7 @@ class Requests {
   /// Ends a request whose `result` has been filled in.
   void finish(Request& request) noexcept {
     count_in_flight(-1);
-    if (request.queue != nullptr || request.failure) [[unlikely]] {
+    if (request.queue != nullptr || request.failure || request.shown_tag) [[unlikely]] {
       finish_fully(request);
     } else {
       request.set_stage(Stage::kEnded);

@@ -83,6 +83,7 @@ bool Waiter::step(const Request* awaited) noexcept {
 bool Waiter::poll(const Request* awaited, Clock::time_point now, bool after_sleep) noexcept {
   bool any = false;
   must_poll_ = false;
+  longest_sleep_ = kForever;
   for (Comm* comm : comms_) {
     Comm::Pass pass(*comm, role_);
     const bool narrow = awaited != nullptr && awaited->peer != WPL_ANY_SOURCE &&
@@ -93,7 +94,11 @@ bool Waiter::poll(const Request* awaited, Clock::time_point now, bool after_slee
       comm->progress(Reach::kEverywhere, awaited);
       active = true;
     }
+    active |= comm->poll_annexes(now);
     must_poll_ |= comm->must_poll();
+    if (role_ == Role::kGuest) {
+      longest_sleep_ = std::min(longest_sleep_, comm->longest_sleep(now));
+    }
     if (active) {
       comm->remove_sleeper(sleeper_);
     } else {
@@ -123,7 +128,9 @@ void Waiter::idle(Clock::time_point now) noexcept {
     since_ = now;
   }
   const auto quiet = now - since_;
-  if (phase_ == Phase::kSpinning) {
+  if (longest_sleep_ == Duration::zero()) {
+    stay_awake(now);
+  } else if (phase_ == Phase::kSpinning) {
     if (quiet < busy_spin_) {
       relax_cpu();
     } else if (!on_idle(false)) {
@@ -138,6 +145,18 @@ void Waiter::idle(Clock::time_point now) noexcept {
   } else if (phase_ == Phase::kArmed && (quiet >= kArmingGrace || comms_.empty())) {
     phase_ = Phase::kAsleep;
   } else if (phase_ != Phase::kAsleep) {
+    ::sched_yield();
+  }
+}
+
+void Waiter::stay_awake(Clock::time_point now) noexcept {
+  if (phase_ != Phase::kSpinning) {
+    restart();
+  } else if (now - since_ < kBusySpin) {
+    relax_cpu();
+  } else {
+    since_ = now;
+    on_idle(true);
     ::sched_yield();
   }
 }
@@ -198,7 +217,7 @@ void Waiter::sleep() noexcept {
   const std::size_t own = fds_.size();
   try {
     fds_.insert(fds_.end(), extra_.fds.begin(), extra_.fds.end());
-    if (poll_for(fds_, std::min({longest, deadline_.left(), extra_.longest}))) {
+    if (poll_for(fds_, std::min({longest, longest_sleep_, deadline_.left(), extra_.longest}))) {
       if (own != 0 && fds_.front().revents != 0) {
         sleeper_.bell.load()->clear();
       }
@@ -220,6 +239,7 @@ void poll_once(Comm& comm) noexcept {
     Comm::Pass pass(comm);
     bool active = comm.tend(now, false);
     active |= comm.progress(Reach::kEverywhere);
+    active |= comm.poll_annexes(now);
     const bool due = comm.attendance.tended.load(std::memory_order_relaxed) != tended;
     if (!active && due && comm.on_idle(true)) {
       active = true;

@@ -48,6 +48,7 @@ class Waiter {
   bool poll(const Request* awaited, Clock::time_point now, bool after_sleep) noexcept;
   bool on_idle(bool for_long) noexcept;
   void idle(Clock::time_point now) noexcept;
+  void stay_awake(Clock::time_point now) noexcept;
   [[nodiscard]] Context* callers_context() const noexcept;
   void arm() noexcept;
   void disarm() noexcept;
@@ -61,12 +62,37 @@ class Waiter {
   Duration spin_{};       ///< How long to poll before sleeping,
   Duration busy_spin_{};  ///< and how much of that without yielding.
   Phase phase_ = Phase::kActive;
-  Clock::time_point since_;  ///< When the comms went quiet, or were armed.
+  Clock::time_point since_;            ///< When the comms went quiet, or were armed.
+  Duration longest_sleep_ = kForever;  ///< That the comms allow.
   bool must_poll_ = false;
   bool can_be_woken_ = false;
   std::vector<pollfd> fds_;
   Extra extra_;
 };
+
+/// Drives the comm until `done`, which is called with a Pass. False at the deadline.
+template <class Done>
+bool drive_until(Comm& comm, Waiter& waiter, Done done) {
+  for (bool in_time = true;; in_time = waiter.step()) {
+    Comm::Pass pass(comm);
+    pass.changed_nothing();
+    if (done()) {
+      return true;
+    }
+    if (!in_time) {
+      return false;
+    }
+  }
+}
+
+/// The same, with no deadline.
+template <class Done>
+void drive_until(Comm& comm, Done done) {
+  Comm* const only = &comm;
+  Sleeper sleeper;
+  Waiter waiter({&only, 1}, kForever, sleeper);
+  drive_until(comm, waiter, done);
+}
 
 /// One look at a comm, for calls that do not wait. The caller holds no Pass.
 void poll_once(Comm& comm) noexcept;

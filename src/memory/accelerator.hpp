@@ -114,6 +114,8 @@ class CopyEngine {
   virtual void set_burst(Switch /*mode*/) noexcept {}
 };
 
+class Launcher;
+
 /// Thread-safe. Members that are not noexcept throw Error.
 class Accelerator {
  public:
@@ -155,9 +157,8 @@ class Accelerator {
   [[nodiscard]] virtual std::byte* allocate_pinned(Device device, std::size_t bytes) = 0;
   virtual void free_pinned(Device device, std::byte* memory) noexcept = 0;
 
-  /// Zeroed memory on the calling thread's GPU that other processes can map, and that shares no
-  /// mapping with other memory.
-  [[nodiscard]] virtual Allocation allocate_shareable(std::size_t bytes) = 0;
+  /// Zeroed memory that other processes can map, and that shares no mapping with other memory.
+  [[nodiscard]] virtual Allocation allocate_shareable(Device device, std::size_t bytes) = 0;
   virtual void free_shareable(const Allocation& allocation) noexcept = 0;
 
   /// True if an allocation that was located earlier has not been freed. Cheaper than locating it
@@ -165,6 +166,12 @@ class Accelerator {
   [[nodiscard]] virtual bool is_live(const Allocation& /*allocation*/) noexcept { return false; }
 
   [[nodiscard]] virtual std::unique_ptr<CopyEngine> make_copy_engine(Device device) = 0;
+
+  /// The calling thread's.
+  [[nodiscard]] virtual Device current_device() = 0;
+
+  /// Loads the kernels that serve streams.
+  [[nodiscard]] virtual std::unique_ptr<Launcher> make_launcher(Device device) = 0;
 
   /// The same for all devices, of any process on this machine, that are one GPU.
   [[nodiscard]] virtual std::uint64_t identify(Device device) = 0;
@@ -177,6 +184,9 @@ class Accelerator {
 
   /// A dma-buf of whole host pages of memory that has passed check_nic_access.
   [[nodiscard]] virtual Fd export_dma_buf(Device device, std::span<std::byte> pages) = 0;
+
+  /// False if flush_nic_writes has nothing to do.
+  [[nodiscard]] virtual bool needs_flush(Device /*device*/) const noexcept { return true; }
 
   /// Makes what a NIC has written to the GPU visible to its kernels, even to those now running.
   virtual void flush_nic_writes(Device device) = 0;

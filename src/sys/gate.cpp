@@ -5,6 +5,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "sys/cpu.hpp"
+
 namespace wpl {
 namespace {
 
@@ -29,6 +31,29 @@ void fence_other_threads() {
 
 Gate::Gate(bool shared) : always_locked_(shared || !has_membarrier()) {
   guests_.store(always_locked_ ? 1 : 0, std::memory_order_relaxed);
+}
+
+void Gate::lock_in_turn() {
+  constexpr int kSpins = 200;  // Some microseconds.
+  for (int i = 0; i < kSpins && contenders_.load(std::memory_order_relaxed) != 0; ++i) {
+    relax_cpu();
+  }
+  if (contenders_.load(std::memory_order_relaxed) != 0) {
+    ::sched_yield();  // It is asleep, or wants this processor.
+  }
+  if (mutex_.try_lock()) {
+    return;
+  }
+  ++contenders_;
+  bool locked = false;
+  for (int i = 0; i < kSpins && !locked; ++i) {
+    relax_cpu();
+    locked = mutex_.try_lock();
+  }
+  if (!locked) {
+    mutex_.lock();
+  }
+  --contenders_;
 }
 
 void Gate::admit_guest() noexcept {

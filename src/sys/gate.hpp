@@ -31,15 +31,34 @@ class Gate {
   /// Released to admit_guest's acquire.
   void slip_out() noexcept { inside_.store(false, std::memory_order_release); }
 
-  void lock() { mutex_.lock(); }
-  void unlock() noexcept { mutex_.unlock(); }
+  void lock() {
+    takes_turns_.load(std::memory_order_relaxed) ? lock_in_turn() : mutex_.lock();
+    ++locked_by_this_thread;
+  }
+  void unlock() noexcept {
+    --locked_by_this_thread;
+    mutex_.unlock();
+  }
+
+  /// For a gate whose guest spins, and would take a plain mutex back before a sleeper could wake.
+  void take_turns() noexcept { takes_turns_ = true; }
+
+  /// Whether the calling thread is inside some gate by lock().
+  [[nodiscard]] static bool is_any_locked_here() noexcept { return locked_by_this_thread != 0; }
 
   /// Lets the calling thread, which must be outside, use lock() until it is dismissed.
   void admit_guest() noexcept;
   void dismiss_guest() noexcept { guests_.fetch_sub(1, std::memory_order_release); }
 
  private:
+  void lock_in_turn();
+
+  // NOLINTNEXTLINE(readability-identifier-naming)
+  static inline thread_local int locked_by_this_thread = 0;
+
   std::atomic<bool> inside_{false};
+  std::atomic<bool> takes_turns_{false};
+  std::atomic<int> contenders_{0};
   std::atomic<int> guests_;
   const bool always_locked_;
   std::mutex mutex_;

@@ -12,17 +12,6 @@ constexpr std::uint64_t kShortSignalledBytes = 8000;
 constexpr const char* kMappedPath = "shm/mapped";
 constexpr const char* kGpuPath = "cuda_ipc/direct";
 
-void check_word(const WordChange& change) {
-  const RegionKey& key = change.target->key;
-  if (change.offset > key.bytes || key.bytes - change.offset < sizeof(std::uint64_t)) {
-    throw Error(WPL_ERR_INVALID, "the word at offset {} is outside the window, which has {} bytes",
-                change.offset, key.bytes);
-  }
-  if ((key.address + change.offset) % sizeof(std::uint64_t) != 0) {
-    throw Error(WPL_ERR_INVALID, "the word at offset {} is not aligned to 8 bytes", change.offset);
-  }
-}
-
 class AccessChooser {
  public:
   AccessChooser(Parts& parts, const AccessOrder& order, std::vector<Copy>& copies,
@@ -188,6 +177,17 @@ class AccessChooser {
 };
 
 }  // namespace
+
+void check_word(const WordChange& change) {
+  const RegionKey& key = change.target->key;
+  if (change.offset > key.bytes || key.bytes - change.offset < sizeof(std::uint64_t)) {
+    throw Error(WPL_ERR_INVALID, "the word at offset {} is outside the window, which has {} bytes",
+                change.offset, key.bytes);
+  }
+  if ((key.address + change.offset) % sizeof(std::uint64_t) != 0) {
+    throw Error(WPL_ERR_INVALID, "the word at offset {} is not aligned to 8 bytes", change.offset);
+  }
+}
 
 AccessRoute choose_route(Parts& parts, const AccessOrder& order, std::vector<Copy>& copies,
                          Forecast* forecast) {

@@ -44,6 +44,9 @@ struct AccessRoute {
 [[nodiscard]] AccessRoute choose_route(Parts& parts, const AccessOrder& order,
                                        std::vector<Copy>& copies, Forecast* forecast = nullptr);
 
+/// Throws unless the word is in its window, and aligned.
+void check_word(const WordChange& change);
+
 /// Null unless the peer is reached by RDMA.
 [[nodiscard]] Mover* access_mover(const Parts& parts, bool is_put, int peer) noexcept;
 

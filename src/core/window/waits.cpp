@@ -10,21 +10,6 @@ namespace {
 /// Even a single look at a word may have to wait for a turn on the GPU.
 constexpr Duration kTimeToRead = std::chrono::milliseconds(100);
 
-/// Drives the comm until `done`, which is called with a Pass. False at the deadline.
-template <class Done>
-bool drive_until(Comm& comm, Waiter& waiter, Done done) {
-  for (bool in_time = true;; in_time = waiter.step()) {
-    Comm::Pass pass(comm);
-    pass.changed_nothing();
-    if (done()) {
-      return true;
-    }
-    if (!in_time) {
-      return false;
-    }
-  }
-}
-
 bool holds(const WordCondition& condition, std::uint64_t seen) noexcept {
   if (condition.comparison == WPL_WORD_AT_LEAST) {
     return seen >= condition.value;
@@ -176,10 +161,7 @@ void flush(Window& window, std::optional<int> rank, Duration timeout) {
 
 void close_window(Window& window) noexcept {
   Comm& comm = window.comm;
-  Comm* const only = &comm;
-  Sleeper sleeper;
-  Waiter waiter({&only, 1}, kForever, sleeper);
-  drive_until(comm, waiter, [&] { return comm.try_remove(window); });
+  drive_until(comm, [&] { return comm.try_remove(window); });
   const Comm::Pass wake_the_waiters(comm);
 }
 

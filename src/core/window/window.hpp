@@ -62,6 +62,7 @@ class Window {
   /// Throws Error unless the rank has a region here that may be used so.
   [[nodiscard]] Target& require(int rank, bool writes);
 
+  [[nodiscard]] int first_rank() const noexcept { return static_cast<int>(first_rank_); }
   [[nodiscard]] std::span<Target> targets() noexcept { return targets_; }
 
   Comm& comm;

@@ -117,21 +117,6 @@ struct KernelCounters {
   unsigned finished_blocks;
 };
 
-CUmodule load_module(const Driver& driver, const void* image) {
-  CUmodule module = nullptr;
-  driver.check(driver.cuModuleLoadData(&module, image),
-               fmt::format("load the copy kernels, which need a Turing or later GPU and a driver "
-                           "for CUDA {}",
-                           CUDA_VERSION / 1000));
-  return module;
-}
-
-CUfunction load_kernel(const Driver& driver, CUmodule module, const char* name) {
-  CUfunction kernel = nullptr;
-  driver.check(driver.cuModuleGetFunction(&kernel, module, name), "load a copy kernel");
-  return kernel;
-}
-
 class KernelCopyEngine final : public CopyEngine {
  public:
   KernelCopyEngine(const Driver& driver, const CopyKernels& kernels)
@@ -142,11 +127,7 @@ class KernelCopyEngine final : public CopyEngine {
   /// Apart from the constructor, so that the destructor frees what a failure leaves.
   void allocate(Seat& seat) {
     const ContextScope scope(driver_, kernels_.context);
-    int least = 0;
-    int greatest = 0;
-    driver_.check(driver_.cuCtxGetStreamPriorityRange(&least, &greatest), "query the GPU");
-    driver_.check(driver_.cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, greatest),
-                  "create a CUDA stream");
+    stream_ = driver_.create_stream();
     void* board = nullptr;
     driver_.check(driver_.cuMemHostAlloc(&board, sizeof *board_, CU_MEMHOSTALLOC_DEVICEMAP),
                   "allocate pinned memory");
@@ -349,11 +330,11 @@ CopyKernels::CopyKernels(const Driver& driver, CUcontext owner, CUdevice device)
       driver.cuDeviceGetAttribute(&count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
       "query the GPU");
   multiprocessors = static_cast<unsigned>(count);
-  CUmodule module = load_module(driver, warpline_copy_kernels);
-  copy_one = load_kernel(driver, module, "warpline_copy_one");
-  copy_short_list = load_kernel(driver, module, "warpline_copy_short_list");
-  copy_long_list = load_kernel(driver, module, "warpline_copy_long_list");
-  burst = load_kernel(driver, load_module(driver, warpline_burst_kernel), "warpline_burst");
+  CUmodule module = driver.load_module(warpline_copy_kernels);
+  copy_one = driver.load_kernel(module, "warpline_copy_one");
+  copy_short_list = driver.load_kernel(module, "warpline_copy_short_list");
+  copy_long_list = driver.load_kernel(module, "warpline_copy_long_list");
+  burst = driver.load_kernel(driver.load_module(warpline_burst_kernel), "warpline_burst");
 }
 
 std::unique_ptr<CopyEngine> make_copy_engine(const Driver& driver, const CopyKernels& kernels,

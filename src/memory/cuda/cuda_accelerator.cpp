@@ -9,6 +9,7 @@
 #include "memory/cuda/chunks.hpp"
 #include "memory/cuda/copy_engine.hpp"
 #include "memory/cuda/driver.hpp"
+#include "memory/cuda/launcher.hpp"
 
 namespace wpl::cuda {
 namespace {
@@ -161,14 +162,10 @@ class CudaAccelerator final : public Accelerator {
     driver_.cuMemFreeHost(memory);
   }
 
-  Allocation allocate_shareable(std::size_t bytes) override {
-    CUcontext current = nullptr;
-    if (driver_.cuCtxGetCurrent(&current) != CUDA_SUCCESS || current == nullptr) {
-      throw Error(WPL_ERR_INVALID, "this thread has no GPU; call cudaSetDevice first");
-    }
+  Allocation allocate_shareable(Device device, std::size_t bytes) override {
     // The driver packs smaller allocations together, and a peer that maps one would see the others.
     constexpr std::size_t kGranuleBytes = std::size_t{2} << 20;
-    const ContextScope scope(driver_, current);
+    const ContextScope scope(driver_, context(device));
     CUdeviceptr base = 0;
     driver_.check(
         driver_.cuMemAlloc(&base, (bytes + kGranuleBytes - 1) / kGranuleBytes * kGranuleBytes),
@@ -201,15 +198,35 @@ class CudaAccelerator final : public Accelerator {
 
   std::unique_ptr<CopyEngine> make_copy_engine(Device device) override {
     const std::lock_guard lock(mutex_);
-    Known& known = known_.at(static_cast<std::size_t>(device));
-    // After cudaDeviceReset the same handle stands for a new context, without our kernels.
-    unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
-    driver_.check(driver_.cuCtxGetId(known.context, &id), "identify the buffer's CUDA context");
-    if (!known.kernels || known.kernels_context_id != id) {
+    Known& known = refresh(device);
+    if (!known.kernels) {
       known.kernels.emplace(driver_, known.context, known.device);
-      known.kernels_context_id = id;
     }
     return cuda::make_copy_engine(driver_, *known.kernels, *known.seat);
+  }
+
+  Device current_device() override {
+    PointerFacts facts;
+    if (driver_.cuCtxGetCurrent(&facts.context) != CUDA_SUCCESS || facts.context == nullptr) {
+      throw Error(WPL_ERR_INVALID, "this thread has no GPU; call cudaSetDevice first");
+    }
+    CUdevice gpu = 0;
+    driver_.check(driver_.cuCtxGetDevice(&gpu), "find this thread's GPU");
+    for (CUdevice each = 0;; ++facts.ordinal) {
+      driver_.check(driver_.cuDeviceGet(&each, facts.ordinal), "find this thread's GPU");
+      if (each == gpu) {
+        return device_of(facts);
+      }
+    }
+  }
+
+  std::unique_ptr<Launcher> make_launcher(Device device) override {
+    const std::lock_guard lock(mutex_);
+    Known& known = refresh(device);
+    if (!known.step_kernels) {
+      known.step_kernels.emplace(driver_, known.context, known.device);
+    }
+    return cuda::make_launcher(driver_, *known.step_kernels);
   }
 
   std::uint64_t identify(Device device) override {
@@ -270,6 +287,11 @@ class CudaAccelerator final : public Accelerator {
     return Fd(fd);
   }
 
+  bool needs_flush(Device device) const noexcept override {
+    return attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+           CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+  }
+
   void flush_nic_writes(Device device) override {
     if (needs_flush(device)) {
       const ContextScope scope(driver_, context(device));
@@ -287,9 +309,22 @@ class CudaAccelerator final : public Accelerator {
     int ordinal = 0;
     std::atomic<bool> primary{false};
     std::optional<CopyKernels> kernels;
+    std::optional<StepKernels> step_kernels;
     std::uint64_t kernels_context_id = 0;
     std::optional<Seat> seat;
   };
+
+  /// After cudaDeviceReset the same handle stands for a new context, without our kernels.
+  Known& refresh(Device device) {
+    Known& known = known_.at(static_cast<std::size_t>(device));
+    unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+    driver_.check(driver_.cuCtxGetId(known.context, &id), "identify the buffer's CUDA context");
+    if (std::exchange(known.kernels_context_id, id) != id) {
+      known.kernels.reset();
+      known.step_kernels.reset();
+    }
+    return known;
+  }
 
   [[nodiscard]] CUcontext context(Device device) const noexcept {
     return known_[static_cast<std::size_t>(device)].context;
@@ -326,11 +361,6 @@ class CudaAccelerator final : public Accelerator {
     int value = 0;
     driver_.cuDeviceGetAttribute(&value, which, known_[static_cast<std::size_t>(device)].device);
     return value;
-  }
-
-  [[nodiscard]] bool needs_flush(Device device) const noexcept {
-    return attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
-           CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
   }
 
   [[nodiscard]] PointerFacts query(CUdeviceptr pointer) const {

@@ -12,6 +12,31 @@ void Driver::fail(CUresult result, std::string_view action) const {
               name != nullptr ? name : std::to_string(result));
 }
 
+CUmodule Driver::load_module(const void* image) const {
+  CUmodule module = nullptr;
+  check(cuModuleLoadData(&module, image),
+        fmt::format("load the library's kernels, which need a Turing or later GPU and a driver for "
+                    "CUDA {}",
+                    CUDA_VERSION / 1000));
+  return module;
+}
+
+CUfunction Driver::load_kernel(CUmodule module, const char* name) const {
+  CUfunction kernel = nullptr;
+  check(cuModuleGetFunction(&kernel, module, name), "load one of the library's kernels");
+  return kernel;
+}
+
+CUstream Driver::create_stream() const {
+  int least = 0;
+  int greatest = 0;
+  check(cuCtxGetStreamPriorityRange(&least, &greatest), "query the GPU");
+  CUstream stream = nullptr;
+  check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, greatest),
+        "create a CUDA stream");
+  return stream;
+}
+
 // If the context is gone, the calls made in the scope say so.
 ContextScope::ContextScope(const Driver& driver, CUcontext context) noexcept : driver_(driver) {
   CUcontext current = nullptr;

@@ -26,6 +26,7 @@ struct Driver {
   WPL_FUNCTION(cuCtxGetDevice);
   WPL_FUNCTION(cuCtxGetCurrent);
   WPL_FUNCTION(cuCtxGetId);
+  WPL_FUNCTION(cuCtxSynchronize);
   WPL_FUNCTION(cuCtxPushCurrent);
   WPL_FUNCTION(cuCtxPopCurrent);
   WPL_FUNCTION(cuCtxGetStreamPriorityRange);
@@ -60,6 +61,7 @@ struct Driver {
   WPL_FUNCTION(cuLaunchKernel);
   WPL_FUNCTION(cuStreamCreateWithPriority);
   WPL_FUNCTION(cuStreamDestroy);
+  WPL_FUNCTION(cuStreamIsCapturing);
   WPL_FUNCTION(cuStreamQuery);
   WPL_FUNCTION(cuStreamSynchronize);
   // NOLINTEND(readability-identifier-naming,bugprone-macro-parentheses)
@@ -72,6 +74,13 @@ struct Driver {
       fail(result, action);
     }
   }
+
+  /// These two need a context.
+  [[nodiscard]] CUmodule load_module(const void* image) const;
+  [[nodiscard]] CUfunction load_kernel(CUmodule module, const char* name) const;
+
+  /// One that is free of the legacy stream, and whose kernels go first.
+  [[nodiscard]] CUstream create_stream() const;
 
  private:
   [[noreturn]] void fail(CUresult result, std::string_view action) const;

@@ -1,0 +1,119 @@
+// One-sided operations on the GPU. A team does those on mapped regions itself.
+#pragma once
+
+#include <warpline/detail/commands.hpp>
+
+namespace warpline::device::detail {
+
+/// Ends the flight, and returns false, unless the command's rank has those bytes in the window.
+template <class Team>
+WPL_ON_GPU bool find_target(Team team, const PortHandle& port, Flight& flight,
+                            const WindowHandle& window, Word offset, Word bytes, bool writes,
+                            Target& target) {
+  const std::uint32_t place = static_cast<std::uint32_t>(flight.result.peer) - window.first_rank;
+  if (place >= window.count) {
+    fail(team, port, flight, WPL_ERR_INVALID, Cause::kOutsideWindow);
+    return false;
+  }
+  const Word ending = team.is_leader() ? Team::load(&window.targets[place].ending) : 0;
+  target = Team::read(&window.targets[place]);
+  target.ending = team.share(ending);
+  if (target.ending != 0) {
+    fail(team, port, flight, status_of(target.ending), Cause::kEnded);
+  } else if (offset > target.bytes || bytes > target.bytes - offset ||
+             (writes && (target.flags & Target::kWritable) == 0)) {
+    fail(team, port, flight, WPL_ERR_INVALID, Cause::kOutsideWindow);
+  }
+  return !has_ended(flight);
+}
+
+template <class Team>
+WPL_ON_GPU void fence_for(bool same_gpu) {
+  same_gpu ? Team::fence_gpu() : Team::fence_system();
+}
+
+/// Starts a put, a get or a signal. Those on mapped regions have ended on return.
+template <class Team>
+WPL_ON_GPU void start_access(Team team, const PortHandle& port, Flight& flight, Command command,
+                             const WindowHandle& window, const WindowHandle& signalled,
+                             const Share& share) {
+  const bool moves = command.verb != Verb::kSignal;
+  const bool signals = command.signal_window != 0;
+  Target target{0, nullptr, 0, Target::kSameGpu};
+  Target word{};
+  bool good = !moves || find_target(team, port, flight, window, command.offset, command.bytes,
+                                    command.verb == Verb::kPut, target);
+  good = good && (!signals || find_target(team, port, flight, signalled, command.signal_offset,
+                                          sizeof(Word), true, word));
+  if (good && word.mapped != nullptr &&
+      reinterpret_cast<Word>(word.mapped + command.signal_offset) % sizeof(Word) != 0) {
+    fail(team, port, flight, WPL_ERR_INVALID, Cause::kOutsideWindow);
+    good = false;
+  }
+  const bool by_port =
+      moves && (target.mapped == nullptr || (command.flags & Command::kOnHost) != 0);
+  if (good && moves && !by_port) {
+    const Portion part(share, command.bytes);
+    char* const local = command.data + part.first;
+    char* const remote = target.mapped + command.offset + part.first;
+    command.verb == Verb::kPut ? team.copy(remote, local, part.end - part.first)
+                               : team.copy_fresh(local, remote, part.end - part.first);
+    team.sync();
+  }
+  // One team does the rest.
+  const bool does_rest = signals && share.count > 1
+                             ? team.share(team.is_leader() && arrives_last<Team>(share, !good)) != 0
+                             : good && (share.index == 0 || !by_port);
+  if (!does_rest) {
+    if (good) {
+      succeed(flight, command.bytes);
+    }
+    return;
+  }
+  // Between two GPUs, atomic operations need a bus that has them. The owner's GPU always can.
+  if (by_port || (signals && (word.mapped == nullptr || (word.flags & Target::kSameGpu) == 0))) {
+    command.verb = by_port ? command.verb : Verb::kSignal;
+    post(team, port, flight, command, Source{command.data, by_port ? command.bytes : 0});
+    return;
+  }
+  if (team.is_leader()) {
+    fence_for<Team>((target.flags & Target::kSameGpu) != 0);  // The acquire is in WordWait.
+    if (signals) {
+      change_word<Team>(reinterpret_cast<Word*>(word.mapped + command.signal_offset),
+                        command.how == WPL_ATOMIC_ADD ? Job::kAdd : Job::kSwap, command.value);
+    }
+  }
+  succeed(flight, command.bytes);
+}
+
+/// The Work of a wait for a word.
+struct WordWait {
+  const Word* word;
+  Word value;
+  wpl_comparison comparison;
+
+  template <class Team>
+  WPL_ON_GPU bool attempt(Team team, const PortHandle& /*port*/, Flight& flight) const {
+    bool holds = false;
+    if (team.is_leader()) {
+      const Word seen = Team::load_acquire(word);
+      holds = comparison == WPL_WORD_AT_LEAST ? seen >= value
+                                              : (seen == value) == (comparison == WPL_WORD_EQUAL);
+    }
+    if (team.share(holds) != 0) {
+      succeed(flight, 0);
+    }
+    return has_ended(flight);
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word ending(const PortHandle& port, const Flight& flight) const {
+    Team::store(&port.board->awaited, static_cast<Word>(flight.result.peer + 2));
+    return Team::load(&port.losses[flight.result.peer]);
+  }
+
+  template <class Team>
+  WPL_ON_GPU void leave(Team /*team*/) const {}
+};
+
+}  // namespace warpline::device::detail

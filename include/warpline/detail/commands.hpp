@@ -1,0 +1,151 @@
+// The GPU's side of the port: a team takes a slot, posts a command, and waits for the answer.
+#pragma once
+
+#include <warpline/detail/source.hpp>
+#include <warpline/detail/waiting.hpp>
+
+namespace warpline::device::detail {
+
+/// For one thread. Returns one more than the slot's number, or 0.
+template <class Team>
+WPL_ON_GPU Word try_take_slot(const PortHandle& port, bool receives) {
+  constexpr Word kHalf = kSlots / 2;
+  constexpr unsigned kProbes = 16;
+  Word probe = Team::spread();
+  for (unsigned i = 0; i < kProbes; ++i) {
+    const Word slot = probe % kHalf + (receives ? 0 : kHalf);
+    if (Team::compare_swap(&port.counters->taken[slot], 0, 1) == 0) {
+      return slot + 1;
+    }
+    probe = Team::add(&port.counters->probes, 1);
+  }
+  return 0;
+}
+
+/// Waits for as long as other teams get slots. On failure it ends the flight.
+template <class Team>
+WPL_ON_GPU bool take_slot(Team team, const PortHandle& port, Flight& flight, bool receives) {
+  constexpr Word kPatienceNs = 1000 * 1000 * 1000;
+  constexpr Word kGiveUp = ~Word{0};
+  Word tickets = kGiveUp;
+  Word patience_ends = 0;
+  for (;;) {
+    Word taken = team.is_leader() ? try_take_slot<Team>(port, receives) : 0;
+    if (team.is_leader() && taken == 0) {
+      const Word now = Team::now_ns();
+      if (const Word latest = Team::load(&port.counters->tickets); latest != tickets) {
+        tickets = latest;
+        patience_ends = now + kPatienceNs;
+      }
+      const bool late = flight.deadline_ns != 0 && now > flight.deadline_ns;
+      taken = late || now > patience_ends ? kGiveUp : 0;
+    }
+    taken = team.share(taken);
+    if (taken == kGiveUp) {
+      fail(team, port, flight, WPL_ERR_RESOURCE, Cause::kNoSlot);
+      return false;
+    }
+    if (taken != 0) {
+      flight.slot = static_cast<std::uint32_t>(taken - 1);
+      return true;
+    }
+    try_do_job(team, port.worklist);
+    Team::pause();
+  }
+}
+
+template <class Team>
+WPL_ON_GPU void list_pieces(Team team, Slot* slot, Command& command, const Source& source) {
+  command.flags |= Command::kListed;
+  source.for_each_run<Team>([&](const char* run, Word bytes, Word /*at*/) {
+    if (team.is_leader()) {
+      Team::write(reinterpret_cast<wpl_piece*>(slot->payload) + command.pieces,
+                  wpl_piece{const_cast<char*>(run), bytes});
+    }
+    ++command.pieces;
+  });
+}
+
+/// Hands the progress thread a command. `source` is its buffer, whichever way the bytes go.
+template <class Team>
+WPL_ON_GPU void post(Team team, const PortHandle& port, Flight& flight, Command command,
+                     const Source& source) {
+  // The host keeps the deadline, since only it can withdraw. The GPU's is for a host that is stuck.
+  constexpr Word kGraceNs = Word{10} * 1000 * 1000 * 1000;
+  const bool reads = command.verb == Verb::kSend || command.verb == Verb::kPut;
+  const bool on_host = (command.flags & Command::kOnHost) != 0;
+  const bool in_slot = !on_host && source.bytes <= kSlotBytes;
+  if (!on_host && !in_slot && source.regions == nullptr && !Team::is_global(source.data)) {
+    fail(team, port, flight, WPL_ERR_INVALID, Cause::kBadArgument);
+    return;
+  }
+  if (!take_slot(team, port, flight, command.verb == Verb::kReceive)) {
+    return;
+  }
+  Slot* const slot = &port.board->slots[flight.slot];
+  command.bytes = source.bytes;
+  command.flags |= in_slot ? std::uint32_t{Command::kInSlot} : 0;
+  if (in_slot && reads) {
+    source.gather(team, slot->payload, 0, source.bytes);
+  } else if (source.regions != nullptr) {
+    list_pieces(team, slot, command, source);
+  }
+  team.sync();
+  if (team.is_leader()) {
+    Team::write(&slot->command, command);
+    Team::store(&slot->answer, 0);
+    const Word ticket = Team::add(&port.counters->tickets, 1);
+    Team::fence_system();  // The acquire is in the host's Port::take_commands.
+    Team::store(&port.board->commands[ticket % kSlots], (ticket + 1) << 16 | flight.slot);
+  }
+  flight.deadline_ns += flight.deadline_ns != 0 ? kGraceNs : 0;
+  flight.landing = in_slot && !reads ? command.data : nullptr;
+  flight.needs_jobs = !in_slot || command.verb == Verb::kWaitRequest;
+}
+
+template <class Team>
+WPL_ON_GPU void post(Team team, const PortHandle& port, Flight& flight, const Command& command) {
+  post(team, port, flight, command, Source{command.data, command.bytes});
+}
+
+/// The Work of a flight that has a slot.
+struct Answered {
+  template <class Team>
+  WPL_ON_GPU bool attempt(Team team, const PortHandle& port, Flight& flight) const {
+    const Slot* const slot = &port.board->slots[flight.slot];
+    const Word packed = team.share(team.is_leader() ? Team::load(&slot->answer) : 0);
+    if (packed == 0) {
+      return false;
+    }
+    const Answer answer = Answer::unpack(packed);
+    wpl_device_completion result{answer.status, answer.peer, 0, 0, 0};
+    if (team.is_leader()) {
+      if (flight.landing == nullptr) {
+        Team::fence_gpu();  // Other blocks may have written the buffer.
+      }
+      result.tag = Team::load(&slot->tag);
+      result.bytes = Team::load(&slot->bytes);
+      result.message_bytes = Team::load(&slot->message_bytes);
+    }
+    if (flight.landing != nullptr) {
+      team.copy_fresh(flight.landing, slot->payload, answer.bytes_in_slot);
+    }
+    flight.result = {result.status, result.peer, team.share(result.tag), team.share(result.bytes),
+                     team.share(result.message_bytes)};
+    if (team.is_leader()) {
+      Team::store(&port.counters->taken[flight.slot], 0);
+    }
+    return true;
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word ending(const PortHandle& port, const Flight& /*flight*/) const {
+    return Team::load(&port.board->closed);
+  }
+
+  /// The slot stays taken, since the host may yet write to it.
+  template <class Team>
+  WPL_ON_GPU void leave(Team /*team*/) const {}
+};
+
+}  // namespace warpline::device::detail

@@ -1,0 +1,186 @@
+// The teams of a CUDA GPU, and how they touch memory.
+#pragma once
+
+#include <warpline/detail/layout.hpp>
+
+namespace warpline::device::detail {
+
+struct CudaMemory {
+  /// These two go past the caches that other blocks and the host do not see, and order nothing.
+  static WPL_ON_GPU Word load(const Word* word) {
+    Word value;
+    asm volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+  }
+  static WPL_ON_GPU void store(Word* word, Word value) {
+    asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+  }
+
+  static WPL_ON_GPU Word load_acquire(const Word* word) {
+    Word value;
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+  }
+
+  /// These three are atomic, for words in the memory of this GPU, and return the old value.
+  static WPL_ON_GPU Word add(Word* word, Word operand) {
+    return atomicAdd_system(reinterpret_cast<unsigned long long*>(word), operand);
+  }
+  static WPL_ON_GPU Word swap(Word* word, Word value) {
+    return atomicExch_system(reinterpret_cast<unsigned long long*>(word), value);
+  }
+  static WPL_ON_GPU Word compare_swap(Word* word, Word expected, Word value) {
+    return atomicCAS_system(reinterpret_cast<unsigned long long*>(word), expected, value);
+  }
+
+  /// Each orders what this thread has done or seen before what it does next.
+  static WPL_ON_GPU void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+  static WPL_ON_GPU void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+  /// These four are for memory that nobody else is changing.
+  template <class Value>
+  static WPL_ON_GPU const Value& read(const Value* from) {
+    return *from;
+  }
+  template <class Value>
+  static WPL_ON_GPU void write(Value* to, const Value& value) {
+    *to = value;
+  }
+  static WPL_ON_GPU std::uint32_t read_four(const char* aligned) {
+    std::uint32_t four;
+    memcpy(&four, __builtin_assume_aligned(aligned, 4), 4);
+    return four;
+  }
+  static WPL_ON_GPU void write_four(char* aligned, std::uint32_t four) {
+    memcpy(__builtin_assume_aligned(aligned, 4), &four, 4);
+  }
+
+  static WPL_ON_GPU Word now_ns() {
+    Word now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+  }
+
+  /// Between two looks of a wait. A load takes long enough.
+  static WPL_ON_GPU void pause() {}
+
+  /// Whether other blocks can reach it.
+  static WPL_ON_GPU bool is_global(const void* address) { return __isGlobal(address) != 0; }
+
+  /// A number that other threads are unlikely to have.
+  static WPL_ON_GPU Word spread() { return blockIdx.x * 37U + blockIdx.y * 11U + threadIdx.x; }
+};
+
+/// The copies of a team, to which each of its threads comes with the same arguments. They do not
+/// wait for each other.
+template <class Team>
+struct CudaTeam : CudaMemory {
+  [[nodiscard]] WPL_ON_GPU bool is_leader() const { return Team::thread() == 0; }
+
+  WPL_ON_GPU void copy(char* to, const char* from, Word bytes) const {
+    copy_bytes<false>(to, from, bytes);
+  }
+
+  /// From global memory that somebody else may have written since this kernel began.
+  WPL_ON_GPU void copy_fresh(char* to, const char* from, Word bytes) const {
+    copy_bytes<true>(to, from, bytes);
+  }
+
+ private:
+  /// Not inlined: a wait has several, and would take the registers of the kernel around it.
+  template <bool kFresh>
+  static __device__ __noinline__ void copy_bytes(char* to, const char* from, Word bytes) {
+    const Word skew = reinterpret_cast<Word>(to) ^ reinterpret_cast<Word>(from);
+    if (skew % 16 == 0 && bytes >= 16) {
+      copy_aligned<kFresh, uint4>(to, from, bytes);
+    } else if (skew % 4 == 0) {
+      copy_aligned<kFresh, unsigned>(to, from, bytes);
+    } else {
+      copy_units<kFresh>(to, from, bytes);
+    }
+  }
+
+  template <bool kFresh, class Unit>
+  static WPL_ON_GPU void copy_aligned(char* to, const char* from, Word bytes) {
+    const Word to_boundary = (Word{0} - reinterpret_cast<Word>(to)) % sizeof(Unit);
+    const Word head = to_boundary < bytes ? to_boundary : bytes;
+    const Word units = (bytes - head) / sizeof(Unit);
+    const Word tail = head + units * sizeof(Unit);
+    copy_units<kFresh>(reinterpret_cast<Unit*>(to + head),
+                       reinterpret_cast<const Unit*>(from + head), units);
+    copy_units<kFresh>(to, from, head);
+    copy_units<kFresh>(to + tail, from + tail, bytes - tail);
+  }
+
+  template <bool kFresh, class Unit>
+  static WPL_ON_GPU void copy_units(Unit* to, const Unit* from, Word count) {
+    constexpr unsigned kLoads = 4;  // In flight at once, for each thread.
+    const unsigned step = Team::threads();
+#pragma unroll 1
+    for (Word at = Team::thread(); at < count; at += kLoads * step) {
+      Unit units[kLoads] = {};
+#pragma unroll
+      for (unsigned i = 0; i < kLoads; ++i) {
+        if (at + i * step < count) {
+          units[i] = kFresh ? __ldcv(from + at + i * step) : from[at + i * step];
+        }
+      }
+#pragma unroll
+      for (unsigned i = 0; i < kLoads; ++i) {
+        if (at + i * step < count) {
+          to[at + i * step] = units[i];
+        }
+      }
+    }
+  }
+};
+
+WPL_ON_GPU unsigned thread_in_block() {
+  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+
+// In each team, sync() waits for all its threads and orders their memory; share() does that too,
+// and returns the leader's value; all() does it and returns whether every thread's is true.
+
+struct CudaThread : CudaTeam<CudaThread> {
+  static WPL_ON_GPU unsigned thread() { return 0; }
+  static WPL_ON_GPU unsigned threads() { return 1; }
+  WPL_ON_GPU void sync() const {}
+  WPL_ON_GPU Word share(Word value) const { return value; }
+  WPL_ON_GPU bool all(bool mine) const { return mine; }
+};
+
+struct CudaWarp : CudaTeam<CudaWarp> {
+  static constexpr unsigned kAllLanes = 0xffffffff;
+
+  static WPL_ON_GPU unsigned thread() { return thread_in_block() % 32; }
+  static WPL_ON_GPU unsigned threads() { return 32; }
+  WPL_ON_GPU void sync() const { __syncwarp(); }
+  WPL_ON_GPU Word share(Word value) const {
+    sync();
+    return __shfl_sync(kAllLanes, static_cast<unsigned long long>(value), 0);
+  }
+  WPL_ON_GPU bool all(bool mine) const {
+    sync();
+    return __all_sync(kAllLanes, mine) != 0;
+  }
+};
+
+struct CudaBlock : CudaTeam<CudaBlock> {
+  static WPL_ON_GPU unsigned thread() { return thread_in_block(); }
+  static WPL_ON_GPU unsigned threads() { return blockDim.x * blockDim.y * blockDim.z; }
+  WPL_ON_GPU void sync() const { __syncthreads(); }
+  WPL_ON_GPU Word share(Word value) const {
+    __shared__ Word shared;
+    if (is_leader()) {
+      shared = value;
+    }
+    __syncthreads();
+    value = shared;
+    __syncthreads();
+    return value;
+  }
+  WPL_ON_GPU bool all(bool mine) const { return __syncthreads_and(mine) != 0; }
+};
+
+}  // namespace warpline::device::detail

@@ -1,0 +1,275 @@
+// The firings of a channel. Between mapped ends they are loads and stores alone:
+//
+//   receiver   counts the receive in the sender's mailbox, which is also the credit for letters
+//   sender     writes a short message as a letter; or waits for that count, copies into the
+//              receiver's buffer, and writes a letter with the length
+#pragma once
+
+#include <warpline/detail/accesses.hpp>
+
+namespace warpline::device::detail {
+
+WPL_ON_GPU Word stamp_of(Word number) { return (number + 1) << 32; }
+
+WPL_ON_GPU bool has_stamp(Word word, Word number) { return (word ^ stamp_of(number)) >> 32 == 0; }
+
+/// What a kernel has chosen, if anything.
+struct Choice {
+  const wpl_slice* slices = nullptr;
+  Word count = 0;
+  bool is_made = false;
+};
+
+WPL_ON_GPU Source source_of(const ChannelHandle& channel, const Choice& choice, Word bytes) {
+  if (!choice.is_made) {
+    return {channel.data, bytes};
+  }
+  return {nullptr, bytes, channel.own->regions, choice.slices, choice.count, channel.regions};
+}
+
+/// The Work of a firing between mapped ends, or of one that went through the port.
+struct Firing {
+  const ChannelHandle& channel;
+  Choice choice;
+  Share share;
+
+  template <class Team>
+  WPL_ON_GPU void start(Team team, const PortHandle& port, Flight& flight, Word timeout_us,
+                        const Chain& chain) const {
+    team.sync();
+    Word bytes = channel.bytes;
+    const Cause refusal = sends() ? measure<Team>(bytes) : Cause::kKnownToHost;
+    if (channel.other == nullptr) {
+      start_by_port(team, port, flight, timeout_us, chain, bytes, refusal);
+    } else if (refusal != Cause::kKnownToHost) {
+      fail(team, port, flight, WPL_ERR_INVALID, refusal);
+    } else if (sends()) {
+      // Both loads are in flight at once.
+      const Word fired = team.is_leader() ? Team::load(&channel.own->fired) : 0;
+      const Word begun = team.is_leader() ? Team::load(&channel.own->receives_begun) : 0;
+      flight.number = team.share(fired);
+      flight.result.message_bytes = bytes;
+      try_send(team, flight, begun);
+    } else {
+      flight.number = team.share(team.is_leader() ? begin_receive<Team>() : 0);
+    }
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool attempt(Team team, const PortHandle& port, Flight& flight) const {
+    if (channel.other == nullptr) {
+      return Answered().attempt(team, port, flight);
+    }
+    if (!sends()) {
+      return try_receive(team, port, flight);
+    }
+    return try_send(team, flight, team.is_leader() ? Team::load(&channel.own->receives_begun) : 0);
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word ending(const PortHandle& port, const Flight& flight) const {
+    if (channel.other == nullptr) {
+      return Answered().ending<Team>(port, flight);
+    }
+    const Word closed = Team::load(channel.ending);
+    const Word lost = Team::load(&port.losses[channel.peer]);
+    return lost != 0 ? lost : closed;
+  }
+
+  template <class Team>
+  WPL_ON_GPU void leave(Team team) const {
+    if (team.is_leader() && channel.other != nullptr && sends()) {
+      arrives_last<Team>(own_share(), true);
+    }
+  }
+
+ private:
+  [[nodiscard]] WPL_ON_GPU bool sends() const {
+    return (channel.flags & ChannelHandle::kSends) != 0;
+  }
+  [[nodiscard]] WPL_ON_GPU bool is_same_gpu() const {
+    return (channel.flags & ChannelHandle::kSameGpu) != 0;
+  }
+  [[nodiscard]] WPL_ON_GPU Share own_share() const {
+    return {share.index, share.count, &channel.own->scratch.arrivals};
+  }
+
+  /// Returns what is wrong, or else kKnownToHost.
+  template <class Team>
+  WPL_ON_GPU Cause measure(Word& bytes) const {
+    if (choice.is_made) {
+      bytes = 0;
+      const auto add = [&](const char* /*run*/, Word length, Word /*at*/) { bytes += length; };
+      if (channel.max_slices == 0 || choice.count > channel.max_slices ||
+          !source_of(channel, choice, ~Word{0}).template for_each_run<Team>(add)) {
+        return Cause::kBadSelection;
+      }
+    }
+    return bytes > channel.capacity ? Cause::kTooLong : Cause::kKnownToHost;
+  }
+
+  template <class Team>
+  WPL_ON_GPU void start_by_port(Team team, const PortHandle& port, Flight& flight, Word timeout_us,
+                                const Chain& chain, Word bytes, Cause refusal) const {
+    const bool refused = refusal != Cause::kKnownToHost;
+    if (refused && chain.id == 0) {
+      fail(team, port, flight, WPL_ERR_INVALID, refusal);
+      return;
+    }
+    if (share.index != 0) {
+      succeed(flight, bytes);
+      return;
+    }
+    Command command{};
+    command.verb = sends() ? Verb::kSend : Verb::kReceive;
+    if (refused) {
+      note_failure(team, port, flight, WPL_ERR_INVALID, refusal);
+      command.verb = Verb::kSkip;
+    }
+    command.peer = channel.peer;
+    command.tag = channel.tag;
+    command.data = channel.data;
+    command.timeout_us = timeout_us;
+    command.flags = (channel.flags & ChannelHandle::kOnHost) != 0 ? Command::kOnHost : 0U;
+    command.channel = channel.id;
+    command.chain = chain;
+    post(team, port, flight, command,
+         refused ? Source{nullptr, 0} : source_of(channel, choice, bytes));
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word begin_receive() const {
+    const Word number = Team::load(&channel.own->fired);
+    if (channel.bytes > kLetterBytes) {
+      fence_for<Team>(is_same_gpu());  // Our use of the buffer comes before the sender's.
+    }
+    Team::store(&channel.other->receives_begun, number + 1);
+    return number;
+  }
+
+  /// Only the leader has `begun`.
+  template <class Team>
+  WPL_ON_GPU bool try_send(Team team, Flight& flight, Word begun) const {
+    const Word number = flight.number;
+    const Word bytes = flight.result.message_bytes;
+    const bool is_short = bytes <= kLetterBytes;
+    if (team.share(begun + (is_short ? kLetters - 1 : 0) > number) == 0) {
+      return false;
+    }
+    const Source source = source_of(channel, choice, bytes);
+    if (!is_short) {
+      const Portion part(share, bytes);
+      source.gather(team, channel.landing, part.first, part.end);
+      team.sync();
+    }
+    if (share.count == 1 ||
+        team.share(team.is_leader() && arrives_last<Team>(own_share(), false)) != 0) {
+      write_letter(team, source, number);
+    }
+    succeed(flight, bytes);
+    return true;
+  }
+
+  template <class Team>
+  WPL_ON_GPU void write_letter(Team team, const Source& source, Word number) const {
+    // Now and then all the words are stamped, so that none is old enough for its stamp to return.
+    constexpr Word kLapsBetweenScrubs = Word{1} << 20;
+    Letter* const letter = &channel.other->letters[number % kLetters];
+    const Word stamp = stamp_of(number);
+    const bool is_short = source.bytes <= kLetterBytes;
+    const bool scrubs = (number / kLetters + 1) % kLapsBetweenScrubs == 0;
+    const Word words = is_short ? (source.bytes + 3) / 4 : 2;
+    if (is_short) {
+      for (Word i = team.thread(); i < words; i += team.threads()) {
+        Team::store(&letter->words[i], stamp | source.four_bytes<Team>(4 * i));
+      }
+    } else if (team.is_leader()) {
+      fence_for<Team>(is_same_gpu());  // The acquire is in try_receive.
+      Team::store(&letter->words[0], stamp | (source.bytes & 0xffffffff));
+      Team::store(&letter->words[1], stamp | source.bytes >> 32);
+    }
+    for (Word i = words + team.thread(); scrubs && i < kLetterBytes / 4; i += team.threads()) {
+      Team::store(&letter->words[i], stamp);
+    }
+    if (team.is_leader()) {
+      Team::store(&letter->bytes, stamp | (is_short ? source.bytes : Letter::kLanded));
+      Team::store(&channel.own->fired, number + 1);
+    }
+    team.sync();
+  }
+
+  /// Copies word `i` of a letter of `bytes` to the buffer, if it has come.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_unpack(Word word, Word number, Word i, Word bytes) const {
+    if (4 * i >= bytes) {
+      return true;
+    }
+    if (!has_stamp(word, number)) {
+      return false;
+    }
+    char* const to = channel.data + 4 * i;
+    if (4 * i + 4 <= bytes && reinterpret_cast<Word>(to) % 4 == 0) {
+      Team::write_four(to, static_cast<std::uint32_t>(word));
+      return true;
+    }
+    for (Word k = 0; k < 4 && 4 * i + k < bytes; ++k) {
+      Team::write(to + k, static_cast<char>(word >> 8 * k));
+    }
+    return true;
+  }
+
+  static constexpr Word kNothing = ~Word{0};
+
+  /// For the leader. Reads the start of the letter in one trip, and returns the message's length.
+  template <class Team>
+  WPL_ON_GPU Word open_letter(const Letter* letter, Word number) const {
+    const Word header = Team::load(&letter->bytes);
+    const Word first = Team::load(&letter->words[0]);
+    const Word second = Team::load(&letter->words[1]);
+    if (!has_stamp(header, number)) {
+      return kNothing;
+    }
+    const Word bytes = header & 0xffffffff;
+    if (bytes != Letter::kLanded) {
+      return bytes > channel.bytes || (try_unpack<Team>(first, number, 0, bytes) &&
+                                       try_unpack<Team>(second, number, 1, bytes))
+                 ? bytes
+                 : kNothing;
+    }
+    if (!has_stamp(first, number) || !has_stamp(second, number)) {
+      return kNothing;
+    }
+    fence_for<Team>(is_same_gpu());
+    return second << 32 | (first & 0xffffffff);
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool try_receive(Team team, const PortHandle& port, Flight& flight) const {
+    const Word number = flight.number;
+    const Letter* const letter = &channel.own->letters[number % kLetters];
+    const Word bytes = team.share(team.is_leader() ? open_letter<Team>(letter, number) : 0);
+    if (bytes == kNothing) {
+      return false;
+    }
+    if (bytes > channel.bytes) {
+      fail(team, port, flight, WPL_ERR_PROTOCOL, Cause::kTooLong);
+      return true;
+    }
+    if (bytes > 8 && bytes <= kLetterBytes) {
+      bool whole = true;
+      for (Word i = 2 + team.thread(); 4 * i < bytes; i += team.threads()) {
+        whole &= try_unpack<Team>(Team::load(&letter->words[i]), number, i, bytes);
+      }
+      if (!team.all(whole)) {
+        return false;
+      }
+    }
+    if (team.is_leader()) {
+      Team::store(&channel.own->fired, number + 1);
+    }
+    succeed(flight, bytes);
+    return true;
+  }
+};
+
+}  // namespace warpline::device::detail

@@ -1,0 +1,290 @@
+// The memory that a GPU shares with the progress thread and with peers' GPUs. WPL_DEVICE_VERSION
+// covers it. Nothing in this folder is for users to name.
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define WPL_ON_GPU __device__ __forceinline__
+#define WPL_ON_BOTH __host__ __device__ __forceinline__
+#else
+#define WPL_ON_GPU inline
+#define WPL_ON_BOTH inline
+#endif
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
+namespace warpline::device::detail {
+
+/// All that one side changes while the other looks is in these, and is read and written whole.
+using Word = std::uint64_t;
+
+// ---- The worklist: copies that the host wants done, and any waiting team may do ----------------
+
+struct Job {
+  enum Kind : Word { kCopy, kAdd, kSwap, kCompareSwap };
+
+  Word kind;
+  Word to;     ///< Or the word to change.
+  Word from;   ///< Or where its old value goes, if anywhere.
+  Word bytes;  ///< Or the operand.
+  Word expected;
+  Word unused[3];
+};
+
+inline constexpr Word kJobs = 1024;
+inline constexpr Word kMarks = 256;
+
+/// In pinned memory.
+struct JobRing {
+  alignas(128) Word posted;
+  alignas(128) Word heartbeat;      ///< Changes while any wait is under way.
+  alignas(128) Word marks[kMarks];  ///< Where the library's kernels say that they have run.
+  alignas(128) Job jobs[kJobs];
+  Word done[kJobs];  ///< One more than the number of the last job that ended in that place.
+};
+
+/// Where the blocks that share an operation count themselves. Zero between operations.
+struct Scratch {
+  Word arrivals;
+  Word reports;
+  Word ending;
+};
+
+/// In GPU memory.
+struct JobCounters {
+  Word tried;
+  Word taken;
+  alignas(128) Scratch scratch[kMarks];  ///< For the launches on one stream, which take turns.
+};
+
+struct Worklist {
+  JobRing* ring;
+  JobCounters* counters;
+};
+
+// ---- The port: operations that the GPU wants done ----------------------------------------------
+
+enum class Verb : std::uint32_t {
+  kSend = WPL_VERB_SEND,
+  kReceive = WPL_VERB_RECV,
+  kPut = WPL_VERB_PUT,
+  kGet = WPL_VERB_GET,
+  kSignal = WPL_VERB_SIGNAL,
+  kWaitWord = WPL_VERB_WAIT_WORD,
+  kFire = WPL_VERB_FIRE,
+  kWaitRequest,
+  kSkip,  ///< Holds the place in a chain of an operation that was refused.
+};
+
+/// Commands from several blocks, which the host starts in the order of their positions.
+struct Chain {
+  std::uint32_t id;  ///< 0 for none.
+  std::uint16_t position;
+  std::uint16_t length;
+};
+
+struct Command {
+  enum Flag : std::uint32_t {
+    kInSlot = 1,  ///< The bytes pass through the slot.
+    kListed = 2,  ///< The slot has `pieces` of wpl_piece, which are the buffer.
+    kOnHost = 4,  ///< The buffer is not for the GPU to touch.
+  };
+
+  Verb verb;
+  std::int32_t peer;
+  Word tag;  ///< Or the number of a request.
+  char* data;
+  Word bytes;
+  Word timeout_us;  ///< 0 for none.
+  Word allocation;  ///< The id of the buffer's, if the host has seen it.
+  Word window;
+  Word offset;
+  Word signal_window;  ///< 0 for no signal.
+  Word signal_offset;
+  Word value;
+  std::uint32_t how;  ///< A wpl_atomic_op or a wpl_comparison.
+  std::uint32_t flags;
+  Word channel;
+  Chain chain;
+  Word pieces;
+  Word unused;
+};
+static_assert(sizeof(Command) == 128);
+
+inline constexpr Word kSlotBytes = 4096;
+
+/// Receives have the first half, so that they cannot starve the sends that they wait for.
+inline constexpr Word kSlots = 1024;
+
+struct Slot {
+  alignas(128) Command command;
+  alignas(128) Word answer;  ///< An Answer, or 0 until then. Stored after the three below.
+  Word tag;
+  Word bytes;
+  Word message_bytes;
+  alignas(128) char payload[kSlotBytes];
+};
+
+/// What a team needs to know first, in one word.
+struct Answer {
+  wpl_status status;
+  std::int32_t peer;
+  Word bytes_in_slot;
+
+  [[nodiscard]] WPL_ON_BOTH Word pack() const {
+    return Word{1} << 63 | bytes_in_slot << 40 | Word{static_cast<std::uint8_t>(status)} << 32 |
+           static_cast<std::uint32_t>(peer);
+  }
+  static WPL_ON_BOTH Answer unpack(Word word) {
+    return {static_cast<std::int8_t>(word >> 32), static_cast<std::int32_t>(word),
+            word >> 40 & 0xffff};
+  }
+};
+
+enum class Cause : std::uint8_t {
+  kKnownToHost,
+  kEnded,  ///< The peer is lost, or the channel or the region is gone.
+  kDeadline,
+  kNoSlot,
+  kBadSelection,
+  kTooLong,
+  kOutsideWindow,
+  kBadArgument,
+};
+
+/// A port's first failure, in one word.
+struct Failure {
+  wpl_status status;
+  std::int32_t peer;
+  Verb verb;
+  Cause cause;
+
+  [[nodiscard]] WPL_ON_BOTH Word pack() const {
+    return static_cast<Word>(cause) << 48 | static_cast<Word>(verb) << 40 |
+           Word{static_cast<std::uint8_t>(status)} << 32 | static_cast<std::uint32_t>(peer);
+  }
+  static WPL_ON_BOTH Failure unpack(Word word) {
+    return {static_cast<std::int8_t>(word >> 32), static_cast<std::int32_t>(word),
+            static_cast<Verb>(word >> 40 & 0xff), static_cast<Cause>(word >> 48)};
+  }
+};
+
+/// A word that says why waits must end holds minus the status, or 0.
+WPL_ON_BOTH Word as_ending(wpl_status status) { return static_cast<Word>(-status); }
+WPL_ON_BOTH wpl_status status_of(Word ending) { return -static_cast<wpl_status>(ending); }
+
+/// In pinned memory.
+struct PortBoard {
+  alignas(128) Word failure;
+  alignas(128) Word awaited;  ///< Two more than a rank for whose signal somebody waits, or 0.
+  alignas(128) Word closed;   ///< An ending. No command is answered any more.
+  /// In the order of their tickets: one more than the ticket, and 16 bits for the slot.
+  alignas(128) Word commands[kSlots];
+  Slot slots[kSlots];
+};
+
+/// In GPU memory.
+struct PortCounters {
+  Word tickets;
+  Word probes;
+  Word taken[kSlots];
+};
+
+struct PortHandle {
+  PortBoard* board;
+  PortCounters* counters;
+  const Word* losses;  ///< An ending for each rank, in pinned memory; [-1] is for any source.
+  Worklist worklist;
+  Word timeout_us;
+  std::int32_t rank;
+  std::int32_t size;
+};
+
+// ---- Windows -----------------------------------------------------------------------------------
+
+/// One rank's region. In GPU memory.
+struct Target {
+  static constexpr Word kWritable = 1;
+  static constexpr Word kSameGpu = 2;
+
+  Word ending;
+  char* mapped;  ///< Null if it is reached through the port.
+  Word bytes;
+  Word flags;
+};
+
+struct WindowHandle {
+  const Target* targets;
+  Word id;
+  std::uint32_t first_rank;
+  std::uint32_t count;
+};
+
+// ---- Channels ----------------------------------------------------------------------------------
+
+/// A message this short goes through the mailbox, without waiting for its receive.
+inline constexpr Word kLetterBytes = 256;
+inline constexpr Word kLetters = 4;
+
+/// Each word has the firing's stamp in its upper half, so none needs a fence to be trusted.
+struct Letter {
+  static constexpr Word kLanded = 0xffffffff;  ///< It is in the buffer, and this has its length.
+
+  alignas(128) Word bytes;
+  Word words[kLetterBytes / 4];
+};
+
+/// One end's. In GPU memory, which the other end maps.
+struct Mailbox {
+  alignas(128) Word fired;
+  Scratch scratch;
+  alignas(128) Word receives_begun;  ///< In the sender's, and stored by the receiver.
+  Letter letters[kLetters];          ///< The other way round.
+  wpl_piece regions[WPL_MAX_REGIONS];
+};
+
+struct ChannelHandle {
+  enum Flag : std::uint32_t { kSends = 1, kSameGpu = 2, kOnHost = 4 };
+
+  Mailbox* own;
+  Mailbox* other;  ///< Null if it goes through the port.
+  char* data;
+  Word bytes;
+  char* landing;  ///< The receiver's buffer, as the sender has mapped it,
+  Word capacity;  ///< and its length.
+  const Word* ending;
+  Word id;
+  Word tag;
+  std::int32_t peer;
+  std::uint32_t flags;
+  std::uint32_t regions;
+  std::uint32_t max_slices;
+};
+
+// ---- Operations in flight ----------------------------------------------------------------------
+
+/// Every thread of the team has the same.
+struct Flight {
+  static constexpr std::uint32_t kNoSlot = 0xffffffff;
+
+  wpl_device_completion result;  ///< WPL_PENDING until it has ended.
+  Word deadline_ns;              ///< 0 for none.
+  Word number;                   ///< Of a channel's firing.
+  char* landing;                 ///< Where the bytes in the slot are to go.
+  std::uint32_t slot;
+  Verb verb;
+  bool needs_jobs;
+  bool is_quiet;  ///< Its failure is not the port's.
+};
+
+/// One of several teams that do an operation together.
+struct Share {
+  std::uint32_t index;
+  std::uint32_t count;
+  Word* arrivals;  ///< Zero between operations.
+};
+
+}  // namespace warpline::device::detail
+// NOLINTEND(modernize-avoid-c-arrays)

@@ -1,0 +1,105 @@
+// What a send reads: one buffer, or the slices that a kernel has chosen.
+#pragma once
+
+#include <warpline/detail/layout.hpp>
+
+namespace warpline::device::detail {
+
+struct Source {
+  const char* data;
+  Word bytes;
+  const wpl_piece* regions = nullptr;  ///< Null for one buffer.
+  const wpl_slice* slices = nullptr;
+  Word count = 0;
+  Word region_count = 0;
+
+  /// Calls visit(address, bytes, offset in the message) for each run. False at the first slice that
+  /// is out of range, or that takes the length past `bytes`.
+  template <class Team, class Visit>
+  WPL_ON_GPU bool for_each_run(Visit visit) const {
+    if (regions == nullptr) {
+      visit(data, bytes, Word{0});
+      return true;
+    }
+    Word at = 0;
+    for (Word i = 0; i < count; ++i) {
+      const wpl_slice slice = Team::read(&slices[i]);
+      if (slice.region >= region_count) {
+        return false;
+      }
+      const wpl_piece region = Team::read(&regions[slice.region]);
+      if (slice.offset > region.bytes || slice.bytes > region.bytes - slice.offset ||
+          slice.bytes > bytes - at) {
+        return false;
+      }
+      visit(static_cast<const char*>(region.data) + slice.offset, slice.bytes, at);
+      at += slice.bytes;
+    }
+    return true;
+  }
+
+  /// Copies the message's bytes from `first` up to `end` to the same place at `to`.
+  template <class Team>
+  WPL_ON_GPU void gather(Team team, char* to, Word first, Word end) const {
+    for_each_run<Team>([&](const char* run, Word length, Word at) {
+      const Word from = at > first ? at : first;
+      const Word until = at + length < end ? at + length : end;
+      if (from < until) {
+        team.copy(to + from, run + (from - at), until - from);
+      }
+    });
+  }
+
+  /// The four bytes from `first`, in the order of memory. Those past the end are zero.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU std::uint32_t four_bytes(Word first) const {
+    std::uint32_t four = 0;
+    for_each_run<Team>([&](const char* run, Word length, Word at) {
+      if (at <= first && first + 4 <= at + length &&
+          reinterpret_cast<Word>(run + (first - at)) % 4 == 0) {
+        four = Team::read_four(run + (first - at));
+        return;
+      }
+      for (Word i = at > first ? at : first; i < first + 4 && i < at + length; ++i) {
+        const auto byte = static_cast<unsigned char>(Team::read(run + (i - at)));
+        four |= std::uint32_t{byte} << 8 * (i - first);
+      }
+    });
+    return four;
+  }
+};
+
+/// The part of `bytes` that falls to one team.
+struct Portion {
+  WPL_ON_GPU Portion(const Share& share, Word bytes) : end(bytes) {
+    if (share.count > 1) {
+      constexpr Word kGrainBytes = 512;
+      const Word each = (bytes / share.count / kGrainBytes + 1) * kGrainBytes;
+      first = share.index * each < bytes ? share.index * each : bytes;
+      end = each < bytes - first ? first + each : bytes;
+    }
+  }
+
+  Word first = 0;
+  Word end;
+};
+
+/// For the leader of each of a share's teams, once. True for the last to come, unless any of them
+/// `has_failed`. That one sees what they all did before.
+template <class Team>
+WPL_ON_GPU bool arrives_last(const Share& share, bool has_failed) {
+  if (share.count == 1) {
+    return !has_failed;
+  }
+  const Word mine = has_failed ? (Word{1} << 32) + 1 : 1;
+  Team::fence_gpu();
+  const Word all = Team::add(share.arrivals, mine) + mine;
+  if (static_cast<std::uint32_t>(all) != share.count) {
+    return false;
+  }
+  Team::store(share.arrivals, 0);
+  Team::fence_gpu();
+  return all == share.count;
+}
+
+}  // namespace warpline::device::detail

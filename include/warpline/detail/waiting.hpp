@@ -1,0 +1,161 @@
+// How a team waits: it does the host's copies meanwhile, and watches for reasons to give up.
+//
+// A Team is some threads that call together, and the way in which they touch memory. Its leader is
+// thread 0. cuda_teams.cuh has the real ones, and says what each member does.
+#pragma once
+
+#include <warpline/detail/layout.hpp>
+
+namespace warpline::device::detail {
+
+template <class Pointee>
+WPL_ON_GPU Pointee* as_pointer(Word address) {
+  return reinterpret_cast<Pointee*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+template <class Team>
+WPL_ON_GPU Word change_word(Word* word, Word kind, Word operand, Word expected = 0) {
+  if (kind == Job::kCompareSwap) {
+    return Team::compare_swap(word, expected, operand);
+  }
+  return kind == Job::kAdd ? Team::add(word, operand) : Team::swap(word, operand);
+}
+
+/// For one thread. Returns one more than the job's number, or 0. Asking in two steps never takes a
+/// job that is yet to be posted, and unlike compare-and-swap it lets many teams win at once.
+template <class Team>
+WPL_ON_GPU Word try_take_job(const Worklist& worklist, Word posted) {
+  JobCounters* const counters = worklist.counters;
+  if (Team::load(&counters->tried) >= posted) {
+    return 0;
+  }
+  if (Team::add(&counters->tried, 1) >= posted) {
+    Team::add(&counters->tried, ~Word{0});
+    return 0;
+  }
+  return Team::add(&counters->taken, 1) + 1;
+}
+
+template <class Team>
+WPL_ON_GPU void do_job(Team team, const Worklist& worklist, Word taken) {
+  const Job* const job = &worklist.ring->jobs[(taken - 1) % kJobs];
+  Job mine{};
+  if (team.is_leader()) {
+    mine = {Team::load(&job->kind),  Team::load(&job->to),       Team::load(&job->from),
+            Team::load(&job->bytes), Team::load(&job->expected), {}};
+  }
+  if (team.share(mine.kind) == Job::kCopy) {
+    char* const to = as_pointer<char>(team.share(mine.to));
+    const char* const from = as_pointer<char>(team.share(mine.from));
+    team.copy_fresh(to, from, team.share(mine.bytes));
+    team.sync();
+  } else if (team.is_leader()) {
+    const Word old =
+        change_word<Team>(as_pointer<Word>(mine.to), mine.kind, mine.bytes, mine.expected);
+    if (mine.from != 0) {
+      Team::store(as_pointer<Word>(mine.from), old);
+    }
+  }
+  if (team.is_leader()) {
+    Team::fence_system();  // The acquire is in the host's Worklist::retired.
+    Team::store(&worklist.ring->done[(taken - 1) % kJobs], taken);
+  }
+}
+
+/// False if there was none.
+template <class Team>
+WPL_ON_GPU bool try_do_job(Team team, const Worklist& worklist) {
+  const Word taken = team.share(
+      team.is_leader() ? try_take_job<Team>(worklist, Team::load(&worklist.ring->posted)) : 0);
+  if (taken != 0) {
+    do_job(team, worklist, taken);
+  }
+  return taken != 0;
+}
+
+/// Only the leader's deadline counts.
+template <class Team>
+WPL_ON_GPU Flight take_off(Verb verb, std::int32_t peer, Word tag, Word timeout_us) {
+  const Word deadline_ns = timeout_us != 0 ? Team::now_ns() + timeout_us * 1000 : 0;
+  return {
+      {WPL_PENDING, peer, tag, 0, 0}, deadline_ns, 0, nullptr, Flight::kNoSlot, verb, false, false};
+}
+
+WPL_ON_GPU bool has_ended(const Flight& flight) { return flight.result.status != WPL_PENDING; }
+
+WPL_ON_GPU void succeed(Flight& flight, Word bytes) {
+  flight.result.status = WPL_OK;
+  flight.result.bytes = bytes;
+  flight.result.message_bytes = bytes;
+}
+
+template <class Team>
+WPL_ON_GPU void note_failure(Team team, const PortHandle& port, const Flight& flight,
+                             wpl_status status, Cause cause) {
+  if (team.is_leader() && !flight.is_quiet && Team::load(&port.board->failure) == 0) {
+    Team::store(&port.board->failure,
+                Failure{status, flight.result.peer, flight.verb, cause}.pack());
+    Team::fence_system();
+  }
+}
+
+template <class Team>
+WPL_ON_GPU void fail(Team team, const PortHandle& port, Flight& flight, wpl_status status,
+                     Cause cause) {
+  note_failure(team, port, flight, status, cause);
+  flight.result = {status, flight.result.peer, flight.result.tag, 0, 0};
+}
+
+/// The slow part of a wait. Returns why it must end, or WPL_OK. `work` has
+///
+///   bool attempt(team, port, flight)   which ends the flight if it can, and never waits;
+///   Word ending<Team>(port, flight)    for the leader: why it never will, or 0;
+///   void leave(team)                   which undoes what a flight that failed had begun.
+template <class Team, class Work>
+WPL_ON_GPU wpl_status look_around(Team team, const PortHandle& port, const Flight& flight,
+                                  const Work& work) {
+  constexpr unsigned kEndingBits = 8;
+  Word news = 0;
+  if (team.is_leader()) {
+    const Word now = Team::now_ns();
+    Team::store(&port.worklist.ring->heartbeat, now);
+    const Word posted = Team::load(&port.worklist.ring->posted);
+    news = work.template ending<Team>(port, flight);
+    if (news == 0 && flight.deadline_ns != 0 && now > flight.deadline_ns) {
+      news = as_ending(WPL_ERR_TIMEOUT);
+    }
+    news |= try_take_job<Team>(port.worklist, posted) << kEndingBits;
+  }
+  news = team.share(news);
+  if (news >> kEndingBits != 0) {
+    do_job(team, port.worklist, news >> kEndingBits);
+  }
+  return status_of(news % (1U << kEndingBits));
+}
+
+/// With `once` it is a test: it returns after one look around, whether or not the flight has ended.
+template <class Team, class Work>
+WPL_ON_GPU void wait(Team team, const PortHandle& port, Flight& flight, const Work& work,
+                     bool once = false) {
+  // Looking around crosses the bus, and takes as long as several looks at GPU memory.
+  constexpr unsigned kFirstLooks = 32;
+  constexpr unsigned kLaterLooks = 8;
+  unsigned looks = flight.slot == Flight::kNoSlot ? kFirstLooks : kLaterLooks;
+  // What a peer did before it went still counts, so there is one more attempt after the news.
+  wpl_status why = WPL_OK;
+  while (!has_ended(flight) && !work.attempt(team, port, flight)) {
+    if (why != WPL_OK) {
+      work.leave(team);
+      fail(team, port, flight, why, why == WPL_ERR_TIMEOUT ? Cause::kDeadline : Cause::kEnded);
+    } else if (once || flight.needs_jobs || --looks == 0) {
+      why = look_around(team, port, flight, work);
+      looks = kLaterLooks;
+      if (once && why == WPL_OK) {
+        return;
+      }
+    }
+    Team::pause();
+  }
+}
+
+}  // namespace warpline::device::detail

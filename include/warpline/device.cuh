@@ -1,0 +1,373 @@
+// Warpline's interface for kernels. It needs C++17, and no relocatable device code.
+//
+//   __global__ void ping(warpline::device::Port port, const float* data, size_t bytes) {
+//     port.send(warpline::device::Block(), data, bytes, /*dest*/ 1, /*tag*/ 7);
+//   }
+//
+// Every call is made by a team. All its threads call together with the same arguments, and all get
+// the same result. The call sees what they have written, and they see what it has received. Any
+// number of teams may call at once. A failure is returned, and is kept for wpl_port_status.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <warpline/detail/firings.hpp>
+
+#ifdef __CUDACC__
+#include <warpline/detail/cuda_teams.cuh>
+#endif
+
+namespace warpline::device {
+
+using Tag = std::uint64_t;
+using Slice = wpl_slice;
+using Completion = wpl_device_completion;
+
+/// A team that does one part of a large transfer. The transfer has ended when every part has.
+template <class Team>
+struct Part {
+  Team team;
+  unsigned index;
+  unsigned count;
+  std::uint64_t* counter = nullptr;  ///< For a signal: a word of GPU memory that starts at zero.
+};
+
+#ifdef __CUDACC__
+using Thread = detail::CudaThread;
+using Warp = detail::CudaWarp;    ///< All 32 lanes.
+using Block = detail::CudaBlock;  ///< It uses __syncthreads.
+
+/// Every block of the grid, each for its part. They need not run at the same time, but all that is
+/// to be sent must have been written before the first calls.
+WPL_ON_GPU Part<Block> whole_grid(std::uint64_t* counter = nullptr) {
+  return {Block(), (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x,
+          gridDim.x * gridDim.y * gridDim.z, counter};
+}
+#endif
+
+/// An operation in flight. It must be waited for, or tested until it has ended, exactly once.
+class [[nodiscard]] Request {
+ public:
+  /// Its status is WPL_PENDING until a wait or a test has seen it end.
+  [[nodiscard]] WPL_ON_GPU const Completion& completion() const { return flight_.result; }
+
+ private:
+  friend class Port;
+  friend class Window;
+  friend class Channel;
+  detail::Flight flight_;
+  detail::Choice choice_;
+};
+
+namespace detail {
+
+template <class Team>
+WPL_ON_GPU Team team_of(Team team) {
+  return team;
+}
+template <class Team>
+WPL_ON_GPU Team team_of(Part<Team> part) {
+  return part.team;
+}
+
+template <class Team>
+WPL_ON_GPU Share share_of(Team /*team*/) {
+  return {0, 1, nullptr};
+}
+template <class Team>
+WPL_ON_GPU Share share_of(Part<Team> part) {
+  return {part.index, part.count, part.counter};
+}
+
+/// What every handle has.
+class Handle {
+ public:
+  /// For the operations that this copy starts from now on. 0 is none. Default: WARPLINE_TIMEOUT.
+  WPL_ON_BOTH void set_timeout(std::uint64_t timeout_us) {
+    constexpr Word kLongestUs = Word{1} << 48;
+    port_.timeout_us = timeout_us < kLongestUs ? timeout_us : 0;
+  }
+
+ protected:
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Flight begin(Verb verb, int peer, Tag tag) const {
+    return take_off<Team>(verb, peer, tag, port_.timeout_us);
+  }
+
+  PortHandle port_;
+};
+
+}  // namespace detail
+
+/// Tagged messages and waits for words, with any rank. A buffer of more than 4 KiB must be in
+/// global memory.
+class Port : public detail::Handle {
+ public:
+  Port() = default;
+  Port(const wpl_device_port& handle) { std::memcpy(&port_, handle.opaque, sizeof port_); }
+
+  [[nodiscard]] WPL_ON_BOTH int rank() const { return port_.rank; }
+  [[nodiscard]] WPL_ON_BOTH int size() const { return port_.size; }
+
+  template <class Team>
+  WPL_ON_GPU Request isend(Team team, const void* data, std::size_t bytes, int dest,
+                           Tag tag = 0) const {
+    return start(team, detail::Verb::kSend, const_cast<void*>(data), bytes, dest, tag);
+  }
+  template <class Team>
+  WPL_ON_GPU Request irecv(Team team, void* data, std::size_t bytes, int source,
+                           Tag tag = 0) const {
+    return start(team, detail::Verb::kReceive, data, bytes, source, tag);
+  }
+
+  /// These two take the requests of windows too.
+  template <class Team>
+  WPL_ON_GPU Completion wait(Team team, Request& request) const {
+    detail::wait(team, port_, request.flight_, detail::Answered());
+    return request.completion();
+  }
+  template <class Team>
+  WPL_ON_GPU bool test(Team team, Request& request) const {
+    detail::wait(team, port_, request.flight_, detail::Answered(), /*once*/ true);
+    return detail::has_ended(request.flight_);
+  }
+
+  template <class Team>
+  WPL_ON_GPU Completion send(Team team, const void* data, std::size_t bytes, int dest,
+                             Tag tag = 0) const {
+    Request request = isend(team, data, bytes, dest, tag);
+    return wait(team, request);
+  }
+  template <class Team>
+  WPL_ON_GPU Completion recv(Team team, void* data, std::size_t bytes, int source,
+                             Tag tag = 0) const {
+    Request request = irecv(team, data, bytes, source, tag);
+    return wait(team, request);
+  }
+
+  /// As wpl_wait_word.
+  template <class Team>
+  WPL_ON_GPU Completion wait_word(Team team, const std::uint64_t* word, std::uint64_t value,
+                                  int source = WPL_ANY_SOURCE,
+                                  wpl_comparison comparison = WPL_WORD_AT_LEAST) const {
+    detail::Flight flight = begin<Team>(detail::Verb::kWaitWord, source, 0);
+    if (source < WPL_ANY_SOURCE || source >= size() || comparison > WPL_WORD_NOT_EQUAL ||
+        word == nullptr || reinterpret_cast<std::uint64_t>(word) % sizeof *word != 0) {
+      detail::fail(team, port_, flight, WPL_ERR_INVALID, detail::Cause::kBadArgument);
+    }
+    detail::wait(team, port_, flight, detail::WordWait{word, value, comparison});
+    return flight.result;
+  }
+
+  /// Copies one piece of whatever long messages are under way, as every wait does. Blocks that have
+  /// nothing else to do can call it in a loop. False if there was nothing to copy.
+  template <class Team>
+  WPL_ON_GPU bool help(Team team) const {
+    return detail::try_do_job(team, port_.worklist);
+  }
+
+  /// As wpl_port_status.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU wpl_status status(Team team) const {
+    const detail::Word failure = team.is_leader() ? Team::load(&port_.board->failure) : 0;
+    return detail::Failure::unpack(team.share(failure)).status;
+  }
+
+ private:
+  template <class Team>
+  WPL_ON_GPU Request start(Team team, detail::Verb verb, void* data, std::size_t bytes, int peer,
+                           Tag tag) const {
+    Request request{};
+    request.flight_ = begin<Team>(verb, peer, tag);
+    detail::Command command{};
+    command.verb = verb;
+    command.peer = peer;
+    command.tag = tag;
+    command.data = static_cast<char*>(data);
+    command.bytes = bytes;
+    command.timeout_us = port_.timeout_us;
+    if (data == nullptr && bytes != 0) {
+      detail::fail(team, port_, request.flight_, WPL_ERR_INVALID, detail::Cause::kBadArgument);
+    } else {
+      detail::post(team, port_, request.flight_, command);
+    }
+    return request;
+  }
+};
+
+class Window;
+
+/// A word that a put or a get changes once its bytes have landed.
+struct Signal {
+  std::uint64_t offset = 0;
+  std::uint64_t value = 1;
+  bool swap = false;               ///< Store the value instead of adding it.
+  const Window* window = nullptr;  ///< Null for the operation's own.
+};
+
+/// Puts, gets and signals. Their team may be a Part.
+class Window : public detail::Handle {
+ public:
+  Window() = default;
+  Window(const wpl_device_window& handle) {
+    std::memcpy(&port_, handle.opaque, sizeof port_);
+    std::memcpy(&window_, handle.opaque + sizeof port_ / 8, sizeof window_);
+  }
+
+  /// `signal` may be null. A Port waits for the request.
+  template <class Team>
+  WPL_ON_GPU Request iput(Team team, const void* data, std::size_t bytes, int rank,
+                          std::uint64_t offset, const Signal* signal = nullptr) const {
+    return start(detail::team_of(team), detail::share_of(team), detail::Verb::kPut,
+                 const_cast<void*>(data), bytes, rank, offset, signal);
+  }
+  template <class Team>
+  WPL_ON_GPU Request iget(Team team, void* data, std::size_t bytes, int rank, std::uint64_t offset,
+                          const Signal* signal = nullptr) const {
+    return start(detail::team_of(team), detail::share_of(team), detail::Verb::kGet, data, bytes,
+                 rank, offset, signal);
+  }
+
+  template <class Team>
+  WPL_ON_GPU Completion put(Team team, const void* data, std::size_t bytes, int rank,
+                            std::uint64_t offset) const {
+    return finish(team, iput(team, data, bytes, rank, offset));
+  }
+  template <class Team>
+  WPL_ON_GPU Completion put(Team team, const void* data, std::size_t bytes, int rank,
+                            std::uint64_t offset, const Signal& signal) const {
+    return finish(team, iput(team, data, bytes, rank, offset, &signal));
+  }
+  template <class Team>
+  WPL_ON_GPU Completion get(Team team, void* data, std::size_t bytes, int rank,
+                            std::uint64_t offset) const {
+    return finish(team, iget(team, data, bytes, rank, offset));
+  }
+
+  /// The signal alone, after the team's operations that have ended.
+  template <class Team>
+  WPL_ON_GPU Completion signal(Team team, int rank, const Signal& signal) const {
+    return finish(team, start(detail::team_of(team), detail::share_of(team), detail::Verb::kSignal,
+                              nullptr, 0, rank, 0, &signal));
+  }
+
+ private:
+  template <class Team>
+  WPL_ON_GPU Request start(Team team, const detail::Share& share, detail::Verb verb, void* data,
+                           std::size_t bytes, int rank, std::uint64_t offset,
+                           const Signal* signal) const {
+    Request request{};
+    request.flight_ = begin<Team>(verb, rank, 0);
+    detail::Command command{};
+    command.verb = verb;
+    command.peer = rank;
+    command.data = static_cast<char*>(data);
+    command.bytes = bytes;
+    command.timeout_us = port_.timeout_us;
+    command.window = window_.id;
+    command.offset = offset;
+    const Window& signalled =
+        signal != nullptr && signal->window != nullptr ? *signal->window : *this;
+    if (signal != nullptr) {
+      command.signal_window = signalled.window_.id;
+      command.signal_offset = signal->offset;
+      command.value = signal->value;
+      command.how = signal->swap ? WPL_ATOMIC_SWAP : WPL_ATOMIC_ADD;
+    }
+    if ((data == nullptr && bytes != 0) || share.index >= share.count ||
+        signalled.port_.board != port_.board ||
+        (signal != nullptr && share.count > 1 && share.arrivals == nullptr)) {
+      detail::fail(team, port_, request.flight_, WPL_ERR_INVALID, detail::Cause::kBadArgument);
+    } else {
+      detail::start_access(team, port_, request.flight_, command, window_, signalled.window_,
+                           share);
+    }
+    return request;
+  }
+
+  template <class Team>
+  WPL_ON_GPU Completion finish(Team team, Request request) const {
+    detail::wait(detail::team_of(team), port_, request.flight_, detail::Answered());
+    return request.completion();
+  }
+
+  detail::WindowHandle window_;
+};
+
+/// One end of a channel.
+class Channel : public detail::Handle {
+ public:
+  Channel() = default;
+  Channel(const wpl_device_channel& handle) {
+    std::memcpy(&port_, handle.opaque, sizeof port_);
+    std::memcpy(&channel_, handle.opaque + sizeof port_ / 8, sizeof channel_);
+  }
+
+  /// Sends or receives the channel's buffer. A sender's team may be a Part, and needs no counter.
+  template <class Team>
+  WPL_ON_GPU Completion fire(Team team) const {
+    return run(detail::team_of(team), detail::share_of(team), {});
+  }
+
+  /// Sends what the kernel has chosen; see wpl_selection.
+  template <class Team>
+  WPL_ON_GPU Completion fire(Team team, const Slice* slices, std::size_t count) const {
+    return run(detail::team_of(team), detail::share_of(team), {slices, count, true});
+  }
+  template <class Team>
+  WPL_ON_GPU Completion fire(Team team, const Slice& slice) const {
+    return fire(team, &slice, 1);
+  }
+
+  /// The same in two steps. Only this channel can wait for the request, or test it.
+  template <class Team>
+  WPL_ON_GPU Request start(Team team) const {
+    return launch(team, detail::share_of(team), {});
+  }
+  template <class Team>
+  WPL_ON_GPU Request start(Team team, const Slice* slices, std::size_t count) const {
+    return launch(team, detail::share_of(team), {slices, count, true});
+  }
+  template <class Team>
+  WPL_ON_GPU Completion wait(Team team, Request& request) const {
+    detail::wait(team, port_, request.flight_,
+                 detail::Firing{channel_, request.choice_, detail::share_of(team)});
+    return request.completion();
+  }
+  template <class Team>
+  WPL_ON_GPU bool test(Team team, Request& request) const {
+    detail::wait(team, port_, request.flight_,
+                 detail::Firing{channel_, request.choice_, detail::share_of(team)}, /*once*/ true);
+    return detail::has_ended(request.flight_);
+  }
+
+ private:
+  template <class Team>
+  WPL_ON_GPU Request launch(Team team, const detail::Share& share,
+                            const detail::Choice& choice) const {
+    Request request{};
+    request.flight_ = begin<Team>(detail::Verb::kFire, channel_.peer, channel_.tag);
+    request.choice_ = choice;
+    const bool sends = (channel_.flags & detail::ChannelHandle::kSends) != 0;
+    if (share.index >= share.count || (!sends && (choice.is_made || share.count > 1)) ||
+        (choice.slices == nullptr && choice.count != 0)) {
+      detail::fail(team, port_, request.flight_, WPL_ERR_INVALID, detail::Cause::kBadArgument);
+    } else {
+      detail::Firing{channel_, choice, share}.start(team, port_, request.flight_, port_.timeout_us,
+                                                    {});
+    }
+    return request;
+  }
+
+  template <class Team>
+  WPL_ON_GPU Completion run(Team team, const detail::Share& share,
+                            const detail::Choice& choice) const {
+    Request request = launch(team, share, choice);
+    detail::wait(team, port_, request.flight_, detail::Firing{channel_, choice, share});
+    return request.completion();
+  }
+
+  detail::ChannelHandle channel_;
+};
+
+}  // namespace warpline::device

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/deadline.hpp"
+
+namespace wpl {
+
+/// A part of a comm that a higher layer supplies. Its members are called with a Pass, and never
+/// from inside Comm::progress, except where they say otherwise. Throwing aborts the comm.
+class Annex {
+ public:
+  /// In the order of their destruction.
+  enum Kind : std::size_t { kChannels, kPort, kKinds };
+
+  virtual ~Annex() = default;
+
+  /// At every turn of a wait. True if it did anything.
+  virtual bool poll(Clock::time_point now) = 0;
+
+  /// About once a millisecond, and before a wait sleeps. Returns the same.
+  virtual bool tend(Clock::time_point now) = 0;
+
+  /// For the progress thread. Zero if it is to keep polling.
+  [[nodiscard]] virtual Duration longest_sleep(Clock::time_point now) const noexcept = 0;
+
+  /// Perhaps from inside Comm::progress. An abort loses every rank.
+  virtual void on_peer_lost(int /*peer*/) noexcept {}
+
+  /// The comm has shut down, and nobody else is using it. All annexes close before any is
+  /// destroyed.
+  virtual void close() noexcept {}
+};
+
+}  // namespace wpl

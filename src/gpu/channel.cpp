@@ -1,0 +1,277 @@
+#include "gpu/channel.hpp"
+
+#include "base/bytes.hpp"
+#include "gpu/channels.hpp"
+#include "gpu/launch.hpp"
+#include "gpu/port.hpp"
+
+namespace wpl {
+namespace {
+
+void check_options(const Comm& comm, const wpl_channel_options& options) {
+  const std::uint64_t direction = options.flags & ~std::uint64_t{WPL_CHANNEL_UNPAIRED};
+  if (direction != WPL_CHANNEL_SEND && direction != WPL_CHANNEL_RECV) {
+    throw Error(WPL_ERR_INVALID,
+                "the flags are {:#x}; give one of WPL_CHANNEL_SEND and WPL_CHANNEL_RECV",
+                options.flags);
+  }
+  const bool allows_wildcards = options.flags == (WPL_CHANNEL_RECV | WPL_CHANNEL_UNPAIRED);
+  if (!allows_wildcards && (options.peer == WPL_ANY_SOURCE || options.tag == WPL_ANY_TAG)) {
+    throw Error(WPL_ERR_INVALID, "only an unpaired receive may have a wildcard");
+  }
+  if (options.peer < WPL_ANY_SOURCE || options.peer >= comm.size()) {
+    throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", options.peer,
+                comm.size());
+  }
+  if (options.max_slices > WPL_MAX_SLICES) {
+    throw Error(WPL_ERR_INVALID, "`max_slices` is {}, and the limit is {}", options.max_slices,
+                WPL_MAX_SLICES);
+  }
+  if (options.more_region_count >= WPL_MAX_REGIONS) {
+    throw Error(WPL_ERR_INVALID, "there are {} more regions, and the limit is {} in all",
+                options.more_region_count, WPL_MAX_REGIONS);
+  }
+  if (options.more_region_count != 0 &&
+      (options.more_regions == nullptr || options.max_slices == 0)) {
+    throw Error(WPL_ERR_INVALID, "`more_region_count` needs `more_regions` and `max_slices`");
+  }
+  if (options.max_slices != 0 && direction != WPL_CHANNEL_SEND) {
+    throw Error(WPL_ERR_INVALID, "`max_slices` is for sends");
+  }
+}
+
+}  // namespace
+
+// ---- Making ------------------------------------------------------------------------------------
+
+Channel::Channel(Comm& comm, std::uint64_t id, const wpl_channel_options& options)
+    : comm_(comm),
+      id_(id),
+      peer_(options.peer),
+      tag_(options.tag),
+      sends_((options.flags & WPL_CHANNEL_SEND) != 0),
+      is_paired_((options.flags & WPL_CHANNEL_UNPAIRED) == 0),
+      max_slices_(options.max_slices) {
+  check_options(comm, options);
+  locate_regions(options);
+  path_.path = "messages";
+  if (!is_paired_) {
+    path_.rejected.add(kMappedChannelPath, "the end is unpaired");
+  }
+  if (device_ != kHost) {
+    prepare_gpu();
+  } else if (may_select()) {
+    throw Error(WPL_ERR_INVALID, "the regions of a selection must be in GPU memory");
+  }
+}
+
+Channel::~Channel() {
+  if (stream_ != nullptr) {
+    port_->launcher().destroy_stream(stream_);
+  }
+}
+
+void Channel::locate_regions(const wpl_channel_options& options) {
+  std::vector<wpl_piece> given{{options.data, options.bytes}};
+  given.insert(given.end(), options.more_regions, options.more_regions + options.more_region_count);
+  const Comm::Pass pass(comm_);
+  std::optional<Device> device;
+  for (const auto [data, bytes] : given) {
+    const Buffer buffer = comm_.locator().locate(
+        data, bytes, sends_ ? Access::kRead : Access::kWrite, WPL_MEMORY_AUTO);
+    if (bytes != 0 &&
+        std::exchange(device, buffer.device).value_or(buffer.device) != buffer.device) {
+      throw Error(WPL_ERR_INVALID, "region {} is in other memory than those before it",
+                  regions_.size());
+    }
+    regions_.push_back(
+        {buffer.data, bytes, 0, buffer.plain() ? Allocation{} : buffer.pieces.front().allocation});
+  }
+  device_ = device.value_or(kHost);
+}
+
+void Channel::prepare_gpu() {
+  port_ = &Port::of(comm_);
+  if (port_->device() != device_) {
+    throw Error(WPL_ERR_INVALID, "the buffer is on another GPU than the comm's port");
+  }
+  on_gpu::Mailbox mailbox{};
+  for (std::size_t i = 0; i < regions_.size(); ++i) {
+    mailbox.regions[i] = {regions_[i].data, regions_[i].bytes};
+  }
+  mailbox_ = port_->upload(bytes_of(mailbox));
+  board_ = port_->pinned_memory().take(sizeof(Board));
+  *board_.as<Board>() = {};
+}
+
+std::uint64_t Channel::longest_bytes() const noexcept {
+  std::uint64_t bytes = 0;
+  for (const Piece& region : regions_) {
+    bytes += region.bytes;
+  }
+  return std::min(bytes, capacity_);
+}
+
+on_gpu::ChannelHandle Channel::handle(const Port& port) const {
+  using Handle = on_gpu::ChannelHandle;
+  is_handed_out_.store(true, std::memory_order_relaxed);
+  const Piece& buffer = regions_.front();
+  const bool on_host = port_ != &port && buffer.bytes != 0;
+  return {mailbox_.as<on_gpu::Mailbox>(),
+          is_mapped() ? reinterpret_cast<on_gpu::Mailbox*>(other_mailbox_->data()) : nullptr,
+          reinterpret_cast<char*>(buffer.data),
+          buffer.bytes,
+          landing_ ? reinterpret_cast<char*>(landing_->data()) : nullptr,
+          capacity_,
+          port_ != nullptr ? &board_.as<Board>()->ending : nullptr,
+          id_,
+          tag_,
+          peer_,
+          (sends_ ? Handle::kSends : 0U) | (is_same_gpu_ ? Handle::kSameGpu : 0U) |
+              (on_host ? Handle::kOnHost : 0U),
+          static_cast<std::uint32_t>(regions_.size()),
+          max_slices_};
+}
+
+// ---- Firing ------------------------------------------------------------------------------------
+
+Buffer Channel::whole_buffer() const {
+  const Piece& whole = regions_.front();
+  Buffer buffer{whole.data, whole.bytes, whole.allocation.device, {}};
+  if (buffer.device != kHost) {
+    buffer.pieces.push_back(whole);
+  }
+  return buffer;
+}
+
+Request& Channel::start() {
+  if (sends_ && regions_.front().bytes > capacity_) {
+    throw Error(WPL_ERR_INVALID, "region 0 is longer than the other end's {} bytes", capacity_);
+  }
+  if (is_mapped()) {
+    return start_on_gpu();
+  }
+  const Comm::Pass pass(comm_);
+  return start_message(whole_buffer());
+}
+
+Request& Channel::start_message(Buffer buffer) {
+  const Space space = is_paired_ ? kChannelSpace : kUserSpace;
+  const std::uint64_t tag = !is_paired_ ? tag_ : sends_ ? other_id_ : id_;
+  // What the other end sent before it closed can still be received.
+  if (closed_ && (sends_ || closed_->status() == WPL_ERR_CANCELLED ||
+                  comm_.receiver().find(space, peer_, tag) == nullptr)) {
+    throw Error(*closed_);
+  }
+  Request& request = comm_.start(
+      {.is_send = sends_, .space = space, .peer = peer_, .tag = tag, .buffer = std::move(buffer)});
+  request.simple = false;
+  request.channel = id_;
+  request.shown_tag = is_paired_ ? std::optional(tag_) : std::nullopt;
+  if (request.ended()) {
+    request.result.tag = request.shown_tag.value_or(request.result.tag);
+  }
+  return request;
+}
+
+Request& Channel::start_on_gpu() {
+  if (stream_ == nullptr) {
+    stream_ = port_->launcher().create_stream();
+  }
+  Step step = step_for(*this, *port_);
+  step.completion = &board_.as<Board>()->completion;
+  step.reports_to_host = true;
+  Request* request = nullptr;
+  {
+    const Comm::Pass pass(comm_);
+    if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
+      throw Error(*aborted);
+    }
+    if (firing_ != nullptr) {
+      throw Error(WPL_ERR_INVALID, "its last firing has not ended");
+    }
+    comm_.annex<Channels>()->watch(*this);
+    request = firing_ = &comm_.requests().create(sends_, kChannelSpace, peer_, tag_);
+    request->simple = false;
+    request->transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(this));
+    request->set_stage(Stage::kDelegated);
+    step.completion->status = WPL_PENDING;
+  }
+  try {
+    port_->launcher().launch(stream_, SingleLaunch{port_->handle(), {}, step}, step.shares);
+  } catch (...) {
+    const Comm::Pass pass(comm_);
+    fail_firing(current_error());
+  }
+  return *request;
+}
+
+bool Channel::poll() noexcept {
+  if (firing_ == nullptr) {
+    return true;
+  }
+  wpl_device_completion& reported = board_.as<Board>()->completion;
+  const wpl_status status = std::atomic_ref(reported.status).load(std::memory_order_acquire);
+  if (status == WPL_PENDING) {
+    return false;
+  }
+  if (status == WPL_OK) {
+    firing_->result = {WPL_OK,         peer_,   tag_,       reported.bytes,
+                       reported.bytes, nullptr, path_.path, {}};
+    comm_.requests().finish(*std::exchange(firing_, nullptr));
+    withdrawal_.reset();
+    publish_ending();
+    return true;
+  }
+  try {
+    const on_gpu::Cause cause =
+        status == WPL_ERR_PROTOCOL ? on_gpu::Cause::kTooLong : on_gpu::Cause::kEnded;
+    throw withdrawal_.value_or(port_->explain({status, peer_, on_gpu::Verb::kFire, cause}));
+  } catch (...) {
+    fail_firing(current_error());
+  }
+  return true;
+}
+
+void Channel::fail_firing(const Error& why) noexcept {
+  if (firing_ != nullptr) {
+    comm_.requests().fail(*std::exchange(firing_, nullptr), why);
+  }
+  withdrawal_.reset();
+  publish_ending();
+}
+
+// ---- Ending ------------------------------------------------------------------------------------
+
+void Channel::publish_ending() noexcept {
+  const std::optional<Error>& why = closed_ ? closed_ : withdrawal_;
+  if (port_ != nullptr) {
+    std::atomic_ref(board_.as<Board>()->ending).store(why ? on_gpu::as_ending(why->status()) : 0);
+  }
+}
+
+void Channel::withdraw(const Error& why) noexcept {
+  if (!withdrawal_) {
+    withdrawal_ = why;
+    publish_ending();
+  }
+}
+
+std::string Channel::explain() const {
+  return fmt::format("rank {} has not fired the channel's other end, or the GPU is busy", peer_);
+}
+
+void Channel::close(const Error& why) {
+  closed_ = why;
+  publish_ending();
+  comm_.requests().for_each_in_flight([&](Request& request) {
+    // A message that has been matched has all come, or its sender is going to withdraw it.
+    const bool may_finish =
+        why.status() != WPL_ERR_CANCELLED && !sends_ && request.stage() != Stage::kPosted;
+    if (request.channel == id_ && !may_finish) {
+      comm_.withdraw(request, why);
+    }
+  });
+}
+
+}  // namespace wpl

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <vector>
+
+#include "core/forecast.hpp"
+#include "core/request.hpp"
+#include "gpu/pool.hpp"
+#include "memory/launcher.hpp"
+#include "transport/cuda_ipc/sharing.hpp"
+
+namespace wpl {
+
+class Channels;
+class Pairing;
+class Port;
+
+/// One end of a channel. Unless both ends are mapped, a firing is a message: in the channel space
+/// with the receiving end's id as its tag, or for an unpaired end in the user's space. Its members
+/// need a Pass, unless they say otherwise.
+class Channel final : private Delegate {
+ public:
+  /// Checks the options. The caller holds no Pass.
+  Channel(Comm& comm, std::uint64_t id, const wpl_channel_options& options);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel();
+
+  // These need no Pass.
+  [[nodiscard]] Comm& comm() const noexcept { return comm_; }
+  [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
+  [[nodiscard]] int peer() const noexcept { return peer_; }
+  [[nodiscard]] bool sends() const noexcept { return sends_; }
+  [[nodiscard]] bool is_paired() const noexcept { return is_paired_; }
+  [[nodiscard]] bool is_mapped() const noexcept { return other_mailbox_.has_value(); }
+  [[nodiscard]] bool may_select() const noexcept { return max_slices_ != 0; }
+  [[nodiscard]] const std::vector<Piece>& regions() const noexcept { return regions_; }
+  [[nodiscard]] const Forecast& path() const noexcept { return path_; }
+
+  [[nodiscard]] bool may_be_fired_by_gpu() const noexcept { return is_handed_out_.load(); }
+
+  /// The most that one firing can move, or a guess at it.
+  [[nodiscard]] std::uint64_t longest_bytes() const noexcept;
+
+  /// For the port's GPU. Needs no Pass.
+  [[nodiscard]] on_gpu::ChannelHandle handle(const Port& port) const;
+
+  /// Fires it from the host. The caller holds no Pass.
+  [[nodiscard]] Request& start();
+
+  /// One firing of an end that is not mapped.
+  [[nodiscard]] Request& start_message(Buffer buffer);
+
+  /// Ends the firings that wait, and later ones that would, with `why`.
+  void close(const Error& why);
+
+  /// Ends the host's firing of a mapped end, if its kernel has reported. True if there is none now.
+  bool poll() noexcept;
+  void fail_firing(const Error& why) noexcept;
+
+ private:
+  friend class Channels;
+  friend class Pairing;
+
+  /// In pinned memory.
+  struct Board {
+    on_gpu::Word ending;
+    wpl_device_completion completion;
+  };
+
+  void locate_regions(const wpl_channel_options& options);
+  void prepare_gpu();
+  [[nodiscard]] Buffer whole_buffer() const;
+  [[nodiscard]] Request& start_on_gpu();
+  void publish_ending() noexcept;
+  void withdraw(const Error& why) noexcept override;
+  [[nodiscard]] std::string explain() const override;
+
+  Comm& comm_;
+  const std::uint64_t id_;
+  const int peer_;
+  const std::uint64_t tag_;
+  const bool sends_;
+  const bool is_paired_;
+  const std::uint32_t max_slices_;
+  std::vector<Piece> regions_;
+  Device device_ = kHost;
+  Port* port_ = nullptr;  ///< Null for host memory.
+  Pool::Lease mailbox_;
+  Pool::Lease board_;
+
+  // What pairing finds out.
+  std::uint64_t other_id_ = 0;
+  std::uint64_t capacity_ = UINT64_MAX;  ///< Of the receiving end.
+  bool is_same_gpu_ = false;
+  bool is_known_to_peer_ = false;  ///< Which may use our mailbox until it says that it has closed.
+  bool peer_has_closed_ = false;
+  std::list<cuda_ipc::Export> exports_;
+  std::optional<cuda_ipc::Import> other_mailbox_;
+  std::optional<cuda_ipc::Import> landing_;
+  Forecast path_;
+
+  mutable std::atomic<bool> is_handed_out_{false};
+  std::optional<Error> closed_;
+  Stream stream_ = nullptr;  ///< For the host's firings.
+  Request* firing_ = nullptr;
+  std::optional<Error> withdrawal_;
+};
+
+}  // namespace wpl

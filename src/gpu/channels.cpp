@@ -1,0 +1,188 @@
+#include "gpu/channels.hpp"
+
+#include "core/waiter.hpp"
+#include "gpu/pairing.hpp"
+#include "gpu/port.hpp"
+
+namespace wpl {
+
+Channels& Channels::of(Comm& comm) {
+  const Comm::Pass pass(comm);
+  Channels* const known = comm.annex<Channels>();
+  return known != nullptr ? *known : comm.attach(std::make_unique<Channels>(comm));
+}
+
+Channel& Channels::find(std::uint64_t id) const {
+  const auto found = channels_.find(id);
+  if (found == channels_.end()) {
+    throw Error(WPL_ERR_CANCELLED, "this rank destroyed the channel");
+  }
+  return *found->second;
+}
+
+std::vector<Channel*> Channels::create(std::span<const wpl_channel_options> options,
+                                       Duration timeout) {
+  std::vector<Channel*> made;
+  made.reserve(options.size());
+  try {
+    for (const wpl_channel_options& each : options) {
+      auto channel = std::make_unique<Channel>(comm_, ++last_id_, each);
+      const Comm::Pass pass(comm_);
+      const std::uint64_t id = channel->id();
+      made.push_back(channels_.emplace(id, std::move(channel)).first->second.get());
+    }
+    pair_up(*this, made, timeout);
+    return made;
+  } catch (const Error& error) {
+    // No GPU has been given these, so nothing is waited for.
+    const Comm::Pass pass(comm_);
+    const std::size_t refused = made.size();
+    for (Channel* channel : made) {
+      retire(*channel);
+      channels_.erase(channel->id());
+    }
+    if (refused == options.size() || options.size() == 1) {
+      throw;
+    }
+    throw Error(error.status(), "end {}: {}", refused, error.what());
+  }
+}
+
+void Channels::destroy(Channel& channel) noexcept {
+  Port* const port = Port::if_open(comm_);
+  std::unique_ptr<Channel> gone;
+  try {
+    {
+      const Comm::Pass pass(comm_);
+      channel.close(Error(WPL_ERR_CANCELLED, "this rank destroyed the channel"));
+    }
+    if (port != nullptr && channel.may_be_fired_by_gpu()) {
+      port->launcher().synchronize();
+    }
+    drive_until(comm_, [&] {
+      bool is_idle = channel.poll();
+      comm_.requests().for_each_in_flight(
+          [&](const Request& request) { is_idle &= request.channel != channel.id(); });
+      return is_idle;
+    });
+    const Comm::Pass pass(comm_);
+    std::erase(fired_, &channel);
+    gone = std::move(channels_.extract(channel.id()).mapped());
+    retire(channel);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it goes with the comm.
+  }
+  const bool was_mapped = gone && gone->is_mapped();
+  gone.reset();
+  if (was_mapped) {
+    port->drain();
+  }
+}
+
+void Channels::retire(Channel& channel) {
+  if (!channel.is_known_to_peer_) {
+    return;
+  }
+  if (channel.peer_has_closed_) {
+    drop_messages(channel.peer(), channel.id());
+  } else {
+    remains_.emplace(channel.id(), Remains{channel.peer(), std::move(channel.mailbox_)});
+  }
+  post(channel.peer(), kNoticeTag, channel.other_id_);
+}
+
+// ---- Messages that nobody waits for ------------------------------------------------------------
+
+void Channels::start_errand(Operation operation, Errand errand) {
+  Errand& kept = errands_.emplace_back(errand);
+  operation.space = kChannelSpace;
+  operation.buffer.data = reinterpret_cast<std::byte*>(&kept.word);
+  try {
+    kept.request = &comm_.start(std::move(operation));
+  } catch (...) {
+    errands_.pop_back();
+    throw;
+  }
+}
+
+void Channels::post(int peer, std::uint64_t tag, std::optional<std::uint64_t> word) {
+  if (!comm_.peer(peer).loss) {
+    start_errand({.is_send = true,
+                  .peer = peer,
+                  .tag = tag,
+                  .buffer = {nullptr, word ? sizeof *word : 0, kHost, {}},
+                  .protocol = WPL_PROTOCOL_INLINE},
+                 {word.value_or(0)});
+  }
+}
+
+// They would hold their sender's credit for good.
+void Channels::drop_messages(int peer, std::uint64_t id) {
+  while (!comm_.peer(peer).loss && comm_.receiver().find(kChannelSpace, peer, id) != nullptr) {
+    start_errand({.peer = peer, .tag = id, .buffer = {}}, {});
+  }
+}
+
+void Channels::on_notice(int peer, std::uint64_t id) {
+  if (const auto open = channels_.find(id);
+      open != channels_.end() && open->second->peer() == peer) {
+    Channel& channel = *open->second;
+    channel.peer_has_closed_ = true;
+    if (!channel.closed_) {
+      channel.close(Error(WPL_ERR_PEER_LOST, "the other end has destroyed the channel"));
+    }
+  } else if (const auto left = remains_.find(id);
+             left != remains_.end() && left->second.peer == peer) {
+    remains_.erase(left);
+    drop_messages(peer, id);
+  }
+}
+
+// ---- Serving -----------------------------------------------------------------------------------
+
+bool Channels::poll(Clock::time_point /*now*/) {
+  return !fired_.empty() && std::erase_if(fired_, [](Channel* each) { return each->poll(); }) != 0;
+}
+
+bool Channels::tend(Clock::time_point /*now*/) {
+  bool active = false;
+  while (!comm_.peer(comm_.rank()).loss) {
+    const Arrival* const notice = comm_.receiver().find(kChannelSpace, WPL_ANY_SOURCE, kNoticeTag);
+    if (notice == nullptr) {
+      break;
+    }
+    start_errand({.peer = notice->source,
+                  .tag = kNoticeTag,
+                  .buffer = {nullptr, sizeof(std::uint64_t), kHost, {}}},
+                 {.brings_notice = true});
+  }
+  for (auto errand = errands_.begin(); errand != errands_.end();) {
+    if (!errand->request->ended()) {
+      ++errand;
+      continue;
+    }
+    if (errand->brings_notice) {
+      on_notice(errand->request->peer, errand->word);
+      active = true;
+    }
+    comm_.requests().release(*errand->request);
+    errand = errands_.erase(errand);
+  }
+  try {
+    if (!fired_.empty()) {
+      comm_.annex<Port>()->worklist().check();
+    }
+  } catch (const Error& failure) {
+    for (Channel* channel : fired_) {
+      channel->fail_firing(failure);
+    }
+    active = true;
+  }
+  return active;
+}
+
+Duration Channels::longest_sleep(Clock::time_point /*now*/) const noexcept {
+  constexpr Duration kFiringNap{100};  // A kernel's end wakes nobody.
+  return fired_.empty() ? kForever : kFiringNap;
+}
+
+}  // namespace wpl

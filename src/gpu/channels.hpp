@@ -1,0 +1,77 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "core/comm.hpp"
+#include "gpu/channel.hpp"
+
+namespace wpl {
+
+inline constexpr const char* kMappedChannelPath = "cuda_ipc/channel";
+
+/// Tags in the channel space. Those below are the ids of receiving ends.
+inline constexpr std::uint64_t kNoticeTag = std::uint64_t{1}
+                                            << 62;  ///< The id of an end whose other has closed.
+inline constexpr std::uint64_t kVerdictTags =
+    kNoticeTag;  ///< Plus the id of the end that sends it.
+inline constexpr std::uint64_t kHelloTags = std::uint64_t{1} << 63;
+
+/// A comm's channels, from their making until both ends have closed. Its members need a Pass,
+/// unless they say otherwise.
+class Channels final : public Annex {
+ public:
+  static constexpr Kind kKind = kChannels;
+
+  /// The caller holds no Pass.
+  [[nodiscard]] static Channels& of(Comm& comm);
+
+  explicit Channels(Comm& comm) : comm_(comm) {}
+
+  // The caller of these two holds no Pass.
+  [[nodiscard]] std::vector<Channel*> create(std::span<const wpl_channel_options> options,
+                                             Duration timeout);
+  void destroy(Channel& channel) noexcept;
+
+  /// Throws if it has been destroyed.
+  [[nodiscard]] Channel& find(std::uint64_t id) const;
+
+  /// Polls it until the host's firing has ended.
+  void watch(Channel& channel) { fired_.push_back(&channel); }
+
+  /// Sends a word, or nothing, without waiting.
+  void post(int peer, std::uint64_t tag, std::optional<std::uint64_t> word);
+
+  bool poll(Clock::time_point now) override;
+  bool tend(Clock::time_point now) override;
+  [[nodiscard]] Duration longest_sleep(Clock::time_point now) const noexcept override;
+
+ private:
+  struct Errand {
+    std::uint64_t word = 0;
+    Request* request = nullptr;
+    bool brings_notice = false;
+  };
+
+  /// An end that has closed, whose other has not.
+  struct Remains {
+    int peer;
+    Pool::Lease mailbox;
+  };
+
+  void retire(Channel& channel);
+  void start_errand(Operation operation, Errand errand);
+  void on_notice(int peer, std::uint64_t id);
+  void drop_messages(int peer, std::uint64_t id);
+
+  Comm& comm_;
+  std::atomic<std::uint64_t> last_id_{0};
+  std::map<std::uint64_t, std::unique_ptr<Channel>> channels_;
+  std::map<std::uint64_t, Remains> remains_;
+  std::vector<Channel*> fired_;
+  std::list<Errand> errands_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "core/request.hpp"
+#include "memory/locator.hpp"
+#include "memory/steps.hpp"
+
+namespace wpl {
+
+class Channel;
+class Port;
+
+/// In the GPU's terms, where 0 is none.
+[[nodiscard]] inline std::uint64_t timeout_for_gpu(Duration timeout) noexcept {
+  return timeout < kForever ? static_cast<std::uint64_t>(std::max(timeout, Duration(1)).count())
+                            : 0;
+}
+
+/// Turns a port's commands into requests, and answers them. It needs a Pass.
+class Dispatcher {
+ public:
+  explicit Dispatcher(Port& port);
+
+  /// Lets a command name the allocation by its id, which saves asking the driver.
+  void remember(const Allocation& allocation);
+
+  /// Takes over a request of the host's. Returns the number by which a command waits for it.
+  [[nodiscard]] std::uint64_t adopt(Request& request);
+  void disown(std::uint64_t number) noexcept { adopted_.erase(number); }
+
+  [[nodiscard]] std::uint32_t new_chain() noexcept {
+    return last_chain_ = last_chain_ % 0x7fffffff + 1;
+  }
+
+  /// Both return whether they did anything.
+  bool poll();
+  bool tend(Clock::time_point now);
+
+  [[nodiscard]] bool is_idle() const noexcept { return outstanding_.empty() && chains_.empty(); }
+
+ private:
+  struct Taken {
+    on_gpu::Command command;  ///< A private copy.
+    std::uint32_t slot;
+  };
+
+  struct Outstanding {
+    Request* request;
+    std::uint32_t slot;
+    bool lands_in_slot;
+    std::optional<Deadline> deadline;
+  };
+
+  /// Commands that have come before their turn.
+  struct Chain {
+    std::uint16_t next = 0;
+    std::map<std::uint16_t, Taken> early;
+    Clock::time_point moved;
+  };
+
+  bool take_commands();
+  void take_in_turn(const Taken& taken);
+  void start_due(std::uint32_t id, Chain& chain);
+  void start(const Taken& taken);
+  [[nodiscard]] Request* start_request(const Taken& taken);
+  [[nodiscard]] Request& start_message(const Taken& taken);
+  [[nodiscard]] Request* start_access(const Taken& taken);
+  [[nodiscard]] Buffer buffer_of(const Taken& taken, Access access, const Channel* channel);
+  [[nodiscard]] Allocation locate(std::span<std::byte> range, std::uint64_t id, Access access,
+                                  const Channel* channel);
+  void finish(const Outstanding& ended);
+  void answer(std::uint32_t slot, const wpl_completion& result, bool lands_in_slot) noexcept;
+
+  Port& port_;
+  Comm& comm_;
+  on_gpu::PortBoard& board_;
+  std::uint64_t next_ticket_ = 0;
+  std::vector<Outstanding> outstanding_;
+  std::map<std::uint32_t, Chain> chains_;
+  std::uint32_t last_chain_ = 0;
+  std::unordered_map<std::uint64_t, Allocation> allocations_;
+  std::uint64_t strangers_ = 0;
+  std::unordered_map<std::uint64_t, Request*> adopted_;
+  std::uint64_t last_adopted_ = 0;
+};
+
+}  // namespace wpl

@@ -1,0 +1,326 @@
+#include "gpu/pairing.hpp"
+
+#include <cstring>
+#include <deque>
+
+#include "base/bytes.hpp"
+#include "core/await.hpp"
+#include "core/waiter.hpp"
+#include "gpu/channels.hpp"
+#include "gpu/port.hpp"
+#include "sys/siphash.hpp"
+
+namespace wpl {
+namespace pairing {
+
+/// Why the ends cannot be mapped. Empty if nothing stands in the way.
+struct Obstacle {
+  std::array<char, 252> text;
+  std::uint32_t is_fallback;
+
+  void set(std::string_view why, bool counts) {
+    *this = {{}, counts ? 1U : 0U};
+    why.copy(text.data(), text.size());
+  }
+  [[nodiscard]] std::string_view view() const {
+    return {text.data(), ::strnlen(text.data(), text.size())};
+  }
+};
+
+struct SharedRange {
+  cuda_ipc::Key key;
+  std::uint64_t address;
+};
+
+struct Hello {
+  std::uint64_t id;
+  std::uint64_t tag;
+  std::uint64_t bytes;
+  std::uint64_t gpu;
+  std::uint32_t may_select;
+  std::uint32_t unused;
+  SharedRange mailbox;
+  SharedRange buffer;  ///< Of a receiving end.
+  Obstacle obstacle;
+};
+static_assert(sizeof(Hello) == 504);
+
+struct Verdict {
+  std::uint64_t answers;  ///< The id in the Hello.
+  Obstacle obstacle;
+};
+static_assert(sizeof(Verdict) == 264);
+
+std::uint64_t hello_tag(std::uint64_t tag, bool from_sender) {
+  const std::array<std::uint64_t, 2> name{tag, from_sender ? 1U : 0U};
+  return kHelloTags | siphash({}, bytes_of(name)).words[0] >> 2;
+}
+
+}  // namespace pairing
+
+/// One end's part. Its members need a Pass.
+class Pairing {
+  using Hello = pairing::Hello;
+  using Obstacle = pairing::Obstacle;
+  using SharedRange = pairing::SharedRange;
+  using Verdict = pairing::Verdict;
+
+ public:
+  Pairing(Channels& owner, Channel& channel)
+      : owner_(owner), channel_(channel), comm_(channel.comm()), peer_(channel.peer()) {}
+  Pairing(const Pairing&) = delete;
+  Pairing& operator=(const Pairing&) = delete;
+
+  void start() {
+    mine_.id = channel_.id_;
+    mine_.tag = channel_.tag_;
+    mine_.bytes = channel_.regions_.front().bytes;
+    mine_.may_select = channel_.may_select() ? 1 : 0;
+    describe_memory();
+    hello_out_ =
+        &transfer(true, pairing::hello_tag(mine_.tag, channel_.sends_), writable_bytes_of(mine_));
+    listen_for_hello();
+  }
+
+  /// True once it is over.
+  [[nodiscard]] bool advance() {
+    // Sends go first, since their buffers may be used again. A receive may end as it is posted.
+    while (stage_ != Stage::kOver && try_reap(hello_out_) && try_reap(verdict_out_) &&
+           try_reap(incoming_)) {
+      stage_ == Stage::kAwaitingHello ? on_hello() : on_verdict();
+    }
+    return stage_ == Stage::kOver;
+  }
+
+  [[nodiscard]] std::string explain() const {
+    return fmt::format("rank {} has made no {} end with tag {}", peer_,
+                       channel_.sends_ ? "receiving" : "sending", channel_.tag_);
+  }
+
+  /// The caller holds no Pass.
+  void give_up() noexcept {
+    const bool was_announced = has_started_ && !channel_.is_known_to_peer_;
+    for (Request* request : {hello_out_, verdict_out_, incoming_}) {
+      if (request != nullptr) {
+        withdraw_and_drain(*request, abandoned());
+        const Comm::Pass pass(comm_);
+        comm_.requests().release(*request);
+      }
+    }
+    try {
+      const Comm::Pass pass(comm_);
+      if (was_announced) {
+        owner_.post(peer_, kVerdictTags + channel_.id_, std::nullopt);
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peer has its deadline.
+    }
+  }
+
+ private:
+  enum class Stage { kAwaitingHello, kAwaitingVerdict, kOver };
+
+  Request& transfer(bool is_send, std::uint64_t tag, std::span<std::byte> bytes) {
+    Request& request =
+        comm_.start({.is_send = is_send,
+                     .space = kChannelSpace,
+                     .peer = peer_,
+                     .tag = tag,
+                     .buffer = {bytes.data(), bytes.size(), kHost, {}},
+                     .protocol = is_send ? WPL_PROTOCOL_BUFFERED : WPL_PROTOCOL_AUTO});
+    has_started_ = true;
+    return request;
+  }
+
+  bool try_reap(Request*& request) {
+    if (request == nullptr || !request->ended()) {
+      return request == nullptr;
+    }
+    const std::optional<Error> failure = request->failure;
+    received_bytes_ = request->is_send ? received_bytes_ : request->result.bytes;
+    comm_.requests().release(*std::exchange(request, nullptr));
+    if (failure) {
+      throw Error(*failure);
+    }
+    return true;
+  }
+
+  void listen_for_hello() {
+    stage_ = Stage::kAwaitingHello;
+    incoming_ = &transfer(false, pairing::hello_tag(mine_.tag, !channel_.sends_),
+                          writable_bytes_of(theirs_));
+  }
+
+  void listen_for_verdict() {
+    stage_ = Stage::kAwaitingVerdict;
+    incoming_ = &transfer(false, kVerdictTags + theirs_.id, writable_bytes_of(their_verdict_));
+  }
+
+  [[nodiscard]] Accelerator& accelerator() const { return *comm_.context().accelerator(); }
+
+  SharedRange share(const Piece& piece) {
+    SharedRange range{{}, reinterpret_cast<std::uintptr_t>(piece.data)};
+    if (comm_.peer(peer_).process == comm_.peer(comm_.rank()).process) {
+      range.key = cuda_ipc::local_key(accelerator(), piece);
+    } else {
+      channel_.exports_.emplace_back(accelerator(), comm_.context().lender(), piece);
+      std::memcpy(&range.key, channel_.exports_.back().key().data(), sizeof range.key);
+    }
+    return range;
+  }
+
+  void describe_memory() {
+    if (channel_.device_ == kHost) {
+      return mine_.obstacle.set("an end is in host memory", false);
+    }
+    if (!comm_.peer(peer_).is_local) {
+      return mine_.obstacle.set("the ends are reached over a network", false);
+    }
+    if ((comm_.parts().settings.transports & kCudaIpc) == 0) {
+      return mine_.obstacle.set("a rank's WARPLINE_TRANSPORT does not allow it", false);
+    }
+    try {
+      mine_.gpu = accelerator().identify(channel_.device_);
+      mine_.mailbox = share(channel_.mailbox_.piece());
+      mine_.buffer = channel_.sends_ ? SharedRange{} : share(channel_.regions_.front());
+    } catch (const Error& error) {
+      mine_.obstacle.set(error.what(), true);
+    }
+  }
+
+  void map(std::optional<cuda_ipc::Import>& import, const SharedRange& range, std::uint64_t bytes) {
+    import.emplace(accelerator(), comm_.context().mappings(), comm_.peer(peer_).process,
+                   channel_.device_, bytes_of(range.key), range.address, bytes);
+  }
+
+  void unmap() noexcept {
+    channel_.other_mailbox_.reset();
+    channel_.landing_.reset();
+  }
+
+  void on_hello() {
+    if (received_bytes_ != sizeof theirs_ || theirs_.tag != mine_.tag || theirs_.id == 0 ||
+        theirs_.id >= kNoticeTag) {
+      throw Error(WPL_ERR_PROTOCOL, "rank {} sent a malformed greeting", peer_);
+    }
+    verdict_ = {theirs_.id, {}};
+    try {
+      if (mine_.obstacle.view().empty() && theirs_.obstacle.view().empty()) {
+        map(channel_.other_mailbox_, theirs_.mailbox, sizeof(on_gpu::Mailbox));
+        if (channel_.sends_) {
+          map(channel_.landing_, theirs_.buffer, theirs_.bytes);
+        }
+      }
+    } catch (const Error& error) {
+      verdict_.obstacle.set(error.what(), true);
+    }
+    channel_.other_id_ = theirs_.id;
+    channel_.is_known_to_peer_ = true;
+    verdict_out_ = &transfer(true, kVerdictTags + channel_.id_, writable_bytes_of(verdict_));
+    listen_for_verdict();
+  }
+
+  void on_verdict() {
+    if (received_bytes_ != sizeof their_verdict_) {
+      unmap();
+      channel_.is_known_to_peer_ = false;
+      return listen_for_hello();
+    }
+    if (their_verdict_.answers != channel_.id_) {  // It was for an end of ours that gave up.
+      return listen_for_verdict();
+    }
+    const Hello& sender = channel_.sends_ ? mine_ : theirs_;
+    const Hello& receiver = channel_.sends_ ? theirs_ : mine_;
+    if (sender.may_select == 0 && sender.bytes > receiver.bytes) {
+      throw Error(WPL_ERR_INVALID,
+                  "with rank {} and tag {}, the sending end has {} bytes and the receiving end {}",
+                  peer_, mine_.tag, sender.bytes, receiver.bytes);
+    }
+    channel_.capacity_ = receiver.bytes;
+    channel_.is_same_gpu_ = mine_.gpu == theirs_.gpu;
+    choose_path();
+    stage_ = Stage::kOver;
+  }
+
+  void choose_path() {
+    const Obstacle* found = nullptr;
+    for (const Obstacle* each :
+         {&mine_.obstacle, &theirs_.obstacle, &verdict_.obstacle, &their_verdict_.obstacle}) {
+      if (!each->view().empty() && (found == nullptr || each->is_fallback == 0)) {
+        found = each;
+      }
+    }
+    if (found == nullptr) {
+      channel_.path_.path = kMappedChannelPath;
+      return;
+    }
+    unmap();
+    channel_.exports_.clear();
+    channel_.path_.rejected.add(kMappedChannelPath, found->view());
+    channel_.path_.is_fallback = found->is_fallback != 0;
+    if (channel_.path_.is_fallback) {
+      comm_.parts().note_fallback(
+          peer_,
+          fmt::format("a channel with rank {} sends messages, not {}", peer_, kMappedChannelPath),
+          Error(WPL_ERR_UNSUPPORTED, "{}", found->view()));
+    }
+  }
+
+  Channels& owner_;
+  Channel& channel_;
+  Comm& comm_;
+  const int peer_;
+  Stage stage_ = Stage::kAwaitingHello;
+  bool has_started_ = false;
+  Hello mine_{};
+  Hello theirs_{};
+  Verdict verdict_{};
+  Verdict their_verdict_{};
+  std::uint64_t received_bytes_ = 0;
+  Request* hello_out_ = nullptr;
+  Request* verdict_out_ = nullptr;
+  Request* incoming_ = nullptr;
+};
+
+void pair_up(Channels& owner, std::span<Channel* const> channels, Duration timeout) {
+  std::deque<Pairing> pairings;
+  std::vector<Pairing*> unfinished;
+  for (Channel* channel : channels) {
+    if (channel->is_paired()) {
+      unfinished.push_back(&pairings.emplace_back(owner, *channel));
+    }
+  }
+  if (unfinished.empty()) {
+    return;
+  }
+  Comm* const comm = &channels.front()->comm();
+  try {
+    for (Pairing& pairing : pairings) {
+      const Comm::Pass pass(*comm);
+      pairing.start();
+    }
+    Sleeper sleeper;
+    Waiter waiter({&comm, 1}, timeout, sleeper);
+    for (bool in_time = true;; in_time = waiter.step()) {
+      Comm::Pass pass(*comm);
+      const std::int64_t in_flight = comm->requests().in_flight();
+      std::erase_if(unfinished, [](Pairing* each) { return each->advance(); });
+      if (unfinished.empty()) {
+        return;
+      }
+      if (!in_time) {
+        throw Error(WPL_ERR_TIMEOUT, "timed out after {}: {}", waiter.deadline().describe(),
+                    unfinished.front()->explain());
+      }
+      if (comm->requests().in_flight() == in_flight) {
+        pass.changed_nothing();
+      }
+    }
+  } catch (...) {
+    for (Pairing& pairing : pairings) {
+      pairing.give_up();
+    }
+    throw;
+  }
+}
+
+}  // namespace wpl

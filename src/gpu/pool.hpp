@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "memory/buffer.hpp"
+
+namespace wpl {
+
+/// Small pieces of a port's GPU or pinned memory. The driver gets nothing back until the pool goes,
+/// since that would wait for the GPU. Thread-safe.
+class Pool {
+ public:
+  enum class Kind { kGpu, kPinned };
+
+  /// One piece is at most this long.
+  static constexpr std::size_t kChunkBytes = std::size_t{2} << 20;
+
+  class Lease {
+   public:
+    Lease() = default;
+    Lease(Pool& pool, const Piece& piece) : pool_(&pool), piece_(piece) {}
+    Lease(Lease&& other) noexcept
+        : pool_(std::exchange(other.pool_, nullptr)), piece_(other.piece_) {}
+    Lease& operator=(Lease other) noexcept {
+      std::swap(pool_, other.pool_);
+      std::swap(piece_, other.piece_);
+      return *this;
+    }
+    ~Lease();
+
+    /// The memory is never used for anything else.
+    void keep_for_good() noexcept { pool_ = nullptr; }
+
+    [[nodiscard]] const Piece& piece() const noexcept { return piece_; }
+
+    template <class Content>
+    [[nodiscard]] Content* as() const noexcept {
+      return reinterpret_cast<Content*>(piece_.data);
+    }
+
+   private:
+    Pool* pool_ = nullptr;
+    Piece piece_{};
+  };
+
+  Pool(Accelerator& accelerator, Device device, Kind kind)
+      : accelerator_(accelerator), device_(device), kind_(kind) {}
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool();
+
+  // These two may call the driver, so the caller holds no Pass. They align to 128 bytes.
+
+  [[nodiscard]] Lease take(std::size_t bytes);
+
+  /// Memory that has not been used before. On the GPU, that is zero.
+  [[nodiscard]] Lease take_fresh(std::size_t bytes);
+
+ private:
+  Accelerator& accelerator_;
+  const Device device_;
+  const Kind kind_;
+  std::mutex growth_mutex_;
+  std::vector<Allocation> chunks_;
+  std::size_t used_bytes_ = kChunkBytes;  ///< Of the last chunk.
+  std::mutex spare_mutex_;                ///< Never held in a call of the driver.
+  std::multimap<std::size_t, Piece> spare_;
+};
+
+}  // namespace wpl

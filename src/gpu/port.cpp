@@ -1,0 +1,259 @@
+#include "gpu/port.hpp"
+
+#include "core/waiter.hpp"
+#include "sys/thread.hpp"
+
+namespace wpl {
+namespace {
+
+using on_gpu::Cause;
+using on_gpu::Word;
+
+/// A GPU cannot wake a thread. So the progress thread polls for this long after a command, which
+/// covers the computation between most programs' messages, and then sleeps for longer and longer.
+constexpr Duration kVigil = std::chrono::milliseconds(20);
+constexpr Duration kLongestNap = std::chrono::milliseconds(4);
+constexpr Duration kShortestNap{50};
+
+struct Upload final : Completion {
+  void complete(const Error* error) override {
+    has_ended = true;
+    failure = error != nullptr ? std::optional(*error) : std::nullopt;
+  }
+
+  bool has_ended = false;
+  std::optional<Error> failure;
+};
+
+std::string name_of(on_gpu::Verb verb, int peer) {
+  constexpr std::array kNames{
+      "operation with", "send to",   "receive from",         "put to",
+      "get from",       "signal to", "wait for a word from", "channel with"};
+  const auto index = static_cast<std::size_t>(verb);
+  return fmt::format("{} {}", kNames[index < kNames.size() ? index : 0],
+                     peer == WPL_ANY_SOURCE ? "any rank" : fmt::format("rank {}", peer));
+}
+
+}  // namespace
+
+// ---- Opening and closing -----------------------------------------------------------------------
+
+Port* Port::if_open(Comm& comm) noexcept {
+  // `has_port` releases the annex.
+  return comm.attendance.has_port.load() ? comm.annex<Port>() : nullptr;
+}
+
+Port& Port::of(Comm& comm) {
+  if (Port* const port = if_open(comm)) [[likely]] {
+    return *port;
+  }
+  const std::lock_guard lock(comm.annex_mutex());
+  if (Port* const port = if_open(comm)) {
+    return *port;
+  }
+  Guard* const guard = comm.context().accelerator();
+  if (guard == nullptr) {
+    throw Error(WPL_ERR_UNSUPPORTED, "there is no GPU driver, or this build has no CUDA");
+  }
+  auto made = std::make_unique<Port>(comm, *guard, guard->current_device());
+  comm.context().progress_thread().adopt(comm);  // Here a failure to start it can still refuse.
+  comm.gate().take_turns();
+  comm.gate().admit_guest();  // For good, so that the Guard knows who holds the gate.
+  {
+    const Comm::Pass pass(comm);
+    comm.parts().copier.prepare(made->device());
+    Port& port = comm.attach(std::move(made));
+    for (int peer = 0; peer < comm.size(); ++peer) {
+      port.on_peer_lost(peer);
+    }
+    comm.attendance.has_port = true;
+  }
+  comm.context().progress_thread().adopt(comm);
+  return *if_open(comm);
+}
+
+Port::Port(Comm& comm, Guard& guard, Device device)
+    : comm_(comm),
+      device_(device),
+      may_spin_(!comm.is_crowded() && usable_processors() > 1),
+      opening_(guard, device),
+      gpu_memory_(guard, device, Pool::Kind::kGpu),
+      pinned_memory_(guard, device, Pool::Kind::kPinned),
+      board_(guard.allocate_pinned(device, sizeof(on_gpu::PortBoard)), {guard, device}),
+      counters_(gpu_memory_.take_fresh(sizeof(on_gpu::PortCounters))),
+      losses_(pinned_memory_.take(sizeof(Word) * (static_cast<std::size_t>(comm.size()) + 1))),
+      handle_{new (board_.get()) on_gpu::PortBoard,
+              counters_.as<on_gpu::PortCounters>(),
+              losses_.as<Word>() + 1,
+              worklist().handle(),
+              timeout_for_gpu(comm.context().settings().timeout),
+              comm.rank(),
+              comm.size()},
+      windows_(*this),
+      dispatcher_(*this),
+      latest_(Clock::now()) {
+  std::fill_n(board_.get(), offsetof(on_gpu::PortBoard, slots), std::byte{0});
+  std::fill_n(losses_.as<Word>(), comm.size() + 1, 0);
+  if (!may_spin_) {
+    comm.parts().log.warn(
+        "rank {} has no processor to spare for the progress thread, so each operation that the GPU "
+        "starts through the port waits {} or more for it",
+        comm.rank(), format_duration(kShortestNap));
+  }
+}
+
+Port::~Port() = default;
+
+void Port::close() noexcept {
+  try {
+    dispatcher_.poll();              // Every request has ended, and a new command is refused.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next word releases them.
+  }
+  std::atomic_ref(handle_.board->closed).store(on_gpu::as_ending(WPL_ERR_ABORTED));
+  launcher().synchronize();
+}
+
+void Port::drain() noexcept {
+  launcher().synchronize();
+  opening_.guard.catch_up();
+}
+
+Pool::Lease Port::upload(std::span<const std::byte> content) {
+  Pool::Lease to = gpu_memory_.take(content.size());
+  const Pool::Lease from = pinned_memory_.take(content.size());
+  std::copy(content.begin(), content.end(), from.piece().data);
+  Upload upload;
+  {
+    const Comm::Pass pass(comm_);
+    const Copy copy{to.piece().data, from.piece().data, content.size()};
+    comm_.parts().copier.add(device_, {&copy, 1}, upload);
+    comm_.parts().has_work = true;
+  }
+  drive_until(comm_, [&] { return upload.has_ended; });
+  if (upload.failure) {
+    throw Error(*upload.failure);
+  }
+  return to;
+}
+
+// ---- Serving -----------------------------------------------------------------------------------
+
+bool Port::poll(Clock::time_point now) {
+  const bool active = dispatcher_.poll();
+  if (active || comm_.must_poll()) {
+    latest_.store(now, std::memory_order_relaxed);
+  }
+  return active;
+}
+
+void Port::expect_commands() {
+  const Clock::time_point now = Clock::now();
+  if (now - latest_.exchange(now) > kVigil / 2) {
+    const Comm::Pass wake_the_progress_thread(comm_);
+  }
+}
+
+bool Port::tend(Clock::time_point now) {
+  // Only a connection tells of a peer's death.
+  if (std::atomic_ref(handle_.board->awaited).load(std::memory_order_relaxed) != 0) {
+    const Word awaited = std::atomic_ref(handle_.board->awaited).exchange(0);
+    if (awaited - 1 <= static_cast<Word>(comm_.size()) && !comm_.peer(comm_.rank()).loss) {
+      comm_.listen_to(static_cast<int>(awaited) - 2);
+    }
+  }
+  const bool changed = windows_.tend();
+  return dispatcher_.tend(now) || changed;
+}
+
+Duration Port::longest_sleep(Clock::time_point now) const noexcept {
+  const auto quiet = std::chrono::floor<Duration>(now - latest_.load(std::memory_order_relaxed));
+  if (quiet < kVigil) {
+    return may_spin_ ? Duration::zero() : kShortestNap;
+  }
+  const bool is_unneeded = dispatcher_.is_idle() && windows_.empty() && worklist().is_quiet();
+  return is_unneeded ? kForever : std::min(quiet / 64, kLongestNap);
+}
+
+void Port::on_peer_lost(int peer) noexcept {
+  Word* const losses = losses_.as<Word>() + 1;
+  const std::optional<Error>& loss = comm_.peer(peer).loss;
+  if (!loss) {
+    return;
+  }
+  std::atomic_ref(losses[peer]).store(on_gpu::as_ending(loss->status()));
+  try {
+    if (const std::optional<Error> why = comm_.receiver().why_hopeless(WPL_ANY_SOURCE)) {
+      std::atomic_ref(losses[WPL_ANY_SOURCE]).store(on_gpu::as_ending(why->status()));
+    }
+  } catch (const std::bad_alloc&) {  // It was making the text of one.
+    std::atomic_ref(losses[WPL_ANY_SOURCE]).store(on_gpu::as_ending(WPL_ERR_PEER_LOST));
+  }
+}
+
+// ---- Failures ----------------------------------------------------------------------------------
+
+void Port::note_failure(const std::string& operation, const Error& why) {
+  Word none = 0;
+  const on_gpu::Failure failure{why.status(), 0, {}, Cause::kKnownToHost};
+  if (std::atomic_ref(handle_.board->failure).compare_exchange_strong(none, failure.pack())) {
+    failure_ = Error(why.status(), "{}: {}", operation, why.what());
+  }
+}
+
+std::optional<Error> Port::failure(bool clear) {
+  const std::atomic_ref word(handle_.board->failure);
+  const Word packed = clear ? word.exchange(0) : word.load();
+  if (packed == 0) {
+    return std::nullopt;
+  }
+  const auto failure = on_gpu::Failure::unpack(packed);
+  if (failure.cause == Cause::kKnownToHost) {
+    return failure_;
+  }
+  return Error(failure.status, "{}: {}", name_of(failure.verb, failure.peer),
+               explain(failure).what());
+}
+
+Error Port::explain(const on_gpu::Failure& failure) const {
+  const wpl_status status = failure.status;
+  const bool fires = failure.verb == on_gpu::Verb::kFire;
+  switch (failure.cause) {
+    case Cause::kEnded:
+      if (failure.peer >= WPL_ANY_SOURCE && failure.peer < comm_.size()) {
+        if (const std::optional<Error> loss = comm_.receiver().why_hopeless(failure.peer);
+            loss && loss->status() == status) {
+          return *loss;
+        }
+      }
+      if (!fires) {
+        return {status, "{}", region_is_gone(failure.peer).what()};
+      }
+      return {status, "{} destroyed the channel",
+              status == WPL_ERR_CANCELLED ? "this rank" : "the other end has"};
+    case Cause::kDeadline:
+      return {status, "timed out: {}",
+              fires ? "the other end has not been fired" : "nothing came before its deadline"};
+    case Cause::kNoSlot:
+      return {status,
+              "the port has room for {} receives and as many other operations in flight, "
+              "and none is ending",
+              on_gpu::kSlots / 2};
+    case Cause::kBadSelection:
+      return {status,
+              "the selection has more slices than the channel's `max_slices`, or one that "
+              "is out of range"};
+    case Cause::kTooLong:
+      return {status, "the message is longer than the receiving end's buffer"};
+    case Cause::kOutsideWindow:
+      return {status,
+              "it is outside the window, writes to a read-only region, or has a signal that "
+              "is not aligned to 8 bytes"};
+    default:
+      return {status,
+              "a kernel passed a bad argument, such as a null pointer, or more than {} "
+              "outside global memory",
+              format_bytes(on_gpu::kSlotBytes)};
+  }
+}
+
+}  // namespace wpl

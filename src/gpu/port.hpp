@@ -1,0 +1,97 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "core/comm.hpp"
+#include "gpu/dispatcher.hpp"
+#include "gpu/pool.hpp"
+#include "gpu/window_tables.hpp"
+
+namespace wpl {
+
+/// A comm's end on one GPU: the memory through which streams and kernels reach the comm. While it
+/// is open the progress thread keeps the comm. Its members need a Pass, unless they say otherwise.
+class Port final : public Annex {
+ public:
+  static constexpr Kind kKind = kPort;
+
+  /// Opens it on the calling thread's GPU, if need be. The caller holds no Pass.
+  [[nodiscard]] static Port& of(Comm& comm);
+
+  /// Null if it is not open. The caller holds no Pass.
+  [[nodiscard]] static Port* if_open(Comm& comm) noexcept;
+
+  Port(Comm& comm, Guard& guard, Device device);
+  Port(const Port&) = delete;
+  Port& operator=(const Port&) = delete;
+  ~Port() override;
+
+  // These need no Pass.
+  [[nodiscard]] Comm& comm() const noexcept { return comm_; }
+  [[nodiscard]] Device device() const noexcept { return device_; }
+  [[nodiscard]] const on_gpu::PortHandle& handle() const noexcept { return handle_; }
+  [[nodiscard]] Worklist& worklist() const noexcept { return opening_.worklist; }
+  [[nodiscard]] Launcher& launcher() const noexcept { return worklist().launcher(); }
+  [[nodiscard]] Pool& gpu_memory() noexcept { return gpu_memory_; }
+  [[nodiscard]] Pool& pinned_memory() noexcept { return pinned_memory_; }
+
+  /// Copies to the GPU, and waits for that. The caller holds no Pass.
+  [[nodiscard]] Pool::Lease upload(std::span<const std::byte> content);
+
+  /// Has the progress thread poll, since commands are about to come. The caller holds no Pass.
+  void expect_commands();
+
+  /// Waits for all the GPU's work, and then does what had to wait. The caller holds no Pass.
+  void drain() noexcept;
+
+  [[nodiscard]] Dispatcher& dispatcher() noexcept { return dispatcher_; }
+  [[nodiscard]] WindowTables& windows() noexcept { return windows_; }
+
+  /// Keeps the first. `operation` is like "send to rank 1 with tag 7".
+  void note_failure(const std::string& operation, const Error& why);
+  [[nodiscard]] std::optional<Error> failure(bool clear);
+
+  /// Why the GPU itself ended an operation.
+  [[nodiscard]] Error explain(const on_gpu::Failure& failure) const;
+
+  bool poll(Clock::time_point now) override;
+  bool tend(Clock::time_point now) override;
+  [[nodiscard]] Duration longest_sleep(Clock::time_point now) const noexcept override;
+  void on_peer_lost(int peer) noexcept override;
+  void close() noexcept override;
+
+ private:
+  struct Opening {
+    Opening(Guard& owner, Device device) : guard(owner), worklist(owner.open_port(device)) {}
+    ~Opening() { guard.close_port(); }
+
+    Guard& guard;
+    Worklist& worklist;
+  };
+
+  struct FreePinned {
+    void operator()(std::byte* memory) const noexcept { guard.free_pinned(device, memory); }
+
+    Guard& guard;
+    Device device;
+  };
+
+  Comm& comm_;
+  const Device device_;
+  const bool may_spin_;
+  const Opening opening_;
+  Pool gpu_memory_;
+  Pool pinned_memory_;
+  const std::unique_ptr<std::byte, FreePinned> board_;
+  const Pool::Lease counters_;
+  const Pool::Lease losses_;
+  const on_gpu::PortHandle handle_;
+  WindowTables windows_;
+  Dispatcher dispatcher_;
+  /// When a command last came, was answered or was announced.
+  std::atomic<Clock::time_point> latest_;
+  std::optional<Error> failure_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,99 @@
+#include "memory/cuda/launcher.hpp"
+
+#include <algorithm>
+
+#include "memory/cuda/step_kernel.hpp"
+
+extern "C" const unsigned char warpline_step_kernels[];  // NOLINT: made by the build.
+
+namespace wpl::cuda {
+namespace {
+
+class StepLauncher final : public Launcher {
+ public:
+  StepLauncher(const Driver& driver, const StepKernels& kernels)
+      : driver_(driver), kernels_(kernels) {}
+
+  void launch(Stream stream, const SingleLaunch& launch, unsigned blocks) override {
+    launch_kernel(kernels_.single, stream, &launch, blocks);
+  }
+  void launch(Stream stream, const GroupLaunch& launch, unsigned blocks) override {
+    launch_kernel(kernels_.group, stream, &launch, blocks);
+  }
+  void launch(Stream stream, const SweepLaunch& launch, unsigned blocks) override {
+    launch_kernel(kernels_.sweep, stream, &launch, blocks);
+  }
+
+  [[nodiscard]] unsigned most_blocks() const noexcept override {
+    return std::max(kernels_.multiprocessors / 2, 1U);
+  }
+
+  bool is_capturing(Stream stream) override {
+    const ContextScope scope(driver_, kernels_.context);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    driver_.check(driver_.cuStreamIsCapturing(stream, &status), "use the stream");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  [[nodiscard]] std::uint64_t identify(Stream stream) const noexcept override {
+    static thread_local const char kThisThreads = 0;
+    return stream == CU_STREAM_PER_THREAD ? reinterpret_cast<std::uintptr_t>(&kThisThreads)
+                                          : reinterpret_cast<std::uintptr_t>(stream);
+  }
+
+  Stream create_stream() override {
+    const ContextScope scope(driver_, kernels_.context);
+    return driver_.create_stream();
+  }
+
+  void destroy_stream(Stream stream) noexcept override {
+    const ContextScope scope(driver_, kernels_.context);
+    driver_.cuStreamSynchronize(stream);
+    driver_.cuStreamDestroy(stream);
+  }
+
+  void check(Stream stream) override {
+    const ContextScope scope(driver_, kernels_.context);
+    if (const CUresult result = driver_.cuStreamQuery(stream); result != CUDA_ERROR_NOT_READY) {
+      driver_.check(result, "copy on the GPU");
+    }
+  }
+
+  void synchronize() noexcept override {
+    const ContextScope scope(driver_, kernels_.context);
+    driver_.cuCtxSynchronize();
+  }
+
+ private:
+  void launch_kernel(CUfunction kernel, Stream stream, const void* argument, unsigned blocks) {
+    const ContextScope scope(driver_, kernels_.context);
+    void* parameter = const_cast<void*>(argument);
+    driver_.check(driver_.cuLaunchKernel(kernel, blocks, 1, 1, kStepThreads, 1, 1, 0, stream,
+                                         &parameter, nullptr),
+                  "launch a kernel on the stream, which must be of the port's GPU");
+  }
+
+  const Driver& driver_;
+  const StepKernels kernels_;
+};
+
+}  // namespace
+
+StepKernels::StepKernels(const Driver& driver, CUcontext owner, CUdevice device) : context(owner) {
+  const ContextScope scope(driver, context);
+  int count = 0;
+  driver.check(
+      driver.cuDeviceGetAttribute(&count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
+      "query the GPU");
+  multiprocessors = static_cast<unsigned>(count);
+  CUmodule module = driver.load_module(warpline_step_kernels);
+  single = driver.load_kernel(module, "warpline_single");
+  group = driver.load_kernel(module, "warpline_group");
+  sweep = driver.load_kernel(module, "warpline_sweep");
+}
+
+std::unique_ptr<Launcher> make_launcher(const Driver& driver, const StepKernels& kernels) {
+  return std::make_unique<StepLauncher>(driver, kernels);
+}
+
+}  // namespace wpl::cuda

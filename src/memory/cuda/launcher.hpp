@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "memory/cuda/driver.hpp"
+#include "memory/launcher.hpp"
+
+namespace wpl::cuda {
+
+/// The kernels of steps.hpp, loaded into one context for as long as it lasts.
+struct StepKernels {
+  StepKernels(const Driver& driver, CUcontext owner, CUdevice device);
+
+  CUcontext context;
+  CUfunction single = nullptr;
+  CUfunction group = nullptr;
+  CUfunction sweep = nullptr;
+  unsigned multiprocessors = 0;
+};
+
+[[nodiscard]] std::unique_ptr<Launcher> make_launcher(const Driver& driver,
+                                                      const StepKernels& kernels);
+
+}  // namespace wpl::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "base/deadline.hpp"
+
+namespace wpl {
+
+/// A thread that calls the GPU's driver for those that must not block in it. Thread-safe.
+class Deputy {
+ public:
+  /// A call that takes longer is taken to be blocked. Mapping or pinning takes a hundredth of it.
+  static constexpr Duration kPatience = std::chrono::milliseconds(100);
+
+  Deputy();
+  Deputy(const Deputy&) = delete;
+  Deputy& operator=(const Deputy&) = delete;
+  /// Finishes what it was given.
+  ~Deputy();
+
+  /// `task` must not throw.
+  void post(std::function<void()> task);
+
+  /// Runs `call`, and throws what it throws. If that takes longer than kPatience, this throws
+  /// WPL_ERR_UNSUPPORTED instead; `call` may then still run, and is followed by `undo`.
+  void call(std::function<void()> call, std::function<void()> undo);
+
+ private:
+  void run();
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::deque<std::function<void()>> tasks_;
+  std::atomic<std::size_t> waiting_{0};
+  std::atomic<Clock::time_point> busy_since_{Clock::time_point::max()};
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace wpl

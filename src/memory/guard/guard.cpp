@@ -1,0 +1,314 @@
+#include "memory/guard/guard.hpp"
+
+#include <fcntl.h>
+
+#include <numeric>
+
+#include "memory/guard/engine.hpp"
+
+namespace wpl {
+namespace {
+
+/// Staging for four peers on TCP, or sixteen on other links, in both directions at once.
+constexpr std::size_t kReserveBytes = std::size_t{32} << 20;
+
+/// Each may keep a peer's freed memory alive.
+constexpr std::size_t kMostPutOff = 64;
+
+}  // namespace
+
+Guard::~Guard() {
+  deputy_.reset();
+  catch_up();
+  for (auto& [device, prepared] : prepared_) {
+    prepared.worklist.reset();
+    accelerator_.free_pinned(device, prepared.reserve.data());
+  }
+}
+
+// ---- Ports -------------------------------------------------------------------------------------
+
+Worklist& Guard::open_port(Device device) {
+  const std::lock_guard opening(opening_mutex_);
+  if (!deputy_) {
+    deputy_ = std::make_unique<Deputy>();
+  }
+  if (find_worklist(device) == nullptr) {
+    Prepared made;
+    made.worklist = std::make_unique<Worklist>(accelerator_, device, *deputy_);
+    made.needs_flush = accelerator_.needs_flush(device);
+    made.reserve = {accelerator_.allocate_pinned(device, kReserveBytes), kReserveBytes};
+    const std::lock_guard lock(mutex_);
+    prepared_.emplace(device, std::move(made));
+  }
+  ++ports_;
+  return *find_worklist(device);
+}
+
+void Guard::close_port() noexcept {
+  --ports_;
+  catch_up();
+}
+
+Worklist* Guard::find_worklist(Device device) noexcept {
+  const std::lock_guard lock(mutex_);
+  const auto found = prepared_.find(device);
+  return found != prepared_.end() ? found->second.worklist.get() : nullptr;
+}
+
+// ---- What is put off ---------------------------------------------------------------------------
+
+// Whoever unmaps may hold a lock that the progress thread needs, so this is for every thread.
+void Guard::put_off(std::function<void()> release) noexcept {
+  if (ports_.load() == 0) {
+    release();
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  try {
+    put_off_.push_back(std::move(release));
+    is_behind_ = true;
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a leak is better than a hang.
+  }
+}
+
+void Guard::catch_up() noexcept {
+  std::vector<std::function<void()>> releases;
+  {
+    const std::lock_guard lock(mutex_);
+    releases.swap(put_off_);
+    is_behind_ = false;
+  }
+  for (const std::function<void()>& release : releases) {
+    release();
+  }
+}
+
+void Guard::catch_up_if_quiet() noexcept {
+  if (!is_behind_.load(std::memory_order_relaxed)) [[likely]] {
+    return;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [device, prepared] : prepared_) {
+      if (!prepared.worklist->is_quiet()) {
+        return;
+      }
+    }
+  }
+  catch_up();
+}
+
+void Guard::check_room_to_map() {
+  const std::lock_guard lock(mutex_);
+  if (put_off_.size() >= kMostPutOff) {
+    throw Error(WPL_ERR_UNSUPPORTED,
+                "{} old mappings cannot be closed while the GPU may be waiting; send from fewer "
+                "allocations, or raise WARPLINE_IPC_CACHE",
+                put_off_.size());
+  }
+}
+
+void Guard::close(Device device, std::byte* base) noexcept {
+  put_off([=, this] { accelerator_.close(device, base); });
+}
+
+void Guard::close_chunks(Device device, std::span<std::byte> range) noexcept {
+  put_off([=, this] { accelerator_.close_chunks(device, range); });
+}
+
+// ---- Pinned memory -----------------------------------------------------------------------------
+
+template <class Call, class Undo>
+auto Guard::ask(Call call, Undo undo) {
+  if (!forbids_calls()) [[likely]] {
+    return call();
+  }
+  const auto result = std::make_shared<decltype(call())>();
+  deputy_->call([=] { *result = call(); }, [=] { undo(*result); });
+  return std::move(*result);
+}
+
+std::byte* Guard::allocate_pinned(Device device, std::size_t bytes) {
+  try {
+    return ask([=, this] { return accelerator_.allocate_pinned(device, bytes); },
+               [=, this](std::byte* memory) {
+                 put_off([=, this] { accelerator_.free_pinned(device, memory); });
+               });
+  } catch (const Error& error) {
+    if (!forbids_calls()) {
+      throw;
+    }
+    return take_from_reserve(device, bytes, error);
+  }
+}
+
+void Guard::free_pinned(Device device, std::byte* memory) noexcept {
+  if (try_return_to_reserve(device, memory)) {
+    return;
+  }
+  if (forbids_calls()) {
+    put_off([=, this] { accelerator_.free_pinned(device, memory); });
+  } else {
+    accelerator_.free_pinned(device, memory);
+  }
+}
+
+std::byte* Guard::take_from_reserve(Device device, std::size_t bytes, const Error& why) {
+  constexpr std::size_t kAlignment = 256;
+  const std::size_t whole = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  const std::lock_guard lock(mutex_);
+  const auto found = prepared_.find(device);
+  if (found == prepared_.end()) {
+    throw Error(why);
+  }
+  Prepared& prepared = found->second;
+  std::byte* memory = prepared.reserve.data() + prepared.used_bytes;
+  if (const auto spare = prepared.returned.find(whole); spare != prepared.returned.end()) {
+    memory = prepared.returned.extract(spare).mapped();
+  } else if (whole <= prepared.reserve.size() - prepared.used_bytes) {
+    prepared.used_bytes += whole;
+  } else {
+    throw Error(WPL_ERR_RESOURCE, "the {} of pinned memory in reserve are used up, and {}",
+                format_bytes(kReserveBytes), why.what());
+  }
+  prepared.lent.emplace(memory, whole);
+  return memory;
+}
+
+bool Guard::try_return_to_reserve(Device device, std::byte* memory) noexcept {
+  const std::lock_guard lock(mutex_);
+  const auto found = prepared_.find(device);
+  if (found == prepared_.end()) {
+    return false;
+  }
+  const auto loan = found->second.lent.extract(memory);
+  try {
+    if (loan) {
+      found->second.returned.emplace(loan.mapped(), memory);
+    }
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the reserve is that much less.
+  }
+  return !loan.empty();
+}
+
+// ---- The deputy's other calls ------------------------------------------------------------------
+// They take copies of their arguments, since they may outlast their callers.
+
+template <class Call>
+auto Guard::ask(Call call) {
+  return ask(call, [](const auto& /*result*/) {});
+}
+
+template <class Call>
+auto Guard::query(Call call) {
+  return is_protected ? ask(call) : call();
+}
+
+bool Guard::locate(const void* address, Allocation& found) {
+  if (!is_protected) [[likely]] {
+    return accelerator_.locate(address, found);
+  }
+  const Allocation allocation = ask([=, this] {
+    Allocation located;
+    return accelerator_.locate(address, located) ? located : Allocation{};
+  });
+  found = allocation.device != kHost ? allocation : found;
+  return allocation.device != kHost;
+}
+
+bool Guard::is_live(const Allocation& allocation) noexcept {
+  try {
+    return query([=, this] { return accelerator_.is_live(allocation); });
+  } catch (...) {
+    return false;
+  }
+}
+
+Pinned Guard::find_pinned(std::span<std::byte> range) {
+  try {
+    return query([=, this] { return accelerator_.find_pinned(range); });
+  } catch (const Error&) {
+    if (!forbids_calls()) {
+      throw;
+    }
+    return {};
+  }
+}
+
+std::vector<Chunk> Guard::list_chunks(Device device, std::span<const std::byte> range) {
+  return query([=, this] { return accelerator_.list_chunks(device, range); });
+}
+
+std::uint64_t Guard::identify(Device device) {
+  return query([=, this] { return accelerator_.identify(device); });
+}
+
+void Guard::check_nic_access(Device device, const std::byte* address) {
+  query([=, this] { return accelerator_.check_nic_access(device, address), true; });
+}
+
+ShareHandle Guard::share(const Allocation& allocation) {
+  return ask([=, this] { return accelerator_.share(allocation); });
+}
+
+std::byte* Guard::open(Device device, const ShareHandle& handle) {
+  check_room_to_map();
+  return ask([=, this] { return accelerator_.open(device, handle); },
+             [=, this](std::byte* base) { close(device, base); });
+}
+
+Fd Guard::export_chunk(Device device, const Chunk& chunk) {
+  return ask([=, this] { return accelerator_.export_chunk(device, chunk); });
+}
+
+std::byte* Guard::open_chunks(Device device, std::span<const Fd> chunks,
+                              std::span<const std::uint64_t> sizes) {
+  check_room_to_map();
+  if (!forbids_calls()) {
+    return accelerator_.open_chunks(device, chunks, sizes);
+  }
+  const auto copies = std::make_shared<std::vector<Fd>>();
+  for (const Fd& chunk : chunks) {
+    const int copy = ::fcntl(chunk.get(), F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) {
+      throw_errno("map the peer's GPU memory");
+    }
+    copies->emplace_back(copy);
+  }
+  const std::vector<std::uint64_t> each(sizes.begin(), sizes.end());
+  const std::uint64_t bytes = std::accumulate(each.begin(), each.end(), std::uint64_t{0});
+  return ask([=, this] { return accelerator_.open_chunks(device, *copies, each); },
+             [=, this](std::byte* base) {
+               close_chunks(device, {base, bytes});
+             });
+}
+
+bool Guard::reaches(Device device, Device other) {
+  return ask([=, this] { return accelerator_.reaches(device, other); });
+}
+
+void Guard::admit(Device device, const Allocation& allocation, std::span<const std::byte> range) {
+  ask([=, this] { return accelerator_.admit(device, allocation, range), true; });
+}
+
+Fd Guard::export_dma_buf(Device device, std::span<std::byte> pages) {
+  return ask([=, this] { return accelerator_.export_dma_buf(device, pages); });
+}
+
+void Guard::flush_nic_writes(Device device) {
+  if (forbids_calls()) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = prepared_.find(device);
+        found != prepared_.end() && !found->second.needs_flush) {
+      return;
+    }
+  }
+  ask([=, this] { return accelerator_.flush_nic_writes(device), true; });
+}
+
+std::unique_ptr<CopyEngine> Guard::make_copy_engine(Device device) {
+  return make_guarded_engine(*this, accelerator_, device);
+}
+
+}  // namespace wpl

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "memory/guard/worklist.hpp"
+#include "sys/gate.hpp"
+
+namespace wpl {
+
+/// A context's accelerator, under the rule that whatever releases a waiting stream or kernel makes
+/// no call of the GPU's driver. Such a call blocks while the application is in cudaFree or loading
+/// a kernel, and those wait for the stream.
+///
+/// While a port is open, the rule binds the progress thread and whoever holds a gate. For them:
+///
+///   copies             go to the Worklist
+///   unmapping, freeing is put off
+///   other calls        go to the Deputy, and fail if it is blocked, whereupon transfers are staged
+///   pinned memory      then comes from a reserve
+class Guard final : public Accelerator {
+ public:
+  explicit Guard(Accelerator& accelerator) : accelerator_(accelerator) {}
+  Guard(const Guard&) = delete;
+  Guard& operator=(const Guard&) = delete;
+  ~Guard() override;
+
+  /// For the progress thread. Even its queries, which have not been seen to block, are not its own.
+  static void protect_this_thread() noexcept { is_protected = true; }
+
+  [[nodiscard]] bool forbids_calls() const noexcept {
+    return ports_.load(std::memory_order_relaxed) != 0 &&
+           (is_protected || Gate::is_any_locked_here());
+  }
+
+  // These four may block, so the caller holds no gate.
+
+  [[nodiscard]] Worklist& open_port(Device device);
+  void close_port() noexcept;
+
+  /// Does what was put off. If there is any, it may wait for all the GPU's work.
+  void catch_up() noexcept;
+
+  /// The same, if no wait could hold that up.
+  void catch_up_if_quiet() noexcept;
+
+  /// Null if no port has been opened on the device.
+  [[nodiscard]] Worklist* find_worklist(Device device) noexcept;
+
+  bool locate(const void* address, Allocation& found) override;
+  ShareHandle share(const Allocation& allocation) override;
+  std::byte* open(Device device, const ShareHandle& handle) override;
+  void close(Device device, std::byte* base) noexcept override;
+  std::vector<Chunk> list_chunks(Device device, std::span<const std::byte> range) override;
+  Fd export_chunk(Device device, const Chunk& chunk) override;
+  std::byte* open_chunks(Device device, std::span<const Fd> chunks,
+                         std::span<const std::uint64_t> sizes) override;
+  void close_chunks(Device device, std::span<std::byte> range) noexcept override;
+  bool reaches(Device device, Device other) override;
+  void admit(Device device, const Allocation& allocation,
+             std::span<const std::byte> range) override;
+  Pinned find_pinned(std::span<std::byte> range) override;
+  std::byte* allocate_pinned(Device device, std::size_t bytes) override;
+  void free_pinned(Device device, std::byte* memory) noexcept override;
+  bool is_live(const Allocation& allocation) noexcept override;
+  std::unique_ptr<CopyEngine> make_copy_engine(Device device) override;
+  std::uint64_t identify(Device device) override;
+  void check_nic_access(Device device, const std::byte* address) override;
+  Fd export_dma_buf(Device device, std::span<std::byte> pages) override;
+  void flush_nic_writes(Device device) override;
+
+  // Nobody whom the rule binds calls these.
+  Allocation allocate_shareable(Device device, std::size_t bytes) override {
+    return accelerator_.allocate_shareable(device, bytes);
+  }
+  void free_shareable(const Allocation& allocation) noexcept override {
+    accelerator_.free_shareable(allocation);
+  }
+  Device current_device() override { return accelerator_.current_device(); }
+  std::unique_ptr<Launcher> make_launcher(Device device) override {
+    return accelerator_.make_launcher(device);
+  }
+  std::string current_bus_id() override { return accelerator_.current_bus_id(); }
+
+ private:
+  /// What is kept for a device on which a port has been opened.
+  struct Prepared {
+    std::unique_ptr<Worklist> worklist;
+    std::span<std::byte> reserve;
+    std::size_t used_bytes = 0;
+    std::map<std::byte*, std::size_t> lent;
+    std::multimap<std::size_t, std::byte*> returned;
+    bool needs_flush = true;
+  };
+
+  template <class Call, class Undo>
+  auto ask(Call call, Undo undo);
+  template <class Call>
+  auto ask(Call call);
+  template <class Call>
+  auto query(Call call);
+  void put_off(std::function<void()> release) noexcept;
+  void check_room_to_map();
+  [[nodiscard]] std::byte* take_from_reserve(Device device, std::size_t bytes, const Error& why);
+  [[nodiscard]] bool try_return_to_reserve(Device device, std::byte* memory) noexcept;
+
+  // NOLINTNEXTLINE(readability-identifier-naming)
+  static inline thread_local bool is_protected = false;
+
+  Accelerator& accelerator_;
+  std::atomic<int> ports_{0};
+  std::mutex opening_mutex_;
+  std::unique_ptr<Deputy> deputy_;
+  std::mutex mutex_;  ///< Never held in a call of the driver.
+  std::map<Device, Prepared> prepared_;
+  std::vector<std::function<void()>> put_off_;
+  std::atomic<bool> is_behind_{false};
+};
+
+}  // namespace wpl

@@ -1,0 +1,184 @@
+#include "memory/guard/worklist.hpp"
+
+namespace wpl {
+namespace {
+
+constexpr std::size_t kNarrow = 0;
+constexpr std::size_t kWide = 1;
+
+/// A wait takes a few microseconds for a short job.
+constexpr Duration kStall{40};
+
+/// As the burst kernel does, the narrow sweeper stays for the jobs that usually follow.
+constexpr Duration kLinger{100};
+
+/// More jobs than this are worth a launch.
+constexpr std::uint64_t kBacklog = 4;
+
+std::uint64_t read(std::uint64_t& word) {
+  return std::atomic_ref(word).load(std::memory_order_acquire);
+}
+
+}  // namespace
+
+Worklist::Worklist(Accelerator& accelerator, Device device, Deputy& deputy)
+    : accelerator_(accelerator),
+      device_(device),
+      deputy_(deputy),
+      launcher_(accelerator.make_launcher(device)) {
+  try {
+    handle_.ring =
+        new (accelerator.allocate_pinned(device, sizeof *handle_.ring)) on_gpu::JobRing{};
+    counters_ = accelerator.allocate_shareable(device, sizeof *handle_.counters);
+    handle_.counters = reinterpret_cast<on_gpu::JobCounters*>(counters_.base);
+    for (Sweeper& sweeper : sweepers_) {
+      sweeper.stream = launcher_->create_stream();
+    }
+  } catch (...) {
+    release();
+    throw;
+  }
+}
+
+Worklist::~Worklist() { release(); }
+
+void Worklist::release() noexcept {
+  for (const Sweeper& sweeper : sweepers_) {
+    if (sweeper.stream != nullptr) {
+      launcher_->destroy_stream(sweeper.stream);
+    }
+  }
+  if (handle_.counters != nullptr) {
+    accelerator_.free_shareable(counters_);
+  }
+  if (handle_.ring != nullptr) {
+    accelerator_.free_pinned(device_, reinterpret_cast<std::byte*>(handle_.ring));
+  }
+}
+
+// ---- Jobs --------------------------------------------------------------------------------------
+
+std::uint64_t Worklist::try_post(const on_gpu::Job& job) {
+  const std::lock_guard lock(mutex_);
+  if (posted_ - retired_ == on_gpu::kJobs) {
+    return 0;
+  }
+  if (posted_ == retired_) {
+    moved_ = Clock::now();
+  }
+  handle_.ring->jobs[posted_ % on_gpu::kJobs] = job;
+  // Released to the teams in try_take_job.
+  std::atomic_ref(handle_.ring->posted).store(++posted_, std::memory_order_release);
+  return posted_;
+}
+
+std::uint64_t Worklist::retired() noexcept {
+  const std::lock_guard lock(mutex_);
+  const std::uint64_t before = retired_;
+  while (retired_ != posted_ &&
+         read(handle_.ring->done[retired_ % on_gpu::kJobs]) == retired_ + 1) {
+    ++retired_;
+  }
+  if (retired_ != before) {
+    moved_ = Clock::now();
+    heartbeat_ = read(handle_.ring->heartbeat);
+  }
+  try {
+    if (retired_ != posted_ && !failure_) {
+      sweep_if_due();
+    }
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next call tries again.
+  }
+  return retired_;
+}
+
+void Worklist::sweep_if_due() {
+  const std::uint64_t backlog = posted_ - retired_;
+  const Duration stalled = std::chrono::floor<Duration>(Clock::now() - moved_);
+  const bool is_attended = read(handle_.ring->heartbeat) != heartbeat_;
+  if (backlog > kBacklog) {
+    sweep(kWide,
+          static_cast<unsigned>(std::min<std::uint64_t>(backlog, 4 * launcher_->most_blocks())),
+          Duration(10));
+  } else if (stalled >= (is_attended ? kStall : kStall / 8)) {
+    sweep(kNarrow, kBacklog, kLinger);
+  }
+}
+
+template <class Call>
+void Worklist::post_to_deputy(Call call) {
+  deputy_.post([this, call] {
+    try {
+      call();
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      failure_ = current_error();
+    }
+  });
+}
+
+void Worklist::sweep(std::size_t which, unsigned blocks, Duration linger) {
+  Sweeper& sweeper = sweepers_[which];
+  if (read(handle_.ring->marks[which]) != sweeper.launched) {
+    return;
+  }
+  const SweepLaunch launch{handle_,
+                           {&handle_.ring->marks[which], sweeper.launched + 1},
+                           static_cast<std::uint64_t>(linger.count()) * 1000};
+  post_to_deputy([this, stream = sweeper.stream, launch, blocks] {
+    launcher_->launch(stream, launch, blocks);
+  });
+  ++sweeper.launched;
+}
+
+void Worklist::check() {
+  const std::lock_guard lock(mutex_);
+  if (failure_) {
+    throw Error(*failure_);
+  }
+  if (!is_checking_.exchange(true)) {
+    post_to_deputy([this] {
+      launcher_->check(sweepers_[kNarrow].stream);
+      is_checking_ = false;
+    });
+  }
+}
+
+// ---- The application's streams -----------------------------------------------------------------
+
+Worklist::Turn Worklist::begin_launch(Stream stream) {
+  const std::uint64_t identity = launcher_->identify(stream);
+  const std::lock_guard lock(mutex_);
+  auto line = lines_.find(identity);
+  if (line == lines_.end()) {
+    const std::size_t mark = sweepers_.size() + lines_.size();
+    if (mark == on_gpu::kMarks) {
+      expect_strangers();
+      return {};
+    }
+    line = lines_.emplace(identity, Line{mark, 0}).first;
+  }
+  const std::size_t mark = line->second.mark;
+  return {{&handle_.ring->marks[mark], ++line->second.launched}, &handle_.counters->scratch[mark]};
+}
+
+void Worklist::undo_launch(const Turn& turn) noexcept {
+  const std::lock_guard lock(mutex_);
+  for (auto& [identity, line] : lines_) {
+    if (&handle_.ring->marks[line.mark] == turn.mark.word && line.launched == turn.mark.number) {
+      --line.launched;
+    }
+  }
+}
+
+bool Worklist::is_quiet() noexcept {
+  if (has_strangers_) {
+    return false;
+  }
+  const std::lock_guard lock(mutex_);
+  return std::all_of(lines_.begin(), lines_.end(), [&](const auto& entry) {
+    return read(handle_.ring->marks[entry.second.mark]) == entry.second.launched;
+  });
+}
+
+}  // namespace wpl

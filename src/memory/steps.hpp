@@ -1,0 +1,235 @@
+// What the library's kernels do on a stream, for any kind of Team. Each block is one team.
+#pragma once
+
+#include <warpline/detail/firings.hpp>
+
+namespace wpl {
+
+namespace on_gpu = warpline::device::detail;
+
+/// An operation, or one block's share of it.
+struct Step {
+  on_gpu::Command command;
+  on_gpu::WindowHandle window;
+  on_gpu::WindowHandle signalled;
+  on_gpu::ChannelHandle channel;
+  const wpl_selection* selection;
+  wpl_device_completion* completion;
+  on_gpu::Scratch* scratch;  ///< If there are several shares.
+  std::uint32_t share;
+  std::uint32_t shares;
+  bool reports_to_host;    ///< It was the host that fired it.
+  bool is_self_contained;  ///< It is not expected to need the progress thread.
+};
+
+/// Where a kernel says that it has run. Null for nowhere.
+struct Mark {
+  on_gpu::Word* word;
+  on_gpu::Word number;
+};
+
+/// One operation, from start to end. Each block has a share.
+struct SingleLaunch {
+  on_gpu::PortHandle port;
+  Mark mark;
+  Step step;
+};
+
+/// Block b has the steps b, b + blocks and so on. Both lists are in GPU memory.
+struct GroupLaunch {
+  on_gpu::PortHandle port;
+  Mark mark;
+  const Step* steps;
+  on_gpu::Flight* flights;
+  std::uint32_t count;
+  std::uint32_t phases;
+};
+
+/// Does the worklist's jobs when no wait is there to.
+struct SweepLaunch {
+  on_gpu::Worklist worklist;
+  Mark mark;
+  on_gpu::Word linger_ns;
+};
+
+struct BlockPlace {
+  unsigned index;
+  unsigned count;
+};
+
+/// The Work of any step.
+struct StepWork {
+  const Step& step;
+  on_gpu::Share share;
+
+  WPL_ON_GPU StepWork(const Step& of, std::uint32_t index)
+      : step(of), share{index, of.shares, of.shares > 1 ? &of.scratch->arrivals : nullptr} {}
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU on_gpu::Flight start(Team team, const on_gpu::PortHandle& port) const {
+    const on_gpu::Command& command = step.command;
+    on_gpu::Flight flight =
+        on_gpu::take_off<Team>(command.verb, command.peer, command.tag, command.timeout_us);
+    flight.is_quiet = step.reports_to_host;
+    if (fires()) {
+      firing<Team>().start(team, port, flight, command.timeout_us, command.chain);
+    } else if (command.window != 0 || command.signal_window != 0) {
+      on_gpu::start_access(team, port, flight, command, step.window, step.signalled, share);
+    } else if (!waits_for_word()) {
+      on_gpu::post(team, port, flight, command);
+    }
+    return flight;
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool attempt(Team team, const on_gpu::PortHandle& port, on_gpu::Flight& flight) const {
+    if (flight.slot != on_gpu::Flight::kNoSlot) {
+      return on_gpu::Answered().attempt(team, port, flight);
+    }
+    return fires() ? firing<Team>().attempt(team, port, flight)
+                   : word().attempt(team, port, flight);
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU on_gpu::Word ending(const on_gpu::PortHandle& port,
+                                               const on_gpu::Flight& flight) const {
+    if (flight.slot != on_gpu::Flight::kNoSlot) {
+      return on_gpu::Answered().ending<Team>(port, flight);
+    }
+    return fires() ? firing<Team>().template ending<Team>(port, flight)
+                   : word().ending<Team>(port, flight);
+  }
+
+  template <class Team>
+  WPL_ON_GPU void leave(Team team) const {
+    if (fires()) {
+      firing<Team>().leave(team);
+    }
+  }
+
+  /// The last share to end writes the completion, with any other's failure.
+  template <class Team>
+  WPL_ON_GPU void report(Team team, const on_gpu::Flight& flight) const {
+    wpl_device_completion result = flight.result;
+    if (step.completion == nullptr || !team.is_leader() ||
+        (step.shares > 1 && !try_combine<Team>(result))) {
+      return;
+    }
+    auto* const words = reinterpret_cast<on_gpu::Word*>(step.completion);
+    Team::store(words + 1, result.tag);
+    Team::store(words + 2, result.bytes);
+    Team::store(words + 3, result.message_bytes);
+    if (step.reports_to_host) {
+      Team::fence_system();  // The acquire is in Channel::poll.
+    }
+    Team::store(words, on_gpu::Word{static_cast<std::uint32_t>(result.peer)} << 32 |
+                           static_cast<std::uint32_t>(result.status));
+  }
+
+ private:
+  [[nodiscard]] WPL_ON_GPU bool fires() const { return step.command.verb == on_gpu::Verb::kFire; }
+  [[nodiscard]] WPL_ON_GPU bool waits_for_word() const {
+    return step.command.verb == on_gpu::Verb::kWaitWord;
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU on_gpu::Firing firing() const {
+    on_gpu::Choice choice;
+    if (step.selection != nullptr) {
+      choice = {step.selection->slices, Team::read(&step.selection->count), true};
+    }
+    return {step.channel, choice, share};
+  }
+
+  [[nodiscard]] WPL_ON_GPU on_gpu::WordWait word() const {
+    return {reinterpret_cast<const on_gpu::Word*>(step.command.data), step.command.value,
+            step.command.how};
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool try_combine(wpl_device_completion& result) const {
+    if (result.status != WPL_OK) {
+      Team::store(&step.scratch->ending, on_gpu::as_ending(result.status));
+    }
+    if (!on_gpu::arrives_last<Team>({share.index, share.count, &step.scratch->reports}, false)) {
+      return false;
+    }
+    if (const on_gpu::Word ending = Team::swap(&step.scratch->ending, 0); ending != 0) {
+      result = {on_gpu::status_of(ending), result.peer, result.tag, 0, 0};
+    }
+    return true;
+  }
+};
+
+template <class Team>
+WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
+  if (mark.word != nullptr && block.index == 0 && team.is_leader()) {
+    Team::store(mark.word, mark.number);
+  }
+}
+
+template <class Team>
+WPL_ON_GPU void run(Team team, const SingleLaunch& launch, BlockPlace block) {
+  const StepWork work(launch.step, block.index);
+  on_gpu::Flight flight = work.start(team, launch.port);
+  on_gpu::wait(team, launch.port, flight, work);
+  work.report(team, flight);
+  leave_mark(team, launch.mark, block);
+}
+
+template <class Team>
+WPL_ON_GPU void save(Team team, on_gpu::Flight* place, const on_gpu::Flight& flight) {
+  team.sync();
+  if (team.is_leader()) {
+    Team::write(place, flight);
+  }
+  team.sync();
+}
+
+// No step waits while another of its block could go on, so the steps' order cannot deadlock.
+template <class Team>
+WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
+  const bool waits = (launch.phases & WPL_GROUP_WAIT) != 0;
+  const bool has_one = block.index + block.count >= launch.count;
+  bool starts = (launch.phases & WPL_GROUP_START) != 0;
+  for (bool again = true; again; starts = false) {
+    again = false;
+    for (unsigned i = block.index; i < launch.count; i += block.count) {
+      const Step& step = Team::read(&launch.steps[i]);
+      const StepWork work(step, step.share);
+      on_gpu::Flight flight =
+          starts ? work.start(team, launch.port) : Team::read(&launch.flights[i]);
+      if (waits && (has_one || !starts) && flight.verb != on_gpu::Verb::kSkip) {
+        on_gpu::wait(team, launch.port, flight, work, /*once*/ !has_one);
+        if (on_gpu::has_ended(flight)) {
+          work.report(team, flight);
+          flight.verb = on_gpu::Verb::kSkip;
+        }
+      }
+      if (!waits || !has_one) {
+        save(team, &launch.flights[i], flight);
+      }
+      again |= waits && flight.verb != on_gpu::Verb::kSkip;
+    }
+    Team::pause();
+  }
+  leave_mark(team, launch.mark, block);
+}
+
+/// It leaves within a millisecond or so, lest it starve cudaFree.
+template <class Team>
+WPL_ON_GPU void run(Team team, const SweepLaunch& launch, BlockPlace block) {
+  constexpr on_gpu::Word kLifeNs = 1000 * 1000;
+  const on_gpu::Word born = Team::now_ns();
+  on_gpu::Word last_job = born;
+  for (bool stays = true; stays;) {
+    const bool worked = on_gpu::try_do_job(team, launch.worklist);
+    const on_gpu::Word now = Team::now_ns();
+    last_job = worked ? now : last_job;
+    stays = team.share(now - born < kLifeNs && (worked || now - last_job < launch.linger_ns)) != 0;
+    Team::pause();
+  }
+  leave_mark(team, launch.mark, block);
+}
+
+}  // namespace wpl
