@@ -31,6 +31,9 @@ warpline_suite_group(comms
 warpline_suite_group(paths
   conformance/gdrcopy_test.cpp conformance/path_test.cpp doubles/test_gdrcopy.cpp)
 warpline_suite_group(window window/access_test.cpp window/refusal_test.cpp)
+warpline_suite_group(stream
+  doubles/test_streams.cpp stream/channel_test.cpp stream/cuda_lane.cpp stream/ending_test.cpp
+  stream/lane.cpp stream/message_test.cpp stream/refusal_test.cpp)
 warpline_suite_group(fault
   fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/leftovers_test.cpp
   fault/lost_peer_test.cpp)
@@ -55,13 +58,17 @@ endif()
 if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_tests PRIVATE warpline::cuda_headers)
 
+  # The oldest GPUs compile it when they load it.
+  set(WARPLINE_GENCODE -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=sm_90)
+  warpline_embed_kernels(warpline_tests stream/actor.cu suite_actor_kernels
+                         stream/actor.hpp ${WARPLINE_DEVICE_HEADERS})
+
   # CMake links it, so that it gets the same sanitizers and run path as other programs.
   set(object ${CMAKE_CURRENT_BINARY_DIR}/static_runtime.o)
   add_custom_command(
     OUTPUT ${object}
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -c -std=c++17 -Xcompiler=-fPIE
-            -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=sm_90
-            -I${PROJECT_SOURCE_DIR}/include
+            ${WARPLINE_GENCODE} -I${PROJECT_SOURCE_DIR}/include
             ${CMAKE_CURRENT_SOURCE_DIR}/conformance/static_runtime.cu -o ${object}
     DEPENDS conformance/static_runtime.cu ${PROJECT_SOURCE_DIR}/include/warpline/warpline.h
     VERBATIM)
@@ -78,7 +85,8 @@ endfunction()
 warpline_test_group(matrix "Matrix*-*Cuda*")
 warpline_test_group(fault "Fault*-*Cuda*")
 warpline_test_group(network "Network*")
-warpline_test_group(conformance "-Matrix*:Fault*:Network*:*Cuda*")
+warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
+warpline_test_group(conformance "-Matrix*:Fault*:Network*:Stream*:*Channels*:*Cuda*")
 add_test(NAME cuda COMMAND warpline_tests --gtest_filter=*Cuda*)
 set_tests_properties(cuda PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION "needs a GPU")
 

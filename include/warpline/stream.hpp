@@ -30,6 +30,11 @@ inline void check_port(Comm& comm) {
   detail::check(wpl_port_status(comm.handle(), WPL_PORT_CLEAR));
 }
 
+/// The same, after waiting for all the GPU's work. See WPL_PORT_SYNCHRONIZE.
+inline void synchronize_port(Comm& comm) {
+  detail::check(wpl_port_status(comm.handle(), WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE));
+}
+
 /// One end of a channel, to be made. See wpl_channel_options.
 class End {
  public:

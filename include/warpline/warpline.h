@@ -522,14 +522,18 @@ typedef struct wpl_device_channel {
 WPL_API wpl_status wpl_port_open(wpl_comm* comm, uint32_t version, wpl_device_port* handle);
 
 enum {
-  WPL_PORT_CLEAR = 1 /* Forget the failure that is returned. */
+  WPL_PORT_CLEAR = 1, /* Forget the failure that is returned. */
+  /* First wait for all the GPU's work, as cudaDeviceSynchronize does, and close the mappings of
+   * peers' memory that could not be closed while the GPU might be waiting. */
+  WPL_PORT_SYNCHRONIZE = 2
 };
 
-/* The first failure of an operation that a stream or a kernel started, or WPL_OK. It does not wait
- * for the GPU. A failure releases its stream, and does not stop later operations. */
+/* The first failure of an operation that a stream or a kernel started, or WPL_OK. A failure
+ * releases its stream, and does not stop later operations. */
 WPL_API wpl_status wpl_port_status(wpl_comm* comm, uint64_t flags);
 
-/* Maps the window's regions for the port's GPU, where they can be mapped. */
+/* Maps the window's regions for the port's GPU, where they can be mapped, which may wait for the
+ * GPU's earlier work. A stream's first operation on the window does so otherwise. */
 WPL_API wpl_status wpl_window_device_handle(wpl_window* window, uint32_t version,
                                             wpl_device_window* handle);
 
@@ -586,7 +590,8 @@ typedef struct wpl_selection {
 } wpl_selection;
 
 /* Makes `count` ends, or none, and waits until the peers have made the other ends. Ends that ranks
- * would make in different orders must be made in one call. The buffers outlive the channels. */
+ * would make in different orders must be made in one call. The buffers outlive the channels.
+ * For GPU memory it may also wait for the GPU's earlier work. */
 WPL_API wpl_status wpl_channels_create(wpl_comm* comm, const wpl_channel_options* options,
                                        size_t count, int64_t timeout_us, wpl_channel** channels);
 

@@ -124,6 +124,9 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
   if (in_background) {
     drive_in_background(comm);  // Here a failure to start the thread can still refuse the call.
   }
+  if (comm.attendance.has_port.load(std::memory_order_relaxed)) {
+    comm.context().accelerator()->catch_up_if_quiet();
+  }
   {
     const Comm::Pass pass(comm);
     Buffer buffer = locate(comm, call, options);

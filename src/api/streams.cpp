@@ -19,14 +19,17 @@ wpl_status wpl_port_open(wpl_comm* comm, uint32_t version, wpl_device_port* hand
 
 wpl_status wpl_port_status(wpl_comm* comm, uint64_t flags) {
   return guarded("on the GPU", [&]() -> wpl_status {
-    check_flags(flags, WPL_PORT_CLEAR);
+    check_flags(flags, WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE);
     Port* const port = Port::if_open(required(unwrap(comm), "comm"));
     if (port == nullptr) {
       return WPL_OK;
     }
+    if ((flags & WPL_PORT_SYNCHRONIZE) != 0) {
+      port->drain();
+    }
     Comm::Pass pass(port->comm());
     pass.changed_nothing();
-    const std::optional<Error> failure = port->failure(flags != 0);
+    const std::optional<Error> failure = port->failure((flags & WPL_PORT_CLEAR) != 0);
     return failure ? report("on the GPU", *failure) : WPL_OK;
   });
 }

@@ -87,9 +87,21 @@ class Pairing {
     // Sends go first, since their buffers may be used again. A receive may end as it is posted.
     while (stage_ != Stage::kOver && try_reap(hello_out_) && try_reap(verdict_out_) &&
            try_reap(incoming_)) {
-      stage_ == Stage::kAwaitingHello ? on_hello() : on_verdict();
+      if (stage_ == Stage::kAwaitingVerdict) {
+        on_verdict();
+      } else if (!try_answer_hello()) {
+        break;
+      }
     }
     return stage_ == Stage::kOver;
+  }
+
+  /// The caller holds no Pass.
+  [[nodiscard]] bool catch_up_if_wanted() noexcept {
+    if (wants_catching_up_) {
+      accelerator().catch_up();
+    }
+    return std::exchange(wants_catching_up_, false);
   }
 
   [[nodiscard]] std::string explain() const {
@@ -155,7 +167,7 @@ class Pairing {
     incoming_ = &transfer(false, kVerdictTags + theirs_.id, writable_bytes_of(their_verdict_));
   }
 
-  [[nodiscard]] Accelerator& accelerator() const { return *comm_.context().accelerator(); }
+  [[nodiscard]] Guard& accelerator() const { return *comm_.context().accelerator(); }
 
   SharedRange share(const Piece& piece) {
     SharedRange range{{}, reinterpret_cast<std::uintptr_t>(piece.data)};
@@ -190,6 +202,7 @@ class Pairing {
   void map(std::optional<cuda_ipc::Import>& import, const SharedRange& range, std::uint64_t bytes) {
     import.emplace(accelerator(), comm_.context().mappings(), comm_.peer(peer_).process,
                    channel_.device_, bytes_of(range.key), range.address, bytes);
+    import->close_afterwards();
   }
 
   void unmap() noexcept {
@@ -197,7 +210,8 @@ class Pairing {
     channel_.landing_.reset();
   }
 
-  void on_hello() {
+  /// False if it is to be tried again once the Guard has closed old mappings.
+  bool try_answer_hello() {
     if (received_bytes_ != sizeof theirs_ || theirs_.tag != mine_.tag || theirs_.id == 0 ||
         theirs_.id >= kNoticeTag) {
       throw Error(WPL_ERR_PROTOCOL, "rank {} sent a malformed greeting", peer_);
@@ -211,12 +225,17 @@ class Pairing {
         }
       }
     } catch (const Error& error) {
+      if (accelerator().is_behind() && !std::exchange(has_retried_, true)) {
+        wants_catching_up_ = true;
+        return false;
+      }
       verdict_.obstacle.set(error.what(), true);
     }
     channel_.other_id_ = theirs_.id;
     channel_.is_known_to_peer_ = true;
     verdict_out_ = &transfer(true, kVerdictTags + channel_.id_, writable_bytes_of(verdict_));
     listen_for_verdict();
+    return true;
   }
 
   void on_verdict() {
@@ -271,6 +290,8 @@ class Pairing {
   const int peer_;
   Stage stage_ = Stage::kAwaitingHello;
   bool has_started_ = false;
+  bool has_retried_ = false;
+  bool wants_catching_up_ = false;
   Hello mine_{};
   Hello theirs_{};
   Verdict verdict_{};
@@ -280,6 +301,19 @@ class Pairing {
   Request* verdict_out_ = nullptr;
   Request* incoming_ = nullptr;
 };
+
+namespace {
+
+bool try_advance(Comm& comm, std::vector<Pairing*>& unfinished) {
+  Comm::Pass pass(comm);
+  std::erase_if(unfinished, [](Pairing* each) { return each->advance(); });
+  if (!comm.parts().has_work) {
+    pass.changed_nothing();
+  }
+  return unfinished.empty();
+}
+
+}  // namespace
 
 void pair_up(Channels& owner, std::span<Channel* const> channels, Duration timeout) {
   std::deque<Pairing> pairings;
@@ -300,20 +334,15 @@ void pair_up(Channels& owner, std::span<Channel* const> channels, Duration timeo
     }
     Sleeper sleeper;
     Waiter waiter({&comm, 1}, timeout, sleeper);
-    for (bool in_time = true;; in_time = waiter.step()) {
-      Comm::Pass pass(*comm);
-      const std::int64_t in_flight = comm->requests().in_flight();
-      std::erase_if(unfinished, [](Pairing* each) { return each->advance(); });
-      if (unfinished.empty()) {
-        return;
+    for (bool in_time = true; !try_advance(*comm, unfinished);) {
+      if (std::ranges::any_of(unfinished, &Pairing::catch_up_if_wanted)) {
+        continue;
       }
       if (!in_time) {
         throw Error(WPL_ERR_TIMEOUT, "timed out after {}: {}", waiter.deadline().describe(),
                     unfinished.front()->explain());
       }
-      if (comm->requests().in_flight() == in_flight) {
-        pass.changed_nothing();
-      }
+      in_time = waiter.step();
     }
   } catch (...) {
     for (Pairing& pairing : pairings) {

@@ -43,15 +43,36 @@ on_gpu::Target WindowTables::describe(Target& target) {
   return described;
 }
 
+// An old mapping at the same address, whose closing was put off, makes the first attempt fail.
+void WindowTables::map_regions(Window& window) {
+  Comm& comm = port_.comm();
+  bool is_refused = false;
+  {
+    const Comm::Pass pass(comm);
+    for (Target& target : window.targets()) {
+      static_cast<void>(describe(target));
+      is_refused |=
+          std::erase_if(target.imports, [](const auto& each) { return !each.import; }) != 0;
+    }
+  }
+  if (is_refused) {
+    comm.context().accelerator()->catch_up();
+  }
+}
+
 on_gpu::WindowHandle WindowTables::handle_of(Window& window) {
-  Table table;
-  std::vector<on_gpu::Target> targets;
   {
     Comm::Pass pass(port_.comm());
     pass.changed_nothing();
     if (const Table* known = find(window)) [[likely]] {
       return known->handle;
     }
+  }
+  map_regions(window);
+  Table table;
+  std::vector<on_gpu::Target> targets;
+  {
+    const Comm::Pass pass(port_.comm());
     for (Target& target : window.targets()) {
       targets.push_back(describe(target));
       if (targets.back().mapped != nullptr) {

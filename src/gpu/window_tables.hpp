@@ -47,6 +47,7 @@ class WindowTables final : private Completion {
 
   void complete(const Error* /*failure*/) override { --updates_in_flight_; }
   [[nodiscard]] const Table* find(const Window& window) const noexcept;
+  void map_regions(Window& window);
   [[nodiscard]] on_gpu::Target describe(Target& target);
 
   Port& port_;

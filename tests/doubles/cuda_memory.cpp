@@ -4,42 +4,15 @@
 
 #ifdef WARPLINE_HAS_CUDA
 
-#include <cuda.h>
-#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <vector>
 
+#include "doubles/cuda_driver.hpp"
 #include "harness/where.hpp"
-
-// Two levels, because cuda.h renames many functions with macros: cuMemAlloc is cuMemAlloc_v2.
-#define SUITE_QUOTE(name) #name
-#define SUITE_DRIVER(name) reinterpret_cast<decltype(&(name))>(symbol(SUITE_QUOTE(name)))
-#define SUITE_CALL(name, ...) check(SUITE_DRIVER(name)(__VA_ARGS__), #name)
 
 namespace suite {
 namespace {
-
-void* driver() {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
-  return library;
-}
-
-void* symbol(const char* name) {
-  void* found = driver() != nullptr ? dlsym(driver(), name) : nullptr;
-  if (found == nullptr) {
-    throw std::runtime_error(std::string("cannot find ") + name + " in libcuda.so.1");
-  }
-  return found;
-}
-
-void check(CUresult result, const char* call) {
-  if (result != CUDA_SUCCESS) {
-    const char* text = nullptr;
-    SUITE_DRIVER(cuGetErrorName)(result, &text);
-    throw std::runtime_error(std::string(call) + ": " + (text != nullptr ? text : "unknown error"));
-  }
-}
 
 CUdeviceptr address_of(std::span<std::byte> range) {
   return reinterpret_cast<CUdeviceptr>(range.data());
@@ -186,7 +159,7 @@ void start_another_cuda_context() {
   // By its versioned name, since the arguments of cuCtxCreate depend on the toolkit.
   using Create = CUresult (*)(CUcontext*, unsigned, CUdevice);
   CUcontext context = nullptr;
-  check(reinterpret_cast<Create>(symbol("cuCtxCreate_v2"))(&context, 0, 0), "cuCtxCreate");
+  check_cuda(reinterpret_cast<Create>(symbol("cuCtxCreate_v2"))(&context, 0, 0), "cuCtxCreate");
 }
 
 std::string start_cuda() {

@@ -23,7 +23,7 @@ std::uintptr_t number_of(const std::byte* address) {
 
 bool locate(const void* address, wpl::Allocation& found) {
   wpl::Accelerator* accelerator = wpl::find_accelerator();
-  return accelerator != nullptr && accelerator->locate(address, found);
+  return accelerator != nullptr && accelerator->look_up(address, found);
 }
 
 Memory& real_gpu() {

@@ -55,6 +55,7 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
 
   std::uint64_t submit(std::span<const wpl::Copy> copies,
                        std::span<const wpl::WordUpdate> updates) override {
+    gpu_.streams_.enter_driver();
     const std::scoped_lock lock(gpu_.mutex_);
     gpu_.check_alive();
     std::vector<wpl::Copy> batch;
@@ -90,7 +91,10 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
     return completed_;
   }
 
-  void check() override { gpu_.check_alive(); }
+  void check() override {
+    gpu_.streams_.enter_driver();
+    gpu_.check_alive();
+  }
 
  private:
   void check_range(const std::byte* address, std::uint64_t bytes) {
@@ -183,9 +187,9 @@ TestAccelerator::TestAccelerator()
   wpl::substitute_accelerator(this);
 }
 
-wpl::Allocation TestAccelerator::allocate_shareable(std::size_t bytes) {
+wpl::Allocation TestAccelerator::allocate_shareable(wpl::Device device, std::size_t bytes) {
   wpl::Allocation made;
-  locate(allocate(0, bytes, true), made);
+  locate(allocate(device, bytes, true), made);
   return made;
 }
 
@@ -239,6 +243,25 @@ std::byte* TestAccelerator::contents(const std::byte* address) {
     throw std::logic_error("not an address on the test accelerator");
   }
   return block->pages.data() + kHeaderBytes + (address - block->extent.base);
+}
+
+std::byte* TestAccelerator::reach(const std::byte* address, std::size_t bytes) {
+  if (address < addresses_.data() || address >= addresses_.data() + addresses_.size()) {
+    return const_cast<std::byte*>(address);
+  }
+  const std::scoped_lock lock(mutex_);
+  const Block* block = find(address, bytes);
+  if (block == nullptr) {
+    complain(fmt::format("a kernel touch {} bytes at {}, outside any allocation or mapping", bytes,
+                         fmt::ptr(address)));
+    std::abort();
+  }
+  return block->pages.data() + kHeaderBytes + (address - block->extent.base);
+}
+
+bool TestAccelerator::is_global(const std::byte* address) {
+  const std::scoped_lock lock(mutex_);
+  return find(address) != nullptr;
 }
 
 TestAccelerator::Counts TestAccelerator::counts() {
@@ -304,6 +327,11 @@ std::optional<TestAccelerator::Export> TestAccelerator::identify_export(int fd) 
 }
 
 bool TestAccelerator::locate(const void* address, wpl::Allocation& found) {
+  streams_.enter_driver();
+  return look_up(address, found);
+}
+
+bool TestAccelerator::look_up(const void* address, wpl::Allocation& found) {
   const std::scoped_lock lock(mutex_);
   Block* block = find(static_cast<const std::byte*>(address));
   if (block == nullptr || block->role == Role::kPinned) {
@@ -319,6 +347,7 @@ bool TestAccelerator::locate(const void* address, wpl::Allocation& found) {
 }
 
 wpl::ShareHandle TestAccelerator::share(const wpl::Allocation& allocation) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   const Block* block = find(allocation.base);
   if (block == nullptr || block->extent.base != allocation.base ||
@@ -332,6 +361,7 @@ wpl::ShareHandle TestAccelerator::share(const wpl::Allocation& allocation) {
 }
 
 std::byte* TestAccelerator::open(wpl::Device device, const wpl::ShareHandle& handle) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   check_device(device);
   check_alive();
@@ -362,6 +392,7 @@ std::byte* TestAccelerator::open(wpl::Device device, const wpl::ShareHandle& han
 }
 
 void TestAccelerator::close(wpl::Device device, std::byte* base) noexcept {
+  streams_.synchronize_in_driver();
   const std::scoped_lock lock(mutex_);
   if (const Block* block = find(base); block != nullptr && block->extent.device != device) {
     complain("the closing of a mapping on another device than it was opened for");
@@ -376,6 +407,7 @@ bool TestAccelerator::reaches(wpl::Device device, wpl::Device other) {
 }
 
 wpl::Pinned TestAccelerator::find_pinned(std::span<std::byte> range) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   const Block* block = find(range.data(), range.size());
   const bool pinned = block != nullptr && block->role == Role::kPinned;
@@ -383,6 +415,7 @@ wpl::Pinned TestAccelerator::find_pinned(std::span<std::byte> range) {
 }
 
 std::byte* TestAccelerator::allocate_pinned(wpl::Device device, std::size_t bytes) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   check_device(device);
   check_alive();
@@ -396,17 +429,20 @@ std::byte* TestAccelerator::allocate_pinned(wpl::Device device, std::size_t byte
 }
 
 void TestAccelerator::free_pinned(wpl::Device /*device*/, std::byte* memory) noexcept {
+  streams_.synchronize_in_driver();
   const std::scoped_lock lock(mutex_);
   remove(Role::kPinned, memory, "the freeing of pinned memory");
 }
 
 std::unique_ptr<wpl::CopyEngine> TestAccelerator::make_copy_engine(wpl::Device device) {
+  streams_.enter_driver();
   check_device(device);
   check_alive();
   return std::make_unique<Engine>(*this, device);
 }
 
 void TestAccelerator::check_nic_access(wpl::Device device, const std::byte* address) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   const Block* block = find(address);
   if (block == nullptr || block->role == Role::kPinned || block->extent.device != device) {
@@ -419,6 +455,7 @@ void TestAccelerator::check_nic_access(wpl::Device device, const std::byte* addr
 }
 
 wpl::Fd TestAccelerator::export_dma_buf(wpl::Device device, std::span<std::byte> pages) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   if (!has_pages(device, pages)) {
     refuse(

@@ -13,6 +13,7 @@
 #include <optional>
 #include <vector>
 
+#include "doubles/test_streams.hpp"
 #include "harness/system.hpp"
 #include "memory/accelerator.hpp"
 
@@ -71,7 +72,14 @@ class TestAccelerator : public wpl::Accelerator {
   void require_flush(bool required) { flush_required_ = required; }
   [[nodiscard]] Counts counts();
 
+  [[nodiscard]] TestStreams& streams() { return streams_; }
+
+  // For kernels. An address that is not the accelerator's is left as it is.
+  [[nodiscard]] std::byte* reach(const std::byte* address, std::size_t bytes);
+  [[nodiscard]] bool is_global(const std::byte* address);
+
   // For the test NIC. A read sees the writes that await a flush, and leaves them waiting.
+  bool look_up(const void* address, wpl::Allocation& found);
   void read_as_nic(const std::byte* from, std::span<std::byte> to);
   void write_as_nic(std::byte* to, std::span<const std::byte> from);
   [[nodiscard]] static std::optional<Export> identify_export(int fd);
@@ -92,11 +100,16 @@ class TestAccelerator : public wpl::Accelerator {
   wpl::Pinned find_pinned(std::span<std::byte> range) override;
   std::byte* allocate_pinned(wpl::Device device, std::size_t bytes) override;
   void free_pinned(wpl::Device device, std::byte* memory) noexcept override;
-  wpl::Allocation allocate_shareable(std::size_t bytes) override;
+  wpl::Allocation allocate_shareable(wpl::Device device, std::size_t bytes) override;
   void free_shareable(const wpl::Allocation& allocation) noexcept override {
+    streams_.synchronize_in_driver();
     release(allocation.base);
   }
   std::unique_ptr<wpl::CopyEngine> make_copy_engine(wpl::Device device) override;
+  wpl::Device current_device() override { return 0; }
+  std::unique_ptr<wpl::Launcher> make_launcher(wpl::Device /*device*/) override {
+    return streams_.make_launcher();
+  }
   std::uint64_t identify(wpl::Device device) override { return static_cast<std::uint64_t>(device); }
   std::string current_bus_id() override { return {}; }
   void check_nic_access(wpl::Device device, const std::byte* address) override;
@@ -182,6 +195,7 @@ class TestAccelerator : public wpl::Accelerator {
   std::atomic<bool> peer_access_ = true;
   std::atomic<bool> doomed_ = false;
   std::atomic<bool> failed_ = false;
+  TestStreams streams_;
 };
 
 }  // namespace suite

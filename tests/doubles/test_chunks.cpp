@@ -76,12 +76,14 @@ void TestAccelerator::unmap_chunk(std::byte* base) {
 
 std::vector<wpl::Chunk> TestAccelerator::list_chunks(wpl::Device device,
                                                      std::span<const std::byte> range) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   Block* block = find(range.data());
   return block != nullptr ? block->chunks_for(device, range) : std::vector<wpl::Chunk>();
 }
 
 wpl::Fd TestAccelerator::export_chunk(wpl::Device /*device*/, const wpl::Chunk& chunk) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   Block* block = find(chunk.base);
   const MappedChunk* mapped = block != nullptr ? block->chunk_at(chunk.base) : nullptr;
@@ -94,6 +96,7 @@ wpl::Fd TestAccelerator::export_chunk(wpl::Device /*device*/, const wpl::Chunk& 
 
 std::byte* TestAccelerator::open_chunks(wpl::Device device, std::span<const wpl::Fd> chunks,
                                         std::span<const std::uint64_t> sizes) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   check_alive();
   if (open_refused_) {
@@ -116,6 +119,7 @@ std::byte* TestAccelerator::open_chunks(wpl::Device device, std::span<const wpl:
 }
 
 void TestAccelerator::close_chunks(wpl::Device device, std::span<std::byte> range) noexcept {
+  streams_.synchronize_in_driver();
   const std::scoped_lock lock(mutex_);
   const Block* block = find(range.data());
   if (block == nullptr || block->chunks.empty() || block->extent.device != device ||
@@ -128,6 +132,7 @@ void TestAccelerator::close_chunks(wpl::Device device, std::span<std::byte> rang
 // As in CUDA, peer access covers plain allocations, and each chunk has a list of its own.
 void TestAccelerator::admit(wpl::Device device, const wpl::Allocation& allocation,
                             std::span<const std::byte> range) {
+  streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   Block* block = find(range.data(), range.size());
   if (block == nullptr || !reaches(device, allocation.device)) {

@@ -15,6 +15,9 @@ constexpr std::size_t kReserveBytes = std::size_t{32} << 20;
 /// Each may keep a peer's freed memory alive.
 constexpr std::size_t kMostPutOff = 64;
 
+constexpr std::string_view kHowToCatchUp =
+    "old mappings stay open while the GPU may be waiting, until WPL_PORT_SYNCHRONIZE closes them";
+
 }  // namespace
 
 Guard::~Guard() {
@@ -102,10 +105,7 @@ void Guard::catch_up_if_quiet() noexcept {
 void Guard::check_room_to_map() {
   const std::lock_guard lock(mutex_);
   if (put_off_.size() >= kMostPutOff) {
-    throw Error(WPL_ERR_UNSUPPORTED,
-                "{} old mappings cannot be closed while the GPU may be waiting; send from fewer "
-                "allocations, or raise WARPLINE_IPC_CACHE",
-                put_off_.size());
+    throw Error(WPL_ERR_UNSUPPORTED, "no more can be mapped; {}", kHowToCatchUp);
   }
 }
 
@@ -254,8 +254,13 @@ ShareHandle Guard::share(const Allocation& allocation) {
 
 std::byte* Guard::open(Device device, const ShareHandle& handle) {
   check_room_to_map();
-  return ask([=, this] { return accelerator_.open(device, handle); },
-             [=, this](std::byte* base) { close(device, base); });
+  try {
+    return ask([=, this] { return accelerator_.open(device, handle); },
+               [=, this](std::byte* base) { close(device, base); });
+  } catch (const Error& error) {
+    // The driver refuses new memory at the address of an old mapping.
+    throw is_behind() ? Error(error.status(), "{}; {}", error.what(), kHowToCatchUp) : error;
+  }
 }
 
 Fd Guard::export_chunk(Device device, const Chunk& chunk) {

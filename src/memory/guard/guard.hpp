@@ -45,6 +45,8 @@ class Guard final : public Accelerator {
   /// The same, if no wait could hold that up.
   void catch_up_if_quiet() noexcept;
 
+  [[nodiscard]] bool is_behind() const noexcept { return is_behind_.load(); }
+
   /// Null if no port has been opened on the device.
   [[nodiscard]] Worklist* find_worklist(Device device) noexcept;
 

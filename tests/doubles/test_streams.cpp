@@ -1,0 +1,287 @@
+#include "doubles/test_streams.hpp"
+
+#include <pthread.h>
+
+#include "doubles/test_accelerator.hpp"
+#include "harness/where.hpp"
+
+namespace suite {
+
+// ---- Kernels -----------------------------------------------------------------------------------
+
+void TestTeam::run(unsigned blocks, unsigned threads,
+                   const std::function<void(TestTeam, wpl::BlockPlace)>& body) {
+  std::deque<Crew> crews;
+  std::vector<std::jthread> others;
+  // Backwards, since blocks may start in any order.
+  for (unsigned block = blocks; block-- != 0;) {
+    Crew& crew = crews.emplace_back(threads);
+    for (unsigned thread = block == 0 ? 1 : 0; thread < threads; ++thread) {
+      others.emplace_back(body, TestTeam(crew, thread), wpl::BlockPlace{block, blocks});
+    }
+  }
+  body({crews.back(), 0}, {0, blocks});
+}
+
+void TestTeam::sync() const {
+  if (crew_->threads > 1) {
+    crew_->barrier.arrive_and_wait();
+  }
+}
+
+TestTeam::Word TestTeam::share(Word value) const {
+  if (is_leader()) {
+    crew_->shared = value;
+  }
+  sync();
+  value = crew_->shared;
+  sync();
+  return value;
+}
+
+bool TestTeam::all(bool mine) const {
+  crew_->dissenters += mine ? 0 : 1;
+  sync();
+  return share(is_leader() && crew_->dissenters.exchange(0) == 0) != 0;
+}
+
+void TestTeam::copy(char* to, const char* from, Word bytes) const {
+  const Word first = bytes * thread_ / threads();
+  const Word length = bytes * (thread_ + 1) / threads() - first;
+  if (length != 0) {
+    std::memmove(reach(to + first, length), reach(from + first, length), length);
+  }
+}
+
+void TestTeam::copy_fresh(char* to, const char* from, Word bytes) const {
+  if (bytes != 0 && !is_global(from)) {
+    Where().fail("a kernel loads past the cache from memory that is not global");
+  }
+  copy(to, from, bytes);
+}
+
+std::uint32_t TestTeam::read_four(const char* aligned) {
+  return read(reinterpret_cast<const std::uint32_t*>(aligned));
+}
+
+void TestTeam::write_four(char* aligned, std::uint32_t four) {
+  write(reinterpret_cast<std::uint32_t*>(aligned), four);
+}
+
+TestTeam::Word TestTeam::now_ns() {
+  return static_cast<Word>(
+      std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
+}
+
+void TestTeam::pause() { std::this_thread::yield(); }
+
+bool TestTeam::is_global(const void* address) {
+  return TestAccelerator::current().is_global(static_cast<const std::byte*>(address));
+}
+
+void* TestTeam::reach(const void* address, std::size_t bytes) {
+  return TestAccelerator::current().reach(static_cast<const std::byte*>(address), bytes);
+}
+
+std::atomic_ref<TestTeam::Word> TestTeam::atomic(const Word* word) {
+  if (reinterpret_cast<std::uintptr_t>(word) % sizeof *word != 0 || !is_global(word)) {
+    Where().fail("a kernel uses a word that is misaligned, or that the GPU cannot reach");
+    std::abort();
+  }
+  return std::atomic_ref(*static_cast<Word*>(reach(word, sizeof *word)));
+}
+
+std::atomic_ref<TestTeam::Word> TestTeam::on_gpu(Word* word) {
+  if (reach(word, sizeof *word) == word) {
+    Where().fail(
+        "a kernel makes an atomic change to host memory, which PCIe cannot be trusted with");
+  }
+  return atomic(word);
+}
+
+// ---- Streams -----------------------------------------------------------------------------------
+
+class TestStreams::Launcher final : public wpl::Launcher {
+ public:
+  explicit Launcher(TestStreams& streams) : streams_(streams) {}
+
+  void launch(wpl::Stream stream, const wpl::SingleLaunch& launch, unsigned blocks) override {
+    push(stream, launch, blocks);
+  }
+  void launch(wpl::Stream stream, const wpl::GroupLaunch& launch, unsigned blocks) override {
+    push(stream, launch, blocks);
+  }
+  void launch(wpl::Stream stream, const wpl::SweepLaunch& launch, unsigned blocks) override {
+    streams_.push(stream, [&streams = streams_] {
+      std::unique_lock lock(streams.mutex_);
+      streams.changed_.wait(
+          lock, [&] { return !streams.holds_sweepers_ || !streams.is_application_busy(); });
+    });
+    push(stream, launch, std::min(blocks, 2U));
+  }
+
+  [[nodiscard]] unsigned most_blocks() const noexcept override { return 4; }
+  bool is_capturing(wpl::Stream stream) override { return streams_.is_capturing(stream); }
+  [[nodiscard]] std::uint64_t identify(wpl::Stream stream) const noexcept override {
+    return reinterpret_cast<std::uintptr_t>(stream);
+  }
+  wpl::Stream create_stream() override {
+    streams_.enter_driver();
+    return streams_.create(false);
+  }
+  void destroy_stream(wpl::Stream stream) noexcept override { streams_.destroy(stream); }
+  void check(wpl::Stream /*stream*/) override { streams_.enter_driver(); }
+  void synchronize() noexcept override { streams_.synchronize(); }
+
+ private:
+  template <class Launch>
+  void push(wpl::Stream stream, const Launch& launch, unsigned blocks) {
+    streams_.enter_driver();
+    streams_.push(stream, [=] {
+      TestTeam::run(blocks, 1,
+                    [&](TestTeam team, wpl::BlockPlace block) { wpl::run(team, launch, block); });
+    });
+  }
+
+  TestStreams& streams_;
+};
+
+std::unique_ptr<wpl::Launcher> TestStreams::make_launcher() {
+  return std::make_unique<Launcher>(*this);
+}
+
+TestStreams::~TestStreams() {
+  while (!lines_.empty()) {
+    Where().fail("a stream outlives the test accelerator");
+    destroy(reinterpret_cast<wpl::Stream>(lines_.front().get()));
+  }
+}
+
+TestStreams::Line& TestStreams::line_of(wpl::Stream stream) {
+  return *reinterpret_cast<Line*>(stream);
+}
+
+wpl::Stream TestStreams::create(bool is_applications) {
+  const std::scoped_lock lock(mutex_);
+  Line& line = *lines_.emplace_back(std::make_shared<Line>());
+  line.is_applications = is_applications;
+  line.thread = std::thread([this, &line] { serve(line); });
+  return reinterpret_cast<wpl::Stream>(&line);
+}
+
+void TestStreams::destroy(wpl::Stream stream) {
+  Line& line = line_of(stream);
+  {
+    const std::scoped_lock lock(mutex_);
+    line.is_ending = true;
+    changed_.notify_all();
+  }
+  line.thread.join();
+  const std::scoped_lock lock(mutex_);
+  lines_.remove_if([&](const std::shared_ptr<Line>& each) { return each.get() == &line; });
+}
+
+void TestStreams::serve(Line& line) {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    changed_.wait(lock, [&] { return line.is_ending || !line.waiting.empty(); });
+    if (line.waiting.empty()) {
+      return;
+    }
+    const Work work = std::move(line.waiting.front());
+    line.waiting.pop_front();
+    lock.unlock();
+    work();
+    lock.lock();
+    ++line.done;
+    changed_.notify_all();
+  }
+}
+
+void TestStreams::push(wpl::Stream stream, Work work) {
+  const std::scoped_lock lock(mutex_);
+  Line& line = line_of(stream);
+  if (line.capture) {
+    line.capture->push_back(std::move(work));
+    return;
+  }
+  line.waiting.push_back(std::move(work));
+  ++line.pushed;
+  changed_.notify_all();
+}
+
+void TestStreams::synchronize(wpl::Stream stream) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&line = line_of(stream)] { return line.done == line.pushed; });
+}
+
+bool TestStreams::is_idle(wpl::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  return line_of(stream).done == line_of(stream).pushed;
+}
+
+void TestStreams::begin_capture(wpl::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  line_of(stream).capture.emplace();
+}
+
+TestStreams::Graph TestStreams::end_capture(wpl::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(line_of(stream).capture, std::nullopt).value();
+}
+
+bool TestStreams::is_capturing(wpl::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  return line_of(stream).capture.has_value();
+}
+
+// ---- The driver --------------------------------------------------------------------------------
+
+void TestStreams::synchronize() {
+  std::unique_lock lock(mutex_);
+  std::vector<std::pair<std::shared_ptr<Line>, std::uint64_t>> awaited;
+  for (const std::shared_ptr<Line>& line : lines_) {
+    awaited.emplace_back(line, line->pushed);
+  }
+  for (const auto& each : awaited) {
+    changed_.wait(lock, [&] { return each.first->done >= each.second; });
+  }
+}
+
+void TestStreams::synchronize_in_driver() {
+  enter_driver();
+  {
+    const std::scoped_lock lock(mutex_);
+    ++in_driver_;
+  }
+  synchronize();
+  const std::scoped_lock lock(mutex_);
+  --in_driver_;
+  changed_.notify_all();
+}
+
+bool TestStreams::is_application_busy() const {
+  return std::any_of(lines_.begin(), lines_.end(), [](const std::shared_ptr<Line>& line) {
+    return line->is_applications && line->done != line->pushed;
+  });
+}
+
+void TestStreams::enter_driver() {
+  std::unique_lock lock(mutex_);
+  if (is_application_busy()) {
+    std::array<char, 16> name{};
+    pthread_getname_np(pthread_self(), name.data(), name.size());
+    if (std::string_view(name.data()) == "warpline") {
+      Where().fail("the progress thread calls the driver while a stream may be waiting for it");
+    }
+  }
+  changed_.wait(lock, [&] { return in_driver_ == 0; });
+}
+
+void TestStreams::hold_sweepers(bool held) {
+  const std::scoped_lock lock(mutex_);
+  holds_sweepers_ = held;
+  changed_.notify_all();
+}
+
+}  // namespace suite

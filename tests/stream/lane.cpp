@@ -1,0 +1,52 @@
+#include "stream/lane.hpp"
+
+#include "doubles/test_accelerator.hpp"
+
+namespace suite {
+namespace {
+
+class TestLane final : public Lane {
+ public:
+  ~TestLane() override { streams_.destroy(stream_); }
+
+  [[nodiscard]] wpl_stream handle() const override { return stream_; }
+
+  void launch(const Act& act) override {
+    streams_.push(stream_, [=] {
+      // Two or three threads stand for a warp or a block.
+      TestTeam::run(act.blocks, act.team + 1U,
+                    [&](TestTeam team, wpl::BlockPlace block) { perform(team, act, block.index); });
+    });
+  }
+
+  void synchronize() override { streams_.synchronize(stream_); }
+  bool is_idle() override { return streams_.is_idle(stream_); }
+
+  Graph capture(const std::function<void()>& enqueue) override {
+    streams_.begin_capture(stream_);
+    enqueue();
+    return [this, graph = streams_.end_capture(stream_)] {
+      for (const TestStreams::Work& work : graph) {
+        streams_.push(stream_, work);
+      }
+    };
+  }
+
+  void risk(Hazard hazard) override {
+    streams_.hold_sweepers(hazard == Hazard::kFullQueue);
+    hazard <= Hazard::kFirstLaunch ? streams_.synchronize_in_driver() : synchronize();
+    streams_.hold_sweepers(false);
+  }
+
+ private:
+  TestStreams& streams_ = TestAccelerator::current().streams();
+  wpl_stream stream_ = streams_.create(true);
+};
+
+}  // namespace
+
+std::unique_ptr<Lane> Lane::make() {
+  return TestAccelerator::if_any() != nullptr ? std::make_unique<TestLane>() : make_cuda_lane();
+}
+
+}  // namespace suite

@@ -1,0 +1,37 @@
+// A stream of the application's, on the test accelerator or the real GPU, whichever the job has.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "stream/actor.hpp"
+
+namespace suite {
+
+/// Its members throw on failure. They never call the library.
+class Lane {
+ public:
+  /// Enqueues one replay.
+  using Graph = std::function<void()>;
+
+  [[nodiscard]] static std::unique_ptr<Lane> make();
+
+  /// Waits for its work.
+  virtual ~Lane() = default;
+
+  [[nodiscard]] virtual wpl_stream handle() const = 0;
+  virtual void launch(const Act& act) = 0;
+  virtual void synchronize() = 0;
+  [[nodiscard]] virtual bool is_idle() = 0;
+
+  /// Of what `enqueue` puts on the stream.
+  [[nodiscard]] virtual Graph capture(const std::function<void()>& enqueue) = 0;
+
+  /// What an application may be doing while a stream waits. Each returns when the stream is idle.
+  enum class Hazard { kFree, kFirstLaunch, kFullQueue, kSynchronize };
+  virtual void risk(Hazard hazard) = 0;
+};
+
+[[nodiscard]] std::unique_ptr<Lane> make_cuda_lane();
+
+}  // namespace suite
