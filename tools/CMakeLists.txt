@@ -20,6 +20,11 @@ target_link_libraries(warpline_tool PRIVATE
   ${CMAKE_DL_LIBS})
 
 add_subdirectory(bench)
+if(WARPLINE_HAS_CUDA)
+  # A generated source must come from the folder that defines its target.
+  warpline_embed_kernels(warpline_tool bench/kernels.cu warpline_bench_kernels
+                         bench/kernels.hpp ${WARPLINE_DEVICE_HEADERS})
+endif()
 set(reports bench/output.cpp bench/quantities.cpp bench/settings.cpp bench/startup.cpp)
 
 # CLI11 and fmt take seconds to compile in every unit that uses them.

@@ -1,5 +1,6 @@
 """`warpline bench`: what it prints, checks and refuses. No test here judges speed."""
 
+import itertools
 import json
 import os
 import shlex
@@ -47,9 +48,11 @@ class BenchCase(unittest.TestCase):
         for cause in causes:
             self.assertIn(cause, result.stderr)
 
-    def assert_mismatch_is_caught(self, sender: str, receiver: str) -> None:
+    def assert_mismatch_is_caught(
+        self, sender: str, receiver: str, test: str = "bandwidth"
+    ) -> None:
         """The two ranks of one job get different options, and so disagree about the payload."""
-        command = f"exec {shlex.quote(TOOL)} bench bandwidth --time 1ms"
+        command = f"exec {shlex.quote(TOOL)} bench {test} --time 1ms"
         script = f"if [ $WARPLINE_RANK = 0 ]; then {command} {sender}; fi; {command} {receiver}"
         result = tool("run", "-n", "2", "sh", "-c", script)
         self.assert_fails(result, FAILED, "rank 1: validation failed")
@@ -70,6 +73,46 @@ class OneSided(BenchCase):
         self.assert_fails(tool("bench", "put", "--protocol", "direct"), BAD_INPUT, "--protocol")
 
 
+class Starters(BenchCase):
+    def test_host_fires_channels_of_checked_bytes(self) -> None:
+        for transport in ("shm", "tcp"):
+            with self.subTest(transport=transport):
+                options = ("--channel", "--from", "host", "--validate", "--transport", transport)
+                rows = self.rows("latency", *options, "--sizes", "0,8,4099,1M")
+                self.assertEqual([row["bytes"] for row in rows], [0, 8, 4099, MIB])
+                for row in rows:
+                    self.assertEqual((row["from"], row["channel"]), ("host", True))
+                    self.assertTrue(row["path"].startswith(f"{transport}/"), row)
+
+    def test_each_pair_has_channels_of_its_own(self) -> None:
+        options = ("--channel", "--validate", "--sizes", "64", "--ranks", "5")
+        self.assertEqual(self.column("ranks", "latency", *options), [5])
+
+    def test_wrong_bytes_in_a_channel_fail_the_run(self) -> None:
+        options = "--channel --sizes 4K"
+        self.assert_mismatch_is_caught(f"{options} --touch", f"{options} --validate", "latency")
+
+    def test_senseless_combinations_are_refused(self) -> None:
+        for arguments, cause in (
+            ("latency --from stream", "--from stream needs --memory cuda"),
+            ("bandwidth --from graph --memory host", "--from graph needs --memory cuda"),
+            ("match --from kernel --memory cuda", "--from kernel is for latency and bandwidth"),
+            ("put --from stream --memory cuda", "--from stream is for latency and bandwidth"),
+            ("latency --from stream --memory cuda --protocol direct", "takes no --protocol"),
+            ("latency --from graph --memory cuda --touch", "takes no --touch"),
+            ("latency --from kernel --memory cuda --quiet 1ms", "takes no --quiet"),
+            ("bandwidth --channel", "--channel is for latency"),
+            ("startup --channel", "--channel is for latency"),
+            ("latency --channel --protocol inline", "--channel takes no --protocol"),
+            ("latency --compute 0", "needs --memory cuda"),
+            ("bandwidth --compute 1us --memory cuda", "--compute is for latency"),
+            ("latency --steps 10", "--steps is for --from graph"),
+            ("latency --steps 10 --from stream --memory cuda", "--steps is for --from graph"),
+        ):
+            with self.subTest(arguments=arguments):
+                self.assert_fails(tool("bench", *arguments.split()), BAD_INPUT, cause)
+
+
 class Output(BenchCase):
     def test_json_fields_agree_with_each_other(self) -> None:
         for test in ("latency", "bandwidth"):
@@ -79,6 +122,8 @@ class Output(BenchCase):
                 with self.subTest(row=row):
                     self.assertEqual((row["format_version"], row["test"]), (1, test))
                     self.assertEqual((row["memory"], row["payload"]), ("host", "untouched"))
+                    self.assertEqual((row["from"], row["channel"]), ("host", False))
+                    self.assertGreaterEqual(row["cpu_share"], 0)
                     self.assertGreaterEqual(row["p99_us"], row["median_us"])
                     self.assert_close(row["messages_per_s"], 1e6 / row["median_us"])
                     self.assert_close(row["bytes_per_s"], row["bytes"] * row["messages_per_s"])
@@ -89,6 +134,7 @@ class Output(BenchCase):
         title, heading, *rows = result.stdout.splitlines()
         self.assertIn("half a round trip", title)
         self.assertIn("median us", heading)
+        self.assertIn("CPU %", heading)
         self.assertEqual([" ".join(row.split()[:2]) for row in rows], ["8 B", "1025 B", "4 KiB"])
 
     def test_rows_come_while_it_runs(self) -> None:
@@ -197,6 +243,9 @@ class Input(BenchCase):
             ("latency", "--transport", ["pigeon"]),
             ("latency", "--ranks", ["1", "1025", "two", "2.5"]),
             ("latency", "--quiet", ["0", "soon", "2s"]),
+            ("latency", "--from", ["gpu"]),
+            ("latency", "--compute", ["-1us", "soon", "11ms"]),
+            ("latency", "--steps", ["0", "1.5", "10001"]),
             ("latency", "--time", ["0", "soon", "1e9"]),
         ):
             for value in values:
@@ -239,6 +288,21 @@ class Cuda(BenchCase):
             for row in rows:
                 self.assertIn(row["path"], ("cuda_ipc/direct", "shm/staged"))
         self.assertEqual(self.column("depth", "match", "--memory", "cuda", "--sizes", "300"), [300])
+
+    def test_every_starter_moves_checked_bytes(self) -> None:
+        self.require_gpu()
+        for starter in ("host", "stream", "graph --steps 3", "kernel"):
+            tests = ["latency --compute 1us"] + ([] if starter == "host" else ["bandwidth"])
+            for test, channel in itertools.product(tests, ("", "--channel")):
+                arguments = f"{test} --from {starter} {channel} --memory cuda --validate"
+                with self.subTest(arguments=arguments):
+                    sizes = self.column("bytes", *arguments.split(), "--sizes", "8,65537")
+                    self.assertEqual(sizes, [8, 65537])
+
+    def test_a_kernel_finds_wrong_bytes(self) -> None:
+        self.require_gpu()
+        options = "--memory cuda --sizes 4K --from kernel"
+        self.assert_mismatch_is_caught(options, f"{options} --validate")
 
     def test_wrong_gpu_bytes_fail_the_run(self) -> None:
         self.require_gpu()

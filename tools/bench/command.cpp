@@ -70,8 +70,14 @@ void add_bench_command(CLI::App& app, int& exit_code) {
   add("--ranks", arguments->ranks, "N", "How many ranks; pairs run at once (default 2)");
   add("--time", arguments->time, "TIME", "How long to measure each row (default 0.2s)");
   add("--quiet", arguments->quiet, "TIME", "An untimed pause before each round trip or window");
+  add("--from", arguments->from, "STARTER",
+      "What starts the messages: host (default), stream, graph or kernel");
+  add("--compute", arguments->compute, "TIME",
+      "The GPU computes this long before each send; 0 is an empty kernel");
+  add("--steps", arguments->steps, "N", "Round trips in a graph (default 100), or windows (1)");
   // For startup: the monotonic clock, in seconds, just before this command was started.
   add("--launched-at", arguments->launched_at, "SECONDS", "")->group("");
+  command->add_flag("--channel", arguments->channel, "Use channels instead of tagged messages");
   command->add_flag("--touch", arguments->touch, "Write each message, and read it on arrival");
   command->add_flag("--validate", arguments->validate, "Check every byte of every message");
   command->add_flag("--json", arguments->json, "Print a JSON object for each row");

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "bench/quantities.hpp"
 #include "bench/work/pattern.hpp"
 #include "bench/work/plan.hpp"
 
@@ -15,26 +14,14 @@ namespace {
 /// memory.
 constexpr std::size_t kStagedBytes = 4 * kMiB;
 
-CUdeviceptr address_of(const std::byte* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
-
 }  // namespace
-
-void CudaArena::Release::operator()(std::byte* memory) const {
-  CudaDriver::get().free(address_of(memory));
-}
-
-void CudaArena::Release::operator()(CUstream stream) const {
-  CudaDriver::get().destroy_stream(stream);
-}
 
 CudaArena::CudaArena(std::size_t bytes, int rank) : bytes_(bytes) {
   enter_gpu(rank);
   // A stream that waits for no other: a check then sees only what a completion has promised, and
   // does not wait for a kernel that the library keeps running.
-  CUstream stream = nullptr;
-  driver_.check(driver_.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a CUDA stream");
-  stream_.reset(stream);
-  memory_ = allocate(bytes);
+  stream_ = make_stream();
+  memory_ = allocate_on_gpu(bytes);
   produce({data(), bytes}, 0);
 }
 
@@ -49,13 +36,6 @@ void CudaArena::enter_gpu(int rank) {
   driver_.check(driver_.device(&device, ordinal), action);
   driver_.check(driver_.retain_context(&context, device), action);
   driver_.check(driver_.set_context(context), action);
-}
-
-CudaArena::DeviceMemory CudaArena::allocate(std::size_t bytes) {
-  CUdeviceptr address = 0;
-  driver_.check(driver_.allocate(&address, bytes),
-                fmt::format("allocate {} of GPU memory", format_bytes(bytes)));
-  return DeviceMemory(reinterpret_cast<std::byte*>(address));
 }
 
 void CudaArena::produce(std::span<std::byte> message, std::uint64_t number) {
@@ -73,7 +53,7 @@ void CudaArena::consume(std::span<const std::byte> message, std::uint64_t /*numb
     return;
   }
   if (!copy_) {
-    copy_ = allocate(bytes_);
+    copy_ = allocate_on_gpu(bytes_);
   }
   driver_.check(driver_.copy_on_device(address_of(copy_.get()), address_of(message.data()),
                                        message.size(), stream_.get()),

@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -31,22 +30,15 @@ class CudaArena {
   void check(std::span<const std::byte> message, std::uint64_t number);
 
  private:
-  struct Release {
-    void operator()(std::byte* memory) const;
-    void operator()(CUstream stream) const;
-  };
-  using DeviceMemory = std::unique_ptr<std::byte, Release>;
-
   void enter_gpu(int rank);
-  DeviceMemory allocate(std::size_t bytes);
   std::span<std::byte> stage(std::size_t bytes);
   void finish();
 
   const CudaDriver& driver_ = CudaDriver::get();
   std::size_t bytes_;
-  std::unique_ptr<CUstream_st, Release> stream_;
-  DeviceMemory memory_;
-  DeviceMemory copy_;  ///< Where consume() puts a message.
+  CudaOwner<CUstream> stream_;
+  CudaOwner<std::byte*> memory_;
+  CudaOwner<std::byte*> copy_;  ///< Where consume() puts a message.
   std::vector<std::byte> staged_;
 };
 

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
+#include "bench/quantities.hpp"
+
 namespace warpline::bench {
 namespace {
 
@@ -41,6 +43,19 @@ CudaDriver load() {
       .copy_to_device = WARPLINE_FIND(cuMemcpyHtoDAsync),
       .copy_to_host = WARPLINE_FIND(cuMemcpyDtoHAsync),
       .copy_on_device = WARPLINE_FIND(cuMemcpyDtoDAsync),
+      .load_module = WARPLINE_FIND(cuModuleLoadData),
+      .find_kernel = WARPLINE_FIND(cuModuleGetFunction),
+      .launch_kernel = WARPLINE_FIND(cuLaunchKernel),
+      .create_event = WARPLINE_FIND(cuEventCreate),
+      .destroy_event = WARPLINE_FIND(cuEventDestroy),
+      .record_event = WARPLINE_FIND(cuEventRecord),
+      .await_event = WARPLINE_FIND(cuEventSynchronize),
+      .begin_capture = WARPLINE_FIND(cuStreamBeginCapture),
+      .end_capture = WARPLINE_FIND(cuStreamEndCapture),
+      .instantiate_graph = WARPLINE_FIND(cuGraphInstantiateWithFlags),
+      .launch_graph = WARPLINE_FIND(cuGraphLaunch),
+      .destroy_graph = WARPLINE_FIND(cuGraphDestroy),
+      .destroy_graph_instance = WARPLINE_FIND(cuGraphExecDestroy),
   };
 }
 
@@ -75,6 +90,35 @@ std::string CudaDriver::describe(CUresult result) const {
     text = "the driver failed";
   }
   return fmt::format("{} (CUDA error {})", text, static_cast<int>(result));
+}
+
+void CudaRelease::operator()(std::byte* memory) const {
+  CudaDriver::get().free(address_of(memory));
+}
+
+void CudaRelease::operator()(CUstream stream) const { CudaDriver::get().destroy_stream(stream); }
+
+void CudaRelease::operator()(CUevent event) const { CudaDriver::get().destroy_event(event); }
+
+void CudaRelease::operator()(CUgraph graph) const { CudaDriver::get().destroy_graph(graph); }
+
+void CudaRelease::operator()(CUgraphExec instance) const {
+  CudaDriver::get().destroy_graph_instance(instance);
+}
+
+CudaOwner<std::byte*> allocate_on_gpu(std::size_t bytes) {
+  const CudaDriver& driver = CudaDriver::get();
+  CUdeviceptr address = 0;
+  driver.check(driver.allocate(&address, bytes),
+               fmt::format("allocate {} of GPU memory", format_bytes(bytes)));
+  return CudaOwner<std::byte*>(reinterpret_cast<std::byte*>(address));
+}
+
+CudaOwner<CUstream> make_stream() {
+  const CudaDriver& driver = CudaDriver::get();
+  CUstream stream = nullptr;
+  driver.check(driver.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a CUDA stream");
+  return CudaOwner<CUstream>(stream);
 }
 
 }  // namespace warpline::bench

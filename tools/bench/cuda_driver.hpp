@@ -3,9 +3,12 @@
 
 #include <cuda.h>
 
+#include <cstddef>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace warpline::bench {
 
@@ -42,6 +45,42 @@ struct CudaDriver {
   decltype(&cuMemcpyHtoDAsync) copy_to_device;
   decltype(&cuMemcpyDtoHAsync) copy_to_host;
   decltype(&cuMemcpyDtoDAsync) copy_on_device;
+  decltype(&cuModuleLoadData) load_module;
+  decltype(&cuModuleGetFunction) find_kernel;
+  decltype(&cuLaunchKernel) launch_kernel;
+  decltype(&cuEventCreate) create_event;
+  decltype(&cuEventDestroy) destroy_event;
+  decltype(&cuEventRecord) record_event;
+  decltype(&cuEventSynchronize) await_event;
+  decltype(&cuStreamBeginCapture) begin_capture;
+  decltype(&cuStreamEndCapture) end_capture;
+  decltype(&cuGraphInstantiateWithFlags) instantiate_graph;
+  decltype(&cuGraphLaunch) launch_graph;
+  decltype(&cuGraphDestroy) destroy_graph;
+  decltype(&cuGraphExecDestroy) destroy_graph_instance;
 };
+
+struct CudaRelease {
+  void operator()(std::byte* memory) const;
+  void operator()(CUstream stream) const;
+  void operator()(CUevent event) const;
+  void operator()(CUgraph graph) const;
+  void operator()(CUgraphExec instance) const;
+};
+
+/// Owns one of the driver's handles, or GPU memory as a std::byte*.
+template <class Handle>
+using CudaOwner = std::unique_ptr<std::remove_pointer_t<Handle>, CudaRelease>;
+
+inline CUdeviceptr address_of(const std::byte* memory) {
+  return reinterpret_cast<CUdeviceptr>(memory);
+}
+
+// These two use the calling thread's GPU.
+
+CudaOwner<std::byte*> allocate_on_gpu(std::size_t bytes);
+
+/// It waits for no other stream.
+CudaOwner<CUstream> make_stream();
 
 }  // namespace warpline::bench

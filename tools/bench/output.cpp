@@ -19,7 +19,7 @@ using Json = nlohmann::ordered_json;
 /// Rises when a field goes or changes its meaning, and not when one is added.
 constexpr int kFormatVersion = 1;
 
-constexpr std::string_view kColumns = "{:>12}  {:<15} {:>12} {:>12} {:>12} {:>9} {:>9}\n";
+constexpr std::string_view kColumns = "{:>12}  {:<15} {:>12} {:>12} {:>12} {:>9} {:>9} {:>6}\n";
 constexpr std::string_view kStartupColumns = "{:<15} {:>10} {:>10} {:>14}\n";
 
 std::string_view meaning_of(Test test) {
@@ -54,6 +54,25 @@ std::string probe_text(const Row& row) {
     return "-";
   }
   return fmt::format("{:.0f}/{:.0f}", *row.probe_before_ns, *row.probe_after_ns);
+}
+
+std::string cpu_text(const Row& row) {
+  return row.cpu_share ? fmt::format("{:.0f}", *row.cpu_share * 100) : "-";
+}
+
+/// Empty for tagged messages that the host starts, with nothing between them.
+std::string starter_text(const Settings& settings) {
+  std::string text = settings.channel ? ", channels" : "";
+  if (settings.starter != Starter::kHost) {
+    text += fmt::format(", from a {}", name_of(settings.starter));
+  }
+  if (settings.starter == Starter::kGraph) {
+    text += fmt::format(" of {}", settings.graph_steps);
+  }
+  if (settings.compute_s) {
+    text += fmt::format(", computing for {:g} us", *settings.compute_s * 1e6);
+  }
+  return text;
 }
 
 }  // namespace
@@ -92,11 +111,20 @@ std::string Output::json_line(const Row& row) const {
               {"memory", settings_.cuda ? "cuda" : "host"},
               {"payload", name_of(plan.handling)},
               {"protocol", protocol_name(settings_.protocol)},
+              {"from", name_of(settings_.starter)},
+              {"channel", settings_.channel},
               {"ranks", ranks_},
               {"window", row.window},
               {"batches", row.batches},
               {"probe_before_ns", rounded_or_null(row.probe_before_ns)},
-              {"probe_after_ns", rounded_or_null(row.probe_after_ns)}};
+              {"probe_after_ns", rounded_or_null(row.probe_after_ns)},
+              {"cpu_share", rounded_or_null(row.cpu_share)}};
+  if (settings_.compute_s) {
+    object["compute_s"] = rounded(*settings_.compute_s);
+  }
+  if (settings_.starter == Starter::kGraph) {
+    object["steps"] = settings_.graph_steps;
+  }
   if (plan.quiet_s > 0) {
     object["quiet_s"] = plan.quiet_s;
   }
@@ -121,13 +149,14 @@ std::string Output::heading() const {
     return text + "\n" +
            fmt::format(kStartupColumns, "path", "median ms", "p99 ms", "resident MiB");
   }
+  text += starter_text(settings_);
   if (plan.quiet_s > 0) {
     text += fmt::format(", after {:g} ms of quiet", plan.quiet_s * 1e3);
   }
   text +=
       fmt::format(", {} memory, {}\n", settings_.cuda ? "CUDA" : "host", name_of(plan.handling));
   return text + fmt::format(kColumns, plan.test == Test::kMatch ? "depth" : "size", "path",
-                            "median us", "p99 us", "messages/s", "GB/s", "probe ns");
+                            "median us", "p99 us", "messages/s", "GB/s", "probe ns", "CPU %");
 }
 
 std::string Output::table_line(const Row& row) const {
@@ -142,7 +171,7 @@ std::string Output::table_line(const Row& row) const {
   return fmt::format(
       kColumns, test == Test::kMatch ? fmt::to_string(row.size) : format_bytes(row.size), row.path,
       fixed(row.median_us, 3), fixed(row.p99_us, 3), fixed(rate, rate < 100 ? 2 : 0),
-      fixed(bytes_per_s(row) / 1e9, 3), probe_text(row));
+      fixed(bytes_per_s(row) / 1e9, 3), probe_text(row), cpu_text(row));
 }
 
 Row read_startup_row(std::string_view json_line) {

@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <warpline/warpline.hpp>
 
+#include "bench/host_started.hpp"
 #include "bench/messenger.hpp"
 #include "bench/one_sided.hpp"
 #include "bench/output.hpp"
@@ -19,6 +20,8 @@
 #ifdef WARPLINE_HAS_CUDA
 #include "bench/cuda_arena.hpp"
 #include "bench/cuda_driver.hpp"
+#include "bench/gpu_started.hpp"
+#include "bench/gpu_stream.hpp"
 #endif
 
 namespace warpline::bench {
@@ -32,6 +35,28 @@ void check_size(const Settings& settings, int size) {
     throw std::runtime_error(
         fmt::format("--ranks is {}, but this job has {} ranks", *settings.ranks, size));
   }
+}
+
+template <class Arena>
+void sweep_messages(Team<WarplineMessenger>& team, Comm& comm, Arena& arena,
+                    const Settings& settings, const RowSink& sink) {
+#ifdef WARPLINE_HAS_CUDA
+  if (settings.starter != Starter::kHost) {
+    return sweep_from_gpu(team, comm, arena.data(), settings, sink);
+  }
+  if (settings.compute_s) {
+    GpuStream stream(team.rank() / 2);
+    const auto compute = [&] {
+      stream.compute(*settings.compute_s);
+      stream.spin_until_done();
+    };
+    return sweep_from_host(team, comm, arena, settings, compute, sink);
+  }
+#endif
+  if (settings.channel) {
+    return sweep_from_host(team, comm, arena, settings, {}, sink);
+  }
+  sweep(team, arena, settings.plan, sink);
 }
 
 /// `arena` is an empty place for the buffers. It belongs to the caller so as to outlive the comm.
@@ -61,7 +86,7 @@ void measure(const Settings& settings, Comm& comm, std::optional<Arena>& arena) 
     if (is_one_sided(settings.plan.test)) {
       sweep_one_sided(team, comm, *arena, settings.cuda, settings.plan, print);
     } else {
-      sweep(team, *arena, settings.plan, print);
+      sweep_messages(team, comm, *arena, settings, print);
     }
   }
 }

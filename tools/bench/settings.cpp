@@ -23,6 +23,7 @@ constexpr std::array<std::string_view, 8> kTests{"latency",     "bandwidth", "ma
 constexpr std::array<std::string_view, 3> kHandlings{"untouched", "touched", "validated"};
 constexpr std::array<std::string_view, 4> kProtocols{"auto", "inline", "buffered", "direct"};
 constexpr std::array<std::string_view, 2> kMemories{"host", "cuda"};
+constexpr std::array<std::string_view, 4> kStarters{"host", "stream", "graph", "kernel"};
 
 constexpr const char* kDefaultSizes = "8,64,1K,8K,64K,1M,16M";
 constexpr const char* kDefaultDepths = "1000,10000,100000";
@@ -32,6 +33,10 @@ constexpr const char* kDefaultTime = "0.2s";
 // These two keep the receives and the samples of a row within a few GiB.
 constexpr std::size_t kMostDepth = 10'000'000;
 constexpr double kMostSeconds = 60;
+
+// These two keep a step well within the timeout, and a graph quick to build.
+constexpr double kMostComputeS = 10e-3;
+constexpr std::size_t kMostGraphSteps = 10'000;
 
 /// A GPU copies 64 MiB in little more than the time of a reply, so it needs full windows of them.
 constexpr std::size_t kGpuWindowBytes = kFullWindow * 64 * kMiB;
@@ -99,6 +104,26 @@ double read_quiet(Test test, const std::string& text) {
   return *seconds;
 }
 
+double read_compute(const std::string& text) {
+  const std::optional<double> seconds = parse_seconds(text);
+  if (!seconds || *seconds > kMostComputeS) {
+    refuse("--compute", fmt::format("a time from 0 to {:g}ms, such as 5us", kMostComputeS * 1e3),
+           text);
+  }
+  return *seconds;
+}
+
+std::size_t read_steps(Test test, const std::optional<std::string>& text) {
+  if (!text) {
+    return test == Test::kLatency ? 100 : 1;
+  }
+  const std::optional<std::size_t> steps = parse_count(*text);
+  if (!steps || *steps < 1 || *steps > kMostGraphSteps) {
+    refuse("--steps", fmt::format("a number from 1 to {}", kMostGraphSteps), *text);
+  }
+  return *steps;
+}
+
 int read_ranks(const std::string& text) {
   const std::optional<std::size_t> ranks = parse_count(text);
   if (!ranks || *ranks < 2 || *ranks > tool::kMaxRanks) {
@@ -135,6 +160,33 @@ void check_startup(const Arguments& arguments, const Settings& settings) {
   }
 }
 
+void check_starter(const Arguments& arguments, const Settings& settings) {
+  const auto forbid = [](bool is_senseless, const std::string& why) {
+    if (is_senseless) {
+      throw std::runtime_error(why);
+    }
+  };
+  const bool is_latency = settings.plan.test == Test::kLatency;
+  const bool is_exchange = is_latency || settings.plan.test == Test::kBandwidth;
+  if (settings.starter == Starter::kHost) {
+    forbid(settings.channel && !is_latency,
+           "--channel is for latency, and for bandwidth with --from stream, graph or kernel");
+  } else {
+    const std::string from = fmt::format("--from {}", name_of(settings.starter));
+    forbid(!is_exchange, from + " is for latency and bandwidth");
+    forbid(!settings.cuda, from + " needs --memory cuda");
+    forbid(arguments.protocol.has_value(),
+           from + " takes no --protocol: only the host can force one");
+    forbid(arguments.touch, from + " takes no --touch; use --compute or --validate");
+    forbid(arguments.quiet.has_value(), from + " takes no --quiet: its steps are not timed singly");
+  }
+  forbid(settings.channel && arguments.protocol,
+         "--channel takes no --protocol: a channel chooses its own path");
+  forbid(arguments.compute && !is_latency, "--compute is for latency");
+  forbid(arguments.compute && !settings.cuda, "--compute runs a kernel, and needs --memory cuda");
+  forbid(arguments.steps && settings.starter != Starter::kGraph, "--steps is for --from graph");
+}
+
 std::optional<double> available_host_bytes() {
   std::ifstream file("/proc/meminfo");
   for (std::string word; file >> word;) {
@@ -165,6 +217,14 @@ Settings interpret(const Arguments& arguments) {
   if (arguments.quiet) {
     plan.quiet_s = read_quiet(plan.test, *arguments.quiet);
   }
+  settings.starter =
+      static_cast<Starter>(choose("--from", kStarters, arguments.from.value_or("host")));
+  settings.channel = arguments.channel;
+  settings.graph_steps = read_steps(plan.test, arguments.steps);
+  if (arguments.compute) {
+    settings.compute_s = read_compute(*arguments.compute);
+  }
+  check_starter(arguments, settings);
   if (arguments.launched_at) {
     settings.launched_s = read_clock(*arguments.launched_at);
   }
@@ -220,6 +280,10 @@ std::vector<std::string> command_line(const Arguments& arguments) {
   add_option("--time", arguments.time);
   add_option("--quiet", arguments.quiet);
   add_option("--launched-at", arguments.launched_at);
+  add_option("--from", arguments.from);
+  add_option("--compute", arguments.compute);
+  add_option("--steps", arguments.steps);
+  add_flag("--channel", arguments.channel);
   add_flag("--touch", arguments.touch);
   add_flag("--validate", arguments.validate);
   add_flag("--json", arguments.json);
@@ -230,6 +294,10 @@ std::string_view name_of(Test test) { return kTests.at(static_cast<std::size_t>(
 
 std::string_view name_of(Handling handling) {
   return kHandlings.at(static_cast<std::size_t>(handling));
+}
+
+std::string_view name_of(Starter starter) {
+  return kStarters.at(static_cast<std::size_t>(starter));
 }
 
 std::string_view protocol_name(wpl_protocol protocol) { return kProtocols.at(protocol); }

@@ -3,6 +3,8 @@
 
 #include <warpline/warpline.h>
 
+#include <chrono>
+#include <cstddef>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +16,12 @@ namespace warpline::bench {
 
 inline constexpr int kDefaultRanks = 2;
 
+/// What starts the measured messages.
+enum class Starter { kHost, kStream, kGraph, kKernel };
+
+/// For each operation that the GPU starts, and each firing of a channel.
+inline constexpr std::chrono::seconds kOperationTimeout{10};
+
 struct Arguments {
   std::string test;
   std::optional<std::string> sizes;
@@ -24,6 +32,10 @@ struct Arguments {
   std::optional<std::string> time;
   std::optional<std::string> quiet;
   std::optional<std::string> launched_at;
+  std::optional<std::string> from;
+  std::optional<std::string> compute;
+  std::optional<std::string> steps;
+  bool channel = false;
   bool touch = false;
   bool validate = false;
   bool json = false;
@@ -33,6 +45,10 @@ struct Settings {
   Plan plan;
   bool cuda = false;
   wpl_protocol protocol = WPL_PROTOCOL_AUTO;
+  Starter starter = Starter::kHost;
+  bool channel = false;
+  std::optional<double> compute_s;  ///< Before each send. 0 is an empty kernel.
+  std::size_t graph_steps = 0;      ///< Round trips or windows in one graph.
   std::optional<int> ranks;
   std::optional<double> launched_s;
   bool json = false;
@@ -50,6 +66,7 @@ std::vector<std::string> command_line(const Arguments& arguments);
 
 std::string_view name_of(Test test);
 std::string_view name_of(Handling handling);
+std::string_view name_of(Starter starter);
 std::string_view protocol_name(wpl_protocol protocol);
 
 }  // namespace warpline::bench

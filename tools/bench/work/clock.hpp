@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstddef>
+#include <ctime>
 #include <vector>
 
 namespace warpline::bench {
@@ -13,6 +14,9 @@ namespace warpline::bench {
 inline double now_s() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
+
+/// The processor time of all this process's threads.
+inline double cpu_s() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
 /// The least sample that `share` of the samples do not exceed; 0 if there are none.
 inline double percentile(std::vector<double> samples, double share) {

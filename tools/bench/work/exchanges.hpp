@@ -16,9 +16,7 @@ class Payloads {
  public:
   static constexpr bool kHandled = kHandling != Handling::kUntouched;
 
-  /// Pairs count from far apart, so that a message which reaches the wrong one is noticed.
-  Payloads(Arena& arena, int pair)
-      : arena_(arena), number_(static_cast<std::uint64_t>(pair) * 1'000'000'000'000) {}
+  Payloads(Arena& arena, int pair) : arena_(arena), number_(first_number_of(pair)) {}
 
   [[nodiscard]] std::byte* memory() const { return arena_.data(); }
 

@@ -28,6 +28,9 @@ inline constexpr std::size_t kMatchBytes = 8;
 /// Matches between two replies: enough to hide the reply, and few enough for a peer's eager queue.
 inline constexpr std::size_t kMatchGroup = 250;
 
+/// In a running kernel, one thread sends messages up to this size, and a whole block larger ones.
+inline constexpr std::size_t kOneThreadBytes = 16;
+
 struct Plan {
   Test test = Test::kLatency;
   Handling handling = Handling::kUntouched;
@@ -51,8 +54,14 @@ struct Row {
   bool partial = false;  ///< The match budget ran out in the first batch.
   std::optional<double> probe_before_ns;
   std::optional<double> probe_after_ns;
-  std::size_t resident_bytes = 0;  ///< kStartup only.
+  std::optional<double> cpu_share;  ///< Of one core, by all threads of the busiest rank.
+  std::size_t resident_bytes = 0;   ///< kStartup only.
 };
+
+/// Pairs count their payloads from far apart, so that one which reaches the wrong pair is noticed.
+inline std::uint64_t first_number_of(int pair) {
+  return static_cast<std::uint64_t>(pair) * 1'000'000'000'000;
+}
 
 inline std::size_t window_for(const Plan& plan, std::size_t bytes) {
   return std::clamp<std::size_t>(plan.window_bytes / std::max<std::size_t>(bytes, 1), 1,

@@ -14,9 +14,16 @@
 
 namespace warpline::bench {
 
-/// Long enough to hide the start and the end of a batch, and short enough that most batches miss
-/// the scheduler's tick.
-inline constexpr double kBatchS = 1e-3;
+/// An exchange that hands the GPU a whole batch and sleeps until it has ended. It has no step().
+template <class Exchange>
+concept RunsOnGpu = requires(Exchange& exchange, std::size_t steps) {
+  exchange.run(steps);
+};
+
+/// Long enough to hide the start and the end of a batch, which on a GPU are a launch and a wake-up.
+/// On the host it is short enough that most batches miss the scheduler's tick.
+template <class Exchange>
+inline constexpr double kBatchS = RunsOnGpu<Exchange> ? 20e-3 : 1e-3;
 
 /// The most steps that are timed singly after each batch.
 inline constexpr std::size_t kMostSingleSteps = 256;
@@ -24,8 +31,12 @@ inline constexpr std::size_t kMostSingleSteps = 256;
 template <Messenger M, class Exchange>
 double time_batch(Team<M>& team, Exchange& exchange, std::size_t steps) {
   return team.timed([&exchange, steps] {
-    for (std::size_t done = 0; done < steps; ++done) {
-      exchange.step();
+    if constexpr (RunsOnGpu<Exchange>) {
+      exchange.run(steps);
+    } else {
+      for (std::size_t done = 0; done < steps; ++done) {
+        exchange.step();
+      }
     }
   });
 }
@@ -39,7 +50,7 @@ std::size_t warm_up(Team<M>& team, Exchange& exchange, double seconds) {
   for (double spent_s = 0; long_enough < 2 || spent_s < seconds;) {
     const double took_s = time_batch(team, exchange, steps);
     spent_s += took_s;
-    if (took_s < kBatchS) {
+    if (took_s < kBatchS<Exchange>) {
       steps *= 2;
       long_enough = 0;
     } else {
@@ -85,7 +96,7 @@ void time_steps_after_quiet(Team<M>& team, Exchange& exchange, const Plan& plan,
 
 /// Every rank of the team calls this. Rank 0's row is the whole one.
 template <Messenger M, class Exchange>
-Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange exchange, const Plan& plan) {
+Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange&& exchange, const Plan& plan) {
   Row row;
   row.window = exchange.window();
   team.messenger().watch(true);
@@ -95,23 +106,29 @@ Row measure_exchange(Team<M>& team, Probe<M>& probe, Exchange exchange, const Pl
 
   Samples samples;
   row.probe_before_ns = probe.measure_ns();
+  const double start_s = now_s();
+  const double start_cpu_s = cpu_s();
   if (plan.quiet_s > 0) {
     time_steps_after_quiet(team, exchange, plan, samples);
   }
   while (plan.quiet_s == 0 && !samples.enough(plan.seconds)) {
     const double took_s = time_batch(team, exchange, steps);
-    if (took_s < kBatchS / 4) {
+    if (took_s < kBatchS<Exchange> / 4) {
       steps *= 2;  // Other processes slowed the warm-up, and so the batch came out too small.
       continue;
     }
     samples.add_batch(took_s, steps * exchange.messages_per_step());
-    if (steps == 1) {
+    if constexpr (RunsOnGpu<Exchange>) {
+      samples.add_step(took_s, steps * exchange.messages_per_step());
+    } else if (steps == 1) {
       samples.add_step(took_s, exchange.messages_per_step());
     } else {
       time_single_steps(exchange, team.leads(), std::min((steps + 3) / 4, kMostSingleSteps),
                         samples);
     }
   }
+  const double used_cpu_s = cpu_s() - start_cpu_s;
+  row.cpu_share = team.largest(used_cpu_s / (now_s() - start_s));
   row.probe_after_ns = probe.measure_ns();
   samples.summarise(team, row);
   return row;
