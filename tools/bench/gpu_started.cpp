@@ -4,6 +4,7 @@
 #include <chrono>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 #include <warpline/stream.hpp>
@@ -219,7 +220,10 @@ void sweep_from_gpu(Team<WarplineMessenger>& team, Comm& comm, std::byte* memory
                     const Settings& settings, const RowSink& sink) {
   Probe probe(team);
   GpuStream stream(team.rank() / 2);
-  device_handle(comm);  // Opens the port, which allocates, and so cannot wait until a capture.
+  // Opening allocates, so it must not be left to an operation that is being captured.
+  if (wpl_port_open(comm.handle(), WPL_DEVICE_VERSION, nullptr) != WPL_OK) {
+    throw std::runtime_error(wpl_last_error());
+  }
   for (const std::size_t size : settings.plan.sizes) {
     GpuExchange exchange(team, comm, stream, settings, {memory, size});
     Row row = measure_exchange(team, probe, exchange, settings.plan);
