@@ -20,64 +20,13 @@
 #include "bench/work/first_message.hpp"
 #include "bench/work/host_arena.hpp"
 #include "bench/work/sweep.hpp"
+#include "mpi_messenger.hpp"
 
 namespace warpline::bench {
 namespace {
 
 /// A library that searches a list needs minutes for 100,000 receives.
 constexpr double kMatchBudgetS = 0.5;
-
-/// No call's result is checked, because by default MPI ends the job on any error.
-class MpiMessenger {
- public:
-  using Request = MPI_Request;
-
-  static int rank() {
-    int rank = 0;
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    return rank;
-  }
-
-  static int size() {
-    int size = 0;
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    return size;
-  }
-
-  static void send(const void* data, std::size_t bytes, int peer, int tag) {
-    MPI_Send(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD);
-  }
-
-  static void recv(void* data, std::size_t bytes, int peer, int tag) {
-    MPI_Recv(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-  }
-
-  static void isend(const void* data, std::size_t bytes, int peer, int tag, Request* request) {
-    MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD, request);
-  }
-
-  static void irecv(void* data, std::size_t bytes, int peer, int tag, Request* request) {
-    MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, MPI_COMM_WORLD, request);
-  }
-
-  static void wait(Request* request) { MPI_Wait(request, MPI_STATUS_IGNORE); }
-
-  static void wait_all(Request* requests, std::size_t count) {
-    MPI_Waitall(static_cast<int>(count), requests, MPI_STATUSES_IGNORE);
-  }
-
-  static void tell(const void* data, std::size_t bytes, int peer, int tag) {
-    send(data, bytes, peer, tag);
-  }
-
-  static void hear(void* data, std::size_t bytes, int peer, int tag) {
-    recv(data, bytes, peer, tag);
-  }
-
-  // MPI does not say which path a message took.
-  static void watch(bool /*watching*/) {}
-  static std::string path() { return {}; }
-};
 
 void bind_to(int cpu) {
   cpu_set_t set;

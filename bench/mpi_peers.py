@@ -14,6 +14,7 @@ from work import Job, RunFailed, Sample, read_samples
 ROOT = Path(__file__).resolve().parent.parent
 SHARED_LOOPS = ROOT / "tools" / "bench" / "work"
 MAIN_SOURCE = ROOT / "bench" / "mpi_bench.cpp"
+MESSENGER = ROOT / "bench" / "mpi_messenger.hpp"
 BUILD_TIMEOUT_S = 300
 
 # As in Warpline's release build. The C++ runtime is linked in and trimmed, so that a peer written
@@ -116,7 +117,7 @@ def build_program(mpi: Installation, compiler: str, folder: Path) -> Path:
     command = [str(mpi.mpicxx), *COMPILE, f"-I{ROOT / 'tools'}", *map(str, sources), *LINK]
     command.append(f"-Wl,-rpath,{library_folder}")
     inputs = hashlib.sha256(repr([command, compiler, mpi.version]).encode())
-    for file in [*sources, *sorted(SHARED_LOOPS.glob("*.hpp"))]:
+    for file in [*sources, MESSENGER, *sorted(SHARED_LOOPS.glob("*.hpp"))]:
         inputs.update(file.read_bytes())
     program = folder / f"mpi_bench-{mpi.family}-{inputs.hexdigest()[:12]}"
     if not program.exists():
