@@ -5,14 +5,37 @@ function(warpline_example source ranks)
   target_link_libraries(${name} PRIVATE warpline::warpline)
   if(WARPLINE_TOOL)
     add_test(NAME example.${name} COMMAND warpline_tool run -n ${ranks} $<TARGET_FILE:${name}>)
-    set_tests_properties(example.${name} PROPERTIES TIMEOUT 60)
+    set_tests_properties(example.${name} PROPERTIES TIMEOUT 60
+                         SKIP_REGULAR_EXPRESSION "needs a GPU")
   endif()
+endfunction()
+
+# nvcc compiles it, for Hopper and as PTX for other GPUs. CMake links it, so that it gets the same
+# sanitizers and run path as other programs.
+function(warpline_cuda_example source ranks)
+  cmake_path(GET source STEM name)
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
+  file(GLOB host_headers ${PROJECT_SOURCE_DIR}/include/warpline/*.hpp)
+  add_custom_command(
+    OUTPUT ${object}
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -c -std=c++20 -O2 -Xcompiler=-fPIE
+            -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=sm_90
+            -I${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
+    DEPENDS ${source} gpu.cuh ${host_headers} ${WARPLINE_DEVICE_HEADERS}
+    VERBATIM)
+  warpline_example(${object} ${ranks})
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(${name} PRIVATE CUDA::cudart_static)
 endfunction()
 
 warpline_example(hello.c 4)
 warpline_example(ping.cpp 2)
 warpline_example(event_loop.cpp 4)
 warpline_example(kv_transfer.cpp 1)
+if(WARPLINE_HAS_CUDA)
+  warpline_cuda_example(jacobi.cu 2)
+  warpline_cuda_example(moe_dispatch.cu 3)
+endif()
 
 # The C header is for any compiler from C99 on.
 set_target_properties(hello PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
