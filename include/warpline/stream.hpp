@@ -10,7 +10,12 @@ namespace warpline {
 using Selection = wpl_selection;
 using DeviceCompletion = wpl_device_completion;
 
-/// wpl_port_open, with the handle that a kernel takes as a device::Port.
+/// wpl_port_open.
+inline void open_port(Comm& comm) {
+  detail::check(wpl_port_open(comm.handle(), WPL_DEVICE_VERSION, nullptr));
+}
+
+/// The same, with the handle that a kernel takes as a device::Port.
 inline wpl_device_port device_handle(Comm& comm) {
   wpl_device_port handle;
   detail::check(wpl_port_open(comm.handle(), WPL_DEVICE_VERSION, &handle));
@@ -238,7 +243,7 @@ class Stream : public detail::Operations<Stream> {
 
 /// Operations that start together. Add them all, and then enqueue it as often as needed. Declare it
 /// after its comm, so that it goes first.
-class [[nodiscard]] Group : public detail::Operations<Group> {
+class Group : public detail::Operations<Group> {
  public:
   explicit Group(Comm& comm) : comm_(comm.handle()) {}
 

@@ -87,7 +87,12 @@ void Channel::locate_regions(const wpl_channel_options& options) {
     regions_.push_back(
         {buffer.data, bytes, 0, buffer.plain() ? Allocation{} : buffer.pieces.front().allocation});
   }
-  device_ = device.value_or(kHost);
+  // An end with no bytes is only a signal, and its pointer says where that is to be seen.
+  Allocation pointed_to;
+  if (Guard* const guard = comm_.context().accelerator(); !device && guard != nullptr) {
+    static_cast<void>(guard->locate(options.data, pointed_to));
+  }
+  device_ = device.value_or(pointed_to.device);
 }
 
 void Channel::prepare_gpu() {
@@ -181,6 +186,8 @@ Request& Channel::start_on_gpu() {
   Step step = step_for(*this, *port_);
   step.completion = &board_.as<Board>()->completion;
   step.reports_to_host = true;
+  // Many may wait at once, each on a stream of its own, and must leave room for their receivers.
+  step.shares = std::min(step.shares, port_->launcher().most_blocks() / 8 + 1);
   Request* request = nullptr;
   {
     const Comm::Pass pass(comm_);

@@ -193,7 +193,7 @@ class Pairing {
     try {
       mine_.gpu = accelerator().identify(channel_.device_);
       mine_.mailbox = share(channel_.mailbox_.piece());
-      mine_.buffer = channel_.sends_ ? SharedRange{} : share(channel_.regions_.front());
+      mine_.buffer = channel_.sends_ || mine_.bytes == 0 ? SharedRange{} : share(channel_.regions_.front());
     } catch (const Error& error) {
       mine_.obstacle.set(error.what(), true);
     }
@@ -220,7 +220,7 @@ class Pairing {
     try {
       if (mine_.obstacle.view().empty() && theirs_.obstacle.view().empty()) {
         map(channel_.other_mailbox_, theirs_.mailbox, sizeof(on_gpu::Mailbox));
-        if (channel_.sends_) {
+        if (channel_.sends_ && theirs_.bytes != 0) {
           map(channel_.landing_, theirs_.buffer, theirs_.bytes);
         }
       }

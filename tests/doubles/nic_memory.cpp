@@ -22,8 +22,11 @@ std::uintptr_t number_of(const std::byte* address) {
 }
 
 bool locate(const void* address, wpl::Allocation& found) {
+  if (TestAccelerator* pretend = TestAccelerator::if_any()) {
+    return pretend->look_up(address, found);
+  }
   wpl::Accelerator* accelerator = wpl::find_accelerator();
-  return accelerator != nullptr && accelerator->look_up(address, found);
+  return accelerator != nullptr && accelerator->locate(address, found);
 }
 
 Memory& real_gpu() {

@@ -15,7 +15,7 @@ TEST_P(Channels, AreFiredByEveryStarterAtEitherEnd) {
     for (const std::size_t bytes : {0UL, 7UL, 8UL, 256UL, 257UL, kLongBytes}) {
       Payload buffer(bytes, stage.gpu, bytes == 7 ? 1 : 0);
       Channel channel = stage.one_way(buffer, 12);
-      const bool is_mapped = stage.is_mapped() && bytes != 0;
+      const bool is_mapped = stage.is_mapped();
       EXPECT_EQ(channel.query_path().path, is_mapped ? "cuda_ipc/channel" : "messages");
       EXPECT_EQ(channel.query_path().rejected.empty(), is_mapped);
       for (int firing = 0; firing < (is_slow() ? 2 : 12); ++firing, pair = (pair + 7) % 36) {

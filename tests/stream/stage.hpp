@@ -237,7 +237,7 @@ class StageTest : public testing::TestWithParam<Platform> {
         }
         const Step step(self, transport.name);
         self.reconnect(transport.settings() + kBounded);
-        expect_ok(wpl_port_open(self.handle(), WPL_DEVICE_VERSION, nullptr));
+        warpline::open_port(self.comm());
         Stage stage(self, *lane, platform.gpu == Gpu::kCuda ? Kind::kCuda : Kind::kDouble,
                     transport);
         self.sync();

@@ -108,7 +108,7 @@ struct WordWait {
 
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Word ending(const PortHandle& port, const Flight& flight) const {
-    Team::store(&port.board->awaited, static_cast<Word>(flight.result.peer + 2));
+    Team::store(&port.board->awaited, static_cast<Word>(flight.result.peer) + 2);
     return Team::load(&port.losses[flight.result.peer]);
   }
 
