@@ -28,6 +28,9 @@ foreach(architecture IN LISTS cuda_architectures)
   list(APPEND WARPLINE_GENCODE -gencode=arch=compute_${architecture},code=sm_${architecture})
 endforeach()
 
+# For the tool, the tests and the examples, in one pass. Other GPUs compile it when they load it.
+set(WARPLINE_PROGRAM_GENCODE -gencode=arch=compute_75,code=[compute_75,sm_90])
+
 file(GLOB WARPLINE_DEVICE_HEADERS ${PROJECT_SOURCE_DIR}/include/warpline/detail/*
      ${PROJECT_SOURCE_DIR}/include/warpline/device.cuh ${PROJECT_SOURCE_DIR}/include/warpline/*.h)
 

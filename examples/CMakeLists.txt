@@ -19,7 +19,7 @@ function(warpline_cuda_example source ranks)
   add_custom_command(
     OUTPUT ${object}
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -c -std=c++20 -O2 -Xcompiler=-fPIE
-            -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=sm_90
+            ${WARPLINE_PROGRAM_GENCODE}
             -I${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
     DEPENDS ${source} gpu.cuh ${host_headers} ${WARPLINE_DEVICE_HEADERS}
     VERBATIM)

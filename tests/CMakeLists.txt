@@ -58,8 +58,7 @@ endif()
 if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_tests PRIVATE warpline::cuda_headers)
 
-  # The oldest GPUs compile it when they load it.
-  set(WARPLINE_GENCODE -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=sm_90)
+  set(WARPLINE_GENCODE ${WARPLINE_PROGRAM_GENCODE})
   warpline_embed_kernels(warpline_tests stream/actor.cu suite_actor_kernels
                          stream/actor.hpp ${WARPLINE_DEVICE_HEADERS})
 

@@ -22,6 +22,7 @@ target_link_libraries(warpline_tool PRIVATE
 add_subdirectory(bench)
 if(WARPLINE_HAS_CUDA)
   # A generated source must come from the folder that defines its target.
+  set(WARPLINE_GENCODE ${WARPLINE_PROGRAM_GENCODE})
   warpline_embed_kernels(warpline_tool bench/kernels.cu warpline_bench_kernels
                          bench/kernels.hpp ${WARPLINE_DEVICE_HEADERS})
 endif()

@@ -7,6 +7,7 @@
 // Every call is made by a team. All its threads call together with the same arguments, and all get
 // the same result. The call sees what they have written, and they see what it has received. Any
 // number of teams may call at once. A failure is returned, and is kept for wpl_port_status.
+// With a handle that is blank, or of another WPL_DEVICE_VERSION, calls give WPL_ERR_UNSUPPORTED.
 #pragma once
 
 #include <cstddef>
@@ -56,7 +57,6 @@ class [[nodiscard]] Request {
   friend class Window;
   friend class Channel;
   detail::Flight flight_;
-  detail::Choice choice_;
 };
 
 namespace detail {
@@ -82,16 +82,26 @@ WPL_ON_GPU Share share_of(Part<Team> part) {
 /// What every handle has.
 class Handle {
  public:
-  /// For the operations that this copy starts from now on. 0 is none. Default: WARPLINE_TIMEOUT.
+  /// For the operations that this copy starts from now on, in place of WARPLINE_TIMEOUT.
   WPL_ON_BOTH void set_timeout(std::uint64_t timeout_us) {
     constexpr Word kLongestUs = Word{1} << 48;
-    port_.timeout_us = timeout_us < kLongestUs ? timeout_us : 0;
+    port_.timeout_us = timeout_us == 0 ? 1 : timeout_us < kLongestUs ? timeout_us : kLongestUs;
   }
 
  protected:
+  [[nodiscard]] WPL_ON_GPU bool is_usable() const { return port_.version == WPL_DEVICE_VERSION; }
+
+  /// False if the flight has failed already.
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU Flight begin(Verb verb, int peer, Tag tag) const {
-    return take_off<Team>(verb, peer, tag, port_.timeout_us);
+  WPL_ON_GPU bool try_begin(Team team, Flight& flight, Verb verb, int peer, Tag tag,
+                            bool is_malformed) const {
+    flight = take_off<Team>(verb, peer, tag, port_.timeout_us);
+    if (!is_usable()) {
+      flight.result.status = WPL_ERR_UNSUPPORTED;
+    } else if (is_malformed) {
+      fail(team, port_, flight, WPL_ERR_INVALID, Cause::kBadArgument);
+    }
+    return !has_ended(flight);
   }
 
   PortHandle port_;
@@ -150,12 +160,13 @@ class Port : public detail::Handle {
   WPL_ON_GPU Completion wait_word(Team team, const std::uint64_t* word, std::uint64_t value,
                                   int source = WPL_ANY_SOURCE,
                                   wpl_comparison comparison = WPL_WORD_AT_LEAST) const {
-    detail::Flight flight = begin<Team>(detail::Verb::kWaitWord, source, 0);
-    if (source < WPL_ANY_SOURCE || source >= size() || comparison > WPL_WORD_NOT_EQUAL ||
-        word == nullptr || reinterpret_cast<std::uint64_t>(word) % sizeof *word != 0) {
-      detail::fail(team, port_, flight, WPL_ERR_INVALID, detail::Cause::kBadArgument);
+    const bool is_malformed = source < WPL_ANY_SOURCE || source >= size() ||
+                              comparison > WPL_WORD_NOT_EQUAL || word == nullptr ||
+                              reinterpret_cast<std::uint64_t>(word) % sizeof *word != 0;
+    detail::Flight flight;
+    if (try_begin(team, flight, detail::Verb::kWaitWord, source, 0, is_malformed)) {
+      detail::wait(team, port_, flight, detail::WordWait{word, value, comparison});
     }
-    detail::wait(team, port_, flight, detail::WordWait{word, value, comparison});
     return flight.result;
   }
 
@@ -163,12 +174,15 @@ class Port : public detail::Handle {
   /// nothing else to do can call it in a loop. False if there was nothing to copy.
   template <class Team>
   WPL_ON_GPU bool help(Team team) const {
-    return detail::try_do_job(team, port_.worklist);
+    return is_usable() && detail::try_do_job(team, port_.worklist);
   }
 
   /// As wpl_port_status.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU wpl_status status(Team team) const {
+    if (!is_usable()) {
+      return WPL_ERR_UNSUPPORTED;
+    }
     const detail::Word failure = team.is_leader() ? Team::load(&port_.board->failure) : 0;
     return detail::Failure::unpack(team.share(failure)).status;
   }
@@ -178,7 +192,6 @@ class Port : public detail::Handle {
   WPL_ON_GPU Request start(Team team, detail::Verb verb, void* data, std::size_t bytes, int peer,
                            Tag tag) const {
     Request request{};
-    request.flight_ = begin<Team>(verb, peer, tag);
     detail::Command command{};
     command.verb = verb;
     command.peer = peer;
@@ -186,9 +199,7 @@ class Port : public detail::Handle {
     command.data = static_cast<char*>(data);
     command.bytes = bytes;
     command.timeout_us = port_.timeout_us;
-    if (data == nullptr && bytes != 0) {
-      detail::fail(team, port_, request.flight_, WPL_ERR_INVALID, detail::Cause::kBadArgument);
-    } else {
+    if (try_begin(team, request.flight_, verb, peer, tag, data == nullptr && bytes != 0)) {
       detail::post(team, port_, request.flight_, command);
     }
     return request;
@@ -257,7 +268,6 @@ class Window : public detail::Handle {
                            std::size_t bytes, int rank, std::uint64_t offset,
                            const Signal* signal) const {
     Request request{};
-    request.flight_ = begin<Team>(verb, rank, 0);
     detail::Command command{};
     command.verb = verb;
     command.peer = rank;
@@ -274,11 +284,10 @@ class Window : public detail::Handle {
       command.value = signal->value;
       command.how = signal->swap ? WPL_ATOMIC_SWAP : WPL_ATOMIC_ADD;
     }
-    if ((data == nullptr && bytes != 0) || share.index >= share.count ||
-        signalled.port_.board != port_.board ||
-        (signal != nullptr && share.count > 1 && share.arrivals == nullptr)) {
-      detail::fail(team, port_, request.flight_, WPL_ERR_INVALID, detail::Cause::kBadArgument);
-    } else {
+    const bool is_malformed = (data == nullptr && bytes != 0) || share.index >= share.count ||
+                              signalled.port_.board != port_.board ||
+                              (signal != nullptr && share.count > 1 && share.arrivals == nullptr);
+    if (try_begin(team, request.flight_, verb, rank, 0, is_malformed)) {
       detail::start_access(team, port_, request.flight_, command, window_, signalled.window_,
                            share);
     }
@@ -322,39 +331,38 @@ class Channel : public detail::Handle {
   /// The same in two steps. Only this channel can wait for the request, or test it.
   template <class Team>
   WPL_ON_GPU Request start(Team team) const {
-    return launch(team, detail::share_of(team), {});
+    return launch(team, detail::share_of(team), {}, false);
   }
   template <class Team>
   WPL_ON_GPU Request start(Team team, const Slice* slices, std::size_t count) const {
-    return launch(team, detail::share_of(team), {slices, count, true});
+    return launch(team, detail::share_of(team), {slices, count, true}, false);
   }
   template <class Team>
   WPL_ON_GPU Completion wait(Team team, Request& request) const {
     detail::wait(team, port_, request.flight_,
-                 detail::Firing{channel_, request.choice_, detail::share_of(team)});
+                 detail::Firing{channel_, {}, detail::share_of(team)});
     return request.completion();
   }
   template <class Team>
   WPL_ON_GPU bool test(Team team, Request& request) const {
-    detail::wait(team, port_, request.flight_,
-                 detail::Firing{channel_, request.choice_, detail::share_of(team)}, /*once*/ true);
+    detail::wait(team, port_, request.flight_, detail::Firing{channel_, {}, detail::share_of(team)},
+                 /*once*/ true);
     return detail::has_ended(request.flight_);
   }
 
  private:
   template <class Team>
-  WPL_ON_GPU Request launch(Team team, const detail::Share& share,
-                            const detail::Choice& choice) const {
+  WPL_ON_GPU Request launch(Team team, const detail::Share& share, const detail::Choice& choice,
+                            bool stays) const {
     Request request{};
-    request.flight_ = begin<Team>(detail::Verb::kFire, channel_.peer, channel_.tag);
-    request.choice_ = choice;
     const bool sends = (channel_.flags & detail::ChannelHandle::kSends) != 0;
-    if (share.index >= share.count || (!sends && (choice.is_made || share.count > 1)) ||
-        (choice.slices == nullptr && choice.count != 0)) {
-      detail::fail(team, port_, request.flight_, WPL_ERR_INVALID, detail::Cause::kBadArgument);
-    } else {
+    const bool is_malformed = share.index >= share.count ||
+                              (!sends && (choice.is_made || share.count > 1)) ||
+                              (choice.slices == nullptr && choice.count != 0);
+    if (try_begin(team, request.flight_, detail::Verb::kFire, channel_.peer, channel_.tag,
+                  is_malformed)) {
       detail::Firing{channel_, choice, share}.start(team, port_, request.flight_, port_.timeout_us,
-                                                    {});
+                                                    {}, stays);
     }
     return request;
   }
@@ -362,7 +370,7 @@ class Channel : public detail::Handle {
   template <class Team>
   WPL_ON_GPU Completion run(Team team, const detail::Share& share,
                             const detail::Choice& choice) const {
-    Request request = launch(team, share, choice);
+    Request request = launch(team, share, choice, true);
     detail::wait(team, port_, request.flight_, detail::Firing{channel_, choice, share});
     return request.completion();
   }

@@ -215,9 +215,9 @@ WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options*
 /* Closes this rank's end. Sends that have ended are still delivered, so it waits, for at most
  * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them, and gives WPL_ERR_TIMEOUT,
  * or the failure of the network, if they have not. The comm is gone either way. Operations in
- * flight end with WPL_ERR_ABORTED, and the handles of its requests and windows become invalid. No
- * other thread may be using the comm. NULL is ignored, and so is a comm that a forked child
- * inherited. */
+ * flight end with WPL_ERR_ABORTED, and the handles of its requests and windows become invalid. If
+ * its port is open, it also waits for all the GPU's work, as cudaFree does. No other thread may be
+ * using the comm. NULL is ignored, and so is a comm that a forked child inherited. */
 WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 /* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other
@@ -600,8 +600,9 @@ WPL_API wpl_status wpl_channels_create(wpl_comm* comm, const wpl_channel_options
  * cudaFree does. NULL is ignored. */
 WPL_API void wpl_channel_destroy(wpl_channel* channel);
 
-/* Fires it from the host, as wpl_isend or wpl_irecv would. A receive that fails or is abandoned,
- * whoever fired it, may still have its buffer written; the next firing then gets that message. */
+/* Fires it from the host, as wpl_isend or wpl_irecv would. After a receive has failed or been
+ * abandoned, whoever fired it, a send that had already begun may still write its buffer; the next
+ * firing then gets that message. */
 WPL_API wpl_status wpl_channel_start(wpl_channel* channel, wpl_request** request);
 
 /* As wpl_path_query, for the path that was chosen when it was made. */
@@ -655,7 +656,8 @@ typedef struct wpl_operation {
 WPL_API wpl_status wpl_enqueue(wpl_comm* comm, const wpl_operation* operation, wpl_stream stream);
 
 /* Holds the stream's later work until a request of the host's has ended. It takes the request, and
- * sets the handle to NULL. With a handle that is NULL already it does nothing. */
+ * sets the handle to NULL. With a handle that is NULL already it does nothing. In a graph, the
+ * replays after the first find that the request has ended. */
 WPL_API wpl_status wpl_enqueue_wait(wpl_request** request, int64_t timeout_us, wpl_stream stream);
 
 /* Operations that start together, in one launch, so that their order cannot deadlock. Sends, and

@@ -58,6 +58,7 @@ wpl_status wpl_channel_device_handle(wpl_channel* channel, uint32_t version,
     required(handle, "handle") = {};
     const Channel& shown = required(unwrap_channel(channel), "channel");
     Port& port = Port::of(shown.comm());
+    shown.hand_out();
     hand_out(port, shown.handle(port), *handle);
     return WPL_OK;
   });

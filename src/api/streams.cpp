@@ -41,7 +41,7 @@ wpl_status wpl_window_device_handle(wpl_window* window, uint32_t version,
     required(handle, "handle") = {};
     Window& shown = required(reinterpret_cast<Window*>(window), "window");
     Port& port = Port::of(shown.comm);
-    hand_out(port, port.windows().handle_of(shown), *handle);
+    hand_out(port, port.windows().handle_of(shown, true), *handle);
     return WPL_OK;
   });
 }

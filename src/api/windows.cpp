@@ -198,12 +198,11 @@ wpl_status wpl_window_from_key(wpl_comm* comm, const wpl_region_key* key, wpl_wi
 void wpl_window_destroy(wpl_window* window) {
   if (window != nullptr && !unwrap_window(window)->comm.is_inherited()) {
     Comm& comm = unwrap_window(window)->comm;
-    if (Port* const port = Port::if_open(comm)) {
-      port->windows().forget(*unwrap_window(window));
-    }
+    Port* const port = Port::if_open(comm);
+    const bool has_waited = port != nullptr && port->windows().forget(*unwrap_window(window));
     close_window(*unwrap_window(window));
     if (Guard* const guard = comm.context().accelerator()) {
-      guard->catch_up();
+      has_waited ? guard->catch_up() : guard->catch_up_if_quiet();
     }
   }
 }

@@ -49,6 +49,7 @@ void Comm::close() {
 
 Comm::~Comm() {
   while (must_poll()) {
+    const Pass pass(*this);  // For the Guard.
     progress(Reach::kMostlyLocal);
     tend(Clock::now(), false);
     ::sched_yield();

@@ -66,6 +66,9 @@ Channel::Channel(Comm& comm, std::uint64_t id, const wpl_channel_options& option
 }
 
 Channel::~Channel() {
+  while (relaunches_.use_count() != 1) {
+    std::this_thread::yield();
+  }
   if (stream_ != nullptr) {
     port_->launcher().destroy_stream(stream_);
   }
@@ -107,6 +110,9 @@ void Channel::prepare_gpu() {
   mailbox_ = port_->upload(bytes_of(mailbox));
   board_ = port_->pinned_memory().take(sizeof(Board));
   *board_.as<Board>() = {};
+  if (sends_ && is_paired_) {
+    forwarder_.emplace(*port_);
+  }
 }
 
 std::uint64_t Channel::longest_bytes() const noexcept {
@@ -119,7 +125,6 @@ std::uint64_t Channel::longest_bytes() const noexcept {
 
 on_gpu::ChannelHandle Channel::handle(const Port& port) const {
   using Handle = on_gpu::ChannelHandle;
-  is_handed_out_.store(true, std::memory_order_relaxed);
   const Piece& buffer = regions_.front();
   const bool on_host = port_ != &port && buffer.bytes != 0;
   return {mailbox_.as<on_gpu::Mailbox>(),
@@ -179,15 +184,30 @@ Request& Channel::start_message(Buffer buffer) {
   return request;
 }
 
+Request& Channel::forward(Buffer buffer, std::uint64_t number) {
+  if (const std::optional<Error>& why = comm_.peer(peer_).loss ? comm_.peer(peer_).loss : closed_) {
+    throw Error(*why);
+  }
+  comm_.annex<Channels>()->watch(*this);
+  return forwarder_.value().start(handle(*port_), std::move(buffer), number);
+}
+
+// The application does not know of this kernel, so it must not starve cudaFree or a stream. It
+// gives up soon, and is launched again until the firing ends.
+SingleLaunch Channel::hosts_launch() const {
+  constexpr std::uint64_t kStayUs = 500;
+  Step step = step_for(*this, *port_);
+  step.command.timeout_us = kStayUs;
+  step.completion = &board_.as<Board>()->completion;
+  step.reports_to_host = true;
+  return {port_->handle(), {}, step};
+}
+
 Request& Channel::start_on_gpu() {
   if (stream_ == nullptr) {
     stream_ = port_->launcher().create_stream();
   }
-  Step step = step_for(*this, *port_);
-  step.completion = &board_.as<Board>()->completion;
-  step.reports_to_host = true;
-  // Many may wait at once, each on a stream of its own, and must leave room for their receivers.
-  step.shares = std::min(step.shares, port_->launcher().most_blocks() / 8 + 1);
+  const SingleLaunch launch = hosts_launch();
   Request* request = nullptr;
   {
     const Comm::Pass pass(comm_);
@@ -202,10 +222,10 @@ Request& Channel::start_on_gpu() {
     request->simple = false;
     request->transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(this));
     request->set_stage(Stage::kDelegated);
-    step.completion->status = WPL_PENDING;
+    launch.step.completion->status = WPL_PENDING;
   }
   try {
-    port_->launcher().launch(stream_, SingleLaunch{port_->handle(), {}, step}, step.shares);
+    port_->launcher().launch(stream_, launch, launch.step.shares);
   } catch (...) {
     const Comm::Pass pass(comm_);
     fail_firing(current_error());
@@ -213,31 +233,30 @@ Request& Channel::start_on_gpu() {
   return *request;
 }
 
-bool Channel::poll() noexcept {
-  if (firing_ == nullptr) {
-    return true;
+bool Channel::poll(Clock::time_point now) {
+  if (firing_ != nullptr) {
+    poll_kernel();
   }
+  return (!forwarder_ || forwarder_->poll(now)) && firing_ == nullptr;
+}
+
+void Channel::poll_kernel() {
   wpl_device_completion& reported = board_.as<Board>()->completion;
   const wpl_status status = std::atomic_ref(reported.status).load(std::memory_order_acquire);
-  if (status == WPL_PENDING) {
-    return false;
-  }
-  if (status == WPL_OK) {
+  if (status == WPL_ERR_TIMEOUT) {
+    reported.status = WPL_PENDING;
+    port_->worklist().launch_later(stream_, hosts_launch(), relaunches_);
+  } else if (status == WPL_OK) {
     firing_->result = {WPL_OK,         peer_,   tag_,       reported.bytes,
                        reported.bytes, nullptr, path_.path, {}};
     comm_.requests().finish(*std::exchange(firing_, nullptr));
     withdrawal_.reset();
     publish_ending();
-    return true;
-  }
-  try {
+  } else if (status != WPL_PENDING) {
     const on_gpu::Cause cause =
         status == WPL_ERR_PROTOCOL ? on_gpu::Cause::kTooLong : on_gpu::Cause::kEnded;
-    throw withdrawal_.value_or(port_->explain({status, peer_, on_gpu::Verb::kFire, cause}));
-  } catch (...) {
-    fail_firing(current_error());
+    fail_firing(withdrawal_.value_or(port_->explain({status, peer_, on_gpu::Verb::kFire, cause})));
   }
-  return true;
 }
 
 void Channel::fail_firing(const Error& why) noexcept {
@@ -251,9 +270,9 @@ void Channel::fail_firing(const Error& why) noexcept {
 // ---- Ending ------------------------------------------------------------------------------------
 
 void Channel::publish_ending() noexcept {
-  const std::optional<Error>& why = closed_ ? closed_ : withdrawal_;
+  const wpl_status why = closed_ ? closed_->status() : withdrawal_ ? WPL_ERR_CANCELLED : WPL_OK;
   if (port_ != nullptr) {
-    std::atomic_ref(board_.as<Board>()->ending).store(why ? on_gpu::as_ending(why->status()) : 0);
+    std::atomic_ref(board_.as<Board>()->ending).store(on_gpu::as_ending(why));
   }
 }
 

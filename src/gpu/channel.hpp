@@ -6,6 +6,7 @@
 
 #include "core/forecast.hpp"
 #include "core/request.hpp"
+#include "gpu/forwarder.hpp"
 #include "gpu/pool.hpp"
 #include "memory/launcher.hpp"
 #include "transport/cuda_ipc/sharing.hpp"
@@ -38,6 +39,8 @@ class Channel final : private Delegate {
   [[nodiscard]] const std::vector<Piece>& regions() const noexcept { return regions_; }
   [[nodiscard]] const Forecast& path() const noexcept { return path_; }
 
+  /// A stream or a kernel may fire it from now on.
+  void hand_out() const noexcept { is_handed_out_.store(true, std::memory_order_relaxed); }
   [[nodiscard]] bool may_be_fired_by_gpu() const noexcept { return is_handed_out_.load(); }
 
   /// The most that one firing can move, or a guess at it.
@@ -52,11 +55,14 @@ class Channel final : private Delegate {
   /// One firing of an end that is not mapped.
   [[nodiscard]] Request& start_message(Buffer buffer);
 
+  /// A mapped end's send that the GPU has left to the host.
+  [[nodiscard]] Request& forward(Buffer buffer, std::uint64_t number);
+
   /// Ends the firings that wait, and later ones that would, with `why`.
   void close(const Error& why);
 
-  /// Ends the host's firing of a mapped end, if its kernel has reported. True if there is none now.
-  bool poll() noexcept;
+  /// Advances a mapped end's firing that is the host's to finish. True if there is none now.
+  bool poll(Clock::time_point now);
   void fail_firing(const Error& why) noexcept;
 
  private:
@@ -73,6 +79,8 @@ class Channel final : private Delegate {
   void prepare_gpu();
   [[nodiscard]] Buffer whole_buffer() const;
   [[nodiscard]] Request& start_on_gpu();
+  [[nodiscard]] SingleLaunch hosts_launch() const;
+  void poll_kernel();
   void publish_ending() noexcept;
   void withdraw(const Error& why) noexcept override;
   [[nodiscard]] std::string explain() const override;
@@ -106,6 +114,8 @@ class Channel final : private Delegate {
   Stream stream_ = nullptr;  ///< For the host's firings.
   Request* firing_ = nullptr;
   std::optional<Error> withdrawal_;
+  const std::shared_ptr<int> relaunches_ = std::make_shared<int>();  ///< Each holds a copy.
+  std::optional<Forwarder> forwarder_;
 };
 
 }  // namespace wpl

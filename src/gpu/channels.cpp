@@ -31,6 +31,7 @@ std::vector<Channel*> Channels::create(std::span<const wpl_channel_options> opti
       const std::uint64_t id = channel->id();
       made.push_back(channels_.emplace(id, std::move(channel)).first->second.get());
     }
+    const Guard::Unhurried unhurried;
     pair_up(*this, made, timeout);
     return made;
   } catch (const Error& error) {
@@ -50,17 +51,18 @@ std::vector<Channel*> Channels::create(std::span<const wpl_channel_options> opti
 
 void Channels::destroy(Channel& channel) noexcept {
   Port* const port = Port::if_open(comm_);
+  const bool has_waited = port != nullptr && channel.may_be_fired_by_gpu();
   std::unique_ptr<Channel> gone;
   try {
     {
       const Comm::Pass pass(comm_);
       channel.close(Error(WPL_ERR_CANCELLED, "this rank destroyed the channel"));
     }
-    if (port != nullptr && channel.may_be_fired_by_gpu()) {
+    if (has_waited) {
       port->launcher().synchronize();
     }
     drive_until(comm_, [&] {
-      bool is_idle = channel.poll();
+      bool is_idle = channel.poll(Clock::now());
       comm_.requests().for_each_in_flight(
           [&](const Request& request) { is_idle &= request.channel != channel.id(); });
       return is_idle;
@@ -71,10 +73,9 @@ void Channels::destroy(Channel& channel) noexcept {
     retire(channel);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it goes with the comm.
   }
-  const bool was_mapped = gone && gone->is_mapped();
   gone.reset();
-  if (was_mapped) {
-    port->drain();
+  if (Guard* const guard = comm_.context().accelerator()) {
+    has_waited ? guard->catch_up() : guard->catch_up_if_quiet();
   }
 }
 
@@ -139,8 +140,9 @@ void Channels::on_notice(int peer, std::uint64_t id) {
 
 // ---- Serving -----------------------------------------------------------------------------------
 
-bool Channels::poll(Clock::time_point /*now*/) {
-  return !fired_.empty() && std::erase_if(fired_, [](Channel* each) { return each->poll(); }) != 0;
+bool Channels::poll(Clock::time_point now) {
+  return !fired_.empty() &&
+         std::erase_if(fired_, [&](Channel* each) { return each->poll(now); }) != 0;
 }
 
 bool Channels::tend(Clock::time_point /*now*/) {
@@ -178,6 +180,16 @@ bool Channels::tend(Clock::time_point /*now*/) {
     active = true;
   }
   return active;
+}
+
+// A receive that the host has fired must see the end, and take back its credit.
+void Channels::close() noexcept {
+  while (!fired_.empty()) {
+    const Comm::Pass pass(comm_);
+    comm_.poll_annexes(Clock::now());
+    comm_.tend(Clock::now(), false);
+    std::this_thread::yield();
+  }
 }
 
 Duration Channels::longest_sleep(Clock::time_point /*now*/) const noexcept {

@@ -39,7 +39,11 @@ class Channels final : public Annex {
   [[nodiscard]] Channel& find(std::uint64_t id) const;
 
   /// Polls it until the host's firing has ended.
-  void watch(Channel& channel) { fired_.push_back(&channel); }
+  void watch(Channel& channel) {
+    if (std::count(fired_.begin(), fired_.end(), &channel) == 0) {
+      fired_.push_back(&channel);
+    }
+  }
 
   /// Sends a word, or nothing, without waiting.
   void post(int peer, std::uint64_t tag, std::optional<std::uint64_t> word);
@@ -47,6 +51,7 @@ class Channels final : public Annex {
   bool poll(Clock::time_point now) override;
   bool tend(Clock::time_point now) override;
   [[nodiscard]] Duration longest_sleep(Clock::time_point now) const noexcept override;
+  void close() noexcept override;
 
  private:
   struct Errand {

@@ -186,7 +186,10 @@ Request& Dispatcher::start_message(const Taken& taken) {
   const Access access = is_send ? Access::kRead : Access::kWrite;
   if (command.channel != 0) {
     Channel& channel = comm_.annex<Channels>()->find(command.channel);
-    return channel.start_message(buffer_of(taken, access, &channel));
+    Buffer buffer = buffer_of(taken, access, &channel);
+    return channel.is_mapped() && channel.sends()
+               ? channel.forward(std::move(buffer), command.value)
+               : channel.start_message(std::move(buffer));
   }
   if (is_send && command.tag == WPL_ANY_TAG) {
     throw Error(WPL_ERR_INVALID, "the tag is WPL_ANY_TAG, which only a receive may use");
@@ -267,7 +270,7 @@ Allocation Dispatcher::locate(std::span<std::byte> range, std::uint64_t id, Acce
   }
   try {
     const Buffer found =
-        comm_.locator().locate(range.data(), range.size(), access, WPL_MEMORY_AUTO);
+        port_.locator().locate(range.data(), range.size(), access, WPL_MEMORY_AUTO);
     return found.plain() ? Allocation{} : found.pieces.front().allocation;
   } catch (const Error& error) {
     if (error.status() != WPL_ERR_UNSUPPORTED) {

@@ -115,7 +115,7 @@ void Group::enqueue(std::uint64_t phases, Stream stream) {
                   flights_.as<on_gpu::Flight>(),
                   count_,
                   static_cast<std::uint32_t>(phases)},
-                 needs_host_);
+                 needs_host_ || phases == WPL_GROUP_START);
   }
   is_started_ = (phases & WPL_GROUP_WAIT) == 0;
 }

@@ -114,7 +114,7 @@ class StepMaker {
     if (reinterpret_cast<std::uintptr_t>(address) % sizeof(std::uint64_t) != 0) {
       throw Error(WPL_ERR_INVALID, "{} is not aligned to 8 bytes", name);
     }
-    const Buffer found = comm_.locator().locate(address, sizeof *address, access, WPL_MEMORY_AUTO);
+    const Buffer found = port_.locator().locate(address, sizeof *address, access, WPL_MEMORY_AUTO);
     const Pinned pinned =
         found.device == kHost
             ? comm_.context().accelerator()->find_pinned({found.data, sizeof *address})
@@ -135,11 +135,13 @@ class StepMaker {
       throw Error(WPL_ERR_INVALID, "a selection needs a channel that was made with `max_slices`");
     }
     step_ = step_for(*channel, port_);
+    channel->hand_out();
   }
 
   void describe_windows() {
     if (moves_in_window()) {
-      step_.window = port_.windows().handle_of(window_of(operation_.window, "window", port_));
+      step_.window =
+          port_.windows().handle_of(window_of(operation_.window, "window", port_), false);
       command_.window = step_.window.id;
       command_.offset = operation_.offset;
     }
@@ -149,8 +151,8 @@ class StepMaker {
     if (operation_.signal_op != WPL_ATOMIC_ADD && operation_.signal_op != WPL_ATOMIC_SWAP) {
       throw Error(WPL_ERR_INVALID, "a signal is an add or a swap");
     }
-    step_.signalled =
-        port_.windows().handle_of(window_of(operation_.signal_window, "signal_window", port_));
+    step_.signalled = port_.windows().handle_of(
+        window_of(operation_.signal_window, "signal_window", port_), false);
     command_.signal_window = step_.signalled.id;
     command_.signal_offset = operation_.signal_offset;
     command_.value = operation_.signal_value;
@@ -172,7 +174,7 @@ class StepMaker {
 
   void describe_buffer() {
     const bool reads = is_any_of({WPL_VERB_SEND, WPL_VERB_PUT});
-    Buffer buffer = comm_.locator().locate(operation_.data, operation_.bytes,
+    Buffer buffer = port_.locator().locate(operation_.data, operation_.bytes,
                                            reads ? Access::kRead : Access::kWrite, WPL_MEMORY_AUTO);
     command_.data = static_cast<char*>(operation_.data);
     command_.bytes = operation_.bytes;
@@ -187,7 +189,7 @@ class StepMaker {
       port_.dispatcher().remember(buffer.pieces.front().allocation);
       command_.allocation = buffer.pieces.front().allocation.id;
     }
-    comm_.locator().recycle(buffer);
+    port_.locator().recycle(buffer);
   }
 
   void check_targets() {
@@ -229,7 +231,7 @@ void launch_on(Port& port, Stream stream, bool commands_come, Launch launch) {
   if (!is_captured) {
     port.comm().context().accelerator()->catch_up_if_quiet();
   }
-  const Worklist::Turn turn = is_captured ? Worklist::Turn{} : worklist.begin_launch(stream);
+  const Mark mark = is_captured ? Mark{} : worklist.begin_launch(stream);
   if (is_captured) {
     worklist.expect_strangers();
   }
@@ -237,9 +239,9 @@ void launch_on(Port& port, Stream stream, bool commands_come, Launch launch) {
     port.expect_commands();
   }
   try {
-    launch(turn, is_captured);
+    launch(mark, is_captured);
   } catch (...) {
-    worklist.undo_launch(turn);
+    worklist.undo_launch(mark);
     throw;
   }
 }
@@ -266,24 +268,23 @@ Step step_for(const Channel& channel, const Port& port) {
 }
 
 void enqueue(Port& port, Stream stream, Step step) {
-  launch_on(
-      port, stream, !step.is_self_contained, [&](const Worklist::Turn& turn, bool is_captured) {
-        if (step.shares > 1 && step.scratch == nullptr) {
-          step.scratch = turn.scratch;
-          if (is_captured) {  // Nothing tells us when the graph goes.
-            Pool::Lease scratch = port.gpu_memory().take_fresh(sizeof *step.scratch);
-            scratch.keep_for_good();
-            step.scratch = scratch.as<on_gpu::Scratch>();
-          }
-          step.shares = step.scratch != nullptr ? step.shares : 1;
-        }
-        port.launcher().launch(stream, SingleLaunch{port.handle(), turn.mark, step}, step.shares);
-      });
+  launch_on(port, stream, !step.is_self_contained, [&](const Mark& mark, bool is_captured) {
+    if (step.shares > 1 && step.scratch == nullptr) {
+      step.scratch = mark.scratch;
+      if (is_captured) {  // Nothing tells us when the graph goes.
+        Pool::Lease scratch = port.gpu_memory().take_fresh(sizeof *step.scratch);
+        scratch.keep_for_good();
+        step.scratch = scratch.as<on_gpu::Scratch>();
+      }
+      step.shares = step.scratch != nullptr ? step.shares : 1;
+    }
+    port.launcher().launch(stream, SingleLaunch{port.handle(), mark, step}, step.shares);
+  });
 }
 
 void enqueue(Port& port, Stream stream, GroupLaunch launch, bool commands_come) {
-  launch_on(port, stream, commands_come, [&](const Worklist::Turn& turn, bool /*is_captured*/) {
-    launch.mark = turn.mark;
+  launch_on(port, stream, commands_come, [&](const Mark& mark, bool /*is_captured*/) {
+    launch.mark = mark;
     port.launcher().launch(stream, launch, std::min(launch.count, port.launcher().most_blocks()));
   });
 }

@@ -193,7 +193,8 @@ class Pairing {
     try {
       mine_.gpu = accelerator().identify(channel_.device_);
       mine_.mailbox = share(channel_.mailbox_.piece());
-      mine_.buffer = channel_.sends_ || mine_.bytes == 0 ? SharedRange{} : share(channel_.regions_.front());
+      mine_.buffer =
+          channel_.sends_ || mine_.bytes == 0 ? SharedRange{} : share(channel_.regions_.front());
     } catch (const Error& error) {
       mine_.obstacle.set(error.what(), true);
     }

@@ -45,6 +45,7 @@ class Port final : public Annex {
   /// Waits for all the GPU's work, and then does what had to wait. The caller holds no Pass.
   void drain() noexcept;
 
+  [[nodiscard]] Locator& locator() noexcept { return locator_; }
   [[nodiscard]] Dispatcher& dispatcher() noexcept { return dispatcher_; }
   [[nodiscard]] WindowTables& windows() noexcept { return windows_; }
 
@@ -87,6 +88,7 @@ class Port final : public Annex {
   const Pool::Lease counters_;
   const Pool::Lease losses_;
   const on_gpu::PortHandle handle_;
+  Locator locator_;
   WindowTables windows_;
   Dispatcher dispatcher_;
   /// When a command last came, was answered or was announced.

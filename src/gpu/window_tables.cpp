@@ -60,7 +60,7 @@ void WindowTables::map_regions(Window& window) {
   }
 }
 
-on_gpu::WindowHandle WindowTables::handle_of(Window& window) {
+on_gpu::WindowHandle WindowTables::handle_of(Window& window, bool may_block) {
   {
     Comm::Pass pass(port_.comm());
     pass.changed_nothing();
@@ -68,7 +68,10 @@ on_gpu::WindowHandle WindowTables::handle_of(Window& window) {
       return known->handle;
     }
   }
-  map_regions(window);
+  const Guard::Unhurried unhurried;
+  if (may_block) {
+    map_regions(window);
+  }
   Table table;
   std::vector<on_gpu::Target> targets;
   {
@@ -93,18 +96,19 @@ on_gpu::WindowHandle WindowTables::handle_of(Window& window) {
   return tables_.emplace(last_id_, std::move(table)).first->second.handle;
 }
 
-void WindowTables::forget(Window& window) noexcept {
+bool WindowTables::forget(Window& window) noexcept {
   std::uint64_t id = 0;
   {
     const Comm::Pass pass(port_.comm());
     const Table* const table = find(window);
     if (table == nullptr) {
-      return;
+      return false;
     }
     id = table->handle.id;
   }
   port_.launcher().synchronize();
   drive_until(port_.comm(), [&] { return updates_in_flight_ == 0 && tables_.erase(id) != 0; });
+  return true;
 }
 
 bool WindowTables::tend() {

@@ -20,10 +20,10 @@ class WindowTables final : private Completion {
   // The caller of these two holds no Pass.
 
   /// Makes the table at the first call.
-  [[nodiscard]] on_gpu::WindowHandle handle_of(Window& window);
+  [[nodiscard]] on_gpu::WindowHandle handle_of(Window& window, bool may_block);
 
-  /// If the window has a table, this waits for all the GPU's work.
-  void forget(Window& window) noexcept;
+  /// If the window has a table, this waits for all the GPU's work, and returns true.
+  bool forget(Window& window) noexcept;
 
   /// Throws if it has been destroyed.
   [[nodiscard]] Window& find(std::uint64_t id) const;

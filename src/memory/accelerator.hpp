@@ -124,6 +124,12 @@ class Accelerator {
   /// Returns false for memory that the CPU may touch, and for addresses it does not know.
   [[nodiscard]] virtual bool locate(const void* address, Allocation& found) = 0;
 
+  /// The same, for memory that is used in stream order. locate() also makes the application's
+  /// synchronous copies wait until they are done, and may itself wait for one.
+  [[nodiscard]] virtual bool peek(const void* address, Allocation& found) {
+    return locate(address, found);
+  }
+
   [[nodiscard]] virtual ShareHandle share(const Allocation& allocation) = 0;
 
   /// Maps another process's allocation for `device`'s copies, and returns its base.

@@ -45,7 +45,7 @@ void check_chunks(Accelerator& accelerator, Device device, std::span<const std::
 
 }  // namespace
 
-Locator::Locator(Accelerator* accelerator) : accelerator_(accelerator) {
+Locator::Locator(Accelerator* accelerator, bool peeks) : accelerator_(accelerator), peeks_(peeks) {
   for (auto& table : seen_) {
     table.fill(UINTPTR_MAX);
   }
@@ -71,7 +71,7 @@ bool Locator::is_on_gpu(const void* data, std::uint64_t live_id, Allocation& fou
       recent = {};
     }
   }
-  if (!accelerator_->locate(data, found)) {
+  if (!(peeks_ ? accelerator_->peek(data, found) : accelerator_->locate(data, found))) {
     return false;
   }
   if (found.shareable) {

@@ -22,7 +22,8 @@ enum class Access { kRead, kWrite };
 /// no steady cost, but not a buffer that was unmapped beside one that was used.
 class Locator {
  public:
-  explicit Locator(Accelerator* accelerator);
+  /// One that `peeks` uses Accelerator::peek.
+  explicit Locator(Accelerator* accelerator, bool peeks = false);
 
   /// True if the range is known to be good host memory without more ado. Else call locate().
   [[nodiscard]] bool is_plain(const void* data, std::size_t bytes, Access access,
@@ -71,6 +72,7 @@ class Locator {
   [[nodiscard]] bool try_see(std::uintptr_t address, Access access);
 
   Accelerator* accelerator_;
+  bool peeks_;
   std::array<std::array<std::uintptr_t, kRemembered>, 2> seen_;
   std::array<Allocation, 4> recent_;  ///< Only shareable ones, whose bounds never change.
   std::size_t next_recent_ = 0;

@@ -26,6 +26,7 @@ struct Step {
 struct Mark {
   on_gpu::Word* word;
   on_gpu::Word number;
+  on_gpu::Scratch* scratch;  ///< Where its blocks find out which is the last.
 };
 
 /// One operation, from start to end. Each block has a share.
@@ -66,13 +67,14 @@ struct StepWork {
       : step(of), share{index, of.shares, of.shares > 1 ? &of.scratch->arrivals : nullptr} {}
 
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU on_gpu::Flight start(Team team, const on_gpu::PortHandle& port) const {
+  [[nodiscard]] WPL_ON_GPU on_gpu::Flight start(Team team, const on_gpu::PortHandle& port,
+                                                bool stays) const {
     const on_gpu::Command& command = step.command;
     on_gpu::Flight flight =
         on_gpu::take_off<Team>(command.verb, command.peer, command.tag, command.timeout_us);
-    flight.is_quiet = step.reports_to_host;
+    flight.is_hosts = step.reports_to_host;
     if (fires()) {
-      firing<Team>().start(team, port, flight, command.timeout_us, command.chain);
+      firing<Team>().start(team, port, flight, command.timeout_us, command.chain, stays);
     } else if (command.window != 0 || command.signal_window != 0) {
       on_gpu::start_access(team, port, flight, command, step.window, step.signalled, share);
     } else if (!waits_for_word()) {
@@ -101,9 +103,9 @@ struct StepWork {
   }
 
   template <class Team>
-  WPL_ON_GPU void leave(Team team) const {
+  WPL_ON_GPU void leave(Team team, const on_gpu::Flight& flight, wpl_status why) const {
     if (fires()) {
-      firing<Team>().leave(team);
+      firing<Team>().leave(team, flight, why);
     }
   }
 
@@ -151,7 +153,8 @@ struct StepWork {
     if (result.status != WPL_OK) {
       Team::store(&step.scratch->ending, on_gpu::as_ending(result.status));
     }
-    if (!on_gpu::arrives_last<Team>({share.index, share.count, &step.scratch->reports}, false)) {
+    if (on_gpu::arrive<Team>({share.index, share.count, &step.scratch->reports}, false) ==
+        on_gpu::kEarly) {
       return false;
     }
     if (const on_gpu::Word ending = Team::swap(&step.scratch->ending, 0); ending != 0) {
@@ -163,7 +166,9 @@ struct StepWork {
 
 template <class Team>
 WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
-  if (mark.word != nullptr && block.index == 0 && team.is_leader()) {
+  if (mark.word != nullptr && team.is_leader() &&
+      on_gpu::arrive<Team>({block.index, block.count, &mark.scratch->departures}, false) !=
+          on_gpu::kEarly) {
     Team::store(mark.word, mark.number);
   }
 }
@@ -171,7 +176,7 @@ WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
 template <class Team>
 WPL_ON_GPU void run(Team team, const SingleLaunch& launch, BlockPlace block) {
   const StepWork work(launch.step, block.index);
-  on_gpu::Flight flight = work.start(team, launch.port);
+  on_gpu::Flight flight = work.start(team, launch.port, true);
   on_gpu::wait(team, launch.port, flight, work);
   work.report(team, flight);
   leave_mark(team, launch.mark, block);
@@ -198,7 +203,7 @@ WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
       const Step& step = Team::read(&launch.steps[i]);
       const StepWork work(step, step.share);
       on_gpu::Flight flight =
-          starts ? work.start(team, launch.port) : Team::read(&launch.flights[i]);
+          starts ? work.start(team, launch.port, waits) : Team::read(&launch.flights[i]);
       if (waits && (has_one || !starts) && flight.verb != on_gpu::Verb::kSkip) {
         on_gpu::wait(team, launch.port, flight, work, /*once*/ !has_one);
         if (on_gpu::has_ended(flight)) {

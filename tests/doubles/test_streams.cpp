@@ -46,8 +46,9 @@ bool TestTeam::all(bool mine) const {
 }
 
 void TestTeam::copy(char* to, const char* from, Word bytes) const {
-  const Word first = bytes * thread_ / threads();
-  const Word length = bytes * (thread_ + 1) / threads() - first;
+  const Word each = (bytes / threads() / 16 + 1) * 16;
+  const Word first = std::min(bytes, each * thread_);
+  const Word length = std::min(each, bytes - first);
   if (length != 0) {
     std::memmove(reach(to + first, length), reach(from + first, length), length);
   }

@@ -137,6 +137,71 @@ TEST_P(Channels, ShareAGroupAndAGraphAndAGrid) {
   });
 }
 
+TEST_P(Channels, ThatWereStartedGoOnWhileTheSenderWaitsForSomethingElse) {
+  on_every_transport([](Stage& stage) {
+    for (const std::size_t bytes : {12UL, 300UL, kLongBytes}) {
+      Payload buffer(bytes, stage.gpu);
+      Payload reply(8, stage.gpu);
+      Channel channel = stage.one_way(buffer);
+      Group send(stage.comm);
+      if (stage.is_first()) {
+        send.fire(channel, {.completion = stage.results.at(9)}).prepare();
+      }
+      for (std::uint64_t round = 0; round < 3; ++round) {
+        const int ahead = bytes == 12 ? 3 : 0;  // Those use up the credit for short messages.
+        if (stage.is_first()) {
+          buffer.fill(round);
+          for (int i = 0; i < ahead; ++i) {
+            stage.stream.fire(channel);
+          }
+          send.start(stage.lane.handle());
+          stage.stream.send(reply, 1).recv(reply, 1);
+          send.wait(stage.lane.handle());
+          stage.finish_well();
+          EXPECT_EQ(stage.results.get(9).bytes, bytes);
+        } else {
+          stage.comm.recv(reply, 0);
+          for (int i = 0; i <= ahead; ++i) {
+            buffer.blank();
+            stage.stream.fire(channel);
+            stage.finish_well();
+            buffer.expect(round);
+          }
+          stage.comm.send(reply, 0);
+        }
+        stage.self.sync();
+      }
+    }
+  });
+}
+
+TEST_P(Channels, ThatTheHostHasFiredDoNotHoldUpTheGpu) {
+  on_every_transport([](Stage& stage) {
+    std::vector<Payload> payloads;
+    std::vector<End> ends;
+    for (std::uint64_t i = 0; i < 10; i += 2) {
+      ends.push_back(
+          End::recv(payloads.emplace_back(i < 4 ? 9 : kLongBytes, stage.gpu), stage.peer));
+      payloads.push_back(Payload::of(i + stage.self.rank(), payloads.back().size(), stage.gpu));
+      ends.push_back(End::send(payloads.back(), stage.peer));
+    }
+    std::vector<Channel> channels = Channel::create(stage.comm, ends);
+    std::vector<Request> requests;
+    for (const std::size_t first : {0, 1}) {
+      for (std::size_t i = first; i < channels.size(); i += 2) {
+        requests.push_back(channels[i].start());
+      }
+      stage.lane.risk(Lane::Hazard::kFree);
+      stage.self.sync();
+    }
+    warpline::wait_all(requests);
+    for (std::size_t i = 0; i < payloads.size(); i += 2) {
+      payloads[i].expect(i + stage.peer);
+    }
+    stage.self.sync();
+  });
+}
+
 /// Rank 0 has two regions to send from, and rank 1 a buffer.
 struct Chooser {
   static constexpr std::size_t kRoom = 200 * kKiB;

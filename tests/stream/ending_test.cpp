@@ -153,6 +153,30 @@ TEST_P(StreamWaits, EndWhenEitherEndOfTheChannelIsDestroyed) {
   });
 }
 
+TEST_P(StreamWaits, ThatFailedLeaveAChannelsBufferAlone) {
+  on_every_transport([](Stage& stage) {
+    Payload buffer(kLongBytes, stage.gpu);
+    Channel channel = stage.one_way(buffer);
+    Group send(stage.comm);
+    if (stage.is_first()) {
+      buffer.fill(1);
+      stage.self.await_signal(1);
+    }
+    stage.fire(From::kStream, channel, {.timeout = 10ms});
+    stage.finish_badly(WPL_ERR_TIMEOUT, {"timed out"});
+    if (stage.is_first()) {
+      send.fire(channel, stage.noted({.timeout = 10ms})).start(stage.lane.handle());
+      send.wait(stage.lane.handle());
+      stage.finish_badly(WPL_ERR_TIMEOUT, {"timed out"});
+      stage.self.signal(1);
+    } else {
+      stage.self.signal(0);
+      stage.self.await_signal(0);
+      buffer.expect_blank();
+    }
+  });
+}
+
 TEST_P(StreamWaits, OfTheHostsFiringCanBeCancelled) {
   on_every_transport([](Stage& stage) {
     Waits waits(stage);

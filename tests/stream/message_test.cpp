@@ -34,9 +34,16 @@ TEST_P(StreamMessages, GoFromEveryStarterToEveryOther) {
       if (!is_early) {
         stage.self.await_signal(stage.peer);
       }
-      for (Payload& payload : payloads) {  // One tag, so that their order is tested too.
-        stage.is_first() ? stage.send(sender, payload, pair) : stage.recv(receiver, payload, pair);
-      }
+      const auto start_all = [&](From from) {
+        for (Payload& payload : payloads) {  // One tag, so that their order is tested too.
+          stage.is_first() ? stage.send(from, payload, pair) : stage.recv(from, payload, pair);
+        }
+      };
+      const From mine = stage.is_first() ? sender : receiver;
+      const Lane::Graph go = mine == From::kGraph
+                                 ? stage.lane.capture([&] { start_all(From::kStream); })
+                                 : [&] { start_all(mine); };
+      go();
       if (is_early) {
         stage.self.signal(stage.peer);
       }

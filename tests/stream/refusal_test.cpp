@@ -116,6 +116,8 @@ TEST_P(StreamRefusals, InAKernelTouchNothing) {
         stage.finish_badly(WPL_ERR_INVALID, words, where);
       }
     };
+    stage.act({.kind = Act::kFire});
+    EXPECT_EQ(stage.finish().at(0).status, WPL_ERR_UNSUPPORTED) << "with a blank handle";
     const Act send = stage.message(Act::kSend, buffer, 0);
     refuses(send, [](Act& act) { act.peer = 2; }, {"no rank 2"});
     refuses(send, [](Act& act) { act.tag = kAnyTag; }, {"WPL_ANY_TAG"});

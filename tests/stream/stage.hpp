@@ -95,6 +95,7 @@ class Stage {
     }
     requests_.clear();
     lane.synchronize();
+    graphs_.clear();
     std::vector<DeviceCompletion> all;
     for (std::size_t i = 0; i < noted_; ++i) {
       all.push_back(results.get(i));
@@ -140,7 +141,7 @@ class Stage {
     } else if (from == From::kStream) {
       on_stream(noted(options));
     } else if (from == From::kGraph) {
-      lane.capture([&] { on_stream(noted(options)); })();
+      graphs_.emplace_back(lane.capture([&] { on_stream(noted(options)); }))();
     } else {
       Act kernel = in_kernel();
       kernel.team =
@@ -215,6 +216,7 @@ class Stage {
  private:
   std::size_t noted_ = 0;
   std::vector<Request> requests_;
+  std::vector<Lane::Graph> graphs_;
 };
 
 class StageTest : public testing::TestWithParam<Platform> {

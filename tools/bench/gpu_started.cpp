@@ -221,9 +221,7 @@ void sweep_from_gpu(Team<WarplineMessenger>& team, Comm& comm, std::byte* memory
   Probe probe(team);
   GpuStream stream(team.rank() / 2);
   // Opening allocates, so it must not be left to an operation that is being captured.
-  if (wpl_port_open(comm.handle(), WPL_DEVICE_VERSION, nullptr) != WPL_OK) {
-    throw std::runtime_error(wpl_last_error());
-  }
+  open_port(comm);
   for (const std::size_t size : settings.plan.sizes) {
     GpuExchange exchange(team, comm, stream, settings, {memory, size});
     Row row = measure_exchange(team, probe, exchange, settings.plan);

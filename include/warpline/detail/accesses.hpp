@@ -61,9 +61,10 @@ WPL_ON_GPU void start_access(Team team, const PortHandle& port, Flight& flight, 
     team.sync();
   }
   // One team does the rest.
-  const bool does_rest = signals && share.count > 1
-                             ? team.share(team.is_leader() && arrives_last<Team>(share, !good)) != 0
-                             : good && (share.index == 0 || !by_port);
+  const bool does_rest =
+      signals && share.count > 1
+          ? team.share(team.is_leader() && arrive<Team>(share, !good) == kLastToArrive) != 0
+          : good && (share.index == 0 || !by_port);
   if (!does_rest) {
     if (good) {
       succeed(flight, command.bytes);
@@ -113,7 +114,7 @@ struct WordWait {
   }
 
   template <class Team>
-  WPL_ON_GPU void leave(Team /*team*/) const {}
+  WPL_ON_GPU void leave(Team /*team*/, const Flight& /*flight*/, wpl_status /*why*/) const {}
 };
 
 }  // namespace warpline::device::detail

@@ -145,7 +145,7 @@ struct Answered {
 
   /// The slot stays taken, since the host may yet write to it.
   template <class Team>
-  WPL_ON_GPU void leave(Team /*team*/) const {}
+  WPL_ON_GPU void leave(Team /*team*/, const Flight& /*flight*/, wpl_status /*why*/) const {}
 };
 
 }  // namespace warpline::device::detail

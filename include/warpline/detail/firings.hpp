@@ -9,9 +9,14 @@
 
 namespace warpline::device::detail {
 
-WPL_ON_GPU Word stamp_of(Word number) { return (number + 1) << 32; }
+WPL_ON_BOTH Word stamp_of(Word number) { return (number + 1) << 32; }
 
 WPL_ON_GPU bool has_stamp(Word word, Word number) { return (word ^ stamp_of(number)) >> 32 == 0; }
+
+/// Whether the firing with this number may send so many bytes.
+WPL_ON_BOTH bool has_credit(Word receives_begun, Word number, Word bytes) {
+  return receives_begun + (bytes <= kLetterBytes ? kLetters - 1 : 0) > number;
+}
 
 /// What a kernel has chosen, if anything.
 struct Choice {
@@ -33,42 +38,48 @@ struct Firing {
   Choice choice;
   Share share;
 
+  /// Unless the team `stays` to wait for it, a send that cannot go at once is left to the host.
   template <class Team>
   WPL_ON_GPU void start(Team team, const PortHandle& port, Flight& flight, Word timeout_us,
-                        const Chain& chain) const {
+                        const Chain& chain, bool stays) const {
     team.sync();
     Word bytes = channel.bytes;
     const Cause refusal = sends() ? measure<Team>(bytes) : Cause::kKnownToHost;
-    if (channel.other == nullptr) {
-      start_by_port(team, port, flight, timeout_us, chain, bytes, refusal);
-    } else if (refusal != Cause::kKnownToHost) {
+    const bool is_mapped = channel.other != nullptr;
+    if (refusal != Cause::kKnownToHost && (is_mapped || chain.id == 0)) {
       fail(team, port, flight, WPL_ERR_INVALID, refusal);
-    } else if (sends()) {
-      // Both loads are in flight at once.
-      const Word fired = team.is_leader() ? Team::load(&channel.own->fired) : 0;
-      const Word begun = team.is_leader() ? Team::load(&channel.own->receives_begun) : 0;
-      flight.number = team.share(fired);
-      flight.result.message_bytes = bytes;
-      try_send(team, flight, begun);
-    } else {
+      return;
+    }
+    if (is_mapped && !sends()) {
       flight.number = team.share(team.is_leader() ? begin_receive<Team>() : 0);
+      return;
+    }
+    if (is_mapped ? needs_host_after_trying(team, flight, bytes, stays) : share.index == 0) {
+      start_by_port(team, port, flight, timeout_us, chain, bytes, refusal);
+    } else if (!is_mapped) {
+      succeed(flight, bytes);
     }
   }
 
   template <class Team>
   WPL_ON_GPU bool attempt(Team team, const PortHandle& port, Flight& flight) const {
-    if (channel.other == nullptr) {
+    if (flight.slot != Flight::kNoSlot) {
       return Answered().attempt(team, port, flight);
     }
     if (!sends()) {
       return try_receive(team, port, flight);
     }
-    return try_send(team, flight, team.is_leader() ? Team::load(&channel.own->receives_begun) : 0);
+    const Word begun = team.is_leader() ? Team::load(&channel.own->receives_begun) : 0;
+    if (team.share(has_credit(begun, flight.number, flight.result.message_bytes)) == 0) {
+      return false;
+    }
+    send_share(team, flight, true);
+    return true;
   }
 
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Word ending(const PortHandle& port, const Flight& flight) const {
-    if (channel.other == nullptr) {
+    if (flight.slot != Flight::kNoSlot) {
       return Answered().ending<Team>(port, flight);
     }
     const Word closed = Team::load(channel.ending);
@@ -77,9 +88,15 @@ struct Firing {
   }
 
   template <class Team>
-  WPL_ON_GPU void leave(Team team) const {
-    if (team.is_leader() && channel.other != nullptr && sends()) {
-      arrives_last<Team>(own_share(), true);
+  WPL_ON_GPU void leave(Team team, const Flight& flight, wpl_status why) const {
+    if (!team.is_leader() || flight.slot != Flight::kNoSlot) {
+      return;
+    }
+    if (sends()) {
+      arrive<Team>(own_share(), true);
+    } else if (!flight.is_hosts || why != WPL_ERR_TIMEOUT) {  // The host will launch again.
+      Team::store(&channel.other->receives_begun, flight.number);
+      Team::fence_system();
     }
   }
 
@@ -112,14 +129,7 @@ struct Firing {
   WPL_ON_GPU void start_by_port(Team team, const PortHandle& port, Flight& flight, Word timeout_us,
                                 const Chain& chain, Word bytes, Cause refusal) const {
     const bool refused = refusal != Cause::kKnownToHost;
-    if (refused && chain.id == 0) {
-      fail(team, port, flight, WPL_ERR_INVALID, refusal);
-      return;
-    }
-    if (share.index != 0) {
-      succeed(flight, bytes);
-      return;
-    }
+    flight.result.status = WPL_PENDING;
     Command command{};
     command.verb = sends() ? Verb::kSend : Verb::kReceive;
     if (refused) {
@@ -133,6 +143,7 @@ struct Firing {
     command.flags = (channel.flags & ChannelHandle::kOnHost) != 0 ? Command::kOnHost : 0U;
     command.channel = channel.id;
     command.chain = chain;
+    command.value = flight.number;
     post(team, port, flight, command,
          refused ? Source{nullptr, 0} : source_of(channel, choice, bytes));
   }
@@ -147,27 +158,37 @@ struct Firing {
     return number;
   }
 
-  /// Only the leader has `begun`.
   template <class Team>
-  WPL_ON_GPU bool try_send(Team team, Flight& flight, Word begun) const {
-    const Word number = flight.number;
+  WPL_ON_GPU bool needs_host_after_trying(Team team, Flight& flight, Word bytes, bool stays) const {
+    // Both loads are in flight at once.
+    const Word fired = team.is_leader() ? Team::load(&channel.own->fired) : 0;
+    const Word begun = team.is_leader() ? Team::load(&channel.own->receives_begun) : 0;
+    const Word both = team.share(fired << 1 | (has_credit(begun, fired, bytes) ? 1 : 0));
+    const bool may_send = both % 2 != 0;
+    flight.number = both >> 1;
+    flight.result.message_bytes = bytes;
+    return (may_send || !stays) && send_share(team, flight, may_send) && !stays;
+  }
+
+  /// Does this team's part, or gives it up. True for the last team, if any has given up.
+  template <class Team>
+  WPL_ON_GPU bool send_share(Team team, Flight& flight, bool may_send) const {
     const Word bytes = flight.result.message_bytes;
-    const bool is_short = bytes <= kLetterBytes;
-    if (team.share(begun + (is_short ? kLetters - 1 : 0) > number) == 0) {
-      return false;
-    }
     const Source source = source_of(channel, choice, bytes);
-    if (!is_short) {
+    if (may_send && bytes > kLetterBytes) {
       const Portion part(share, bytes);
       source.gather(team, channel.landing, part.first, part.end);
       team.sync();
     }
-    if (share.count == 1 ||
-        team.share(team.is_leader() && arrives_last<Team>(own_share(), false)) != 0) {
-      write_letter(team, source, number);
+    Word turn = may_send ? kLastToArrive : kLastAfterFailure;
+    if (share.count > 1) {
+      turn = team.share(team.is_leader() ? arrive<Team>(own_share(), !may_send) : kEarly);
+    }
+    if (turn == kLastToArrive) {
+      write_letter(team, source, flight.number);
     }
     succeed(flight, bytes);
-    return true;
+    return turn == kLastAfterFailure;
   }
 
   template <class Team>

@@ -50,6 +50,7 @@ struct Scratch {
   Word arrivals;
   Word reports;
   Word ending;
+  Word departures;
 };
 
 /// In GPU memory.
@@ -193,6 +194,7 @@ struct PortCounters {
 };
 
 struct PortHandle {
+  Word version;  ///< First in every version.
   PortBoard* board;
   PortCounters* counters;
   const Word* losses;  ///< An ending for each rank, in pinned memory; [-1] is for any source.
@@ -276,7 +278,7 @@ struct Flight {
   std::uint32_t slot;
   Verb verb;
   bool needs_jobs;
-  bool is_quiet;  ///< Its failure is not the port's.
+  bool is_hosts;  ///< The host has fired it, and its failure is not the port's.
 };
 
 /// One of several teams that do an operation together.

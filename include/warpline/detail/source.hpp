@@ -84,22 +84,22 @@ struct Portion {
   Word end;
 };
 
-/// For the leader of each of a share's teams, once. True for the last to come, unless any of them
-/// `has_failed`. That one sees what they all did before.
+enum Arrival : Word { kEarly, kLastToArrive, kLastAfterFailure };
+
+/// For the leader of each of a share's teams, once. The last sees what they all did before.
 template <class Team>
-WPL_ON_GPU bool arrives_last(const Share& share, bool has_failed) {
-  if (share.count == 1) {
-    return !has_failed;
+WPL_ON_GPU Arrival arrive(const Share& share, bool has_failed) {
+  Word all = has_failed ? (Word{1} << 32) + 1 : 1;
+  if (share.count > 1) {
+    Team::fence_gpu();
+    all += Team::add(share.arrivals, all);
+    if (static_cast<std::uint32_t>(all) != share.count) {
+      return kEarly;
+    }
+    Team::store(share.arrivals, 0);
+    Team::fence_gpu();
   }
-  const Word mine = has_failed ? (Word{1} << 32) + 1 : 1;
-  Team::fence_gpu();
-  const Word all = Team::add(share.arrivals, mine) + mine;
-  if (static_cast<std::uint32_t>(all) != share.count) {
-    return false;
-  }
-  Team::store(share.arrivals, 0);
-  Team::fence_gpu();
-  return all == share.count;
+  return all == share.count ? kLastToArrive : kLastAfterFailure;
 }
 
 }  // namespace warpline::device::detail

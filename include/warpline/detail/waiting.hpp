@@ -92,7 +92,7 @@ WPL_ON_GPU void succeed(Flight& flight, Word bytes) {
 template <class Team>
 WPL_ON_GPU void note_failure(Team team, const PortHandle& port, const Flight& flight,
                              wpl_status status, Cause cause) {
-  if (team.is_leader() && !flight.is_quiet && Team::load(&port.board->failure) == 0) {
+  if (team.is_leader() && !flight.is_hosts && Team::load(&port.board->failure) == 0) {
     Team::store(&port.board->failure,
                 Failure{status, flight.result.peer, flight.verb, cause}.pack());
     Team::fence_system();
@@ -110,7 +110,7 @@ WPL_ON_GPU void fail(Team team, const PortHandle& port, Flight& flight, wpl_stat
 ///
 ///   bool attempt(team, port, flight)   which ends the flight if it can, and never waits;
 ///   Word ending<Team>(port, flight)    for the leader: why it never will, or 0;
-///   void leave(team)                   which undoes what a flight that failed had begun.
+///   void leave(team, flight, why)      which undoes what a flight that fails had begun.
 template <class Team, class Work>
 WPL_ON_GPU wpl_status look_around(Team team, const PortHandle& port, const Flight& flight,
                                   const Work& work) {
@@ -145,7 +145,7 @@ WPL_ON_GPU void wait(Team team, const PortHandle& port, Flight& flight, const Wo
   wpl_status why = WPL_OK;
   while (!has_ended(flight) && !work.attempt(team, port, flight)) {
     if (why != WPL_OK) {
-      work.leave(team);
+      work.leave(team, flight, why);
       fail(team, port, flight, why, why == WPL_ERR_TIMEOUT ? Cause::kDeadline : Cause::kEnded);
     } else if (once || flight.needs_jobs || --looks == 0) {
       why = look_around(team, port, flight, work);

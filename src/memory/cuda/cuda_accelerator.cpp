@@ -43,13 +43,18 @@ struct PointerFacts {
 class CudaAccelerator final : public Accelerator {
  public:
   bool locate(const void* address, Allocation& found) override {
+    return find(address, found, true);
+  }
+  bool peek(const void* address, Allocation& found) override { return find(address, found, false); }
+
+  bool find(const void* address, Allocation& found, bool makes_synchronous) {
     const CUdeviceptr pointer = to_device_pointer(address);
     if (const unsigned type = memory_type(pointer); type == 0 || type == CU_MEMORYTYPE_HOST) {
       return false;
     }
     const PointerFacts facts = query(pointer);
     const bool legacy = facts.context != nullptr && facts.managed == 0;
-    if (legacy && facts.synchronous == 0) {
+    if (makes_synchronous && legacy && facts.synchronous == 0) {
       // Else cudaMemcpy and cudaMemset may return before they are done, and race with our copies.
       const ContextScope scope(driver_, facts.context);
       const unsigned on = 1;
@@ -171,9 +176,12 @@ class CudaAccelerator final : public Accelerator {
         driver_.cuMemAlloc(&base, (bytes + kGranuleBytes - 1) / kGranuleBytes * kGranuleBytes),
         fmt::format("allocate {} of GPU memory", format_bytes(bytes)));
     try {
-      driver_.check(driver_.cuMemsetD32Async(base, 0, (bytes + 3) / 4, CU_STREAM_PER_THREAD),
+      // The application may be capturing its default streams, or have them wait.
+      const std::unique_ptr<CUstream_st, decltype(driver_.cuStreamDestroy)> stream(
+          driver_.create_stream(), driver_.cuStreamDestroy);
+      driver_.check(driver_.cuMemsetD32Async(base, 0, (bytes + 3) / 4, stream.get()),
                     "clear GPU memory");
-      driver_.check(driver_.cuStreamSynchronize(CU_STREAM_PER_THREAD), "clear GPU memory");
+      driver_.check(driver_.cuStreamSynchronize(stream.get()), "clear GPU memory");
       Allocation made;
       static_cast<void>(locate(to_address(base), made));
       return made;

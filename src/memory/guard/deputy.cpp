@@ -51,8 +51,8 @@ void Deputy::post(std::function<void()> task) {
   posted_.notify_one();
 }
 
-void Deputy::call(std::function<void()> call, std::function<void()> undo) {
-  if (busy_since_.load() < Clock::now() - kPatience) {
+void Deputy::call(std::function<void()> call, std::function<void()> undo, Duration patience) {
+  if (busy_since_.load() < Clock::now() - patience) {
     throw driver_is_busy();
   }
   const auto errand = std::make_shared<Errand>();
@@ -70,7 +70,7 @@ void Deputy::call(std::function<void()> call, std::function<void()> undo) {
     }
   });
   spin_briefly([&] { return errand->is_settled.load(); });
-  if (outcome.wait_for(kPatience) != std::future_status::ready &&
+  if (outcome.wait_for(patience) != std::future_status::ready &&
       !errand->is_settled.exchange(true)) {
     throw driver_is_busy();
   }

@@ -14,9 +14,6 @@ namespace wpl {
 /// A thread that calls the GPU's driver for those that must not block in it. Thread-safe.
 class Deputy {
  public:
-  /// A call that takes longer is taken to be blocked. Mapping or pinning takes a hundredth of it.
-  static constexpr Duration kPatience = std::chrono::milliseconds(100);
-
   Deputy();
   Deputy(const Deputy&) = delete;
   Deputy& operator=(const Deputy&) = delete;
@@ -26,9 +23,9 @@ class Deputy {
   /// `task` must not throw.
   void post(std::function<void()> task);
 
-  /// Runs `call`, and throws what it throws. If that takes longer than kPatience, this throws
+  /// Runs `call`, and throws what it throws. If that takes longer than `patience`, this throws
   /// WPL_ERR_UNSUPPORTED instead; `call` may then still run, and is followed by `undo`.
-  void call(std::function<void()> call, std::function<void()> undo);
+  void call(std::function<void()> call, std::function<void()> undo, Duration patience);
 
  private:
   void run();

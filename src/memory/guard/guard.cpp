@@ -12,6 +12,10 @@ namespace {
 /// Staging for four peers on TCP, or sixteen on other links, in both directions at once.
 constexpr std::size_t kReserveBytes = std::size_t{32} << 20;
 
+/// A call that takes longer is taken to be blocked. Mapping or pinning takes a hundredth of it.
+constexpr Duration kPatience = std::chrono::milliseconds(100);
+constexpr Duration kLongPatience = std::chrono::seconds(2);
+
 /// Each may keep a peer's freed memory alive.
 constexpr std::size_t kMostPutOff = 64;
 
@@ -125,7 +129,8 @@ auto Guard::ask(Call call, Undo undo) {
     return call();
   }
   const auto result = std::make_shared<decltype(call())>();
-  deputy_->call([=] { *result = call(); }, [=] { undo(*result); });
+  deputy_->call([=] { *result = call(); }, [=] { undo(*result); },
+                unhurried != 0 ? kLongPatience : kPatience);
   return std::move(*result);
 }
 
@@ -206,12 +211,13 @@ auto Guard::query(Call call) {
 }
 
 bool Guard::locate(const void* address, Allocation& found) {
-  if (!is_protected) [[likely]] {
-    return accelerator_.locate(address, found);
-  }
-  const Allocation allocation = ask([=, this] {
+  return is_protected ? peek(address, found) : accelerator_.locate(address, found);
+}
+
+bool Guard::peek(const void* address, Allocation& found) {
+  const Allocation allocation = query([=, this] {
     Allocation located;
-    return accelerator_.locate(address, located) ? located : Allocation{};
+    return accelerator_.peek(address, located) ? located : Allocation{};
   });
   found = allocation.device != kHost ? allocation : found;
   return allocation.device != kHost;

@@ -29,6 +29,12 @@ class Guard final : public Accelerator {
   /// For the progress thread. Even its queries, which have not been seen to block, are not its own.
   static void protect_this_thread() noexcept { is_protected = true; }
 
+  /// While one lives, its thread gives the deputy longer, since the outcome is for good.
+  struct Unhurried {
+    Unhurried() noexcept { ++unhurried; }
+    ~Unhurried() { --unhurried; }
+  };
+
   [[nodiscard]] bool forbids_calls() const noexcept {
     return ports_.load(std::memory_order_relaxed) != 0 &&
            (is_protected || Gate::is_any_locked_here());
@@ -51,6 +57,7 @@ class Guard final : public Accelerator {
   [[nodiscard]] Worklist* find_worklist(Device device) noexcept;
 
   bool locate(const void* address, Allocation& found) override;
+  bool peek(const void* address, Allocation& found) override;
   ShareHandle share(const Allocation& allocation) override;
   std::byte* open(Device device, const ShareHandle& handle) override;
   void close(Device device, std::byte* base) noexcept override;
@@ -109,6 +116,7 @@ class Guard final : public Accelerator {
 
   // NOLINTNEXTLINE(readability-identifier-naming)
   static inline thread_local bool is_protected = false;
+  static inline thread_local int unhurried = 0;  // NOLINT(readability-identifier-naming)
 
   Accelerator& accelerator_;
   std::atomic<int> ports_{0};

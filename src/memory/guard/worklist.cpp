@@ -122,13 +122,21 @@ void Worklist::sweep(std::size_t which, unsigned blocks, Duration linger) {
   if (read(handle_.ring->marks[which]) != sweeper.launched) {
     return;
   }
-  const SweepLaunch launch{handle_,
-                           {&handle_.ring->marks[which], sweeper.launched + 1},
-                           static_cast<std::uint64_t>(linger.count()) * 1000};
+  const SweepLaunch launch{
+      handle_,
+      {&handle_.ring->marks[which], sweeper.launched + 1, &handle_.counters->scratch[which]},
+      static_cast<std::uint64_t>(linger.count()) * 1000};
   post_to_deputy([this, stream = sweeper.stream, launch, blocks] {
     launcher_->launch(stream, launch, blocks);
   });
   ++sweeper.launched;
+}
+
+void Worklist::launch_later(Stream stream, const SingleLaunch& launch,
+                            std::shared_ptr<void> until_launched) {
+  post_to_deputy([this, stream, launch, until = std::move(until_launched)] {
+    launcher_->launch(stream, launch, launch.step.shares);
+  });
 }
 
 void Worklist::check() {
@@ -146,7 +154,7 @@ void Worklist::check() {
 
 // ---- The application's streams -----------------------------------------------------------------
 
-Worklist::Turn Worklist::begin_launch(Stream stream) {
+Mark Worklist::begin_launch(Stream stream) {
   const std::uint64_t identity = launcher_->identify(stream);
   const std::lock_guard lock(mutex_);
   auto line = lines_.find(identity);
@@ -159,13 +167,13 @@ Worklist::Turn Worklist::begin_launch(Stream stream) {
     line = lines_.emplace(identity, Line{mark, 0}).first;
   }
   const std::size_t mark = line->second.mark;
-  return {{&handle_.ring->marks[mark], ++line->second.launched}, &handle_.counters->scratch[mark]};
+  return {&handle_.ring->marks[mark], ++line->second.launched, &handle_.counters->scratch[mark]};
 }
 
-void Worklist::undo_launch(const Turn& turn) noexcept {
+void Worklist::undo_launch(const Mark& mark) noexcept {
   const std::lock_guard lock(mutex_);
   for (auto& [identity, line] : lines_) {
-    if (&handle_.ring->marks[line.mark] == turn.mark.word && line.launched == turn.mark.number) {
+    if (&handle_.ring->marks[line.mark] == mark.word && line.launched == mark.number) {
       --line.launched;
     }
   }

@@ -37,13 +37,13 @@ class Worklist {
   /// Throws if the GPU is known to have failed, and has the deputy look again.
   void check();
 
-  /// What a launch on a stream of the application's may use.
-  struct Turn {
-    Mark mark{};
-    on_gpu::Scratch* scratch = nullptr;  ///< Null once there are too many streams.
-  };
-  [[nodiscard]] Turn begin_launch(Stream stream);
-  void undo_launch(const Turn& turn) noexcept;
+  /// Has the deputy launch it. If that fails, so does check().
+  void launch_later(Stream stream, const SingleLaunch& launch,
+                    std::shared_ptr<void> until_launched);
+
+  /// For a launch on a stream of the application's. Null once there are too many streams.
+  [[nodiscard]] Mark begin_launch(Stream stream);
+  void undo_launch(const Mark& mark) noexcept;
 
   /// From now on, graphs or the application's kernels may wait at any time.
   void expect_strangers() noexcept { has_strangers_ = true; }

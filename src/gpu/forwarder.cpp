@@ -1,0 +1,128 @@
+#include "gpu/forwarder.hpp"
+
+#include "gpu/channels.hpp"
+#include "gpu/port.hpp"
+
+namespace wpl {
+
+Forwarder::Forwarder(Port& port) : port_(port), desk_(port.pinned_memory().take(sizeof(Desk))) {}
+
+Request& Forwarder::start(const on_gpu::ChannelHandle& channel, Buffer buffer,
+                          std::uint64_t number) {
+  if (request_ != nullptr) {
+    throw Error(WPL_ERR_INVALID, "its last firing has not ended");
+  }
+  if (buffer.bytes > channel.capacity ||
+      (buffer.bytes <= on_gpu::kLetterBytes && buffer.device != kHost)) {
+    throw Error(WPL_ERR_INVALID, "the GPU described a send that the channel cannot make");
+  }
+  request_ = &port_.comm().requests().create(true, kChannelSpace, channel.peer, channel.tag);
+  request_->simple = false;
+  request_->channel = channel.id;
+  request_->buffer = std::move(buffer);
+  request_->transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(this));
+  request_->set_stage(Stage::kDelegated);
+  channel_ = channel;
+  number_ = number;
+  phase_ = Phase::kPausing;
+  started_ = asked_ = Clock::now();
+  return *request_;
+}
+
+// Only the GPU can read the credit, so a long wait looks after an eighth of its length so far.
+bool Forwarder::poll(Clock::time_point now) {
+  constexpr Clock::duration kLongestPause = std::chrono::milliseconds(4);
+  if (request_ != nullptr && phase_ == Phase::kPausing) {
+    if (const std::optional<Error>& loss = port_.comm().peer(channel_.peer).loss) {
+      end(&*loss);
+    } else if (now - asked_ >= std::min((asked_ - started_) / 8, kLongestPause)) {
+      asked_ = now;
+      ask();
+    }
+  }
+  return request_ == nullptr;
+}
+
+void Forwarder::add(Phase phase, std::span<const Copy> copies, const WordUpdate* update) {
+  Parts& parts = port_.comm().parts();
+  parts.copier.add(port_.device(), copies, *this, update);
+  parts.has_work = true;
+  phase_ = phase;
+}
+
+void Forwarder::ask() {
+  const WordUpdate read{WordUpdate::Kind::kAdd, &channel_.own->receives_begun, 0, 0,
+                        &desk_.as<Desk>()->receives_begun};
+  add(Phase::kAsking, {}, &read);
+}
+
+void Forwarder::copy() {
+  std::vector<Copy> copies;
+  auto* const landing = reinterpret_cast<std::byte*>(channel_.landing);
+  request_->buffer.for_each_run(0, request_->buffer.bytes,
+                                [&](const std::byte* run, std::uint64_t bytes, std::uint64_t at) {
+                                  copies.push_back({landing + at, run, bytes});
+                                });
+  add(Phase::kCopying, copies, nullptr);
+}
+
+void Forwarder::announce() {
+  const Buffer& buffer = request_->buffer;
+  std::array<std::uint32_t, on_gpu::kLetterBytes / 4> halves{};
+  if (is_short()) {
+    buffer.copy_out(0, std::as_writable_bytes(std::span(halves)).first(buffer.bytes));
+  } else {
+    halves[0] = static_cast<std::uint32_t>(buffer.bytes);
+    halves[1] = static_cast<std::uint32_t>(buffer.bytes >> 32);
+  }
+  const on_gpu::Word stamp = on_gpu::stamp_of(number_);
+  on_gpu::Letter& letter = desk_.as<Desk>()->letter;
+  letter.bytes = stamp | (is_short() ? buffer.bytes : on_gpu::Letter::kLanded);
+  std::ranges::transform(halves, letter.words, [&](std::uint32_t half) { return stamp | half; });
+  // Both are aligned, so it is stored 16 bytes at a time, and no word is torn.
+  const Copy whole{
+      reinterpret_cast<std::byte*>(&channel_.other->letters[number_ % on_gpu::kLetters]),
+      reinterpret_cast<const std::byte*>(&letter), sizeof letter};
+  const WordUpdate count{WordUpdate::Kind::kSwap, &channel_.own->fired, number_ + 1, 0, nullptr};
+  add(Phase::kAnnouncing, {&whole, 1}, &count);
+}
+
+void Forwarder::complete(const Error* failure) {
+  if (failure != nullptr || phase_ == Phase::kAnnouncing) {
+    end(failure);
+  } else if (phase_ == Phase::kCopying) {
+    announce();
+  } else if (withdrawal_) {
+    end(&*withdrawal_);
+  } else if (on_gpu::has_credit(desk_.as<Desk>()->receives_begun, number_,
+                                request_->buffer.bytes)) {
+    is_short() ? announce() : copy();
+  } else {
+    phase_ = Phase::kPausing;
+  }
+}
+
+void Forwarder::end(const Error* failure) noexcept {
+  Request& request = *std::exchange(request_, nullptr);
+  const std::uint64_t bytes = request.buffer.bytes;
+  request.result = {WPL_OK, request.peer, request.tag,        bytes,
+                    bytes,  nullptr,      kMappedChannelPath, {}};
+  Requests& requests = port_.comm().requests();
+  failure != nullptr ? requests.fail(request, *failure) : requests.finish(request);
+  withdrawal_.reset();
+}
+
+void Forwarder::withdraw(const Error& why) noexcept {
+  if (phase_ == Phase::kPausing) {
+    end(&why);
+  } else if (!withdrawal_) {
+    withdrawal_ = why;
+  }
+}
+
+std::string Forwarder::explain() const {
+  return phase_ <= Phase::kAsking ? "the other end has not been fired"
+                                  : "a copy on the GPU has not finished";
+}
+
+}  // namespace wpl
