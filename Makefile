@@ -11,9 +11,11 @@ ARGS ?=
 # The tests that `make test-rdma` runs, as a GoogleTest filter. Emulation is slow, so these are the
 # ones that say most about the transport.
 rdma_tests := *SoftRoce* Matrix.*/HostProcesses* Matrix.*/DoubleProcesses_verbs_single* \
-  */HostProcesses FaultWindows.AStopped* Progress.* FlowControl.* Scale.AllToAll Threads.ThatSleep* FaultLeaks.* \
-  FaultKilledPeer.Ends* FaultKilledPeer.Is* FaultKilledPeer.Fails* FaultKilledPeer.After* \
-  FaultDepartedPeer.* FaultStoppedPeer.* FaultAbort.* FaultTiming.NoWakeUpIsLost
+  */HostProcesses FaultWindows.AStopped* Progress.* FlowControl.* Threads.ThatSleep* FaultLeaks.* \
+  FaultKilledPeer.Ends* FaultKilledPeer.Is* FaultKilledPeer.Fails* FaultDepartedPeer.* \
+  FaultStoppedPeer.* FaultAbort.* StreamMessages.Go*/DoubleProcesses \
+  StreamAccesses.*/DoubleProcesses Channels.SendWhat*/DoubleProcesses \
+  StreamWaits.EndWhenThePeer*/DoubleProcesses
 space := $() $()
 RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
 SOFTROCE_TIMEOUT ?= 900
