@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+#include <mutex>
+#include <optional>
 #include <string>
 
 #include "base/error.hpp"
@@ -30,5 +33,21 @@ class Library {
   const char* name_;
   void* handle_;
 };
+
+/// The first table of its type that `load` gives without throwing. A static's initialiser would do,
+/// but under ThreadSanitizer one that throws leaves the other threads waiting for good.
+template <class Table>
+[[nodiscard]] const Table& load_once(Table (*load)()) {
+  static std::atomic<const Table*> loaded{nullptr};
+  static std::mutex mutex;
+  if (loaded.load() == nullptr) [[unlikely]] {
+    const std::lock_guard lock(mutex);
+    if (loaded.load() == nullptr) {
+      static std::optional<Table> table;
+      loaded = &table.emplace(load());
+    }
+  }
+  return *loaded.load();
+}
 
 }  // namespace wpl

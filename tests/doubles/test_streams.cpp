@@ -6,6 +6,11 @@
 #include "harness/where.hpp"
 
 namespace suite {
+namespace {
+
+std::uintptr_t as_number(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
+
+}  // namespace
 
 // ---- Kernels -----------------------------------------------------------------------------------
 
@@ -49,7 +54,13 @@ void TestTeam::copy(char* to, const char* from, Word bytes) const {
   const Word each = (bytes / threads() / 16 + 1) * 16;
   const Word first = std::min(bytes, each * thread_);
   const Word length = std::min(each, bytes - first);
-  if (length != 0) {
+  // A GPU's aligned copy tears no word, which matters only to a letter that is being polled.
+  if (bytes == sizeof(wpl::on_gpu::Letter) && (as_number(to) | as_number(from)) % 16 == 0) {
+    for (Word at = first; at < first + length; at += sizeof(Word)) {
+      std::atomic_ref(*static_cast<Word*>(reach(to + at, sizeof(Word))))
+          .store(read(reinterpret_cast<const Word*>(from + at)));
+    }
+  } else if (length != 0) {
     std::memmove(reach(to + first, length), reach(from + first, length), length);
   }
 }

@@ -14,6 +14,16 @@ class Windows : public WindowTest {};
 SUITE_ON_EVERY_PLATFORM(Windows);
 
 // The owner stays out of the library throughout.
+/// Shows ThreadSanitizer that what the progress thread has served came before now, and what it will
+/// serve comes after. It cannot follow that order through the peer.
+void meet_progress_thread(Rank& self) { static_cast<void>(self.comm().try_probe(self.peer(), 0)); }
+
+/// They are served with no call of ours.
+void await_peers_accesses(Rank& self) {
+  self.await_signal(self.peer());
+  meet_progress_thread(self);
+}
+
 TEST_P(Windows, PutAndGetEverySizeByThePromisedPath) {
   constexpr std::array<std::size_t, 9> kSizes{
       1, 8, 49, 4099, 32 * kKiB - 32, 32'737, 256 * kKiB, 300'001, 2 * kMiB + 300 * kKiB};
@@ -57,9 +67,10 @@ TEST_P(Windows, PutAndGetEverySizeByThePromisedPath) {
       each_size("get", wpl_get);
       EXPECT_TRUE(place.read() == with_gaps(pattern(2, total), pattern(1, total)));
     } else {
-      self.await_signal(0);
+      await_peers_accesses(self);
       EXPECT_TRUE(place.read() == with_gaps(pattern(1, total), Bytes(total)));
       place.write(pattern(2, total));
+      meet_progress_thread(self);
       self.signal(0);
     }
     self.sync();
@@ -281,11 +292,11 @@ TEST_P(Windows, AKeyWorksWithNoCollectiveUntilItsRegionIsDestroyed) {
     if (self.rank() == 1) {
       key[0] = self.comm().key_of(*place.region());
       self.comm().send(key, 0);
-      self.await_signal(0);
+      await_peers_accesses(self);
       EXPECT_TRUE(place.read() == pattern(1, kBytes));
       place.destroy_region();
       self.signal(0);
-      self.await_signal(0);
+      await_peers_accesses(self);
       EXPECT_TRUE(setup.allocated || place.read() == pattern(1, kBytes));
       return;
     }

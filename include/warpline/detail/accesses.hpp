@@ -16,7 +16,8 @@ WPL_ON_GPU bool find_target(Team team, const PortHandle& port, Flight& flight,
     return false;
   }
   const Word ending = team.is_leader() ? Team::load(&window.targets[place].ending) : 0;
-  target = Team::read(&window.targets[place]);
+  const Target& listed = Team::read(&window.targets[place]);
+  target = {0, listed.mapped, listed.bytes, listed.flags};
   target.ending = team.share(ending);
   if (target.ending != 0) {
     fail(team, port, flight, status_of(target.ending), Cause::kEnded);

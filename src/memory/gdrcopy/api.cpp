@@ -38,8 +38,7 @@ const Api& api() {
   if (const Api* table = substitute_table.load()) {
     return *table;
   }
-  static const Api kLoaded = load_table();
-  return kLoaded;
+  return load_once(load_table);
 }
 
 void substitute_api(const Api* table) { substitute_table = table; }

@@ -52,8 +52,7 @@ const Api& api() {
   if (const Api* table = substitute.load()) {
     return *table;
   }
-  static const Api kLoaded = load();
-  return kLoaded;
+  return load_once(load);
 }
 
 void substitute_api(const Api* table) { substitute = table; }
