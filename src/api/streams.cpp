@@ -3,6 +3,7 @@
 #include "api/device_handle.hpp"
 #include "gpu/group.hpp"
 #include "gpu/launch.hpp"
+#include "gpu/step.hpp"
 
 using namespace wpl;
 

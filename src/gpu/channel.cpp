@@ -2,8 +2,8 @@
 
 #include "base/bytes.hpp"
 #include "gpu/channels.hpp"
-#include "gpu/launch.hpp"
 #include "gpu/port.hpp"
+#include "gpu/step.hpp"
 
 namespace wpl {
 namespace {

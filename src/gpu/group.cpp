@@ -2,6 +2,7 @@
 
 #include "gpu/channels.hpp"
 #include "gpu/launch.hpp"
+#include "gpu/step.hpp"
 
 namespace wpl {
 
