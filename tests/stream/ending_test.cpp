@@ -262,6 +262,9 @@ TEST_P(StreamWaits, EndWhateverTheApplicationIsBlockedIn) {
 
 // The peer's next allocation has the same address, and the old mapping stands in the way.
 TEST_P(StreamWaits, DoNotKeepAPeersFreedMemoryInTheWayForGood) {
+  if (is_soft_roce_guest()) {
+    GTEST_SKIP() << "needs ranks that map each other's memory";
+  }
   on_one_transport([](Stage& stage) {
     static_cast<void>(device_handle(stage.comm));  // Kernels may now wait at any time.
     const auto carry = [&](Payload& buffer) {
@@ -291,6 +294,9 @@ TEST_P(StreamWaits, DoNotKeepAPeersFreedMemoryInTheWayForGood) {
 
 // Each message evicts a mapping, and closing one waits for the stream.
 TEST_P(StreamWaits, OutlastAFullCacheOfMappings) {
+  if (is_soft_roce_guest()) {
+    GTEST_SKIP() << "needs ranks that map each other's memory";
+  }
   on_one_transport([](Stage& first) {
     Rank& self = first.self;
     self.reconnect(first.transport.settings() + kBounded + "; ipc_cache = 1");
