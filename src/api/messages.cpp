@@ -63,9 +63,7 @@ void check_peer(const Comm& comm, int peer, bool is_send) {
   if (is_send && peer == WPL_ANY_SOURCE) {
     throw Error(WPL_ERR_INVALID, "the destination is rank -1, which only a receive may name");
   }
-  if (!is_rank(comm, peer) && peer != WPL_ANY_SOURCE) {
-    throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", peer, comm.size());
-  }
+  comm.check_rank(peer, !is_send);
 }
 
 void check_options(const Call& call, const wpl_op_options& options) {

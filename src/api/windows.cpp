@@ -277,10 +277,7 @@ wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, wpl_comparison co
     if (comparison > WPL_WORD_NOT_EQUAL) {
       throw Error(WPL_ERR_INVALID, "there is no comparison {}", comparison);
     }
-    if (source < WPL_ANY_SOURCE || source >= owner.size()) {
-      throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", source,
-                  owner.size());
-    }
+    owner.check_rank(source, /*may_be_any*/ true);
     if (reinterpret_cast<std::uintptr_t>(word) % sizeof *word != 0) {
       throw Error(WPL_ERR_INVALID, "the word at {} is not aligned to 8 bytes", fmt::ptr(word));
     }

@@ -62,6 +62,12 @@ Comm::~Comm() {
 
 // ---- Operations --------------------------------------------------------------------------------
 
+void Comm::check_rank(int other, bool may_be_any) const {
+  if (other < (may_be_any ? WPL_ANY_SOURCE : 0) || other >= size()) {
+    throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", other, size());
+  }
+}
+
 Request& Comm::start(Operation operation) {
   if (aborted_) {
     throw Error(*aborted_);

@@ -93,6 +93,8 @@ class Comm final : private Link::Listener {
   // These need no Pass.
   [[nodiscard]] int rank() const noexcept { return parts_.rank; }
   [[nodiscard]] int size() const noexcept { return parts_.size; }
+  /// Throws unless it is one of the comm's ranks, or the wildcard where that `may_be_any`.
+  void check_rank(int other, bool may_be_any) const;
   [[nodiscard]] bool is_thread_safe() const noexcept { return thread_safe_; }
   /// There are more ranks than processors, so spinning would delay the one that is awaited.
   [[nodiscard]] bool is_crowded() const noexcept { return crowded_; }

@@ -19,10 +19,7 @@ void check_options(const Comm& comm, const wpl_channel_options& options) {
   if (!allows_wildcards && (options.peer == WPL_ANY_SOURCE || options.tag == WPL_ANY_TAG)) {
     throw Error(WPL_ERR_INVALID, "only an unpaired receive may have a wildcard");
   }
-  if (options.peer < WPL_ANY_SOURCE || options.peer >= comm.size()) {
-    throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", options.peer,
-                comm.size());
-  }
+  comm.check_rank(options.peer, allows_wildcards);
   if (options.max_slices > WPL_MAX_SLICES) {
     throw Error(WPL_ERR_INVALID, "`max_slices` is {}, and the limit is {}", options.max_slices,
                 WPL_MAX_SLICES);

@@ -172,11 +172,7 @@ Request* Dispatcher::start_request(const Taken& taken) {
     const auto entry = adopted_.extract(command.tag);  // A graph's later replays find none.
     return entry ? entry.mapped() : nullptr;
   }
-  const bool may_be_any = command.verb == on_gpu::Verb::kReceive;
-  if (command.peer < (may_be_any ? WPL_ANY_SOURCE : 0) || command.peer >= comm_.size()) {
-    throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", command.peer,
-                comm_.size());
-  }
+  comm_.check_rank(command.peer, command.verb == on_gpu::Verb::kReceive);
   return verb_of(command) <= Verb::kSend ? &start_message(taken) : start_access(taken);
 }
 

@@ -95,11 +95,7 @@ class StepMaker {
   }
 
   void check_peer() const {
-    const int least = is_any_of({WPL_VERB_RECV, WPL_VERB_WAIT_WORD}) ? WPL_ANY_SOURCE : 0;
-    if (operation_.peer < least || operation_.peer >= comm_.size()) {
-      throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", operation_.peer,
-                  comm_.size());
-    }
+    comm_.check_rank(operation_.peer, is_any_of({WPL_VERB_RECV, WPL_VERB_WAIT_WORD}));
     if (operation_.verb == WPL_VERB_SEND && operation_.tag == WPL_ANY_TAG) {
       throw Error(WPL_ERR_INVALID, "the tag is WPL_ANY_TAG, which only a receive may use");
     }

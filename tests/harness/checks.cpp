@@ -38,6 +38,16 @@ void expect_invalid(wpl_status status, Words words, Where where) {
   expect_status(status, WPL_ERR_INVALID, words, where);
 }
 
+void expect_refusal(const std::function<void()>& call, wpl_status wanted, Words words,
+                    Where where) {
+  try {
+    call();
+    where.fail("it was not refused");
+  } catch (const warpline::Error& error) {
+    expect_status(error.status(), wanted, words, where);
+  }
+}
+
 void expect_message(const Completion& completion, int peer, Tag tag, std::size_t bytes,
                     Where where) {
   if (completion.status != WPL_OK || completion.peer != peer || completion.tag != tag ||

@@ -5,6 +5,7 @@
 #include <warpline/warpline.h>
 
 #include <chrono>
+#include <functional>
 #include <initializer_list>
 #include <span>
 #include <string>
@@ -22,6 +23,10 @@ using Words = std::initializer_list<std::string_view>;
 void expect_status(wpl_status status, wpl_status wanted, Words words = {}, Where where = {});
 void expect_ok(wpl_status status, Where where = {});
 void expect_invalid(wpl_status status, Words words, Where where = {});
+
+/// The call throws `wanted`, with all of `words` in its text.
+void expect_refusal(const std::function<void()>& call, wpl_status wanted, Words words,
+                    Where where = {});
 
 /// The completion is that of a whole message.
 void expect_message(const Completion& completion, int peer, Tag tag, std::size_t bytes,

@@ -75,17 +75,6 @@ inline warpline::Region region_of(Rank& self, warpline::ConstBuffer memory,
   return warpline::Region(memory, options);
 }
 
-/// The call throws `wanted`, with all of `words` in its text.
-inline void expect_refusal(const std::function<void()>& call, wpl_status wanted, Words words,
-                           Where where = {}) {
-  try {
-    call();
-    where.fail("it was not refused");
-  } catch (const warpline::Error& error) {
-    expect_status(error.status(), wanted, words, where);
-  }
-}
-
 inline void expect_in(const std::string& text, const std::string& part, Where where = {}) {
   if (text.find(part) == std::string::npos) {
     where.fail(fmt::format("\"{}\" is not in \"{}\"", part, text));

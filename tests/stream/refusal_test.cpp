@@ -4,14 +4,8 @@
 namespace suite {
 namespace {
 
-void expect_refusal(const std::function<void()>& call, wpl_status wanted, Words words,
-                    Where where = {}) {
-  try {
-    call();
-    where.fail("it was not refused");
-  } catch (const warpline::Error& error) {
-    expect_status(error.status(), wanted, words, where);
-  }
+void refuses(const std::function<void()>& call, Words words, Where where = {}) {
+  expect_refusal(call, WPL_ERR_INVALID, words, where);
 }
 
 class StreamRefusals : public StageTest {};
@@ -24,9 +18,6 @@ TEST_P(StreamRefusals, ComeBeforeAnythingIsEnqueued) {
     Payload buffer(32, stage.gpu);
     const int peer = stage.peer;
     warpline::Stream& stream = stage.stream;
-    const auto refuses = [](const std::function<void()>& call, Words words, Where where = {}) {
-      expect_refusal(call, WPL_ERR_INVALID, words, where);
-    };
     DeviceCompletion pageable{};
     refuses([&] { stream.send(buffer, 2); }, {"no rank 2"});
     refuses([&] { stream.send(buffer, kAnySource); }, {"no rank -1"});
@@ -59,9 +50,6 @@ TEST_P(StreamRefusals, OfGroupsAndChannelsNameTheirCause) {
     Payload on_host(32);
     const int peer = stage.peer;
     const wpl_stream stream = stage.lane.handle();
-    const auto refuses = [](const std::function<void()>& call, Words words, Where where = {}) {
-      expect_refusal(call, WPL_ERR_INVALID, words, where);
-    };
     const auto make = [&](const End& end) { static_cast<void>(Channel(stage.comm, end)); };
     const std::vector<warpline::Piece> sixteen(16, {on_host.data(), 8});
     refuses([&] { make(End::send(buffer, peer).selecting(17)); }, {"17", "limit is 16"});
@@ -108,8 +96,8 @@ TEST_P(StreamRefusals, InAKernelTouchNothing) {
                   .bytes = 32,
                   .peer = 1,
                   .window = device_handle(window)};
-    const auto refuses = [&](Act act, const std::function<void(Act&)>& spoil, Words words,
-                             Where where = {}) {
+    const auto kernel_refuses = [&](Act act, const std::function<void(Act&)>& spoil, Words words,
+                                    Where where = {}) {
       if (stage.is_first()) {
         spoil(act);
         stage.act(act);
@@ -119,16 +107,17 @@ TEST_P(StreamRefusals, InAKernelTouchNothing) {
     stage.act({.kind = Act::kFire});
     EXPECT_EQ(stage.finish().at(0).status, WPL_ERR_UNSUPPORTED) << "with a blank handle";
     const Act send = stage.message(Act::kSend, buffer, 0);
-    refuses(send, [](Act& act) { act.peer = 2; }, {"no rank 2"});
-    refuses(send, [](Act& act) { act.tag = kAnyTag; }, {"WPL_ANY_TAG"});
-    refuses(send, [](Act& act) { act.data = nullptr; }, {"null"});
-    refuses(send, [](Act& act) { act.bytes = kGiB; }, {"past the end"});
-    refuses(put, [](Act& act) { act.offset = 33; }, {"outside the window"});
-    refuses(put, [](Act& act) { act.offset = UINT64_MAX - 7; }, {"outside the window"});
-    refuses(put, [](Act& act) { act.peer = 0; }, {"outside the window"});
-    refuses(put, [](Act& act) { act.peer = -7; }, {"outside the window"});
-    refuses(put, [](Act& act) { act.value = 1, act.signal_offset = 60; }, {"outside the window"});
-    refuses(put, [](Act& act) { act.value = 1, act.signal_offset = 4; }, {"aligned"});
+    kernel_refuses(send, [](Act& act) { act.peer = 2; }, {"no rank 2"});
+    kernel_refuses(send, [](Act& act) { act.tag = kAnyTag; }, {"WPL_ANY_TAG"});
+    kernel_refuses(send, [](Act& act) { act.data = nullptr; }, {"null"});
+    kernel_refuses(send, [](Act& act) { act.bytes = kGiB; }, {"past the end"});
+    kernel_refuses(put, [](Act& act) { act.offset = 33; }, {"outside the window"});
+    kernel_refuses(put, [](Act& act) { act.offset = UINT64_MAX - 7; }, {"outside the window"});
+    kernel_refuses(put, [](Act& act) { act.peer = 0; }, {"outside the window"});
+    kernel_refuses(put, [](Act& act) { act.peer = -7; }, {"outside the window"});
+    kernel_refuses(put, [](Act& act) { act.value = 1, act.signal_offset = 60; },
+                   {"outside the window"});
+    kernel_refuses(put, [](Act& act) { act.value = 1, act.signal_offset = 4; }, {"aligned"});
     stage.self.sync();
     EXPECT_EQ(place.read(), Bytes(64));
     place.destroy_region();
@@ -141,7 +130,7 @@ TEST_P(StreamRefusals, InAKernelTouchNothing) {
           stage.is_mapped() ? wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR) : WPL_PENDING;
     }
     static_cast<void>(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR));
-    refuses(put, [](Act& /*act*/) {}, {"rank 1 has destroyed the region"});
+    kernel_refuses(put, [](Act& /*act*/) {}, {"rank 1 has destroyed the region"});
     stage.self.sync();
     EXPECT_EQ(place.read(), Bytes(64));
   });
