@@ -84,6 +84,7 @@ void check_creation(const Nic& nic, ibv_context* context, const ibv_qp_init_attr
 ibv_qp* create_qp(Nic& nic, ibv_pd* domain, ibv_qp_init_attr* wanted) {
   check_creation(nic, object<Domain>(nic, domain).context, *wanted);
   QueuePair& pair = nic.queue_pairs[++nic.last_queue_pair];
+  ++nic.counts.queue_pairs;
   pair.context = domain->context;
   pair.qp_context = wanted->qp_context;
   pair.pd = domain;

@@ -135,7 +135,6 @@ TestNic::Counts TestNic::counts() {
   const nic::Call locked(*nic_);
   Counts counts = nic_->counts;
   counts.live_registrations = nic_->regions.size();
-  counts.queue_pairs = nic_->queue_pairs.size();
   for (const auto& [key, region] : nic_->regions) {
     counts.live_gpu_registrations += region.on_gpu() ? 1 : 0;
     counts.implicit_registrations += region.implicit() ? 1 : 0;

@@ -59,7 +59,7 @@ class TestNic {
     std::size_t signalled_sends = 0;
     std::size_t reads = 0;
     std::size_t writes = 0;
-    std::size_t queue_pairs = 0;  ///< Live.
+    std::size_t queue_pairs = 0;  ///< Ever.
     std::uint64_t read_bytes = 0;
     std::uint64_t written_bytes = 0;
   };

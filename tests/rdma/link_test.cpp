@@ -47,6 +47,27 @@ wpl_request* start_held(Rank& self, Payload& payload, Tag tag) {
   return request;
 }
 
+/// News of a cut lane may come after later frames, and until then a transfer is streamed.
+class Lanes {
+ public:
+  explicit Lanes(Rank& self) : self_(self) {
+    expect_usable(self);
+    made_ = counts(self).queue_pairs;
+  }
+
+  /// Until both ranks have made a new one.
+  void await_renewal() {
+    made_ += 2;
+    while (TestNic::current().counts().queue_pairs < made_) {
+      self_.progress_for(100us);
+    }
+  }
+
+ private:
+  Rank& self_;
+  std::size_t made_;
+};
+
 TEST(VerbsLink, SmallSendsAreInlineAndSeldomSignalled) {
   on_test_nic({}, "", [](Rank& self) {
     expect_usable(self);
@@ -121,6 +142,7 @@ INSTANTIATE_TEST_SUITE_P(, VerbsTransfer, testing::Values("get", "put"));
 // The regions keep the keys good, so only the cutting of the lane can stop the NIC.
 TEST_P(VerbsTransfer, AnAbandonedReceiveIsNeverWrittenTo) {
   on_both_ranks([](Rank& self) {
+    Lanes lanes(self);
     Payload payload(kMiddling);
     const warpline::Region region = region_of(self, payload);
     wpl_request* request = start_held(self, payload, 1);
@@ -133,12 +155,14 @@ TEST_P(VerbsTransfer, AnAbandonedReceiveIsNeverWrittenTo) {
     } else {
       expect_ok(await(request));
     }
+    lanes.await_renewal();
     pass(self, payload, path());
   });
 }
 
 TEST_P(VerbsTransfer, AnAbandonedSendIsNeverReadFrom) {
   on_both_ranks([](Rank& self) {
+    Lanes lanes(self);
     Payload payload(kMiddling);
     const warpline::Region region = region_of(self, payload);
     wpl_request* request = start_held(self, payload, 1);
@@ -154,6 +178,7 @@ TEST_P(VerbsTransfer, AnAbandonedSendIsNeverReadFrom) {
       expect_message(completion, 0, 1, 8);
       payload.expect_part(3, 8);
     }
+    lanes.await_renewal();
     pass(self, payload, path());
   });
 }
@@ -174,14 +199,14 @@ TEST_P(VerbsTransfer, ANeighbourOfAnAbandonedOneIsStreamed) {
 
 TEST_P(VerbsTransfer, OneThatFailsIsStreamedAndTheNextIsNot) {
   on_both_ranks([](Rank& self) {
+    Lanes lanes(self);
     for (const ibv_wc_status status : {IBV_WC_REM_ACCESS_ERR, IBV_WC_LOC_PROT_ERR}) {
       if (self.rank() == 0) {
         TestNic::current().fail_next_transfer(status);
       }
       Payload payload(kMiddling);
       pass(self, payload, "verbs/stream");
-      while (self.value_of(0, TestNic::current().counts().queue_pairs) != 4) {
-      }
+      lanes.await_renewal();
       pass(self, payload, path());
     }
   });
@@ -189,12 +214,14 @@ TEST_P(VerbsTransfer, OneThatFailsIsStreamedAndTheNextIsNot) {
 
 TEST_P(VerbsTransfer, OnesThatKeepFailingAreNoLongerTried) {
   on_both_ranks([](Rank& self) {
+    Lanes lanes(self);
     Payload payload(kMiddling);
     for (int round = 0; round < 3; ++round) {
       if (self.rank() == 0) {
         TestNic::current().fail_next_transfer(IBV_WC_REM_OP_ERR);
       }
       pass(self, payload, "verbs/stream");
+      lanes.await_renewal();
     }
     const std::size_t before = self.value_of(0, transfers_posted());
     pass(self, payload, "verbs/stream");
