@@ -40,6 +40,9 @@ if(WARPLINE_HAS_CUDA)
                          memory/cuda/copying.cuh)
   warpline_embed_kernels(warpline_objects memory/cuda/step_kernel.cu warpline_step_kernels
                          memory/cuda/step_kernel.hpp memory/steps.hpp ${WARPLINE_DEVICE_HEADERS})
+  warpline_embed_kernels(warpline_objects memory/cuda/fold_kernel.cu warpline_fold_kernel
+                         memory/cuda/step_kernel.hpp memory/elements.hpp memory/folds.hpp
+                         memory/steps.hpp ${WARPLINE_DEVICE_HEADERS})
 endif()
 
 if(WARPLINE_HAS_VERBS)

@@ -32,8 +32,11 @@ warpline_suite_group(paths
   conformance/gdrcopy_test.cpp conformance/path_test.cpp doubles/test_gdrcopy.cpp)
 warpline_suite_group(window window/access_test.cpp window/refusal_test.cpp)
 warpline_suite_group(stream
-  doubles/test_streams.cpp stream/channel_test.cpp stream/cuda_lane.cpp stream/ending_test.cpp
-  stream/lane.cpp stream/message_test.cpp stream/refusal_test.cpp)
+  doubles/test_streams.cpp stream/channel_test.cpp stream/collective_test.cpp stream/cuda_lane.cpp
+  stream/ending_test.cpp stream/lane.cpp stream/message_test.cpp stream/refusal_test.cpp)
+warpline_suite_group(collective
+  collective/failure_test.cpp collective/reference.cpp collective/result_test.cpp
+  collective/split_test.cpp collective/trial.cpp unit/coll/arithmetic_test.cpp)
 warpline_suite_group(fault
   fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/leftovers_test.cpp
   fault/lost_peer_test.cpp)
@@ -82,11 +85,12 @@ function(warpline_test_group name filter)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 # The longest come first, since two run at a time.
-warpline_test_group(conformance "-Matrix*:Fault*:Network*:Stream*:*Channels*:Window*:*Cuda*")
+warpline_test_group(conformance "-Matrix*:Fault*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
 warpline_test_group(window "Window*-*Cuda*")
 warpline_test_group(fault "Fault*-*Cuda*")
 warpline_test_group(matrix "Matrix*-*Cuda*")
 warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
+warpline_test_group(collective "Collective*-*Cuda*")
 warpline_test_group(network "Network*")
 add_test(NAME cuda COMMAND warpline_tests --gtest_filter=*Cuda*)
 set_tests_properties(cuda PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION "needs a GPU")

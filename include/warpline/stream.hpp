@@ -231,6 +231,13 @@ class Stream : public detail::Operations<Stream> {
     return *this;
   }
 
+  /// wpl_collective_enqueue.
+  Stream& run(wpl_collective collective, Timeout timeout = {}) {
+    collective.timeout_us = timeout ? detail::microseconds(timeout, 1) : 0;
+    detail::check(wpl_collective_enqueue(comm_, &collective, stream_));
+    return *this;
+  }
+
  private:
   friend class detail::Operations<Stream>;
   void take(const wpl_operation& operation) {

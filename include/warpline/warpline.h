@@ -1,4 +1,4 @@
-/* Warpline's C interface: tagged messages and one-sided access, in host and GPU memory.
+/* Warpline's C interface: messages, one-sided access and collectives, in host and GPU memory.
  *
  * Rules that hold for every function:
  *  - It returns a wpl_status. After a negative one, wpl_last_error() names the cause.
@@ -657,7 +657,7 @@ WPL_API wpl_status wpl_enqueue(wpl_comm* comm, const wpl_operation* operation, w
 
 /* Holds the stream's later work until a request of the host's has ended. It takes the request, and
  * sets the handle to NULL. With a handle that is NULL already it does nothing. In a graph, the
- * replays after the first find that the request has ended. */
+ * replays after the first find that the request has ended. It refuses a collective's. */
 WPL_API wpl_status wpl_enqueue_wait(wpl_request** request, int64_t timeout_us, wpl_stream stream);
 
 /* Operations that start together, in one launch, so that their order cannot deadlock. Sends, and
@@ -681,15 +681,114 @@ enum {
 WPL_API wpl_status wpl_group_enqueue(wpl_group* group, uint64_t phases, wpl_stream stream);
 
 /* ---- Collectives ---------------------------------------------------------------------------- */
-/* Every rank calls the same collectives in the same order, one at a time. Their traffic never
- * matches a receive. Of the options they take `timeout_us` and `memory`. */
+/* Every rank starts the same collectives in the same order, and they run one after another. Those
+ * on streams have an order of their own. Their traffic never matches a receive.
+ *
+ * No rank's ends well before all have started theirs. Ranks that disagree on the kind, the type,
+ * the reduction, the root or the length of a part all get WPL_ERR_INVALID. One that fails, times
+ * out or is cancelled fails on the ranks that wait for it, and leaves its output undefined. It
+ * keeps its place in the order, and later ones can succeed. */
 
+/* Each has its input and its output, in parts of one length. N is the comm's size. */
+typedef uint32_t wpl_collective_kind;
+enum {
+  WPL_BARRIER = 1,        /* None. */
+  WPL_BROADCAST = 2,      /* 1 at the root; 1. */
+  WPL_REDUCE = 3,         /* 1; 1 at the root. */
+  WPL_ALLREDUCE = 4,      /* 1; 1. */
+  WPL_REDUCE_SCATTER = 5, /* N; 1. */
+  WPL_GATHER = 6,         /* 1; N at the root. */
+  WPL_ALLGATHER = 7,      /* 1; N. */
+  WPL_SCATTER = 8,        /* N at the root; 1. */
+  WPL_ALLTOALL = 9,       /* N; N. */
+  WPL_ALLTOALLV = 10      /* N; N. Their lengths are listed. */
+};
+
+typedef uint32_t wpl_type;
+enum {
+  WPL_BYTE = 0, /* Cannot be reduced. */
+  WPL_INT8 = 1,
+  WPL_UINT8 = 2,
+  WPL_INT32 = 3,
+  WPL_UINT32 = 4,
+  WPL_INT64 = 5,
+  WPL_UINT64 = 6,
+  WPL_FLOAT16 = 7,  /* These two are accumulated in 32 bits, */
+  WPL_BFLOAT16 = 8, /* and rounded once. */
+  WPL_FLOAT32 = 9,
+  WPL_FLOAT64 = 10
+};
+
+typedef uint32_t wpl_reduction;
+enum {
+  WPL_SUM = 0,     /* For integers, these two */
+  WPL_PRODUCT = 1, /* wrap around. */
+  WPL_MIN = 2,     /* These two give a NaN */
+  WPL_MAX = 3,     /* if any rank has one. */
+  WPL_AVERAGE = 4  /* For integers it is exact, and then rounded toward zero. */
+};
+
+/* Counts and offsets are in elements, and buffers need no alignment. A reduction's two buffers are
+ * in one kind of memory, which may differ between ranks. Members that the kind does not use are
+ * zero, but a buffer that only the root uses is ignored on the other ranks.
+ *
+ * To work in place, give only `output`, which is then as long as the longer of the two; the shorter
+ * is this rank's part of it. Two buffers that lie so are in place too. No other overlap is
+ * allowed. */
+typedef struct wpl_collective {
+  size_t struct_bytes;
+  wpl_collective_kind kind;
+  wpl_type type;
+  wpl_reduction reduction;
+  int32_t root;
+  const void* input;
+  size_t input_count;
+  void* output;
+  size_t output_count;
+
+  /* For WPL_ALLTOALLV: lists with an entry for each rank. One in host memory is copied before the
+   * call returns, and one on a GPU is read when the collective's turn comes. Without offsets, the
+   * parts follow each other. In place, the offsets are those of the output on both sides. */
+  const uint64_t* input_counts;
+  const uint64_t* input_offsets;
+  const uint64_t* output_counts;
+  const uint64_t* output_offsets;
+  /* NULL, or host or GPU memory that gets the counts that came. Then `output_counts` are only the
+   * most that may come. */
+  uint64_t* received_counts;
+
+  wpl_memory memory;
+  uint32_t reserved;  /* Zero. */
+  int64_t timeout_us; /* Not for wpl_collective_start. Default: WARPLINE_TIMEOUT. */
+  wpl_queue* queue;   /* These two are only for wpl_collective_start, */
+  void* cookie;       /* and mean what they do in wpl_op_options. */
+} wpl_collective;
+
+/* Returns when this rank's share is done. GPU work that uses the buffers must have finished before
+ * the call. The first reduction in GPU memory allocates there, which may wait for the GPU's earlier
+ * work. */
+WPL_API wpl_status wpl_collective_run(wpl_comm* comm, const wpl_collective* collective);
+
+/* Only starts it, as wpl_isend does. Its completion has the kind as its tag, the output's length,
+ * and the algorithm as its path. */
+WPL_API wpl_status wpl_collective_start(wpl_comm* comm, const wpl_collective* collective,
+                                        wpl_request** request);
+
+/* As wpl_enqueue. A comm's collectives on streams must not overlap each other: keep them on one
+ * stream, or order them with events. */
+WPL_API wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collective,
+                                          wpl_stream stream);
+
+/* Runs a WPL_BARRIER. Of the options it takes `timeout_us`. */
 WPL_API wpl_status wpl_barrier(wpl_comm* comm, const wpl_op_options* options);
 
-/* Gathers `bytes` from every rank into `all`, in rank order. `mine` may be this rank's own part of
- * `all`. Ranks that disagree on `bytes` get WPL_ERR_INVALID. */
-WPL_API wpl_status wpl_allgather(wpl_comm* comm, const void* mine, void* all, size_t bytes,
-                                 const wpl_op_options* options);
+#define WPL_NO_COLOR (-1)
+
+/* A collective. The ranks with one color, which is 0 or more, get a new comm, in the order of their
+ * keys and then of their ranks. It has this one's context and thread rule, and may outlive it. With
+ * WPL_NO_COLOR, *part gets NULL. Without a timeout, WARPLINE_START_TIMEOUT bounds the wait. */
+WPL_API wpl_status wpl_comm_split(wpl_comm* comm, int color, int key, int64_t timeout_us,
+                                  wpl_comm** part);
 
 #ifdef __cplusplus
 }

@@ -30,6 +30,7 @@ using Timeout = std::optional<std::chrono::microseconds>;
 
 inline constexpr int kAnySource = WPL_ANY_SOURCE;
 inline constexpr Tag kAnyTag = WPL_ANY_TAG;
+inline constexpr int kNoColor = WPL_NO_COLOR;
 
 enum class Protocol : wpl_protocol {
   kAuto = WPL_PROTOCOL_AUTO,
@@ -553,14 +554,32 @@ class Comm {
     detail::check(wpl_barrier(handle(), Lowered({}, options).get()));
   }
 
-  /// `all` holds size() times the bytes of `mine`.
-  void allgather(ConstBuffer mine, Buffer all, const Options& options = {}) {
-    if (!mine.pieces_.empty() || !all.pieces_.empty() ||
-        all.bytes_ != mine.bytes_ * static_cast<std::size_t>(size())) {
-      throw Error(WPL_ERR_INVALID, "allgather: `all` must be one buffer of size() times `mine`");
-    }
-    detail::check(
-        wpl_allgather(handle(), mine.data_, all.data_, mine.bytes_, Lowered({}, options).get()));
+  /// wpl_collective_run. warpline/collectives.hpp has the functions that describe one.
+  void run(wpl_collective collective, const Options& options = {}) {
+    collective.memory = static_cast<wpl_memory>(options.memory);
+    collective.timeout_us = options.timeout ? detail::microseconds(options.timeout, 1) : 0;
+    detail::check(wpl_collective_run(handle(), &collective));
+  }
+
+  /// wpl_collective_start.
+  Request start(const wpl_collective& collective) {
+    Request request;
+    detail::check(wpl_collective_start(handle(), &collective, &request.handle_));
+    return request;
+  }
+
+  /// Starts a collective whose completion, with `cookie`, goes to `queue`.
+  void start(wpl_collective collective, Queue& queue, void* cookie) {
+    collective.queue = queue.handle();
+    collective.cookie = cookie;
+    detail::check(wpl_collective_start(handle(), &collective, nullptr));
+  }
+
+  /// wpl_comm_split. Empty for kNoColor.
+  [[nodiscard]] std::optional<Comm> split(int color, int key = 0, Timeout timeout = {}) {
+    wpl_comm* part = nullptr;
+    detail::check(wpl_comm_split(handle(), color, key, detail::microseconds(timeout), &part));
+    return part != nullptr ? std::optional(Comm(part)) : std::nullopt;
   }
 
   /// wpl_region_key_create.
@@ -612,6 +631,8 @@ class Comm {
     wpl_op_options options_;
     const wpl_op_options* used_ = nullptr;
   };
+
+  explicit Comm(wpl_comm* handle) : handle_(handle) {}
 
   Comm(const CommOptions& options, wpl_comm_options how) {
     how.struct_bytes = sizeof how;

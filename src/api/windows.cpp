@@ -2,7 +2,7 @@
 #include "api/boundary.hpp"
 #include "base/bytes.hpp"
 #include "base/small_copy.hpp"
-#include "coll/allgather.hpp"
+#include "coll/collectives.hpp"
 #include "core/region.hpp"
 #include "core/window/waits.hpp"
 #include "gpu/port.hpp"
@@ -169,7 +169,7 @@ wpl_status wpl_window_create(wpl_comm* comm, wpl_region* region, int64_t timeout
       mine.rank = -1;
     }
     std::vector<RegionKey> keys(static_cast<std::size_t>(owner.size()));
-    allgather(owner, &mine, keys.data(), sizeof mine, WPL_MEMORY_HOST, timeout);
+    coll::allgather(owner, bytes_of(mine), std::as_writable_bytes(std::span(keys)), timeout);
     const auto refused =
         std::find_if(keys.begin(), keys.end(), [](const RegionKey& key) { return key.rank < 0; });
     if (refused != keys.end()) {

@@ -1,67 +1,31 @@
-// The direct allgather: each rank sends its part to every rank, so it works in any kind of memory
-// and no rank depends on another's success.
-#include "coll/allgather.hpp"
+// On one machine each rank sends its part to every other. Across machines the parts go round a
+// ring, and so enter each machine once.
+#include "coll/plan.hpp"
 
-#include "coll/collective.hpp"
+namespace wpl::coll {
 
-namespace wpl {
-namespace {
-
-Buffer part_of(const Buffer& whole, int rank, std::size_t bytes) {
-  Buffer part = whole;
-  part.data += static_cast<std::size_t>(rank) * bytes;
-  part.bytes = bytes;
-  if (!part.plain()) {
-    part.pieces.front().data = part.data;
-    part.pieces.front().bytes = bytes;
-  }
-  return part;
-}
-
-}  // namespace
-
-void allgather(Comm& comm, const void* mine, void* all, std::size_t bytes, wpl_memory memory,
-               Duration timeout) {
-  const int size = comm.size();
-  Buffer from;
-  Buffer to;
-  {
-    const Comm::Pass pass(comm);
-    from = comm.locator().locate(mine, bytes, Access::kRead, memory);
-    to = comm.locator().locate(all, bytes * static_cast<std::size_t>(size), Access::kWrite, memory);
-  }
-  const bool in_place = bytes != 0 && from.data == part_of(to, comm.rank(), bytes).data;
-
-  struct Exchange {
-    int source;
-    std::size_t receive;
-    std::size_t send;
+Planned plan_allgather(const Task& task, std::uint64_t /*stage*/, Plan& plan) {
+  const Topology& topology = task.topology;
+  const int size = topology.size();
+  const auto rank_at = [&](int distance) {
+    return topology.ring()[(topology.place_in_ring() + size + distance) % size];
   };
-  std::vector<Exchange> exchanges;
-  Collective collective(comm, timeout);
-  for (int distance = in_place ? 1 : 0; distance < size; ++distance) {
-    const int source = (comm.rank() + size - distance) % size;
-    exchanges.push_back({source, collective.receive(source, part_of(to, source, bytes)),
-                         collective.send((comm.rank() + distance) % size, from)});
-  }
-
-  // Every message is seen through, even after a failure, because the other ranks wait for ours.
-  std::optional<Error> failure;
-  for (const Exchange& exchange : exchanges) {
-    Collective::Outcome received = collective.wait(exchange.receive);
-    const bool arrived = !received.failure || received.failure->status() == WPL_ERR_TRUNCATED;
-    if (arrived && received.message_bytes != bytes) {
-      received.failure = Error(WPL_ERR_INVALID, "rank {} gave {} bytes, and rank {} gave {}",
-                               exchange.source, received.message_bytes, comm.rank(), bytes);
-    }
-    const Collective::Outcome sent = collective.wait(exchange.send);
-    if (!failure) {
-      failure = received.failure ? received.failure : sent.failure;
+  const std::uint64_t bytes = task.call.part_bytes();
+  const auto part_of = [&](int rank) { return Place(task.call.output) + rank * bytes; };
+  const bool is_direct = topology.machines() == 1;
+  for (int distance = 1; distance < size; ++distance) {
+    const int owner = rank_at(-distance);
+    const std::size_t receive =
+        plan.receive(is_direct ? owner : rank_at(-1), part_of(owner), bytes);
+    if (is_direct || distance == 1) {
+      plan.send(rank_at(distance), task.call.input, bytes);
+    } else {
+      plan.await_receive(receive - 1);
+      plan.send(rank_at(1), part_of(rank_at(1 - distance)), bytes);
     }
   }
-  if (failure) {
-    throw Error(*failure);
-  }
+  plan.copy(part_of(topology.rank), task.call.input, bytes);
+  return {is_direct ? "collective/direct" : "collective/ring", true};
 }
 
-}  // namespace wpl
+}  // namespace wpl::coll

@@ -11,7 +11,7 @@ namespace wpl {
 class Annex {
  public:
   /// In the order of their destruction.
-  enum Kind : std::size_t { kChannels, kPort, kKinds };
+  enum Kind : std::size_t { kCollectives, kChannels, kPort, kKinds };
 
   virtual ~Annex() = default;
 

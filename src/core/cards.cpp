@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
@@ -78,6 +79,18 @@ void Cards::check_transports() const {
 
 bool Cards::share_memory(const Card& a, const Card& b) noexcept {
   return a.rank == b.rank || (a.host == b.host && (a.transports & b.transports & kShm) != 0);
+}
+
+std::vector<int> Cards::machines() const {
+  std::map<decltype(Secret::words), int> lowest;
+  std::vector<int> machines;
+  machines.reserve(cards_.size());
+  for (const Card& card : cards_) {
+    machines.push_back((card.transports & kShm) != 0
+                           ? lowest.try_emplace(card.host.words, card.rank).first->second
+                           : card.rank);
+  }
+  return machines;
 }
 
 const Card* Cards::first_without(Transport transport) const noexcept {

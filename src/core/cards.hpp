@@ -41,6 +41,9 @@ class Cards {
     return share_memory(own(), other);
   }
 
+  /// For each rank, the lowest of those that share its memory.
+  [[nodiscard]] std::vector<int> machines() const;
+
   /// The first rank whose settings do not allow it, or null.
   [[nodiscard]] const Card* first_without(Transport transport) const noexcept;
 

@@ -101,6 +101,7 @@ class Comm final : private Link::Listener {
   /// The same on all its ranks, and on no other comm.
   [[nodiscard]] std::uint64_t identity() const noexcept { return identity_; }
   [[nodiscard]] Context& context() const noexcept { return *context_; }
+  [[nodiscard]] const std::shared_ptr<Context>& shared_context() const noexcept { return context_; }
   [[nodiscard]] Gate& gate() noexcept { return gate_; }
   /// Appends what becomes ready when a sleeper should wake.
   void append_fds(std::vector<pollfd>& fds) const;
@@ -128,6 +129,7 @@ class Comm final : private Link::Listener {
   [[nodiscard]] const Service& service() const noexcept { return service_; }
   [[nodiscard]] Requests& requests() noexcept { return parts_.requests; }
   [[nodiscard]] Locator& locator() noexcept { return locator_; }
+  [[nodiscard]] Outbox& outbox() noexcept { return outbox_; }
   [[nodiscard]] Sender& sender() noexcept { return sender_; }
   [[nodiscard]] Receiver& receiver() noexcept { return receiver_; }
   [[nodiscard]] const Peer& peer(int other) const noexcept { return parts_.peer(other); }
@@ -161,6 +163,9 @@ class Comm final : private Link::Listener {
 
   /// The same, but it returns null if the operation is detached, or is done and has no queue.
   Request* start(AccessOrder& order, Queue* queue, void* cookie, bool detached);
+
+  /// Must come before a request names the queue.
+  void join_queue(Queue& queue);
 
   /// Makes sure that we would hear of the loss of `source`, which may be the wildcard.
   void listen_to(int source);
@@ -219,21 +224,34 @@ class Comm final : private Link::Listener {
   /// Takes steps that pay only when nothing else has happened for a moment, or for long.
   bool on_idle(bool for_long) noexcept;
 
-  /// Copies are in flight, whose end nothing will announce.
-  [[nodiscard]] bool must_poll() const noexcept { return parts_.copier.busy(); }
+  /// Work is in flight on the GPU, whose end nothing will announce.
+  [[nodiscard]] bool must_poll() const noexcept {
+    return parts_.copier.busy() || parts_.agendas[0].awaits_gpu || parts_.agendas[1].awaits_gpu;
+  }
 
   /// While there are sleepers the link is armed, and any other thread's Pass wakes them all.
   void add_sleeper(Sleeper& sleeper);
   void remove_sleeper(Sleeper& sleeper) noexcept;
 
-  /// Numbers the collectives, which every rank calls in the same order.
-  [[nodiscard]] std::uint64_t next_collective() noexcept { return collectives_++; }
+  /// Has the chairs go on, without a poll.
+  void advance_collectives() noexcept {
+    if (or_abort([&] { return pump_collectives(); })) {
+      flush();
+    }
+  }
 
-  void give_up_collective(std::uint64_t tag) noexcept {
+  void drop_unwanted_collectives() noexcept {
     or_abort([&] {
-      receiver_.give_up_collective(tag);
+      receiver_.drop_unwanted();
       return true;
     });
+  }
+
+  /// Sends what the network was holding in the hope of more.
+  void flush() noexcept {
+    if (network_) {
+      network_->flush();
+    }
   }
 
   /// Who is looking after the comm. Any thread may read it.
@@ -287,12 +305,19 @@ class Comm final : private Link::Listener {
   void set_armed(bool armed) noexcept;
   bool poll_network();
   bool pump();
+  bool pump_transfers();
+  bool pump_collectives() {
+    bool active = false;
+    for (const Agenda& agenda : parts_.agendas) {
+      active |= agenda.chair != nullptr && agenda.chair->advance();
+    }
+    return active;
+  }
   void abort_on_exception() noexcept;
   std::optional<Error> shut_down(const Error& why, std::string_view farewell,
                                  Link::Leaving leaving) noexcept;
   void leave(bool changed, Role role) noexcept;
   void serve_earlier_offers(int dest) noexcept;
-  void join_queue(Queue& queue);
 
   const std::shared_ptr<Context> context_;
   const bool thread_safe_;
@@ -321,7 +346,6 @@ class Comm final : private Link::Listener {
                          "the comm was destroyed"};  ///< Made while there is memory.
   std::vector<Sleeper*> sleepers_;
   std::vector<std::shared_ptr<Queue>> queues_;
-  std::uint64_t collectives_ = 0;
   const Error window_destroyed_{WPL_ERR_CANCELLED, "its window was destroyed"};
   std::unordered_map<const Window*, std::unique_ptr<Window>> windows_;
   Accesses accesses_{parts_, outbox_};

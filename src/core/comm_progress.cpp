@@ -31,6 +31,12 @@ Link::Verdict Comm::on_frame(int peer, std::uint8_t kind, std::uint64_t word,
     parts_.has_work = true;
     return Link::Verdict::kLater;
   }
+  // A collective acts on each frame before the next, which then finds its receive posted.
+  if (const auto space = static_cast<Space>(kind % kSpaces);
+      kind < kAccept && is_collective(space) && parts_.peer(peer).is_local &&
+      parts_.agenda(space).chair != nullptr) {
+    return Link::Verdict::kEnough;
+  }
   return awaited_ != nullptr && awaited_->ended() ? Link::Verdict::kEnough : Link::Verdict::kTaken;
 }
 
@@ -44,6 +50,9 @@ bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
   if (kind < kCredit && word == WPL_ANY_TAG) {
     throw Error(WPL_ERR_PROTOCOL, "a message with the wildcard as its tag");
   }
+  if (kind >= kOpening && kind < kAccept && !is_collective(space)) {
+    throw Error(WPL_ERR_PROTOCOL, "a frame of unknown kind {}", kind);
+  }
   switch (kind < kAccept ? kind - space : kind) {
     case kData:
       return receiver_.intake().try_take_data(peer, word, payload);
@@ -55,6 +64,12 @@ bool Comm::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
       break;
     case kCredit:
       sender_.on_credit(peer, space, word);
+      break;
+    case kOpening:
+      parts_.agenda(space).on_opening(peer, word, payload);
+      break;
+    case kGaveUp:
+      parts_.agenda(space).on_gave_up(word, payload);
       break;
     case kAccept:
       sender_.offers().on_accept(peer, word, payload);
@@ -96,7 +111,7 @@ bool Comm::poll_network() {
   return network_ && network_->poll();
 }
 
-bool Comm::pump() {
+bool Comm::pump_transfers() {
   bool active = !faults_.empty();
   for (; !faults_.empty(); faults_.pop_back()) {
     const auto& [peer, fault] = faults_.back();
@@ -110,12 +125,20 @@ bool Comm::pump() {
   active |= sender_.has_work() && sender_.pump();
   active |= accesses_.relay().has_work() && accesses_.relay().pump();
   active |= parts_.copier.busy() && parts_.copier.poll();
-  if (active && network_) {
-    network_->flush();
+  return active;
+}
+
+bool Comm::pump() {
+  bool active = pump_transfers();
+  active |= pump_collectives();
+  const bool has_collective =
+      parts_.agendas[0].chair != nullptr || parts_.agendas[1].chair != nullptr;
+  if (active) {
+    flush();
   }
-  parts_.has_work = !outbox_.empty() || intake.has_work() || sender_.has_work() ||
-                    parts_.copier.busy() || receiver_.may_have_pulls() ||
-                    accesses_.relay().has_work();
+  parts_.has_work = has_collective || !outbox_.empty() || receiver_.intake().has_work() ||
+                    sender_.has_work() || parts_.copier.busy() || receiver_.may_have_pulls() ||
+                    accesses_.relay().has_work() || !faults_.empty();
   return active;
 }
 
@@ -142,8 +165,8 @@ bool Comm::serve_annexes(Clock::time_point now) noexcept {
     if (active && parts_.has_work) {
       pump();
     }
-    if (active && network_) {
-      network_->flush();
+    if (active) {
+      flush();
     }
     return active;
   });

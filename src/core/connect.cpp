@@ -19,9 +19,11 @@ void Comm::connect(Bootstrap& bootstrap, const Deadline& deadline) {
   }
   connect_locally(cards, std::move(mesh), deadline);
 
+  const std::vector<int> machines = cards.machines();
   int local_peers = -1;
   for (const Card& card : cards.all()) {
     Peer& other = parts_.peer(card.rank);
+    other.machine = machines[static_cast<std::size_t>(card.rank)];
     other.is_local = cards.is_local(card);
     other.process = card.process;
     other.contacted = other.is_local;

@@ -25,25 +25,29 @@
 namespace wpl {
 
 /// Tags, ordering and credit are separate in each space.
-enum Space : std::uint8_t { kUserSpace, kCollectiveSpace, kChannelSpace };
-inline constexpr std::size_t kSpaces = 3;
+enum Space : std::uint8_t { kUserSpace, kChannelSpace, kCollectiveSpace, kStreamCollectiveSpace };
+inline constexpr std::size_t kSpaces = 4;
 
-/// The first three are followed by their twins for the other spaces.
+[[nodiscard]] constexpr bool is_collective(Space space) { return space >= kCollectiveSpace; }
+
+/// Those before kAccept are followed by their twins for the other spaces.
 enum FrameKind : std::uint8_t {
   kMessage = 0,    ///< Word: the tag. Payload: the message.
-  kOffer = 3,      ///< Word: the tag. Payload: an Offer, and the source's description.
-  kCredit = 6,     ///< Word: bytes of credit given back.
-  kAccept = 9,     ///< Word: the send's id. Payload: an Accept, and any destination's description.
-  kData = 10,      ///< Word: the receive's id. Payload: the message's next bytes.
-  kDone = 11,      ///< Word: the send's id. Payload: a Done.
-  kCancel = 12,    ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
-  kWithdraw = 13,  ///< Word: the send's id. Its buffer is gone, matched or not.
-  kWritten = 14,   ///< Word: the receive's id. The sender's mover has delivered all of it.
+  kOffer = 4,      ///< Word: the tag. Payload: an Offer, and the source's description.
+  kCredit = 8,     ///< Word: bytes of credit given back.
+  kOpening = 12,   ///< Word: a collective's number. Payload: see coll/opening.hpp.
+  kGaveUp = 16,    ///< Word: a collective's number. Payload: a wpl_status, and text.
+  kAccept = 20,    ///< Word: the send's id. Payload: an Accept, and any destination's description.
+  kData = 21,      ///< Word: the receive's id. Payload: the message's next bytes.
+  kDone = 22,      ///< Word: the send's id. Payload: a Done.
+  kCancel = 23,    ///< Word: the send's id. Asks for kDone if the offer is still unmatched.
+  kWithdraw = 24,  ///< Word: the send's id. Its buffer is gone, matched or not.
+  kWritten = 25,   ///< Word: the receive's id. The sender's mover has delivered all of it.
   // The rest are in window/wire.hpp. A request's word is its slot.
-  kPut = 15,
-  kGet = 16,
-  kUpdate = 17,
-  kAnswer = 18
+  kPut = 26,
+  kGet = 27,
+  kUpdate = 28,
+  kAnswer = 29
 };
 
 [[nodiscard]] constexpr std::uint8_t in_space(FrameKind kind, Space space) {

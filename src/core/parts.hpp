@@ -9,6 +9,7 @@
 
 #include "base/log.hpp"
 #include "base/settings.hpp"
+#include "core/agenda.hpp"
 #include "core/peer.hpp"
 #include "core/request.hpp"
 #include "core/staging.hpp"
@@ -55,6 +56,8 @@ struct Parts {
     return found != nullptr && found->traits.is_local == peer(other).is_local ? found : nullptr;
   }
 
+  [[nodiscard]] Agenda& agenda(Space space) noexcept { return agendas[space - kCollectiveSpace]; }
+
   void add_mover(std::unique_ptr<Mover> added) {
     const auto id = static_cast<std::size_t>(added->traits.id);
     movers.at(id) = std::move(added);
@@ -83,6 +86,7 @@ struct Parts {
   bool has_work = false;
   std::vector<Peer> peers;
   Requests requests;
+  std::array<Agenda, kSpaces - kCollectiveSpace> agendas;
   const Settings& settings;
   const Log log;
   Accelerator* const accelerator;  ///< Null if there is none.

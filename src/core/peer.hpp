@@ -37,6 +37,7 @@ struct Flow {
 struct Peer {
   Link* link = nullptr;
   std::uint32_t eager_limit_bytes = 0;
+  int machine = 0;        ///< The lowest of the ranks that share its memory.
   bool is_local = false;  ///< It shares our memory.
   bool contacted = false;
   bool is_strict = false;

@@ -183,7 +183,10 @@ void Receiver::copy_to_host(Request& request, int source, std::uint64_t tag,
                             const Link* holder) noexcept {
   const Buffer& buffer = request.buffer;
   const std::span<const std::byte> fitting = message.first(std::min(message.size(), buffer.bytes));
-  if (holder != nullptr && buffer.plain() && !fitting.empty()) {
+  if (is_collective(request.space) &&
+      parts_.agenda(request.space).chair->try_take(request, message)) {
+    // It needed no copy.
+  } else if (holder != nullptr && buffer.plain() && !fitting.empty()) {
     holder->copy_payload(buffer.data, fitting);
   } else {
     buffer.copy_in(0, fitting);
@@ -264,8 +267,7 @@ void Receiver::refuse(std::unique_ptr<Arrival> arrival, wpl_status why) {
   consume(std::move(arrival));
 }
 
-void Receiver::give_up_collective(std::uint64_t tag) {
-  first_wanted_collective_ = tag + 1;
+void Receiver::drop_unwanted() {
   arrivals_.all().for_each([&](Arrival& arrival) {
     if (is_unwanted(arrival)) {
       refuse(take(arrival), WPL_ERR_TIMEOUT);

@@ -33,6 +33,8 @@ class Receiver {
     return arrivals_.find(space, source, tag);
   }
 
+  [[nodiscard]] bool has_lost_any() const noexcept { return lost_peers_ != 0; }
+
   /// Why no more messages can come from `source`, or nothing if they can.
   [[nodiscard]] std::optional<Error> why_hopeless(int source) const;
 
@@ -71,9 +73,9 @@ class Receiver {
   bool pull_overdue_offers();
   [[nodiscard]] bool may_have_pulls() const noexcept { return may_have_pulls_; }
 
-  /// Drops the messages of collectives up to `tag`, now and when they come, and so frees their
-  /// credit.
-  void give_up_collective(std::uint64_t tag);
+  /// Drops the messages of collectives that have ended, and so frees their credit. Those that come
+  /// later are dropped then.
+  void drop_unwanted();
 
   void cancel(Request& request);
 
@@ -104,7 +106,7 @@ class Receiver {
   [[nodiscard]] Arrival* find_offer(int source, std::uint64_t id) const;
   bool pull_offers(bool only_our_own, std::uint64_t before_number);
   [[nodiscard]] bool is_unwanted(const Arrival& arrival) const noexcept {
-    return arrival.space == kCollectiveSpace && arrival.tag < first_wanted_collective_;
+    return is_collective(arrival.space) && arrival.tag < parts_.agenda(arrival.space).current();
   }
   void refuse(std::unique_ptr<Arrival> arrival, wpl_status why);
   void receive(Request& request, std::unique_ptr<Arrival> arrival);
@@ -125,7 +127,6 @@ class Receiver {
   Arrivals arrivals_;
   Outbox& outbox_;
   Intake intake_;
-  std::uint64_t first_wanted_collective_ = 0;
   bool may_have_pulls_ = false;
   std::uint32_t pull_checks_ = 0;
   std::uint64_t latest_pullable_ = 0;   ///< One past its arrival's number,

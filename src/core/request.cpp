@@ -6,6 +6,12 @@
 namespace wpl {
 
 std::string name_operation(Verb verb, int peer, std::uint64_t tag) {
+  if (verb == Verb::kCollective) {
+    constexpr std::array kKinds{"collective", "barrier",        "broadcast",   "reduce",
+                                "allreduce",  "reduce-scatter", "gather",      "allgather",
+                                "scatter",    "all-to-all",     "all-to-all-v"};
+    return kKinds[tag < kKinds.size() ? tag : 0];
+  }
   if (verb > Verb::kSend) {
     const char* const name = verb == Verb::kPut ? "put to" : "get from";
     return fmt::format("{} rank {}", verb == Verb::kAtomic ? "atomic operation on" : name, peer);

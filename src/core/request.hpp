@@ -41,7 +41,7 @@ class Delegate {
   ~Delegate() = default;
 };
 
-enum class Verb : std::uint8_t { kReceive, kSend, kPut, kGet, kAtomic };
+enum class Verb : std::uint8_t { kReceive, kSend, kPut, kGet, kAtomic, kCollective };
 
 struct alignas(64) Request {
   /// The only member that may be read outside the comm's gate. Acquires Requests::finish.
@@ -69,7 +69,7 @@ struct alignas(64) Request {
 
   Buffer buffer;
   wpl_protocol protocol = WPL_PROTOCOL_AUTO;
-  std::optional<Verb> access;  ///< Set for a one-sided operation.
+  std::optional<Verb> access;  ///< Set for a one-sided operation or a collective.
   bool detached = false;       ///< The caller has no handle, so it is released when it ends.
   Queue* queue = nullptr;
   std::uint64_t transfer = 0;              ///< The id of its rendezvous, upload or access, or 0.
@@ -83,7 +83,8 @@ struct alignas(64) Request {
 
 using RequestList = List<Request, &Request::hook>;
 
-/// "send to rank 1 with tag 7", "receive from any rank with any tag".
+/// "send to rank 1 with tag 7", "receive from any rank with any tag". A collective's tag is its
+/// kind.
 [[nodiscard]] std::string name_operation(Verb verb, int peer, std::uint64_t tag);
 
 /// A comm's requests, from birth to release. Their memory stays until the comm goes.

@@ -30,6 +30,8 @@ Verb verb_of(const Command& command) {
       return Verb::kPut;
     case on_gpu::Verb::kGet:
       return Verb::kGet;
+    case on_gpu::Verb::kCollective:
+      return Verb::kCollective;
     default:
       return Verb::kAtomic;
   }
@@ -58,6 +60,11 @@ void Dispatcher::remember(const Allocation& allocation) {
 
 std::uint64_t Dispatcher::adopt(Request& request) {
   adopted_.emplace(last_adopted_ + 1, &request);
+  return ++last_adopted_;
+}
+
+std::uint64_t Dispatcher::defer(std::function<Request&()> start, bool is_replayed) {
+  deferred_.emplace(last_adopted_ + 1, Deferred{std::move(start), is_replayed});
   return ++last_adopted_;
 }
 
@@ -172,8 +179,20 @@ Request* Dispatcher::start_request(const Taken& taken) {
     const auto entry = adopted_.extract(command.tag);  // A graph's later replays find none.
     return entry ? entry.mapped() : nullptr;
   }
+  if (command.verb == on_gpu::Verb::kCollective) {
+    return &start_deferred(command.value);
+  }
   comm_.check_rank(command.peer, command.verb == on_gpu::Verb::kReceive);
   return verb_of(command) <= Verb::kSend ? &start_message(taken) : start_access(taken);
+}
+
+Request& Dispatcher::start_deferred(std::uint64_t number) {
+  const auto found = deferred_.find(number);
+  if (found == deferred_.end()) {
+    throw Error(WPL_ERR_INVALID, "it was never enqueued");
+  }
+  return found->second.is_replayed ? found->second.start()
+                                   : deferred_.extract(found).mapped().start();
 }
 
 Request& Dispatcher::start_message(const Taken& taken) {

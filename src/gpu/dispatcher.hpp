@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -30,7 +31,15 @@ class Dispatcher {
 
   /// Takes over a request of the host's. Returns the number by which a command waits for it.
   [[nodiscard]] std::uint64_t adopt(Request& request);
-  void disown(std::uint64_t number) noexcept { adopted_.erase(number); }
+
+  /// The same for a collective, which the command starts. A graph's stays until the port closes.
+  [[nodiscard]] std::uint64_t defer(std::function<Request&()> start, bool is_replayed);
+
+  /// Undoes either.
+  void disown(std::uint64_t number) noexcept {
+    adopted_.erase(number);
+    deferred_.erase(number);
+  }
 
   [[nodiscard]] std::uint32_t new_chain() noexcept {
     return last_chain_ = last_chain_ % 0x7fffffff + 1;
@@ -55,6 +64,11 @@ class Dispatcher {
     std::optional<Deadline> deadline;
   };
 
+  struct Deferred {
+    std::function<Request&()> start;
+    bool is_replayed;
+  };
+
   /// Commands that have come before their turn.
   struct Chain {
     std::uint16_t next = 0;
@@ -67,6 +81,7 @@ class Dispatcher {
   void start_due(std::uint32_t id, Chain& chain);
   void start(const Taken& taken);
   [[nodiscard]] Request* start_request(const Taken& taken);
+  [[nodiscard]] Request& start_deferred(std::uint64_t number);
   [[nodiscard]] Request& start_message(const Taken& taken);
   [[nodiscard]] Request* start_access(const Taken& taken);
   [[nodiscard]] Buffer buffer_of(const Taken& taken, Access access, const Channel* channel);
@@ -85,6 +100,7 @@ class Dispatcher {
   std::unordered_map<std::uint64_t, Allocation> allocations_;
   std::uint64_t strangers_ = 0;
   std::unordered_map<std::uint64_t, Request*> adopted_;
+  std::unordered_map<std::uint64_t, Deferred> deferred_;
   std::uint64_t last_adopted_ = 0;
 };
 

@@ -25,17 +25,26 @@ void launch_on(Port& port, Stream stream, bool commands_come, Launch launch) {
   }
 }
 
+/// Where a launch's blocks count themselves. Null if there is nowhere.
+on_gpu::Scratch* scratch_for(Port& port, const Mark& mark, bool is_captured) {
+  if (!is_captured) {
+    return mark.scratch;
+  }
+  Pool::Lease scratch = port.gpu_memory().take_fresh(sizeof(on_gpu::Scratch));
+  scratch.keep_for_good();  // Nothing tells us when the graph goes.
+  return scratch.as<on_gpu::Scratch>();
+}
+
+std::uint64_t timeout_on(const Port& port, Duration timeout) {
+  return timeout < Duration::zero() ? port.handle().timeout_us : timeout_for_gpu(timeout);
+}
+
 }  // namespace
 
 void enqueue(Port& port, Stream stream, Step step) {
   launch_on(port, stream, !step.is_self_contained, [&](const Mark& mark, bool is_captured) {
     if (step.shares > 1 && step.scratch == nullptr) {
-      step.scratch = mark.scratch;
-      if (is_captured) {  // Nothing tells us when the graph goes.
-        Pool::Lease scratch = port.gpu_memory().take_fresh(sizeof *step.scratch);
-        scratch.keep_for_good();
-        step.scratch = scratch.as<on_gpu::Scratch>();
-      }
+      step.scratch = scratch_for(port, mark, is_captured);
       step.shares = step.scratch != nullptr ? step.shares : 1;
     }
     port.launcher().launch(stream, SingleLaunch{port.handle(), mark, step}, step.shares);
@@ -50,12 +59,15 @@ void enqueue(Port& port, Stream stream, GroupLaunch launch, bool commands_come) 
 }
 
 void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout) {
+  if (request.verb() == Verb::kCollective) {  // It may need a launch, which the wait could hold up.
+    throw Error(WPL_ERR_INVALID,
+                "a stream cannot wait for a collective of the host's; use wpl_collective_enqueue");
+  }
   Step step{};
   step.shares = 1;
   step.command.verb = on_gpu::Verb::kWaitRequest;
   step.command.peer = request.peer;
-  step.command.timeout_us =
-      timeout < Duration::zero() ? port.handle().timeout_us : timeout_for_gpu(timeout);
+  step.command.timeout_us = timeout_on(port, timeout);
   {
     const Comm::Pass pass(port.comm());
     step.command.tag = port.dispatcher().adopt(request);
@@ -67,6 +79,29 @@ void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout)
     port.dispatcher().disown(step.command.tag);
     throw;
   }
+}
+
+void enqueue_collective(Port& port, Stream stream, const StreamCollective& collective,
+                        std::function<Request&()> start) {
+  launch_on(port, stream, true, [&](const Mark& mark, bool is_captured) {
+    CollectiveLaunch launch{port.handle(), mark, {}, collective.desk, nullptr};
+    launch.command.verb = on_gpu::Verb::kCollective;
+    launch.command.peer = WPL_ANY_SOURCE;
+    launch.command.tag = collective.kind;
+    launch.command.timeout_us = timeout_on(port, collective.timeout);
+    launch.scratch = collective.blocks > 1 ? scratch_for(port, mark, is_captured) : nullptr;
+    {
+      const Comm::Pass pass(port.comm());
+      launch.command.value = port.dispatcher().defer(std::move(start), is_captured);
+    }
+    try {
+      port.launcher().launch(stream, launch, launch.scratch != nullptr ? collective.blocks : 1);
+    } catch (...) {
+      const Comm::Pass pass(port.comm());
+      port.dispatcher().disown(launch.command.value);
+      throw;
+    }
+  });
 }
 
 }  // namespace wpl

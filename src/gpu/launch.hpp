@@ -11,4 +11,15 @@ void enqueue(Port& port, Stream stream, GroupLaunch launch, bool commands_come);
 
 void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout);
 
+struct StreamCollective {
+  wpl_collective_kind kind;
+  FoldDesk desk;
+  unsigned blocks;
+  Duration timeout;
+};
+
+/// `start` is called with a Pass, each time that the stream reaches it.
+void enqueue_collective(Port& port, Stream stream, const StreamCollective& collective,
+                        std::function<Request&()> start);
+
 }  // namespace wpl

@@ -26,6 +26,9 @@ struct Upload final : Completion {
 };
 
 std::string name_of(on_gpu::Verb verb, int peer) {
+  if (verb == on_gpu::Verb::kCollective) {
+    return "collective";
+  }
   constexpr std::array kNames{
       "operation with", "send to",   "receive from",         "put to",
       "get from",       "signal to", "wait for a word from", "channel with"};

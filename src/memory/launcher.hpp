@@ -1,13 +1,14 @@
 #pragma once
 
+#include "memory/folds.hpp"
 #include "memory/steps.hpp"
 
 namespace wpl {
 
 using Stream = wpl_stream;
 
-/// Puts the kernels of steps.hpp on one GPU's streams. Thread-safe. Any member may block in the
-/// driver, and those that are not noexcept throw Error.
+/// Puts the kernels of steps.hpp and folds.hpp on one GPU's streams. Thread-safe. Any member may
+/// block in the driver, and those that are not noexcept throw Error.
 class Launcher {
  public:
   virtual ~Launcher() = default;
@@ -15,6 +16,7 @@ class Launcher {
   virtual void launch(Stream stream, const SingleLaunch& launch, unsigned blocks) = 0;
   virtual void launch(Stream stream, const GroupLaunch& launch, unsigned blocks) = 0;
   virtual void launch(Stream stream, const SweepLaunch& launch, unsigned blocks) = 0;
+  virtual void launch(Stream stream, const CollectiveLaunch& launch, unsigned blocks) = 0;
 
   /// So many blocks all run at once, and leave room for other kernels.
   [[nodiscard]] virtual unsigned most_blocks() const noexcept = 0;

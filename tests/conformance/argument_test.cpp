@@ -194,14 +194,11 @@ TEST(BadArguments, NullHandlesAndResults) {
     expect_invalid(wpl_irecv(nullptr, good.data(), 8, 0, 0, nullptr, &request), {"comm"});
     expect_invalid(wpl_probe(nullptr, 0, 0, 0, nullptr), {"comm"});
     expect_invalid(wpl_barrier(nullptr, nullptr), {"comm"});
-    expect_invalid(wpl_allgather(nullptr, nullptr, nullptr, 0, nullptr), {"comm"});
     expect_invalid(wpl_comm_abort(nullptr, nullptr), {"comm"});
     expect_invalid(wpl_isend(self.handle(), good.data(), 8, peer, 0, nullptr, nullptr),
                    {"request"});
     expect_invalid(wpl_irecv(self.handle(), good.data(), 8, peer, 0, nullptr, nullptr),
                    {"request"});
-    expect_invalid(wpl_allgather(self.handle(), good.data(), nullptr, 8, nullptr), {"NULL"});
-    expect_invalid(wpl_allgather(self.handle(), nullptr, good.data(), 8, nullptr), {"NULL"});
     expect_invalid(wpl_test(nullptr, nullptr), {"request"});
     expect_invalid(wpl_wait(nullptr, 0, nullptr), {"request"});
     expect_invalid(wpl_wait_all(nullptr, 1, 0, nullptr), {"request"});

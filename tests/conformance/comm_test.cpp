@@ -1,4 +1,4 @@
-// Making and closing comms, and their collectives.
+// Making and closing comms.
 #include <gtest/gtest.h>
 
 #include <atomic>
@@ -194,78 +194,6 @@ TEST(Comms, NameABadLauncherVariable) {
     setenv("WARPLINE_SIZE", "2", 1);
     wpl_comm* comm = nullptr;
     expect_invalid(wpl_comm_create(nullptr, nullptr, &comm), {"WARPLINE_JOB"});
-  });
-}
-
-// ---- Collectives ----
-
-class Collectives : public testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(, Collectives, testing::Values(1, 2, 3, 5, 8),
-                         testing::PrintToStringParamName());
-
-TEST_P(Collectives, NobodyLeavesABarrierBeforeAllHaveCome) {
-  const Pages shared(sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS);
-  std::atomic<int>& arrivals = *new (shared.data()) std::atomic<int>;
-  run({.ranks = GetParam()}, [&](Rank& self) {
-    for (int round = 0; round < 30; ++round) {
-      std::this_thread::sleep_for(round % self.size() == self.rank() ? 1ms : 0ms);
-      ++arrivals;
-      self.comm().barrier();
-      ASSERT_GE(arrivals, (round + 1) * self.size());
-    }
-  });
-}
-
-void gather_and_check(Rank& self, std::size_t bytes, Kind kind, bool in_place) {
-  const Step step(self, fmt::format("{} bytes of {} memory{}", bytes, name(kind),
-                                    in_place ? ", in place" : ""));
-  // Rank r gives the r-th part of one message, so the result is that message.
-  Payload all(bytes * self.size(), kind);
-  const Payload apart(bytes, kind);
-  const std::span<std::byte> mine{in_place ? all.data() + bytes * self.rank() : apart.data(),
-                                  bytes};
-  memory(kind).write(
-      mine, [&](std::span<std::byte> image) { write_pattern(image, bytes, bytes * self.rank()); });
-  self.comm().allgather(mine, all);
-  all.expect(bytes);
-}
-
-TEST_P(Collectives, AllgatherPutsEachPartInPlaceAndMatchesNoReceive) {
-  run({.ranks = GetParam(), .gpu = Gpu::kDouble}, [](Rank& self) {
-    Payload in(8);
-    Request wildcard = self.comm().irecv(in, kAnySource, kAnyTag);
-    for (const Kind kind : {Kind::kHost, Kind::kDouble}) {
-      for (const std::size_t bytes : {0, 1, 49, 5000, 100'001}) {
-        gather_and_check(self, bytes, kind, false);
-        gather_and_check(self, bytes, kind, true);
-      }
-    }
-    self.comm().barrier();
-    EXPECT_TRUE(wildcard.cancel());
-    EXPECT_FALSE(self.comm().try_probe(kAnySource, kAnyTag));
-  });
-}
-
-TEST_P(Collectives, AllgatherIsRefusedEverywhereIfOneRankDisagreesOnTheSize) {
-  run({.ranks = GetParam() + 1}, [](Rank& self) {
-    for (const std::size_t odd_bytes : {0, 9, 100'000}) {
-      const std::size_t bytes = self.rank() == 1 ? odd_bytes : 16;
-      const Payload mine(bytes);
-      const Payload all(bytes * self.size());
-      expect_invalid(wpl_allgather(self.handle(), mine.data(), all.data(), bytes, nullptr),
-                     {"bytes"});
-      all.expect_blank();
-      gather_and_check(self, 24, Kind::kHost, false);
-    }
-  });
-}
-
-TEST(CollectiveTimeouts, EndTheCallAndLeaveMessagesWorking) {
-  run({}, [](Rank& self) {
-    if (self.rank() == 0) {
-      expect_status(wpl_barrier(self.handle(), With().timeout(10ms)), WPL_ERR_TIMEOUT, {"barrier"});
-    }
-    expect_usable(self);
   });
 }
 

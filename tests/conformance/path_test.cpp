@@ -146,8 +146,8 @@ TEST(Strict, ACollectiveFailsOnEveryRankThatItConcerns) {
   with_either_strict({.gpu = Gpu::kDouble, .transport = "auto"}, [](Rank& self, int) {
     const Payload mine(64, self.rank() == 0 ? Kind::kDoublePrivate : Kind::kDouble);
     const Payload all(128, Kind::kDouble);
-    expect_status(wpl_allgather(self.handle(), mine.data(), all.data(), 64, nullptr),
-                  WPL_ERR_UNSUPPORTED, {"WARPLINE_STRICT"});
+    expect_refusal([&] { self.comm().run(warpline::allgather(mine, all)); }, WPL_ERR_UNSUPPORTED,
+                   {"WARPLINE_STRICT"});
   });
 }
 

@@ -192,7 +192,7 @@ TEST(FlowControl, LeavesCollectivesOtherCommsAndTheOtherDirectionFree) {
     }
     self.comm().barrier();
     Payload all(2 * kLimit);
-    self.comm().allgather(Payload::of(self.rank(), kLimit), all);
+    self.comm().run(warpline::allgather(Payload::of(self.rank(), kLimit), all));
     expect_usable(other, self.peer());
     if (flood) {
       expect_status(wpl_test(&flood->held, nullptr), WPL_PENDING);

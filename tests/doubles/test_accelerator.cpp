@@ -347,11 +347,14 @@ bool TestAccelerator::look_up(const void* address, wpl::Allocation& found) {
 }
 
 wpl::ShareHandle TestAccelerator::share(const wpl::Allocation& allocation) {
-  streams_.enter_driver();
+  const bool was_held_up = streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   const Block* block = find(allocation.base);
   if (block == nullptr || block->extent.base != allocation.base ||
       block->extent.id != allocation.id || !block->extent.shareable) {
+    if (was_held_up) {  // Its transfer has gone another way, and the memory may well be freed.
+      throw wpl::Error(WPL_ERR_DEVICE, "the allocation has gone");
+    }
     refuse("the sharing of something that is not a live, shareable allocation");
   }
   static_assert(sizeof(Origin) <= sizeof(wpl::ShareHandle));

@@ -123,6 +123,9 @@ class TestStreams::Launcher final : public wpl::Launcher {
   void launch(wpl::Stream stream, const wpl::GroupLaunch& launch, unsigned blocks) override {
     push(stream, launch, blocks);
   }
+  void launch(wpl::Stream stream, const wpl::CollectiveLaunch& launch, unsigned blocks) override {
+    push(stream, launch, blocks);
+  }
   void launch(wpl::Stream stream, const wpl::SweepLaunch& launch, unsigned blocks) override {
     streams_.push(stream, [&streams = streams_] {
       std::unique_lock lock(streams.mutex_);
@@ -278,7 +281,7 @@ bool TestStreams::is_application_busy() const {
   });
 }
 
-void TestStreams::enter_driver() {
+bool TestStreams::enter_driver() {
   std::unique_lock lock(mutex_);
   if (is_application_busy()) {
     std::array<char, 16> name{};
@@ -287,7 +290,9 @@ void TestStreams::enter_driver() {
       Where().fail("the progress thread calls the driver while a stream may be waiting for it");
     }
   }
+  const bool is_held_up = in_driver_ != 0;
   changed_.wait(lock, [&] { return in_driver_ == 0; });
+  return is_held_up;
 }
 
 void TestStreams::hold_sweepers(bool held) {

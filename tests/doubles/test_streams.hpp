@@ -62,6 +62,9 @@ class TestTeam {
   static std::uint32_t read_four(const char* aligned);
   static void write_four(char* aligned, std::uint32_t four);
 
+  /// Where the bytes are. Memory that the accelerator does not know stands for a kernel's own.
+  static void* reach(const void* address, std::size_t bytes);
+
   static Word now_ns();
   static void pause();
   static bool is_global(const void* address);
@@ -79,8 +82,6 @@ class TestTeam {
 
   TestTeam(Crew& crew, unsigned thread) : crew_(&crew), thread_(thread) {}
 
-  /// Where the bytes are. Memory that the accelerator does not know stands for a kernel's own.
-  static void* reach(const void* address, std::size_t bytes);
   static std::atomic_ref<Word> atomic(const Word* word);
   static std::atomic_ref<Word> on_gpu(Word* word);
 
@@ -112,8 +113,8 @@ class TestStreams {
   void synchronize_in_driver();
 
   /// Comes first in every call of the driver. Fails the test if the progress thread makes one while
-  /// a stream of the application's has work.
-  void enter_driver();
+  /// a stream of the application's has work. True if it was held up.
+  bool enter_driver();
 
   /// As with one hardware queue, sweepers then wait until the application's streams are idle.
   void hold_sweepers(bool held);

@@ -116,7 +116,7 @@ TEST(FaultScarce, ATinySharedMemoryDirectoryDoesNotMatter) {
     Payload all(8 * kMiB);
     Payload mine(kMiB);
     mine.fill(1, self.rank() * kMiB);
-    self.comm().allgather(mine, all);
+    self.comm().run(warpline::allgather(mine, all));
     all.expect(1);
     EXPECT_TRUE(std::filesystem::is_empty("/dev/shm"));
   });

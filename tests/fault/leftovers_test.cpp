@@ -110,25 +110,5 @@ TEST(FaultLeftovers, ACancelOutlivesAMatchThatComesApart) {
   });
 }
 
-TEST(FaultLeftovers, FailedCollectivesGiveTheirCreditBack) {
-  run({.settings = "unexpected_limit = 256K"}, [](Rank& self) {
-    const std::vector<char> mine(16 * kKiB);
-    std::vector<char> all(2 * mine.size());
-    for (int round = 0; round < 40; ++round) {
-      if (self.rank() == 0) {
-        EXPECT_EQ(status_thrown_by([&] { self.comm().allgather(mine, all, {.timeout = 1ms}); }),
-                  WPL_ERR_TIMEOUT);
-        self.signal(1);
-        self.progress_until_signal(1);
-      } else {
-        self.await_signal(0);
-        self.comm().allgather(mine, all, {.timeout = 10s});
-        self.signal(0);
-      }
-    }
-    self.comm().allgather(mine, all, {.timeout = 10s});
-  });
-}
-
 }  // namespace
 }  // namespace suite

@@ -243,24 +243,6 @@ TEST(FaultKilledPeer, FailsAnAnySourceReceiveOnlyWhenNoSenderRemains) {
   });
 }
 
-TEST(FaultKilledPeer, FailsACollectiveOnEveryRank) {
-  for (const int victim : {0, 3}) {
-    for (const bool barrier : {true, false}) {
-      run_on_every_link({.ranks = 6, .victims = {victim}}, [&](Rank& self) {
-        if (self.rank() == victim) {
-          std::this_thread::sleep_for(10ms);
-          die();
-        }
-        const Payload all(6 * 8);
-        expect_status(barrier ? wpl_barrier(self.handle(), nullptr)
-                              : wpl_allgather(self.handle(), all.data() + 8 * self.rank(),
-                                              all.data(), 8, nullptr),
-                      WPL_ERR_PEER_LOST);
-      });
-    }
-  }
-}
-
 TEST(FaultKilledPeer, LeavesNothingForARestartUnderTheSameId) {
   const Job doomed{.connected = false, .may_print = true, .victims = {0, 1}};
   const std::string id = run(doomed, [](Rank& self) {

@@ -8,7 +8,7 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <warpline/warpline.hpp>
+#include <warpline/collectives.hpp>
 
 namespace suite {
 

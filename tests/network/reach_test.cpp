@@ -66,7 +66,7 @@ TEST(NetworkReach, OneCommMixesSharedMemoryAndTcp) {
     Payload mine(kMiB);
     mine.fill(1, self.rank() * kMiB);
     Payload all(self.size() * kMiB);
-    self.comm().allgather(mine, all);
+    self.comm().run(warpline::allgather(mine, all));
     all.expect(1);
     self.comm().barrier();
   });

@@ -47,7 +47,7 @@ void expect_gather_of_ranks(warpline::Comm& comm) {
   Payload mine(8);
   mine.fill(1, comm.rank() * 8);
   Payload all(comm.size() * 8);
-  comm.allgather(mine, all);
+  comm.run(warpline::allgather(mine, all));
   all.expect(1);
 }
 

@@ -77,6 +77,7 @@ enum class Verb : std::uint32_t {
   kFire = WPL_VERB_FIRE,
   kWaitRequest,
   kSkip,  ///< Holds the place in a chain of an operation that was refused.
+  kCollective,
 };
 
 /// Commands from several blocks, which the host starts in the order of their positions.
@@ -95,7 +96,7 @@ struct Command {
 
   Verb verb;
   std::int32_t peer;
-  Word tag;  ///< Or the number of a request.
+  Word tag;  ///< Or the number of a request, or a collective's kind.
   char* data;
   Word bytes;
   Word timeout_us;  ///< 0 for none.

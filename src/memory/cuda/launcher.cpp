@@ -5,6 +5,7 @@
 #include "memory/cuda/step_kernel.hpp"
 
 extern "C" const unsigned char warpline_step_kernels[];  // NOLINT: made by the build.
+extern "C" const unsigned char warpline_fold_kernel[];   // NOLINT: likewise.
 
 namespace wpl::cuda {
 namespace {
@@ -22,6 +23,9 @@ class StepLauncher final : public Launcher {
   }
   void launch(Stream stream, const SweepLaunch& launch, unsigned blocks) override {
     launch_kernel(kernels_.sweep, stream, &launch, blocks);
+  }
+  void launch(Stream stream, const CollectiveLaunch& launch, unsigned blocks) override {
+    launch_kernel(kernels_.collective, stream, &launch, blocks);
   }
 
   [[nodiscard]] unsigned most_blocks() const noexcept override {
@@ -90,6 +94,7 @@ StepKernels::StepKernels(const Driver& driver, CUcontext owner, CUdevice device)
   single = driver.load_kernel(module, "warpline_single");
   group = driver.load_kernel(module, "warpline_group");
   sweep = driver.load_kernel(module, "warpline_sweep");
+  collective = driver.load_kernel(driver.load_module(warpline_fold_kernel), "warpline_collective");
 }
 
 std::unique_ptr<Launcher> make_launcher(const Driver& driver, const StepKernels& kernels) {

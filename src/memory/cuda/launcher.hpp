@@ -7,7 +7,7 @@
 
 namespace wpl::cuda {
 
-/// The kernels of steps.hpp, loaded into one context for as long as it lasts.
+/// The kernels of steps.hpp and folds.hpp, loaded into one context for as long as it lasts.
 struct StepKernels {
   StepKernels(const Driver& driver, CUcontext owner, CUdevice device);
 
@@ -15,6 +15,7 @@ struct StepKernels {
   CUfunction single = nullptr;
   CUfunction group = nullptr;
   CUfunction sweep = nullptr;
+  CUfunction collective = nullptr;
   unsigned multiprocessors = 0;
 };
 

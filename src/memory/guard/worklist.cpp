@@ -105,9 +105,8 @@ void Worklist::sweep_if_due() {
   }
 }
 
-template <class Call>
-void Worklist::post_to_deputy(Call call) {
-  deputy_.post([this, call] {
+void Worklist::call_later(std::function<void()> call) {
+  deputy_.post([this, call = std::move(call)] {
     try {
       call();
     } catch (...) {
@@ -126,7 +125,7 @@ void Worklist::sweep(std::size_t which, unsigned blocks, Duration linger) {
       handle_,
       {&handle_.ring->marks[which], sweeper.launched + 1, &handle_.counters->scratch[which]},
       static_cast<std::uint64_t>(linger.count()) * 1000};
-  post_to_deputy([this, stream = sweeper.stream, launch, blocks] {
+  call_later([this, stream = sweeper.stream, launch, blocks] {
     launcher_->launch(stream, launch, blocks);
   });
   ++sweeper.launched;
@@ -134,7 +133,7 @@ void Worklist::sweep(std::size_t which, unsigned blocks, Duration linger) {
 
 void Worklist::launch_later(Stream stream, const SingleLaunch& launch,
                             std::shared_ptr<void> until_launched) {
-  post_to_deputy([this, stream, launch, until = std::move(until_launched)] {
+  call_later([this, stream, launch, until = std::move(until_launched)] {
     launcher_->launch(stream, launch, launch.step.shares);
   });
 }
@@ -145,7 +144,7 @@ void Worklist::check() {
     throw Error(*failure_);
   }
   if (!is_checking_.exchange(true)) {
-    post_to_deputy([this] {
+    call_later([this] {
       launcher_->check(sweepers_[kNarrow].stream);
       is_checking_ = false;
     });

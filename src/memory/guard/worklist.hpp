@@ -37,7 +37,10 @@ class Worklist {
   /// Throws if the GPU is known to have failed, and has the deputy look again.
   void check();
 
-  /// Has the deputy launch it. If that fails, so does check().
+  /// Has the deputy make a call of the driver. If that throws, so does check().
+  void call_later(std::function<void()> call);
+
+  /// The same for a launch.
   void launch_later(Stream stream, const SingleLaunch& launch,
                     std::shared_ptr<void> until_launched);
 
@@ -64,8 +67,6 @@ class Worklist {
   void release() noexcept;
   void sweep_if_due();
   void sweep(std::size_t which, unsigned blocks, Duration linger);
-  template <class Call>
-  void post_to_deputy(Call call);
 
   Accelerator& accelerator_;
   const Device device_;

@@ -51,6 +51,9 @@ TEST(UnitFrames, AMalformedFrameCutsOffItsSender) {
   const std::vector<BadFrame> frames{
       {"unknown kind", 99, 0, {}},
       {"too short", kOffer, 1, body(std::uint64_t{})},
+      {"unknown kind", in_space(kOpening, kUserSpace), 0, body(0)},
+      {"impossible length", in_space(kOpening, kCollectiveSpace), 0, {}},
+      {"impossible reason", in_space(kGaveUp, kCollectiveSpace), 0, body(WPL_OK)},
       {"too short", kDone, 1, {}},
       {"wildcard", kMessage, WPL_ANY_TAG, {}},
       {"more credit", kCredit, std::uint64_t{1} << 40, {}},

@@ -1,0 +1,184 @@
+// Warpline's C++20 interface for collectives. Each function here describes one, for Comm::run,
+// Comm::start or Stream::run to carry out; see wpl_collective. A form with one buffer is in place.
+#pragma once
+
+#include <warpline/warpline.hpp>
+
+// NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): CUDA's names.
+struct __half;
+struct __nv_bfloat16;
+// NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)
+
+namespace warpline {
+
+using Collective = wpl_collective;
+
+enum class Type : wpl_type {
+  kByte = WPL_BYTE,
+  kInt8 = WPL_INT8,
+  kUint8 = WPL_UINT8,
+  kInt32 = WPL_INT32,
+  kUint32 = WPL_UINT32,
+  kInt64 = WPL_INT64,
+  kUint64 = WPL_UINT64,
+  kFloat16 = WPL_FLOAT16,
+  kBfloat16 = WPL_BFLOAT16,
+  kFloat32 = WPL_FLOAT32,
+  kFloat64 = WPL_FLOAT64,
+};
+
+enum class Reduction : wpl_reduction {
+  kSum = WPL_SUM,
+  kProduct = WPL_PRODUCT,
+  kMin = WPL_MIN,
+  kMax = WPL_MAX,
+  kAverage = WPL_AVERAGE,
+};
+
+namespace detail {
+
+template <class Value>
+constexpr Type type_of() {
+  if constexpr (std::same_as<Value, __half> || std::same_as<Value, __nv_bfloat16>) {
+    return std::same_as<Value, __half> ? Type::kFloat16 : Type::kBfloat16;
+  } else if constexpr (std::same_as<Value, float> || std::same_as<Value, double>) {
+    return std::same_as<Value, float> ? Type::kFloat32 : Type::kFloat64;
+  } else if constexpr (!std::integral<Value> || std::same_as<Value, char> ||
+                       std::same_as<Value, bool> || sizeof(Value) == 2 || sizeof(Value) > 8) {
+    return Type::kByte;
+  } else if constexpr (std::is_signed_v<Value>) {
+    return sizeof(Value) == 1 ? Type::kInt8 : sizeof(Value) == 4 ? Type::kInt32 : Type::kInt64;
+  } else {
+    return sizeof(Value) == 1 ? Type::kUint8 : sizeof(Value) == 4 ? Type::kUint32 : Type::kUint64;
+  }
+}
+
+}  // namespace detail
+
+/// A view of elements in host or GPU memory: a contiguous range, such as a std::span, or a pointer
+/// with a count and a type. A range of anything that has no Type is taken for bytes, and counted
+/// so.
+template <class Void>
+struct BasicElements {
+  BasicElements() = default;
+  BasicElements(Void* first, std::size_t elements, Type of)
+      : data(first), count(elements), type(of) {}
+
+  template <std::ranges::contiguous_range Range, class Value = std::ranges::range_value_t<Range>>
+  requires(std::convertible_to<decltype(std::ranges::data(std::declval<Range&>())), Void*> &&
+           (std::is_trivially_copyable_v<Value> || detail::type_of<Value>() != Type::kByte))
+      BasicElements(Range&& range)
+      : data(std::ranges::data(range)),
+        count(std::ranges::size(range) *
+              (detail::type_of<Value>() == Type::kByte ? sizeof(Value) : 1)),
+        type(detail::type_of<Value>()) {}
+
+  Void* data = nullptr;
+  std::size_t count = 0;
+  Type type = Type::kByte;
+};
+using Elements = BasicElements<void>;
+using ConstElements = BasicElements<const void>;
+
+namespace detail {
+
+inline Collective describe(wpl_collective_kind kind, ConstElements input, Elements output,
+                           int root = 0, Reduction reduction = Reduction::kSum) {
+  const bool has_input = input.data != nullptr || input.type != Type::kByte;
+  if (has_input && output.data != nullptr && input.type != output.type) {
+    throw Error(WPL_ERR_INVALID, "a collective's input and output must have one type");
+  }
+  Collective made{};
+  made.struct_bytes = sizeof made;
+  made.kind = kind;
+  made.type = static_cast<wpl_type>(has_input ? input.type : output.type);
+  made.reduction = static_cast<wpl_reduction>(reduction);
+  made.root = root;
+  made.input = input.data;
+  made.input_count = input.count;
+  made.output = output.data;
+  made.output_count = output.count;
+  return made;
+}
+
+}  // namespace detail
+
+[[nodiscard]] inline Collective barrier() { return detail::describe(WPL_BARRIER, {}, {}); }
+
+[[nodiscard]] inline Collective broadcast(ConstElements input, Elements output, int root) {
+  return detail::describe(WPL_BROADCAST, input, output, root);
+}
+[[nodiscard]] inline Collective broadcast(Elements both, int root) {
+  return broadcast({}, both, root);
+}
+
+[[nodiscard]] inline Collective reduce(ConstElements input, Elements output, int root,
+                                       Reduction reduction = Reduction::kSum) {
+  return detail::describe(WPL_REDUCE, input, output, root, reduction);
+}
+[[nodiscard]] inline Collective reduce(Elements both, int root,
+                                       Reduction reduction = Reduction::kSum) {
+  return reduce({}, both, root, reduction);
+}
+
+[[nodiscard]] inline Collective allreduce(ConstElements input, Elements output,
+                                          Reduction reduction = Reduction::kSum) {
+  return detail::describe(WPL_ALLREDUCE, input, output, 0, reduction);
+}
+[[nodiscard]] inline Collective allreduce(Elements both, Reduction reduction = Reduction::kSum) {
+  return allreduce({}, both, reduction);
+}
+
+[[nodiscard]] inline Collective reduce_scatter(ConstElements input, Elements output,
+                                               Reduction reduction = Reduction::kSum) {
+  return detail::describe(WPL_REDUCE_SCATTER, input, output, 0, reduction);
+}
+[[nodiscard]] inline Collective reduce_scatter(Elements both,
+                                               Reduction reduction = Reduction::kSum) {
+  return reduce_scatter({}, both, reduction);
+}
+
+[[nodiscard]] inline Collective gather(ConstElements input, Elements output, int root) {
+  return detail::describe(WPL_GATHER, input, output, root);
+}
+[[nodiscard]] inline Collective gather(Elements both, int root) { return gather({}, both, root); }
+
+[[nodiscard]] inline Collective allgather(ConstElements input, Elements output) {
+  return detail::describe(WPL_ALLGATHER, input, output);
+}
+[[nodiscard]] inline Collective allgather(Elements both) { return allgather({}, both); }
+
+[[nodiscard]] inline Collective scatter(ConstElements input, Elements output, int root) {
+  return detail::describe(WPL_SCATTER, input, output, root);
+}
+[[nodiscard]] inline Collective scatter(Elements both, int root) { return scatter({}, both, root); }
+
+[[nodiscard]] inline Collective alltoall(ConstElements input, Elements output) {
+  return detail::describe(WPL_ALLTOALL, input, output);
+}
+[[nodiscard]] inline Collective alltoall(Elements both) { return alltoall({}, both); }
+
+/// Each has an entry for each rank, in host or GPU memory. The last three may be null.
+struct Counts {
+  const std::uint64_t* input = nullptr;
+  const std::uint64_t* output = nullptr;
+  const std::uint64_t* input_offsets = nullptr;
+  const std::uint64_t* output_offsets = nullptr;
+  std::uint64_t* received = nullptr;
+};
+
+[[nodiscard]] inline Collective alltoallv(ConstElements input, Elements output,
+                                          const Counts& counts) {
+  Collective made = detail::describe(WPL_ALLTOALLV, input, output);
+  made.input_counts = counts.input;
+  made.input_offsets = counts.input_offsets;
+  made.output_counts = counts.output;
+  made.output_offsets = counts.output_offsets;
+  made.received_counts = counts.received;
+  return made;
+}
+[[nodiscard]] inline Collective alltoallv(Elements both, const Counts& counts) {
+  return alltoallv({}, both, counts);
+}
+
+}  // namespace warpline

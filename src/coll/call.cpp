@@ -1,0 +1,324 @@
+#include "coll/call.hpp"
+
+#include "core/request.hpp"
+
+namespace wpl::coll {
+namespace {
+
+const Instructions kInstructions = best_instructions();
+
+/// How many parts a buffer has.
+enum class Extent : std::uint8_t { kNone, kOne, kAll, kListed };
+
+struct Shape {
+  Extent input;
+  Extent output;
+  bool input_is_roots = false;
+  bool output_is_roots = false;
+};
+
+constexpr std::array<Shape, WPL_ALLTOALLV + 1> kShapes{{
+    {},
+    {Extent::kNone, Extent::kNone},
+    {Extent::kOne, Extent::kOne, true, false},
+    {Extent::kOne, Extent::kOne, false, true},
+    {Extent::kOne, Extent::kOne},
+    {Extent::kAll, Extent::kOne},
+    {Extent::kOne, Extent::kAll, false, true},
+    {Extent::kOne, Extent::kAll},
+    {Extent::kAll, Extent::kOne, true, false},
+    {Extent::kAll, Extent::kAll},
+    {Extent::kListed, Extent::kListed},
+}};
+
+constexpr std::array kTypeNames{"bytes",  "int8",    "uint8",    "int32",   "uint32", "int64",
+                                "uint64", "float16", "bfloat16", "float32", "float64"};
+constexpr std::array kReductionNames{"sum", "product", "minimum", "maximum", "average"};
+
+template <class... Args>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(fmt::format_string<Args...> text, Args... args) {
+  throw Error(WPL_ERR_INVALID, text, std::move(args)...);
+}
+
+void check_enumerations(const wpl_collective& given) {
+  if (given.kind - 1 >= WPL_ALLTOALLV) {
+    refuse("there is no kind of collective {}", given.kind);
+  }
+  if (given.type >= kTypeNames.size()) {
+    refuse("there is no type {}", given.type);
+  }
+  if (given.reduction >= kReductionNames.size()) {
+    refuse("there is no reduction {}", given.reduction);
+  }
+  if (given.memory > WPL_MEMORY_HOST) {
+    refuse("there is no memory kind {}", given.memory);
+  }
+}
+
+void check_use_of_members(const wpl_collective& given, const Signature& signature, int size) {
+  const Shape& shape = kShapes[given.kind];
+  const auto stray = [](const char* name) { refuse("`{}` is set, and has no use here", name); };
+  if (given.root != 0 && !shape.input_is_roots && !shape.output_is_roots) {
+    stray("root");
+  }
+  if (given.root < 0 || given.root >= size) {
+    refuse("the root is {}, in a comm of size {}", given.root, size);
+  }
+  if (signature.reduces() && given.type == WPL_BYTE) {
+    refuse("bytes cannot be reduced; set `type`");
+  }
+  if (!signature.reduces() && given.reduction != 0) {
+    stray("reduction");
+  }
+  if (given.kind != WPL_ALLTOALLV &&
+      (given.input_counts != nullptr || given.input_offsets != nullptr ||
+       given.output_counts != nullptr || given.output_offsets != nullptr ||
+       given.received_counts != nullptr)) {
+    refuse("only an all-to-all-v takes lists of counts and offsets");
+  }
+  if (given.kind == WPL_BARRIER && (given.input_count | given.output_count) != 0) {
+    refuse("a barrier has no input or output");
+  }
+  if (given.reserved != 0) {
+    stray("reserved");
+  }
+}
+
+[[gnu::noinline]] Range locate_slowly(const char* name, const void* data, std::uint64_t bytes,
+                                      Access access, wpl_memory promise, Locator& locator) {
+  try {
+    Buffer found = locator.locate(data, bytes, access, promise);
+    const Range range{found.data, bytes, found.plain() ? Allocation{} : found.pieces[0].allocation};
+    locator.recycle(found);
+    return range;
+  } catch (const Error& error) {
+    throw Error(error.status(), "`{}`: {}", name, error.what());
+  }
+}
+
+/// Works out a call's buffers, and the length of its parts.
+class Buffers {
+ public:
+  Buffers(const wpl_collective& given, int rank, int size, Locator& locator, Call& call)
+      : given_(given),
+        shape_(kShapes[given.kind]),
+        rank_(static_cast<std::uint64_t>(rank)),
+        size_(static_cast<std::uint64_t>(size)),
+        has_input_(!shape_.input_is_roots || rank == given.root),
+        has_output_(!shape_.output_is_roots || rank == given.root),
+        locator_(locator),
+        call_(call) {}
+
+  void find() {
+    const bool only_output = given_.input == nullptr && given_.input_count == 0;
+    if (has_input_ && only_output) {
+      find_in_place();
+    } else {
+      find_both();
+    }
+    const bool is_on_gpu = call_.input.is_on_gpu() || call_.output.is_on_gpu();
+    call_.signature.flags |= is_on_gpu ? Signature::kOnGpu : 0;
+    if (is_on_gpu && call_.signature.reduces() && has_output_ &&
+        call_.input.allocation.device != call_.output.allocation.device) {
+      refuse("a reduction's input and output must both be in host memory, or on one GPU");
+    }
+  }
+
+ private:
+  void locate(Range& range, const char* name, const void* data, std::uint64_t count,
+              Access access) const {
+    std::uint64_t bytes = 0;
+    if (__builtin_mul_overflow(count, call_.arithmetic->element_bytes, &bytes)) {
+      refuse("`{}` has {} elements, which is more than any buffer holds", name, count);
+    }
+    if (locator_.is_plain(data, bytes, access, given_.memory)) [[likely]] {
+      range.data = static_cast<std::byte*>(const_cast<void*>(data));
+      range.bytes = bytes;
+    } else {
+      range = locate_slowly(name, data, bytes, access, given_.memory, locator_);
+    }
+  }
+
+  [[nodiscard]] std::uint64_t part_of(const char* name, std::uint64_t count, Extent parts) const {
+    if (parts != Extent::kAll) {
+      return parts == Extent::kOne ? count : 0;
+    }
+    if (count % size_ != 0) {
+      refuse("`{}` has {} elements, which is not one part for each of {} ranks", name, count,
+             size_);
+    }
+    return count / size_;
+  }
+
+  /// Of the shorter buffer in the longer, in place.
+  [[nodiscard]] std::uint64_t own_offset() const noexcept {
+    return shape_.input != shape_.output ? rank_ * call_.part_bytes() : 0;
+  }
+
+  void find_in_place() {
+    // Away from the root, this is all that a reduce or a gather has, and is only read.
+    const Extent parts = has_output_ ? std::max(shape_.input, shape_.output) : shape_.input;
+    call_.signature.count = part_of("output", given_.output_count, parts);
+    locate(call_.input, "output", given_.output, given_.output_count,
+           has_output_ ? Access::kWrite : Access::kRead);
+    if (!has_output_) {
+      return;
+    }
+    call_.output = call_.input;
+    call_.signature.flags = Signature::kInPlace;
+    if (shape_.input != shape_.output) {
+      Range& shorter = shape_.input < shape_.output ? call_.input : call_.output;
+      shorter.data += own_offset();
+      shorter.bytes = call_.part_bytes();
+    }
+  }
+
+  void find_both() {
+    if (has_input_) {
+      call_.signature.count = part_of("input", given_.input_count, shape_.input);
+      locate(call_.input, "input", given_.input, given_.input_count, Access::kRead);
+    }
+    if (has_output_) {
+      const std::uint64_t count = part_of("output", given_.output_count, shape_.output);
+      if (has_input_ && count != call_.signature.count) {
+        refuse("a part of `input` has {} elements, and a part of `output` has {}",
+               call_.signature.count, count);
+      }
+      call_.signature.count = count;
+      locate(call_.output, "output", given_.output, given_.output_count, Access::kWrite);
+    }
+    const auto in = reinterpret_cast<std::uintptr_t>(call_.input.data);
+    const auto out = reinterpret_cast<std::uintptr_t>(call_.output.data);
+    if (std::max(in, out) < std::min(in + call_.input.bytes, out + call_.output.bytes)) {
+      if ((shape_.input < shape_.output ? in - out : out - in) != own_offset()) {
+        refuse("`input` and `output` overlap, but not as they do in place");
+      }
+      call_.signature.flags = Signature::kInPlace;
+    }
+  }
+
+  const wpl_collective& given_;
+  const Shape& shape_;
+  const std::uint64_t rank_;
+  const std::uint64_t size_;
+  const bool has_input_;
+  const bool has_output_;
+  Locator& locator_;
+  Call& call_;
+};
+
+[[gnu::noinline]] void check_lists(const wpl_collective& given, std::size_t size, Locator& locator,
+                                   Call& call) {
+  const std::array pointers{given.input_counts, given.input_offsets, given.output_counts,
+                            given.output_offsets};
+  if (call.is_in_place() && given.input_offsets != nullptr &&
+      given.input_offsets != given.output_offsets) {
+    refuse("in place, the offsets are `output_offsets` on both sides");
+  }
+  const auto locate = [&](const char* name, const std::uint64_t* list, Access access) {
+    return locate_slowly(name, list, size * sizeof *list, access, WPL_MEMORY_AUTO, locator);
+  };
+  auto lists = std::make_shared<Lists>();
+  lists->values.resize(Lists::kLists * size);
+  bool are_all_here = true;
+  for (std::size_t which = 0; which < Lists::kLists; ++which) {
+    const bool are_offsets = which == Lists::kInputOffsets || which == Lists::kOutputOffsets;
+    if (are_offsets && pointers[which] == nullptr) {
+      continue;
+    }
+    const Range& list = lists->given[which] =
+        locate(Lists::name(which), pointers[which], Access::kRead);
+    if (list.is_on_gpu()) {
+      are_all_here = false;
+    } else {
+      std::memcpy(&lists->values[which * size], list.data, list.bytes);
+    }
+  }
+  if (given.received_counts != nullptr) {
+    lists->received = locate("received_counts", given.received_counts, Access::kWrite);
+  }
+  call.lists = lists;
+  if (are_all_here) {
+    complete_lists(call, lists->values);
+  }
+}
+
+template <class Names>
+const char* name_in(const Names& names, std::size_t index) {
+  return index < names.size() ? names[index] : "unknown";
+}
+
+}  // namespace
+
+const char* Lists::name(std::size_t which) noexcept {
+  return std::array{"input_counts", "input_offsets", "output_counts", "output_offsets"}[which];
+}
+
+void check_call(const wpl_collective& given, int rank, int size, Locator& locator, Call& call) {
+  check_enumerations(given);
+  call.signature = {0,
+                    static_cast<std::uint8_t>(given.kind),
+                    static_cast<std::uint8_t>(given.type),
+                    static_cast<std::uint8_t>(given.reduction),
+                    0,
+                    given.root};
+  call.arithmetic = &Arithmetic::of(given.type, given.reduction, kInstructions);
+  check_use_of_members(given, call.signature, size);
+  Buffers(given, rank, size, locator, call).find();
+  if (given.kind == WPL_ALLTOALLV) {
+    check_lists(given, static_cast<std::size_t>(size), locator, call);
+  }
+}
+
+void complete_lists(const Call& call, std::span<std::uint64_t> values) {
+  const std::size_t size = values.size() / Lists::kLists;
+  const auto list = [&](std::size_t which) { return values.subspan(which * size, size); };
+  for (const bool is_input : {false, true}) {
+    const std::size_t which = is_input ? Lists::kInputCounts : Lists::kOutputCounts;
+    const std::uint64_t room =
+        (is_input ? call.input : call.output).bytes / call.arithmetic->element_bytes;
+    std::uint64_t next = 0;
+    for (std::size_t rank = 0; rank < size; ++rank) {
+      const std::uint64_t count = list(which)[rank];
+      std::uint64_t& offset = list(which + 1)[rank];
+      if (is_input && call.is_in_place()) {
+        offset = list(Lists::kOutputOffsets)[rank];
+        if (count > list(Lists::kOutputCounts)[rank]) {
+          refuse(
+              "in place, the part for rank {} cannot have {} elements where there is room for {}",
+              rank, count, list(Lists::kOutputCounts)[rank]);
+        }
+      } else if (call.lists->given[which + 1].data == nullptr) {
+        offset = next;
+      }
+      if (count != 0 && (offset > room || count > room - offset)) {
+        refuse("`{}` has {} elements at offset {} for rank {}, and the buffer has {}",
+               Lists::name(which), count, offset, rank, room);
+      }
+      next = offset + count;
+    }
+  }
+}
+
+Error disagreement(const Signature& ours, int rank, const Signature& theirs, int other) {
+  const auto differ = [&](const char* what, const auto& mine, const auto& yours) {
+    return Error(WPL_ERR_INVALID,
+                 "the ranks disagree on the {}: rank {} has {}, and rank {} has {}", what, rank,
+                 mine, other, yours);
+  };
+  if (ours.kind != theirs.kind) {
+    return differ("collective", name_operation(Verb::kCollective, 0, ours.kind),
+                  name_operation(Verb::kCollective, 0, theirs.kind));
+  }
+  if (ours.type != theirs.type) {
+    return differ("type", name_in(kTypeNames, ours.type), name_in(kTypeNames, theirs.type));
+  }
+  if (ours.reduction != theirs.reduction) {
+    return differ("reduction", name_in(kReductionNames, ours.reduction),
+                  name_in(kReductionNames, theirs.reduction));
+  }
+  return ours.root != theirs.root ? differ("root", ours.root, theirs.root)
+                                  : differ("count of a part", ours.count, theirs.count);
+}
+
+}  // namespace wpl::coll

@@ -1,0 +1,83 @@
+// A collective as one rank has asked for it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/error.hpp"
+#include "coll/arithmetic.hpp"
+#include "memory/locator.hpp"
+
+namespace wpl::coll {
+
+/// What the ranks must agree on, and what one rank's way of calling means for all.
+struct Signature {
+  enum Flag : std::uint8_t { kOnGpu = 1, kInPlace = 2 };
+
+  std::uint64_t count;  ///< Of a part. 0 if they are listed.
+  std::uint8_t kind;
+  std::uint8_t type;
+  std::uint8_t reduction;
+  std::uint8_t flags;
+  std::int32_t root;
+
+  [[nodiscard]] bool agrees_with(const Signature& other) const noexcept {
+    return count == other.count && kind == other.kind && type == other.type &&
+           reduction == other.reduction && root == other.root;
+  }
+  [[nodiscard]] bool reduces() const noexcept {
+    return kind == WPL_REDUCE || kind == WPL_ALLREDUCE || kind == WPL_REDUCE_SCATTER;
+  }
+};
+static_assert(sizeof(Signature) == 16);
+
+/// Names the first difference.
+[[nodiscard]] Error disagreement(const Signature& ours, int rank, const Signature& theirs,
+                                 int other);
+
+/// A checked buffer.
+struct Range {
+  std::byte* data = nullptr;
+  std::uint64_t bytes = 0;
+  Allocation allocation;
+
+  [[nodiscard]] bool is_on_gpu() const noexcept { return allocation.device != kHost; }
+};
+
+/// Those of an all-to-all-v.
+struct Lists {
+  enum Which { kInputCounts, kInputOffsets, kOutputCounts, kOutputOffsets, kLists };
+
+  [[nodiscard]] static const char* name(std::size_t which) noexcept;
+
+  std::array<Range, kLists> given;    ///< Only those on a GPU are used after the call.
+  std::vector<std::uint64_t> values;  ///< One list after another. Those on a GPU are zero.
+  Range received;
+};
+
+struct Call {
+  Signature signature{};
+  const Arithmetic* arithmetic = nullptr;
+  Range input;  ///< In place, one of these two lies in the other. Empty if this rank has none.
+  Range output;
+  std::shared_ptr<const Lists> lists;
+
+  [[nodiscard]] std::uint64_t part_bytes() const noexcept {
+    return signature.count * arithmetic->element_bytes;
+  }
+  [[nodiscard]] bool is_in_place() const noexcept {
+    return (signature.flags & Signature::kInPlace) != 0;
+  }
+};
+
+/// What a look at a collective under way has found.
+enum class Progress { kWaiting, kMoved, kEnded };
+
+/// Checks all but the timeout and the queue. Throws an Error that names what is wrong.
+void check_call(const wpl_collective& given, int rank, int size, Locator& locator, Call& call);
+
+/// Fills in the offsets that were not given, and throws if a part is outside its buffer.
+void complete_lists(const Call& call, std::span<std::uint64_t> values);
+
+}  // namespace wpl::coll

@@ -1,0 +1,185 @@
+#include "coll/sequence.hpp"
+
+#include "core/queue.hpp"
+
+namespace wpl::coll {
+
+Sequence::Sequence(Comm& comm, Space space, const Topology& topology)
+    : comm_(comm),
+      space_(space),
+      agenda_(comm.parts().agenda(space)),
+      opening_(comm, space, topology),
+      executor_(comm, space, topology) {}
+
+Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie,
+                         bool detached) {
+  if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
+    throw Error(*aborted);
+  }
+  if (spare_.empty()) [[unlikely]] {
+    spare_.push_back(entries_.emplace_back(*this));
+  }
+  Request& request = comm_.requests().create(false, space_, WPL_ANY_SOURCE, call.signature.kind);
+  try {
+    if (queue != nullptr) {
+      comm_.join_queue(*queue);
+      queue->expect();
+    }
+  } catch (...) {
+    comm_.requests().discard(request);
+    throw;
+  }
+  Entry& entry = *spare_.pop_front();
+  entry.call = call;
+  entry.folder = folder;
+  entry.request = &request;
+  waiting_.push_back(entry);
+  request.simple = false;
+  request.access = Verb::kCollective;
+  request.queue = queue;
+  request.result.cookie = cookie;
+  request.detached = detached;
+  request.transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(&entry));
+  request.set_stage(Stage::kDelegated);
+  agenda_.chair = this;
+  comm_.parts().has_work = true;
+  comm_.advance_collectives();
+  return request;
+}
+
+bool Sequence::advance() {
+  if (std::exchange(is_advancing_, true)) {
+    return false;
+  }
+  struct Leaving {
+    ~Leaving() { is_advancing = false; }
+    bool& is_advancing;
+  } const leaving{is_advancing_};
+  bool moved = false;
+  while (Entry* const entry = waiting_.front()) {
+    const Progress progress = advance(*entry);
+    if (progress != Progress::kEnded) {
+      return moved || progress == Progress::kMoved;
+    }
+    end(*entry);
+    moved = true;
+  }
+  agenda_.chair = nullptr;
+  return moved;
+}
+
+Progress Sequence::advance(Entry& entry) {
+  if (phase_ == Phase::kDraining) [[unlikely]] {
+    return executor_.try_drain() ? Progress::kEnded : Progress::kWaiting;
+  }
+  std::optional<Error> failure = entry.failure;
+  try {
+    // What can still be finished is, whatever other ranks have given up.
+    const Progress progress = failure ? Progress::kWaiting : try_advance(entry);
+    if (progress == Progress::kEnded || (!entry.failure && !agenda_.failure())) [[likely]] {
+      return progress;
+    }
+    failure = entry.failure;
+  } catch (...) {
+    failure = current_error();
+  }
+  // A peer's word explains better than the refusals and the leaving that follow it.
+  const bool is_ours = entry.failure || !agenda_.failure();
+  give_up(entry, is_ours ? *failure : *agenda_.failure(), is_ours);
+  return phase_ != Phase::kDraining || executor_.try_drain() ? Progress::kEnded : Progress::kMoved;
+}
+
+Progress Sequence::try_advance(Entry& entry) {
+  if (phase_ == Phase::kExecuting) {
+    return executor_.advance();
+  }
+  if (phase_ == Phase::kIdle) {
+    phase_ = Phase::kOpening;
+    opening_.begin(entry.call);
+  }
+  const Progress progress = opening_.advance();
+  if (progress != Progress::kEnded || opening_.has_done_all()) {
+    return progress;
+  }
+  phase_ = Phase::kExecuting;
+  executor_.begin(entry.call, opening_.flags(), entry.folder);
+  return executor_.advance() == Progress::kEnded ? Progress::kEnded : Progress::kMoved;
+}
+
+void Sequence::give_up(Entry& entry, const Error& why, bool is_ours) {
+  const bool was_executing = phase_ == Phase::kExecuting;
+  entry.failure = why;
+  if (!comm_.peer(comm_.rank()).loss) {
+    std::vector<int> ranks = executor_.partners(entry.call);
+    for (const int rank : opening_.partners()) {
+      ranks.push_back(rank);
+    }
+    std::sort(ranks.begin(), ranks.end());
+    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    std::erase(ranks, comm_.rank());
+    const std::vector<std::byte> notice = Agenda::describe(
+        is_ours ? Error(why.status(), "rank {} gave it up: {}", comm_.rank(), why.what()) : why);
+    for (const int rank : ranks) {
+      comm_.outbox().send(rank, in_space(kGaveUp, space_), agenda_.current(), notice);
+    }
+    comm_.flush();
+  }
+  if (was_executing) {
+    phase_ = Phase::kDraining;
+    executor_.withdraw(why);
+  }
+}
+
+void Sequence::end(Entry& entry) noexcept {
+  const bool has_failed = entry.failure.has_value();
+  if (entry.request != nullptr) {
+    report(entry, phase_ == Phase::kOpening ? opening_.path() : executor_.path());
+  }
+  phase_ = Phase::kIdle;
+  agenda_.move_on();
+  entry.call.lists.reset();
+  spare_.push_front(*waiting_.pop_front());
+  if (has_failed) [[unlikely]] {
+    entry.failure.reset();
+    comm_.drop_unwanted_collectives();
+  }
+}
+
+void Sequence::report(Entry& entry, const char* path) noexcept {
+  Request& request = *std::exchange(entry.request, nullptr);
+  if (entry.failure) [[unlikely]] {
+    comm_.requests().fail(request, *entry.failure);
+    return;
+  }
+  const std::uint64_t bytes = entry.call.output.bytes;
+  request.result = {WPL_OK, request.peer,          request.tag, bytes,
+                    bytes,  request.result.cookie, path,        {}};
+  comm_.requests().finish(request);
+}
+
+void Sequence::withdraw(Entry& entry, const Error& why) noexcept {
+  if (entry.failure) {
+    return;
+  }
+  entry.failure = why;
+  if (&entry != waiting_.front()) {
+    report(entry, "");  // The other ranks hear of it in its turn.
+  } else {
+    comm_.advance_collectives();
+  }
+}
+
+std::string Sequence::explain(const Entry& entry) const {
+  const Entry& current = *waiting_.front();
+  if (&entry != &current) {
+    return fmt::format("it is behind an earlier {}, where {}",
+                       name_operation(Verb::kCollective, 0, current.call.signature.kind),
+                       explain(current));
+  }
+  if (phase_ == Phase::kDraining) {
+    return "it has failed, and waits for the GPU to let go of its buffers";
+  }
+  return phase_ == Phase::kOpening ? opening_.explain() : executor_.explain();
+}
+
+}  // namespace wpl::coll

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <deque>
+
+#include "coll/executor.hpp"
+#include "coll/opening.hpp"
+
+namespace wpl::coll {
+
+/// The collectives of one space, which run one after another. It needs a Pass.
+///
+/// A rank that gives one up says so to every rank that may be waiting for it, and those do the
+/// same.
+class Sequence final : public Chair {
+ public:
+  Sequence(Comm& comm, Space space, const Topology& topology);
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+
+  /// A collective that has been asked for.
+  class Entry final : public Delegate {
+   public:
+    explicit Entry(Sequence& sequence) : sequence_(sequence) {}
+
+    void withdraw(const Error& why) noexcept override { sequence_.withdraw(*this, why); }
+    [[nodiscard]] std::string explain() const override { return sequence_.explain(*this); }
+
+    Hook<Entry> hook{};
+    Call call;
+    GpuFolder* folder = nullptr;
+    Request* request = nullptr;  ///< Null if it was withdrawn before its turn.
+    std::optional<Error> failure;
+
+   private:
+    Sequence& sequence_;
+  };
+
+  /// If this throws, nothing was started. A detached request may be gone on return.
+  Request& start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie, bool detached);
+
+  bool advance() override;
+  bool try_take(const Request& receive, std::span<const std::byte> message) noexcept override {
+    return phase_ == Phase::kExecuting && executor_.try_take(receive, message);
+  }
+
+ private:
+  enum class Phase { kIdle, kOpening, kExecuting, kDraining };
+
+  [[nodiscard]] Progress advance(Entry& entry);
+  [[nodiscard]] Progress try_advance(Entry& entry);
+  void give_up(Entry& entry, const Error& why, bool is_ours);
+  void end(Entry& entry) noexcept;
+  void report(Entry& entry, const char* path) noexcept;
+  void withdraw(Entry& entry, const Error& why) noexcept;
+  [[nodiscard]] std::string explain(const Entry& entry) const;
+
+  Comm& comm_;
+  const Space space_;
+  Agenda& agenda_;
+  Opening opening_;
+  Executor executor_;
+  std::deque<Entry> entries_;
+  List<Entry, &Entry::hook> waiting_;  ///< The first is the current one.
+  List<Entry, &Entry::hook> spare_;
+  Phase phase_ = Phase::kIdle;
+  bool is_advancing_ = false;  ///< Starting a message may make progress, and so come back here.
+};
+
+}  // namespace wpl::coll

@@ -1,0 +1,60 @@
+#include "core/agenda.hpp"
+
+#include "base/bytes.hpp"
+#include "base/small_copy.hpp"
+#include "transport/link.hpp"
+
+namespace wpl {
+
+void Agenda::on_opening(int peer, std::uint64_t number, std::span<const std::byte> payload) {
+  if (payload.empty() || payload.size() > kFrameBytes) {
+    throw Error(WPL_ERR_PROTOCOL, "a collective's opening of an impossible length");
+  }
+  if (number < current_) {
+    return;
+  }
+  if (latest_.first != peer) {
+    latest_ = {peer, &seats_[peer]};
+  }
+  std::array<Seat::Kept, 2>& both = latest_.second->kept_;
+  Seat::Kept& kept = both[both[0].number == current_ ? 1 : 0];
+  if (kept.room.size() < payload.size()) [[unlikely]] {
+    kept.room.resize(payload.size());
+  }
+  if (payload.size() <= WPL_MAX_INLINE_BYTES) {
+    copy_small(kept.room.data(), payload.data(), payload.size());
+  } else {
+    std::copy(payload.begin(), payload.end(), kept.room.begin());
+  }
+  kept.bytes = payload.size();
+  kept.number = number;
+}
+
+void Agenda::on_gave_up(std::uint64_t number, std::span<const std::byte> payload) {
+  const auto status = read_body<wpl_status>(payload);
+  if (status >= 0 || status < WPL_ERR_PROTOCOL) {
+    throw Error(WPL_ERR_PROTOCOL, "an impossible reason for giving up a collective");
+  }
+  const Error why(status, "{}", read_refusal(payload.subspan(sizeof status)).what());
+  if (number == current_ && !failure_) {
+    failure_ = why;
+  } else if (number > current_ && (!later_ || number > later_->first)) {
+    later_.emplace(number, why);
+  }
+}
+
+std::vector<std::byte> Agenda::describe(const Error& why) {
+  const wpl_status status = why.status();
+  std::vector<std::byte> payload(bytes_of(status).begin(), bytes_of(status).end());
+  append_refusal(payload, why);
+  return payload;
+}
+
+void Agenda::take_up_later_failure() noexcept {
+  failure_ = later_ ? std::optional(later_->second) : std::nullopt;
+  if (later_ && later_->first == current_) {
+    later_.reset();
+  }
+}
+
+}  // namespace wpl

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "core/request.hpp"
+
+namespace wpl {
+
+/// Runs the collectives of one space, in a higher layer.
+class Chair {
+ public:
+  /// From Comm::progress. True if it did anything. Throwing aborts the comm.
+  virtual bool advance() = 0;
+
+  /// Offers it the message for one of its receives, where that lies. True if it needs no copy.
+  [[nodiscard]] virtual bool try_take(const Request& receive,
+                                      std::span<const std::byte> message) noexcept = 0;
+
+ protected:
+  ~Chair() = default;
+};
+
+/// Which collective of one space is this rank's next to end, and what the peers have said of that
+/// one and of later ones. A collective's number is also the tag of its messages.
+///
+/// Its frames need no credit. No rank gets through a collective that we have not opened, so of all
+/// that a peer sends ahead of us, only the last opening and the last failure matter.
+class Agenda {
+ public:
+  /// What one peer has sent for the current collective and for a later one.
+  class Seat {
+   public:
+    /// Empty if it has not come.
+    [[nodiscard]] std::span<const std::byte> opening(std::uint64_t number) const noexcept {
+      const Kept& kept = kept_[kept_[0].number == number ? 0 : 1];
+      return {kept.room.data(), kept.number == number ? kept.bytes : 0};
+    }
+
+   private:
+    friend class Agenda;
+
+    struct Kept {
+      std::uint64_t number = UINT64_MAX;
+      std::size_t bytes = 0;
+      std::vector<std::byte> room;
+    };
+    std::array<Kept, 2> kept_;
+  };
+
+  [[nodiscard]] std::uint64_t current() const noexcept { return current_; }
+
+  /// The reference stays good.
+  [[nodiscard]] const Seat& seat(int peer) { return seats_[peer]; }
+
+  /// Why some rank has given up the current collective, if one has.
+  [[nodiscard]] const std::optional<Error>& failure() const noexcept { return failure_; }
+
+  void move_on() noexcept {
+    ++current_;
+    if (failure_ || later_) [[unlikely]] {
+      take_up_later_failure();
+    }
+  }
+
+  /// Both throw on a malformed frame.
+  void on_opening(int peer, std::uint64_t number, std::span<const std::byte> payload);
+  void on_gave_up(std::uint64_t number, std::span<const std::byte> payload);
+
+  /// The payload of a kGaveUp frame.
+  [[nodiscard]] static std::vector<std::byte> describe(const Error& why);
+
+  Chair* chair = nullptr;  ///< Set while a collective is under way.
+  bool awaits_gpu = false;
+
+ private:
+  void take_up_later_failure() noexcept;
+
+  std::uint64_t current_ = 0;
+  std::unordered_map<int, Seat> seats_;
+  std::pair<int, Seat*> latest_{-1, nullptr};
+  std::optional<Error> failure_;
+  /// Of the furthest collective that has been given up. Those before it have been, too.
+  std::optional<std::pair<std::uint64_t, Error>> later_;
+};
+
+}  // namespace wpl

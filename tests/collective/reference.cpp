@@ -1,0 +1,160 @@
+#include "collective/reference.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <functional>
+
+namespace suite {
+namespace {
+
+/// Elements repeat after so many. No length that the library cuts at is a multiple of it.
+constexpr std::uint64_t kPeriod = 251;
+
+bool is_integer(wpl_type type) { return type <= WPL_UINT64; }
+bool is_signed(wpl_type type) { return type == WPL_INT8 || type == WPL_INT32 || type == WPL_INT64; }
+
+/// A floating-point format of 16 bits.
+struct Format {
+  int fraction_bits;
+
+  [[nodiscard]] int bias() const { return (1 << (14 - fraction_bits)) - 1; }
+  [[nodiscard]] int infinity() const { return (2 * bias() + 1) << fraction_bits; }
+
+  [[nodiscard]] std::uint16_t bits_of(Number value) const {
+    const int sign = std::signbit(value) ? 0x8000 : 0;
+    if (!std::isfinite(value)) {
+      return sign | infinity() | (std::isnan(value) ? 1 << (fraction_bits - 1) : 0);
+    }
+    const int exponent = std::max(value == 0 ? -bias() : std::ilogb(value), 1 - bias());
+    const auto steps =
+        static_cast<int>(std::nearbyint(std::ldexp(std::fabs(value), fraction_bits - exponent)));
+    return sign | std::min(((exponent + bias() - 1) << fraction_bits) + steps, infinity());
+  }
+
+  [[nodiscard]] Number value_of(std::uint16_t bits) const {
+    const int size = bits & 0x7fff;
+    const int exponent = std::max(size >> fraction_bits, 1);
+    const Number value = size >= infinity()
+                             ? (size == infinity() ? INFINITY : NAN)
+                             : std::ldexp(Number(size - ((exponent - 1) << fraction_bits)),
+                                          exponent - bias() - fraction_bits);
+    return bits >= 0x8000 ? -value : value;
+  }
+};
+
+Format format_of(wpl_type type) { return {type == WPL_FLOAT16 ? 10 : 7}; }
+
+std::uint64_t wrapped(Number value) {
+  return value < 0 ? 0 - static_cast<std::uint64_t>(-value) : static_cast<std::uint64_t>(value);
+}
+
+template <class Value>
+Value read_as(const void* from, std::size_t bytes = sizeof(Value)) {
+  Value value{};
+  std::memcpy(&value, from, bytes);
+  return value;
+}
+
+std::vector<std::byte> repeated(wpl_type type, std::uint64_t first, std::uint64_t count,
+                                const std::function<Number(std::uint64_t)>& value_at) {
+  const std::size_t width = width_of(type);
+  std::vector<std::byte> bytes(count * width);
+  const std::uint64_t period = std::min(count, kPeriod);
+  for (std::uint64_t i = 0; i < period; ++i) {
+    encode(type, value_at(first + i), &bytes[i * width]);
+  }
+  for (std::size_t done = period * width; done < bytes.size(); done *= 2) {
+    std::memcpy(&bytes[done], bytes.data(), std::min(done, bytes.size() - done));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+std::size_t width_of(wpl_type type) {
+  return std::array<std::size_t, 11>{1, 1, 1, 4, 4, 8, 8, 2, 2, 4, 8}.at(type);
+}
+
+void encode(wpl_type type, Number value, std::byte* to) {
+  const auto write = [&](auto as) { std::memcpy(to, &as, width_of(type)); };
+  if (is_integer(type)) {
+    write(wrapped(value));
+  } else if (type == WPL_FLOAT32 || type == WPL_FLOAT64) {
+    type == WPL_FLOAT32 ? write(static_cast<float>(value)) : write(static_cast<double>(value));
+  } else {
+    write(format_of(type).bits_of(value));
+  }
+}
+
+Number decode(wpl_type type, const std::byte* from) {
+  if (is_integer(type)) {
+    const auto plain = static_cast<Number>(read_as<std::uint64_t>(from, width_of(type)));
+    const Number range = std::ldexp(Number{1}, static_cast<int>(8 * width_of(type)));
+    return is_signed(type) && plain >= range / 2 ? plain - range : plain;
+  }
+  if (type == WPL_FLOAT32 || type == WPL_FLOAT64) {
+    return type == WPL_FLOAT32 ? read_as<float>(from) : read_as<double>(from);
+  }
+  return format_of(type).value_of(read_as<std::uint16_t>(from));
+}
+
+Number contribution(wpl_type type, wpl_reduction reduction, int rank, std::uint64_t index) {
+  std::uint64_t bits = (index % kPeriod * 1000 + rank + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 29) * 0xbf58476d1ce4e5b9;
+  bits ^= bits >> 32;
+  if (is_integer(type)) {
+    return decode(type, reinterpret_cast<const std::byte*>(&bits));
+  }
+  if (reduction == WPL_PRODUCT) {
+    return std::array<Number, 6>{1, -1, 2, 0.5, 1.5, -3}.at(bits % 6);
+  }
+  return std::ldexp(static_cast<Number>(bits % 255) - 127, static_cast<int>(bits >> 8 & 3) - 2);
+}
+
+Number reduction_of(wpl_type type, wpl_reduction reduction, std::span<const Number> values) {
+  if (reduction == WPL_MIN || reduction == WPL_MAX) {
+    return reduction == WPL_MIN ? *std::min_element(values.begin(), values.end())
+                                : *std::max_element(values.begin(), values.end());
+  }
+  const bool multiplies = reduction == WPL_PRODUCT;
+  Number plain = multiplies ? 1 : 0;
+  std::uint64_t wrapping = multiplies ? 1 : 0;
+  __extension__ __int128 whole = 0;
+  for (const Number value : values) {
+    plain = multiplies ? plain * value : plain + value;
+    if (is_integer(type)) {
+      wrapping = multiplies ? wrapping * wrapped(value) : wrapping + wrapped(value);
+      whole += static_cast<decltype(whole)>(value);
+    }
+  }
+  if (reduction != WPL_AVERAGE) {
+    return is_integer(type) ? wrapping : plain;
+  }
+  if (is_integer(type)) {
+    whole /= std::ssize(values);
+    return static_cast<Number>(whole);
+  }
+  return type == WPL_FLOAT64 ? static_cast<double>(plain) / static_cast<double>(values.size())
+                             : static_cast<float>(plain) / static_cast<float>(values.size());
+}
+
+std::vector<std::byte> contributions(wpl_type type, wpl_reduction reduction, int rank,
+                                     std::uint64_t first, std::uint64_t count) {
+  return repeated(type, first, count,
+                  [&](std::uint64_t index) { return contribution(type, reduction, rank, index); });
+}
+
+std::vector<std::byte> reduced(wpl_type type, wpl_reduction reduction, int ranks,
+                               std::uint64_t first, std::uint64_t count) {
+  std::vector<Number> values(ranks);
+  return repeated(type, first, count, [&](std::uint64_t index) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      values[rank] = contribution(type, reduction, rank, index);
+    }
+    return reduction_of(type, reduction, values);
+  });
+}
+
+}  // namespace suite
