@@ -1,6 +1,6 @@
-// The loops of `warpline bench`, on MPI. compare.py builds it for each MPI and starts two ranks:
+// The loops of `warpline bench`, on MPI. compare.py builds it for each MPI and starts its ranks:
 //
-//   mpi_bench CPU latency|bandwidth|match untouched|touched|validated SECONDS SIZE...
+//   mpi_bench CPU TEST untouched|touched|validated SECONDS SIZE...
 //   mpi_bench CPU startup LAUNCHED_AT
 //
 // A rank binds itself to CPU, since launchers differ in how they number cores. Rank 0 prints a
@@ -39,7 +39,10 @@ void bind_to(int cpu) {
 
 Plan read_plan(const std::vector<std::string>& words) {
   const std::map<std::string, Test> tests{
-      {"latency", Test::kLatency}, {"bandwidth", Test::kBandwidth}, {"match", Test::kMatch}};
+      {"latency", Test::kLatency},     {"bandwidth", Test::kBandwidth},
+      {"match", Test::kMatch},         {"allreduce", Test::kAllreduce},
+      {"allgather", Test::kAllgather}, {"alltoall", Test::kAlltoall},
+      {"broadcast", Test::kBroadcast}, {"barrier", Test::kBarrier}};
   const std::map<std::string, Handling> handlings{{"untouched", Handling::kUntouched},
                                                   {"touched", Handling::kTouched},
                                                   {"validated", Handling::kValidated}};
@@ -49,6 +52,7 @@ Plan read_plan(const std::vector<std::string>& words) {
   Plan plan;
   plan.test = tests.at(words[2]);
   plan.handling = handlings.at(words[3]);
+  plan.ranks = MpiMessenger::size();
   plan.seconds = std::stod(words[4]);
   plan.match_budget_s = kMatchBudgetS;
   for (std::size_t i = 5; i < words.size(); ++i) {
@@ -71,11 +75,12 @@ void print(const Row& row) {
 
 void measure(const std::vector<std::string>& words) {
   MpiMessenger messenger;
-  Team team(messenger);
-  if (messenger.size() != 2) {
-    throw std::runtime_error("it needs a job of 2 ranks; is mpirun of the same MPI as mpicxx?");
+  if (messenger.size() % 2 != 0) {
+    throw std::runtime_error(
+        "it needs an even number of ranks; is mpirun of the same MPI as mpicxx?");
   }
   if (words[2] == "startup") {
+    Team team(messenger);
     const Row row = measure_first_message(team, std::stod(words[3]));
     if (team.rank() == 0) {
       print(row);
@@ -83,6 +88,7 @@ void measure(const std::vector<std::string>& words) {
     return;
   }
   const Plan plan = read_plan(words);
+  Team team(messenger, is_collective(plan.test));
   HostArena arena(arena_bytes(plan));
   sweep(team, arena, plan, [&plan](Row row) {
     // UCX can be ten times slower in later passes over a deep queue, and a peer gets its best.

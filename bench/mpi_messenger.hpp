@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <string>
 
+#include "bench/work/plan.hpp"
+
 namespace warpline::bench {
 
 /// No call's result is checked, because by default MPI ends the job on any error.
@@ -45,6 +47,27 @@ class MpiMessenger {
 
   static void wait_all(Request* requests, std::size_t count) {
     MPI_Waitall(static_cast<int>(count), requests, MPI_STATUSES_IGNORE);
+  }
+
+  static void run(const CollectiveCall& call) {
+    const auto bytes = static_cast<int>(call.bytes);
+    switch (call.test) {
+      case Test::kAllreduce:
+        MPI_Allreduce(call.input, call.output, bytes / 4, call.has_integers ? MPI_INT : MPI_FLOAT,
+                      MPI_SUM, MPI_COMM_WORLD);
+        break;
+      case Test::kAllgather:
+        MPI_Allgather(call.input, bytes, MPI_BYTE, call.output, bytes, MPI_BYTE, MPI_COMM_WORLD);
+        break;
+      case Test::kAlltoall:
+        MPI_Alltoall(call.input, bytes, MPI_BYTE, call.output, bytes, MPI_BYTE, MPI_COMM_WORLD);
+        break;
+      case Test::kBroadcast:
+        MPI_Bcast(call.output, bytes, MPI_BYTE, call.root, MPI_COMM_WORLD);
+        break;
+      default:
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
   }
 
   static void tell(const void* data, std::size_t bytes, int peer, int tag) {

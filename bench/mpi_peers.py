@@ -55,6 +55,13 @@ UCX_TCP = {
 OB1_TWO_COPY = mca(btl_sm_fbox_size="65536", btl_sm_eager_limit="32768", smsc="^cma")
 MPICH_TCP = {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp"}
 
+# With more ranks than CPUs, a rank that waits must give up its own.
+CROWDED = {
+    **mca(mpi_yield_when_idle="1", rmaps_base_oversubscribe="1"),
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+}
+
 CONFIGURATIONS = {
     "ompi": {
         "ucx": OMPI_UCX | UCX_SHM,
@@ -160,8 +167,10 @@ class MpiPeer:
         if job.test == "startup":
             arguments = [job.test, f"{time.monotonic():.9f}"]
         else:
-            arguments = [job.test, job.payload, str(job.seconds), *map(str, job.sizes)]
-        first, second = (["-n", "1", str(self.program), str(cpu), *arguments] for cpu in self.cpus)
-        command = [str(self.mpirun), "--bind-to", "none", *first, ":", *second]
-        output = processes.run(command, self.settings, processes.deadline_s(job))
+            arguments = [job.program_test, job.payload, str(job.seconds), *map(str, job.sizes)]
+        command = [str(self.mpirun), "--bind-to", "none"]
+        for rank in range(job.ranks):
+            command += ["-n", "1", str(self.program), str(self.cpus[rank % 2]), *arguments, ":"]
+        settings = self.settings | (CROWDED if job.ranks > 2 else {})
+        output = processes.run(command[:-1], settings, processes.deadline_s(job))
         return read_samples(self.name, job, output)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import machine
-from work import MIB, Job, parse_size
+from work import COLLECTIVES, MIB, Job, parse_size
 
-TESTS = ("latency", "bandwidth", "match", "startup")
+TESTS = ("latency", "bandwidth", "match", "startup", *COLLECTIVES)
 PUT_TESTS = ("put-latency", "put")
 PAYLOADS = ("untouched", "touched")
 
@@ -130,9 +130,10 @@ def parse() -> argparse.Namespace:
     given = parser.parse_args()
     perftest = given.perftest or given.memory == "cuda"
     tests, payloads = (TESTS[:2], PAYLOADS[:1]) if perftest else (TESTS, PAYLOADS)
+    usual_tests = tests[: TESTS.index("allgather")] if given.quick else tests
     defaults = HOST_DEFAULTS | (PERFTEST_DEFAULTS if perftest else {})
     parser.set_defaults(**defaults | (QUICK_DEFAULTS if given.quick else {}))
-    parser.set_defaults(perftest=perftest, tests=tests, payloads=payloads)
+    parser.set_defaults(perftest=perftest, tests=usual_tests, payloads=payloads)
     options = parser.parse_args()
     options.cpus = options.cpus or machine.choose_cpus()
     options.peer += [Path(path) for path in os.environ.get("PEERS", "").split(os.pathsep) if path]
@@ -144,6 +145,8 @@ def parse() -> argparse.Namespace:
         parser.error("ucx_perftest measures only latency and bandwidth, untouched")
     if perftest and 0 in options.sizes:
         parser.error("ucx_perftest cannot send 0 bytes")
+    if "allreduce" in options.tests and any(size % 4 for size in options.sizes):
+        parser.error("allreduce takes sizes that are multiples of 4; leave it out of --tests")
     allowed = os.sched_getaffinity(0)
     if len(options.cpus) != 2 or not allowed.issuperset(options.cpus):
         parser.error(f"a comparison needs two different CPUs out of {sorted(allowed)}")
@@ -158,6 +161,8 @@ def jobs(options: argparse.Namespace) -> list[Job]:
         elif test == "match":
             # A launch for each depth, since one deep queue slows some peers at the next.
             found += [Job(test, "validated", (depth,), options.time) for depth in options.depths]
+        elif test in ("barrier", "crowded"):
+            found.append(Job(test, "untouched", (0 if test == "barrier" else 8,), options.time))
         else:
             found += [
                 Job(test, payload, options.sizes, options.time, options.memory)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warpline_tool import NAME as WARPLINE
-from work import STREAMS, Sample
+from work import COLLECTIVES, STREAMS, Sample
 
 # Probes of one placement vary by a tenth or two, and placements differ by a factor of 2 or more.
 SAME_PLACEMENT = 1.4
@@ -14,7 +14,16 @@ SAME_PLACEMENT = 1.4
 # Below this size a stream is reported as a message rate.
 RATE_BELOW_BYTES = 1024
 
-TEST_ORDER = ("latency", "bandwidth", "put-latency", "put", "match", "startup", "resident")
+TEST_ORDER = (
+    "latency",
+    "bandwidth",
+    "put-latency",
+    "put",
+    "match",
+    "startup",
+    "resident",
+    *COLLECTIVES,
+)
 
 Key = tuple[str, str, int]
 
@@ -129,7 +138,7 @@ def summarise(samples: Sequence[Sample], by_placement: bool) -> list[Row]:
     for sample, probe_ns in zip(samples, probes, strict=True):
         key = (sample.test, sample.payload, sample.size)
         every[key].append(sample)
-        if not by_placement or sample.test in ("startup", "resident"):
+        if not by_placement or sample.test in ("startup", "resident", "crowded"):
             placed[key][None].append(sample)
         elif probe_ns:
             placed[key][placements[probe_ns]].append(sample)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from summary import Figure, Row
 from warpline_tool import NAME as WARPLINE
-from work import format_size
+from work import CROWD, format_size
 
 LEGEND = """\
 ratio   Warpline's figure over the best peer's; Warpline leads below 1 in time and memory, and
@@ -18,6 +18,8 @@ spread  the range of a contender's samples as a share of their median, and how m
 def label(row: Row) -> str:
     if row.test == "match":
         return f"match {row.size} deep"
+    if row.test in ("barrier", "crowded"):
+        return row.test if row.test == "barrier" else f"allreduce 8 B, {CROWD} ranks"
     if row.test in ("startup", "resident"):
         return {"startup": "launch to first message", "resident": "resident a rank"}[row.test]
     return f"{row.test} {format_size(row.size)}" + (" touched" if row.payload == "touched" else "")

@@ -18,7 +18,7 @@ class Warpline:
 
     def run(self, job: Job) -> list[Sample]:
         """Its launcher gives each rank one of the two CPUs that this process is confined to."""
-        command = [str(self.tool), "bench", job.test, "--json"]
+        command = [str(self.tool), "bench", job.program_test, "--json", "--ranks", str(job.ranks)]
         if job.test == "startup":
             command += ["--launched-at", f"{time.monotonic():.9f}"]
         else:

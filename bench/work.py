@@ -9,6 +9,9 @@ from typing import Protocol
 MIB = 1 << 20
 # The tests whose figure is a rate.
 STREAMS = ("bandwidth", "put")
+COLLECTIVES = ("allreduce", "allgather", "alltoall", "broadcast", "barrier", "crowded")
+# The test `crowded` is an allreduce of so many ranks on the two CPUs.
+CROWD = 8
 UNITS = ("B", "KiB", "MiB", "GiB")
 
 
@@ -25,6 +28,15 @@ class Job:
     sizes: tuple[int, ...]
     seconds: float
     memory: str = "host"
+
+    @property
+    def ranks(self) -> int:
+        return CROWD if self.test == "crowded" else 2
+
+    @property
+    def program_test(self) -> str:
+        """Its name in `warpline bench` and mpi_bench."""
+        return "allreduce" if self.test == "crowded" else self.test
 
 
 @dataclass(frozen=True)

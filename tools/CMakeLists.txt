@@ -27,10 +27,13 @@ if(WARPLINE_HAS_CUDA)
                          bench/kernels.hpp ${WARPLINE_DEVICE_HEADERS})
 endif()
 set(reports bench/output.cpp bench/quantities.cpp bench/settings.cpp bench/startup.cpp)
+set(on_gpu bench/cuda_arena.cpp bench/cuda_driver.cpp bench/gpu_collectives.cpp
+           bench/gpu_started.cpp bench/gpu_stream.cpp)
 
 # CLI11 and fmt take seconds to compile in every unit that uses them.
 set_target_properties(warpline_tool PROPERTIES UNITY_BUILD ${WARPLINE_UNITY} UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${launcher} PROPERTIES UNITY_GROUP launcher)
 set_source_files_properties(${reports} PROPERTIES UNITY_GROUP reports)
+set_source_files_properties(${on_gpu} PROPERTIES UNITY_GROUP on_gpu)
 set_source_files_properties(main.cpp run/command.cpp bench/command.cpp
                             PROPERTIES UNITY_GROUP command_line)

@@ -23,6 +23,8 @@ constexpr const char* kTests = R"(Tests:
   put-latency  Half a round trip of puts
   put, get   64 of them, then a flush
   paged      One get of up to 65,536 scattered pages; the sizes are those of a page
+  allreduce, allgather, alltoall, broadcast, barrier
+             One collective of all the ranks; the sizes are those of a rank's part
 
 The command starts its own ranks, or joins the job that it was started in.
 It exits with 1 if a rank fails, 2 on bad input, and 3 if there is no GPU for --memory cuda.)";
@@ -74,7 +76,8 @@ void add_bench_command(CLI::App& app, int& exit_code) {
       "What starts the messages: host (default), stream, graph or kernel");
   add("--compute", arguments->compute, "TIME",
       "The GPU computes this long before each send; 0 is an empty kernel");
-  add("--steps", arguments->steps, "N", "Round trips in a graph (default 100), or windows (1)");
+  add("--steps", arguments->steps, "N",
+      "Round trips or collectives in a graph (default 100), or windows (1)");
   // For startup: the monotonic clock, in seconds, just before this command was started.
   add("--launched-at", arguments->launched_at, "SECONDS", "")->group("");
   command->add_flag("--channel", arguments->channel, "Use channels instead of tagged messages");

@@ -15,9 +15,6 @@
 namespace warpline::bench {
 namespace {
 
-/// Beyond an operation's timeout, so that the failure which is reported is that operation's.
-constexpr std::chrono::seconds kBatchLimit = kOperationTimeout + std::chrono::seconds(2);
-
 /// The messages that a rank sends, or receives, in one step.
 struct Leg {
   bool sends = false;

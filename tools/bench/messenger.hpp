@@ -1,13 +1,12 @@
 // Warpline as the Messenger of work/team.hpp: each member is one call of the C interface.
 #pragma once
 
-#include <warpline/warpline.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <stdexcept>
 #include <string>
 #include <vector>
+#include <warpline/collectives.hpp>
 
 #include "bench/work/plan.hpp"
 
@@ -17,7 +16,7 @@ class WarplineMessenger {
  public:
   using Request = wpl_request*;
 
-  WarplineMessenger(wpl_comm* comm, wpl_protocol protocol) : comm_(comm) {
+  WarplineMessenger(wpl_comm* comm, wpl_protocol protocol) : comm_(comm), ranks_(size()) {
     forced_.struct_bytes = sizeof forced_;
     forced_.protocol = protocol;
     send_options_ = protocol == WPL_PROTOCOL_AUTO ? nullptr : &forced_;
@@ -50,6 +49,34 @@ class WarplineMessenger {
     check(wpl_wait_all(requests, count, WPL_NO_TIMEOUT, completions_));
   }
 
+  void run(const CollectiveCall& call) {
+    const wpl_collective collective = describe(call, ranks_);
+    if (completions_ == nullptr) {
+      return check(wpl_collective_run(comm_, &collective));
+    }
+    Request request = nullptr;
+    check(wpl_collective_start(comm_, &collective, &request));
+    wait(&request);
+  }
+
+  [[nodiscard]] static wpl_collective describe(const CollectiveCall& call, int ranks) {
+    const std::size_t all_bytes = call.bytes * static_cast<std::size_t>(ranks);
+    switch (call.test) {
+      case Test::kAllreduce: {
+        const Type type = call.has_integers ? Type::kInt32 : Type::kFloat32;
+        return allreduce({call.input, call.bytes / 4, type}, {call.output, call.bytes / 4, type});
+      }
+      case Test::kAllgather:
+        return allgather(std::span(call.input, call.bytes), std::span(call.output, all_bytes));
+      case Test::kAlltoall:
+        return alltoall(std::span(call.input, all_bytes), std::span(call.output, all_bytes));
+      case Test::kBroadcast:
+        return broadcast(std::span(call.output, call.bytes), call.root);
+      default:
+        return barrier();
+    }
+  }
+
   void tell(const void* data, std::size_t bytes, int peer, int tag) {
     check(wpl_send(comm_, data, bytes, peer, tag, nullptr));
   }
@@ -77,6 +104,7 @@ class WarplineMessenger {
   }
 
   wpl_comm* comm_;
+  int ranks_;
   const wpl_op_options* send_options_ = nullptr;
   wpl_completion* completions_ = nullptr;  ///< Null while the timing runs.
   wpl_op_options forced_{};

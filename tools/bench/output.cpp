@@ -19,7 +19,7 @@ using Json = nlohmann::ordered_json;
 /// Rises when a field goes or changes its meaning, and not when one is added.
 constexpr int kFormatVersion = 1;
 
-constexpr std::string_view kColumns = "{:>12}  {:<15} {:>12} {:>12} {:>12} {:>9} {:>9} {:>6}\n";
+constexpr std::string_view kColumns = "{:>12}  {:<20} {:>12} {:>12} {:>12} {:>9} {:>9} {:>6}\n";
 constexpr std::string_view kStartupColumns = "{:<15} {:>10} {:>10} {:>14}\n";
 
 std::string_view meaning_of(Test test) {
@@ -37,9 +37,10 @@ std::string_view meaning_of(Test test) {
     case Test::kMatch:
       return "time for each match";
     case Test::kStartup:
-      break;
+      return "launch to first message";
+    default:
+      return "time for each collective";
   }
-  return "launch to first message";
 }
 
 /// Six digits, which is more than any measurement here holds.
@@ -89,8 +90,8 @@ void Output::print(const Row& row) {
 }
 
 double Output::messages_per_s(const Row& row) const {
-  const int pairs = ranks_ / 2;
-  return pairs * 1e6 / row.median_us;
+  const int at_once = is_collective(settings_.plan.test) ? 1 : ranks_ / 2;
+  return at_once * 1e6 / row.median_us;
 }
 
 double Output::bytes_per_s(const Row& row) const {
@@ -141,7 +142,7 @@ std::string Output::heading() const {
   const Plan& plan = settings_.plan;
   std::string text =
       fmt::format("{}: {}; {} ranks", name_of(plan.test), meaning_of(plan.test), ranks_);
-  if (ranks_ > 2) {
+  if (ranks_ > 2 && !is_collective(plan.test)) {
     text += fmt::format(" ({} at once{})", ranks_ / 2 > 1 ? "all pairs" : "one pair",
                         ranks_ % 2 != 0 ? ", the last rank idle" : "");
   }

@@ -20,6 +20,7 @@
 #ifdef WARPLINE_HAS_CUDA
 #include "bench/cuda_arena.hpp"
 #include "bench/cuda_driver.hpp"
+#include "bench/gpu_collectives.hpp"
 #include "bench/gpu_started.hpp"
 #include "bench/gpu_stream.hpp"
 #endif
@@ -41,6 +42,11 @@ template <class Arena>
 void sweep_messages(Team<WarplineMessenger>& team, Comm& comm, Arena& arena,
                     const Settings& settings, const RowSink& sink) {
 #ifdef WARPLINE_HAS_CUDA
+  if constexpr (std::is_same_v<Arena, CudaArena>) {
+    if (settings.starter != Starter::kHost && is_collective(settings.plan.test)) {
+      return sweep_collectives_from_gpu(team, comm, arena, settings, sink);
+    }
+  }
   if (settings.starter != Starter::kHost) {
     return sweep_from_gpu(team, comm, arena.data(), settings, sink);
   }
@@ -63,10 +69,10 @@ void sweep_messages(Team<WarplineMessenger>& team, Comm& comm, Arena& arena,
 template <class Arena>
 void measure(const Settings& settings, Comm& comm, std::optional<Arena>& arena) {
   WarplineMessenger messenger(comm.handle(), settings.protocol);
-  Team team(messenger);
+  Team team(messenger, is_collective(settings.plan.test));
   Output output(settings, comm.size());
   if (settings.plan.test == Test::kStartup) {
-    if (team.has_partner()) {
+    if (team.takes_part()) {
       const Row row = measure_first_message(team, settings.launched_s.value());
       if (team.rank() == 0) {
         output.print(row);
@@ -76,7 +82,7 @@ void measure(const Settings& settings, Comm& comm, std::optional<Arena>& arena) 
   }
   require_host_memory(settings, comm.size());
   comm.barrier();  // Nobody allocates while another rank still looks at what is free.
-  if (team.has_partner()) {
+  if (team.takes_part()) {
     if constexpr (std::is_same_v<Arena, HostArena>) {
       arena.emplace(arena_bytes(settings.plan));
     } else {
@@ -92,10 +98,11 @@ void measure(const Settings& settings, Comm& comm, std::optional<Arena>& arena) 
 }
 
 template <class Arena>
-int run_in(const Settings& settings) {
+int run_in(Settings settings) {
   std::optional<Arena> arena;
   Comm comm = Comm::world();
   check_size(settings, comm.size());
+  settings.plan.ranks = comm.size();
   try {
     measure(settings, comm, arena);
     comm.barrier();

@@ -18,8 +18,9 @@ namespace warpline::bench {
 namespace {
 
 // Each list is in the order of its enumeration.
-constexpr std::array<std::string_view, 8> kTests{"latency",     "bandwidth", "match", "startup",
-                                                 "put-latency", "put",       "get",   "paged"};
+constexpr std::array<std::string_view, 13> kTests{
+    "latency", "bandwidth", "match",     "startup",  "put-latency", "put",    "get",
+    "paged",   "allreduce", "allgather", "alltoall", "broadcast",   "barrier"};
 constexpr std::array<std::string_view, 3> kHandlings{"untouched", "touched", "validated"};
 constexpr std::array<std::string_view, 4> kProtocols{"auto", "inline", "buffered", "direct"};
 constexpr std::array<std::string_view, 2> kMemories{"host", "cuda"};
@@ -33,6 +34,9 @@ constexpr const char* kDefaultTime = "0.2s";
 // These two keep the receives and the samples of a row within a few GiB.
 constexpr std::size_t kMostDepth = 10'000'000;
 constexpr double kMostSeconds = 60;
+
+/// One for each rank still fits a size_t.
+constexpr std::size_t kMostPartBytes = kMiB * kMiB;
 
 // These two keep a step well within the timeout, and a graph quick to build.
 constexpr double kMostComputeS = 10e-3;
@@ -67,10 +71,22 @@ std::size_t read_size(Test test, const std::string& text) {
   if (!size || (test == Test::kPaged && *size == 0)) {
     refuse("--sizes", "whole numbers of bytes, such as 8,64K,1M", text);
   }
+  if (test == Test::kBarrier && *size != 0) {
+    refuse("--sizes", "only 0 for barrier", text);
+  }
+  if (test == Test::kAllreduce && *size % 4 != 0) {
+    refuse("--sizes", "multiples of 4 for allreduce", text);
+  }
+  if (is_collective(test) && *size > kMostPartBytes) {
+    refuse("--sizes", "up to 1024G for a collective", text);
+  }
   return *size;
 }
 
 std::vector<std::size_t> read_sizes(Test test, const std::optional<std::string>& text) {
+  if (test == Test::kBarrier && !text) {
+    return {0};
+  }
   std::vector<std::size_t> sizes;
   const char* const usual = test == Test::kPaged ? kDefaultPages : kDefaultSizes;
   std::istringstream list(text.value_or(test == Test::kMatch ? kDefaultDepths : usual));
@@ -115,7 +131,7 @@ double read_compute(const std::string& text) {
 
 std::size_t read_steps(Test test, const std::optional<std::string>& text) {
   if (!text) {
-    return test == Test::kLatency ? 100 : 1;
+    return test == Test::kBandwidth ? 1 : 100;
   }
   const std::optional<std::size_t> steps = parse_count(*text);
   if (!steps || *steps < 1 || *steps > kMostGraphSteps) {
@@ -173,7 +189,14 @@ void check_starter(const Arguments& arguments, const Settings& settings) {
            "--channel is for latency, and for bandwidth with --from stream, graph or kernel");
   } else {
     const std::string from = fmt::format("--from {}", name_of(settings.starter));
-    forbid(!is_exchange, from + " is for latency and bandwidth");
+    if (is_collective(settings.plan.test)) {
+      forbid(settings.starter == Starter::kKernel, "a kernel cannot start a collective");
+      forbid(settings.channel, "--channel is for messages, not for collectives");
+      forbid(arguments.validate && settings.starter == Starter::kGraph,
+             "a collective is validated from the host or a stream, not in a graph");
+    } else {
+      forbid(!is_exchange, from + " is for latency, bandwidth and collectives");
+    }
     forbid(!settings.cuda, from + " needs --memory cuda");
     forbid(arguments.protocol.has_value(),
            from + " takes no --protocol: only the host can force one");
@@ -231,8 +254,8 @@ Settings interpret(const Arguments& arguments) {
   if (settings.cuda && plan.handling == Handling::kUntouched) {
     plan.window_bytes = kGpuWindowBytes;
   }
-  if (is_one_sided(plan.test) && arguments.protocol) {
-    throw std::runtime_error("--protocol is for messages, not for puts and gets");
+  if ((is_one_sided(plan.test) || is_collective(plan.test)) && arguments.protocol) {
+    throw std::runtime_error("--protocol is for messages, not for puts, gets or collectives");
   }
   if (plan.test == Test::kStartup) {
     check_startup(arguments, settings);
@@ -248,9 +271,10 @@ void require_host_memory(const Settings& settings, int ranks) {
   if (settings.cuda || settings.plan.sizes.empty()) {
     return;
   }
-  const int paired_ranks = ranks / 2 * 2;
+  Plan plan = settings.plan;
+  plan.ranks = is_collective(plan.test) ? ranks : ranks / 2 * 2;
   const int buffers = is_one_sided(settings.plan.test) ? 2 : 1;
-  const double needed = static_cast<double>(arena_bytes(settings.plan)) * paired_ranks * buffers;
+  const double needed = static_cast<double>(arena_bytes(plan)) * plan.ranks * buffers;
   if (const std::optional<double> available = available_host_bytes();
       available && needed > *available) {
     throw std::runtime_error(

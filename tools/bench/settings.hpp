@@ -22,6 +22,9 @@ enum class Starter { kHost, kStream, kGraph, kKernel };
 /// For each operation that the GPU starts, and each firing of a channel.
 inline constexpr std::chrono::seconds kOperationTimeout{10};
 
+/// Beyond an operation's timeout, so that the failure which is reported is that operation's.
+inline constexpr std::chrono::seconds kBatchLimit = kOperationTimeout + std::chrono::seconds(2);
+
 struct Arguments {
   std::string test;
   std::optional<std::string> sizes;

@@ -14,9 +14,24 @@
 
 namespace warpline::bench {
 
-enum class Test { kLatency, kBandwidth, kMatch, kStartup, kPutLatency, kPut, kGet, kPaged };
+enum class Test {
+  kLatency,
+  kBandwidth,
+  kMatch,
+  kStartup,
+  kPutLatency,
+  kPut,
+  kGet,
+  kPaged,
+  kAllreduce,
+  kAllgather,
+  kAlltoall,
+  kBroadcast,
+  kBarrier
+};
 
-constexpr bool is_one_sided(Test test) { return test >= Test::kPutLatency; }
+constexpr bool is_collective(Test test) { return test >= Test::kAllreduce; }
+constexpr bool is_one_sided(Test test) { return test >= Test::kPutLatency && !is_collective(test); }
 
 /// What the ranks do with a payload besides sending it.
 enum class Handling { kUntouched, kTouched, kValidated };
@@ -35,6 +50,7 @@ struct Plan {
   Test test = Test::kLatency;
   Handling handling = Handling::kUntouched;
   std::vector<std::size_t> sizes;  ///< Bytes; for kMatch, queue depths.
+  int ranks = 2;                   ///< That take part in a collective.
   double seconds = 0;              ///< Of timed work for each row.
   double quiet_s = 0;              ///< An untimed pause before each step.
   /// A window holds fewer than kFullWindow messages when they would add up to more than this.
@@ -56,6 +72,16 @@ struct Row {
   std::optional<double> probe_after_ns;
   std::optional<double> cpu_share;  ///< Of one core, by all threads of the busiest rank.
   std::size_t resident_bytes = 0;   ///< kStartup only.
+};
+
+/// One collective, in parts of `bytes`. An allreduce is a sum of 32-bit numbers.
+struct CollectiveCall {
+  Test test;
+  std::byte* input;
+  std::byte* output;  ///< A broadcast has only this.
+  std::size_t bytes;
+  int root;
+  bool has_integers;
 };
 
 /// Pairs count their payloads from far apart, so that one which reaches the wrong pair is noticed.
@@ -87,7 +113,17 @@ inline std::size_t inbox_offset(std::size_t bytes) {
   return bytes > 256 * kMiB ? 0 : (bytes + kPage - 1) / kPage * kPage;
 }
 
+/// Where a collective's output is, counted from its input.
+inline std::size_t output_offset(const Plan& plan, std::size_t bytes) {
+  constexpr std::size_t kPage = 4096;
+  return (bytes * (plan.test == Test::kAlltoall ? plan.ranks : 1) + kPage - 1) / kPage * kPage;
+}
+
 inline std::size_t row_bytes(const Plan& plan, std::size_t size) {
+  if (is_collective(plan.test)) {
+    const bool has_all = plan.test == Test::kAllgather || plan.test == Test::kAlltoall;
+    return output_offset(plan, size) + size * (has_all ? plan.ranks : 1);
+  }
   if (plan.test == Test::kMatch) {
     return size * kMatchBytes;
   }

@@ -1,9 +1,10 @@
-// Measures each size of a latency, bandwidth or match plan.
+// Measures each size of a plan of messages or collectives.
 #pragma once
 
 #include <cstddef>
 #include <functional>
 
+#include "bench/work/collectives.hpp"
 #include "bench/work/exchanges.hpp"
 #include "bench/work/matching.hpp"
 #include "bench/work/plan.hpp"
@@ -31,7 +32,9 @@ void sweep_with(Team<M>& team, Arena& arena, const Plan& plan, const RowSink& si
   Probe<M> probe(team);
   Payloads<Arena, kHandling> payloads(arena, team.rank() / 2);
   for (const std::size_t size : plan.sizes) {
-    Row row = measure_row(team, probe, payloads, plan, size);
+    Row row = is_collective(plan.test)
+                  ? measure_exchange(team, probe, Together(team, arena, plan, size), plan)
+                  : measure_row(team, probe, payloads, plan, size);
     row.size = size;
     if (team.rank() == 0) {
       sink(row);

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "bench/work/clock.hpp"
+#include "bench/work/plan.hpp"
 
 namespace warpline::bench {
 
@@ -24,6 +25,7 @@ concept Messenger = requires(M messenger, void* data, std::size_t count, int pee
   messenger.irecv(data, count, peer, tag, requests);
   messenger.wait(requests);
   messenger.wait_all(requests, count);
+  messenger.run(CollectiveCall{});
   // Replies and bookkeeping: always in host memory, and by the default protocol.
   messenger.tell(data, count, peer, tag);
   messenger.hear(data, count, peer, tag);
@@ -37,17 +39,20 @@ enum Tag : int { kTeamTag, kDataTag, kReplyTag, kFirstMatchTag };
 
 /// Rank 2n leads a pair and rank 2n+1 follows. Members that exchange messages are called by every
 /// rank that has a partner, in the same order. They use no collective, so that a rank without a
-/// partner can sleep through the run.
+/// partner can sleep through the run. For the tests of collectives, every rank takes part.
 template <Messenger M>
 class Team {
  public:
-  explicit Team(M& messenger)
-      : messenger_(messenger), rank_(messenger.rank()), size_(messenger.size() / 2 * 2) {}
+  explicit Team(M& messenger, bool has_everyone = false)
+      : messenger_(messenger),
+        rank_(messenger.rank()),
+        size_(has_everyone ? messenger.size() : messenger.size() / 2 * 2),
+        has_everyone_(has_everyone) {}
 
   [[nodiscard]] M& messenger() const { return messenger_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int partner() const { return rank_ ^ 1; }
-  [[nodiscard]] bool has_partner() const { return rank_ < size_; }
+  [[nodiscard]] bool takes_part() const { return rank_ < size_; }
   [[nodiscard]] bool leads() const { return rank_ % 2 == 0; }
 
   /// The largest of the ranks' values, for all of them.
@@ -61,8 +66,8 @@ class Team {
     const double start = now_s();
     spread(0);
     work();
-    if (leads()) {
-      gather(0, 2);
+    if (leads() || has_everyone_) {
+      gather(0, has_everyone_ ? 1 : 2);
     }
     return spread(now_s() - start);
   }
@@ -71,6 +76,9 @@ class Team {
   std::string from_follower(const std::string& text) {
     std::array<char, 64> buffer{};
     text.copy(buffer.data(), buffer.size() - 1);
+    if (partner() >= size_) {
+      return text;
+    }
     if (leads()) {
       messenger_.hear(buffer.data(), buffer.size(), partner(), kTeamTag);
     } else {
@@ -109,6 +117,7 @@ class Team {
   M& messenger_;
   int rank_;
   int size_;
+  bool has_everyone_;
 };
 
 }  // namespace warpline::bench
