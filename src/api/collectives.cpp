@@ -81,9 +81,12 @@ wpl_status wpl_barrier(wpl_comm* comm, const wpl_op_options* options) {
         how.queue != nullptr) {
       throw Error(WPL_ERR_INVALID, "it takes no `protocol`, `pieces` or `queue` option");
     }
-    wpl_collective barrier{};
-    barrier.kind = WPL_BARRIER;
-    coll::Collectives::run(required(unwrap(comm), "comm"), barrier,
+    static constexpr wpl_collective kBarrier = [] {
+      wpl_collective barrier{};
+      barrier.kind = WPL_BARRIER;
+      return barrier;
+    }();
+    coll::Collectives::run(required(unwrap(comm), "comm"), kBarrier,
                            checked_option_timeout(how.timeout_us));
     return WPL_OK;
   });

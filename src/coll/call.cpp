@@ -110,6 +110,9 @@ class Buffers {
         call_(call) {}
 
   void find() {
+    if (!has_input_ || !has_output_) {
+      (has_input_ ? call_.output : call_.input) = {};
+    }
     const bool only_output = given_.input == nullptr && given_.input_count == 0;
     if (has_input_ && only_output) {
       find_in_place();
@@ -134,6 +137,7 @@ class Buffers {
     if (locator_.is_plain(data, bytes, access, given_.memory)) [[likely]] {
       range.data = static_cast<std::byte*>(const_cast<void*>(data));
       range.bytes = bytes;
+      range.allocation.device = kHost;
     } else {
       range = locate_slowly(name, data, bytes, access, given_.memory, locator_);
     }
@@ -265,6 +269,7 @@ void check_call(const wpl_collective& given, int rank, int size, Locator& locato
   call.arithmetic = &Arithmetic::of(given.type, given.reduction, kInstructions);
   check_use_of_members(given, call.signature, size);
   Buffers(given, rank, size, locator, call).find();
+  call.lists.reset();
   if (given.kind == WPL_ALLTOALLV) {
     check_lists(given, static_cast<std::size_t>(size), locator, call);
   }

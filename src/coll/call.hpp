@@ -74,7 +74,8 @@ struct Call {
 /// What a look at a collective under way has found.
 enum class Progress { kWaiting, kMoved, kEnded };
 
-/// Checks all but the timeout and the queue. Throws an Error that names what is wrong.
+/// Checks all but the timeout and the queue, and overwrites `call`. Throws an Error that names what
+/// is wrong.
 void check_call(const wpl_collective& given, int rank, int size, Locator& locator, Call& call);
 
 /// Fills in the offsets that were not given, and throws if a part is outside its buffer.

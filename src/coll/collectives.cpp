@@ -19,10 +19,12 @@ Topology topology_of(const Comm& comm) {
   return {comm.rank(), machine_of};
 }
 
-bool needs_folder(const Call& call, int size) noexcept {
-  const wpl_collective_kind kind = call.signature.kind;
-  return call.input.is_on_gpu() && size > 1 &&
-         (call.signature.reduces() || (kind >= WPL_ALLTOALL && call.is_in_place()));
+/// The GPU on which it needs a folder, or kHost.
+Device folding_device(const Call& call, int size) noexcept {
+  const bool needs_folder =
+      call.input.is_on_gpu() && size > 1 &&
+      (call.signature.reduces() || (call.signature.kind >= WPL_ALLTOALL && call.is_in_place()));
+  return needs_folder ? call.input.allocation.device : kHost;
 }
 
 void check_devices(const Call& call, Device port) {
@@ -40,14 +42,21 @@ void check_devices(const Call& call, Device port) {
   }
 }
 
-/// Needs a Pass.
-void reap_or_throw(Request& request) {
-  if (request.failure) [[unlikely]] {
-    const Error failure = *request.failure;
-    request.comm->requests().release(request);
-    throw Error(failure);
+[[gnu::noinline]] void finish(Request& request, Duration timeout) {
+  Comm& comm = *request.comm;
+  {
+    const Comm::Pass pass(comm);
+    static_cast<void>(spin_for(comm, request, true));
   }
-  request.comm->requests().release(request);
+  if (!request.ended()) {
+    await_or_withdraw(request, timeout);
+  }
+  const Comm::Pass pass(comm);
+  const std::optional<Error> failure = request.failure;
+  comm.requests().release(request);
+  if (failure) {
+    throw Error(*failure);
+  }
 }
 
 }  // namespace
@@ -70,60 +79,59 @@ bool Collectives::tend(Clock::time_point now) {
   return false;
 }
 
-GpuFolder& Collectives::folder_for(const Call& call, Space space) {
-  const std::pair key{space, call.input.allocation.device};
-  const std::lock_guard lock(comm_.annex_mutex());
-  if (const auto found = folders_.find(key); found != folders_.end()) {
-    return *found->second;
-  }
-  auto made = std::make_unique<GpuFolder>(*comm_.context().accelerator(), key.second,
-                                          comm_.parts().agenda(space), space != kCollectiveSpace);
-  const Comm::Pass pass(comm_);
-  return *folders_.try_emplace(key, std::move(made)).first->second;
+GpuFolder* Collectives::find_folder(Space space, Device device) const noexcept {
+  const auto found = folders_.find({space, device});
+  return found != folders_.end() ? found->second.get() : nullptr;
 }
 
-template <class Then>
-void Collectives::start_from_host(Comm& comm, const wpl_collective& given, bool detached,
-                                  Then then) {
+GpuFolder* Collectives::add_folder(Space space, Device device) {
+  const std::lock_guard lock(comm_.annex_mutex());
+  if (GpuFolder* const found = find_folder(space, device)) {
+    return found;
+  }
+  auto made = std::make_unique<GpuFolder>(*comm_.context().accelerator(), device,
+                                          comm_.parts().agenda(space), space != kCollectiveSpace);
+  const Comm::Pass pass(comm_);
+  return folders_.try_emplace({space, device}, std::move(made)).first->second.get();
+}
+
+Request* Collectives::start_from_host(Comm& comm, const wpl_collective& given, Caller caller) {
   if (comm.attendance.has_port.load(std::memory_order_relaxed)) [[unlikely]] {
     comm.context().accelerator()->catch_up_if_quiet();
   }
-  auto* const queue = reinterpret_cast<Queue*>(given.queue);
-  Call call;
-  Collectives* self = nullptr;
-  {
-    const Comm::Pass pass(comm);
-    self = &of(comm);
-    check_call(given, comm.rank(), comm.size(), comm.locator(), call);
-    if (!needs_folder(call, comm.size())) [[likely]] {
-      return then(self->from_host_.start(call, nullptr, queue, given.cookie, detached));
+  // The first reduction on a GPU goes round twice, since its folder is made without a Pass.
+  for (;;) {
+    Collectives* self = nullptr;
+    Device device = kHost;
+    {
+      const Comm::Pass pass(comm);
+      self = &of(comm);
+      Call& call = self->draft_;
+      check_call(given, comm.rank(), comm.size(), comm.locator(), call);
+      device = folding_device(call, comm.size());
+      if (device == kHost && caller == Caller::kWaits && self->from_host_.try_run_now(call)) {
+        return nullptr;
+      }
+      if (GpuFolder* const folder = self->find_folder(kCollectiveSpace, device);
+          folder != nullptr || device == kHost) {
+        return &self->from_host_.start(call, folder, reinterpret_cast<Queue*>(given.queue),
+                                       given.cookie, caller == Caller::kDetaches);
+      }
     }
+    self->add_folder(kCollectiveSpace, device);
   }
-  GpuFolder& folder = self->folder_for(call, kCollectiveSpace);
-  const Comm::Pass pass(comm);
-  then(self->from_host_.start(call, &folder, queue, given.cookie, detached));
 }
 
 void Collectives::run(Comm& comm, const wpl_collective& given, Duration timeout) {
-  Request* unfinished = nullptr;
-  start_from_host(comm, given, false, [&](Request& request) {
-    if (spin_for(comm, request, true)) [[likely]] {
-      reap_or_throw(request);
-    } else {
-      unfinished = &request;
-    }
-  });
-  if (unfinished != nullptr) {
-    await_or_withdraw(*unfinished, timeout);
-    const Comm::Pass pass(comm);
-    reap_or_throw(*unfinished);
+  if (Request* const request = start_from_host(comm, given, Caller::kWaits)) {
+    finish(*request, timeout);
   }
 }
 
 Request* Collectives::start(Comm& comm, const wpl_collective& given, bool detached) {
-  Request* started = nullptr;
-  start_from_host(comm, given, detached, [&](Request& request) { started = &request; });
-  return detached ? nullptr : started;
+  Request* const request =
+      start_from_host(comm, given, detached ? Caller::kDetaches : Caller::kKeepsHandle);
+  return detached ? nullptr : request;
 }
 
 void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration timeout,
@@ -141,8 +149,9 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
     check_call(given, comm.rank(), comm.size(), port.locator(), call);
   }
   check_devices(call, port.device());
+  const Device device = folding_device(call, comm.size());
   GpuFolder* const folder =
-      needs_folder(call, comm.size()) ? &self->folder_for(call, kStreamCollectiveSpace) : nullptr;
+      device != kHost ? self->add_folder(kStreamCollectiveSpace, device) : nullptr;
   const bool is_on_gpu = (call.signature.flags & Signature::kOnGpu) != 0;
   const std::uint64_t bytes = is_on_gpu ? std::max(call.input.bytes, call.output.bytes) : 0;
   const auto blocks = static_cast<unsigned>(

@@ -29,16 +29,22 @@ class Collectives final : public Annex {
   }
 
  private:
-  /// `then` is given the request, with a Pass.
-  template <class Then>
-  static void start_from_host(Comm& comm, const wpl_collective& given, bool detached, Then then);
+  enum class Caller { kWaits, kKeepsHandle, kDetaches };
 
-  [[nodiscard]] GpuFolder& folder_for(const Call& call, Space space);
+  /// Null if the caller waits, and it has ended well already.
+  static Request* start_from_host(Comm& comm, const wpl_collective& given, Caller caller);
+
+  /// Needs a Pass or the annex mutex. Null if there is none.
+  [[nodiscard]] GpuFolder* find_folder(Space space, Device device) const noexcept;
+
+  /// Unless there is one already.
+  GpuFolder* add_folder(Space space, Device device);
 
   Comm& comm_;
   const Topology topology_;
   /// Changed under the annex mutex and a Pass.
   std::map<std::pair<Space, Device>, std::unique_ptr<GpuFolder>> folders_;
+  Call draft_;  ///< Reused, since clearing a new one would take a tenth of a short collective.
   Sequence from_host_;
   Sequence from_streams_;
 };

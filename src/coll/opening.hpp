@@ -24,6 +24,9 @@ class Opening {
   /// `call` lasts until the opening has ended.
   void begin(const Call& call);
 
+  /// Goes on with a copy of the call.
+  void rebind(const Call& call) noexcept { call_ = &call; }
+
   /// Throws if it never will end.
   [[nodiscard]] Progress advance();
 
@@ -34,6 +37,7 @@ class Opening {
   /// Those that any rank's signature has.
   [[nodiscard]] std::uint8_t flags() const noexcept { return flags_; }
 
+  [[nodiscard]] bool is_local() const noexcept { return is_local_; }
   [[nodiscard]] const char* path() const noexcept { return path_; }
   [[nodiscard]] std::vector<int> partners() const;
   [[nodiscard]] std::string explain() const;

@@ -1,5 +1,6 @@
 #include "coll/sequence.hpp"
 
+#include "core/await.hpp"
 #include "core/queue.hpp"
 
 namespace wpl::coll {
@@ -31,6 +32,9 @@ Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void
   }
   Entry& entry = *spare_.pop_front();
   entry.call = call;
+  if (waiting_.empty() && phase_ == Phase::kOpening) {
+    opening_.rebind(entry.call);
+  }
   entry.folder = folder;
   entry.request = &request;
   waiting_.push_back(entry);
@@ -45,6 +49,33 @@ Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void
   comm_.parts().has_work = true;
   comm_.advance_collectives();
   return request;
+}
+
+[[gnu::flatten]] bool Sequence::try_run_now(const Call& call) noexcept {
+  // With these to hand, start() cannot fail and leave it half begun.
+  if (!waiting_.empty() || spare_.empty() || !comm_.requests().has_spare() ||
+      !opening_.is_local() || comm_.peer(comm_.rank()).loss) [[unlikely]] {
+    return false;
+  }
+  try {
+    opening_.begin(call);
+    phase_ = Phase::kOpening;
+    for (int polls = idle_polls_for(comm_); opening_.advance() != Progress::kEnded;) {
+      do {
+        if (--polls < 0) {
+          return false;
+        }
+      } while (!comm_.progress(Reach::kMostlyLocal));
+    }
+  } catch (...) {
+    return false;  // The next look meets the failure again.
+  }
+  if (!opening_.has_done_all()) {
+    return false;
+  }
+  phase_ = Phase::kIdle;
+  agenda_.move_on();
+  return true;
 }
 
 bool Sequence::advance() {

@@ -38,6 +38,10 @@ class Sequence final : public Chair {
   /// If this throws, nothing was started. A detached request may be gone on return.
   Request& start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie, bool detached);
 
+  /// For a caller that will wait, when no other is under way. Polls for a microsecond or two, with
+  /// no request. Unless the collective has ended well, the caller must start() it with this Pass.
+  [[nodiscard]] bool try_run_now(const Call& call) noexcept;
+
   bool advance() override;
   bool try_take(const Request& receive, std::span<const std::byte> message) noexcept override {
     return phase_ == Phase::kExecuting && executor_.try_take(receive, message);

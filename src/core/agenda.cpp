@@ -1,10 +1,18 @@
 #include "core/agenda.hpp"
 
 #include "base/bytes.hpp"
-#include "base/small_copy.hpp"
 #include "transport/link.hpp"
 
 namespace wpl {
+
+Agenda::Seat& Agenda::seat(int peer) {
+  const auto index = static_cast<std::size_t>(peer);
+  seats_.resize(std::max(seats_.size(), index + 1));
+  if (!seats_[index]) {
+    seats_[index] = std::make_unique<Seat>();
+  }
+  return *seats_[index];
+}
 
 void Agenda::on_opening(int peer, std::uint64_t number, std::span<const std::byte> payload) {
   if (payload.empty() || payload.size() > kFrameBytes) {
@@ -13,19 +21,9 @@ void Agenda::on_opening(int peer, std::uint64_t number, std::span<const std::byt
   if (number < current_) {
     return;
   }
-  if (latest_.first != peer) {
-    latest_ = {peer, &seats_[peer]};
-  }
-  std::array<Seat::Kept, 2>& both = latest_.second->kept_;
-  Seat::Kept& kept = both[both[0].number == current_ ? 1 : 0];
-  if (kept.room.size() < payload.size()) [[unlikely]] {
-    kept.room.resize(payload.size());
-  }
-  if (payload.size() <= WPL_MAX_INLINE_BYTES) {
-    copy_small(kept.room.data(), payload.data(), payload.size());
-  } else {
-    std::copy(payload.begin(), payload.end(), kept.room.begin());
-  }
+  Seat::Kept& kept = seat(peer).spare(current_);
+  kept.room.resize(std::max(kept.room.size(), payload.size()));
+  std::copy(payload.begin(), payload.end(), kept.room.begin());
   kept.bytes = payload.size();
   kept.number = number;
 }

@@ -2,11 +2,12 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
+#include "base/small_copy.hpp"
 #include "core/request.hpp"
 
 namespace wpl {
@@ -49,13 +50,19 @@ class Agenda {
       std::size_t bytes = 0;
       std::vector<std::byte> room;
     };
+
+    /// The one that is not the current collective's.
+    [[nodiscard]] Kept& spare(std::uint64_t current) noexcept {
+      return kept_[kept_[0].number == current ? 1 : 0];
+    }
+
     std::array<Kept, 2> kept_;
   };
 
   [[nodiscard]] std::uint64_t current() const noexcept { return current_; }
 
   /// The reference stays good.
-  [[nodiscard]] const Seat& seat(int peer) { return seats_[peer]; }
+  [[nodiscard]] Seat& seat(int peer);
 
   /// Why some rank has given up the current collective, if one has.
   [[nodiscard]] const std::optional<Error>& failure() const noexcept { return failure_; }
@@ -65,6 +72,24 @@ class Agenda {
     if (failure_ || later_) [[unlikely]] {
       take_up_later_failure();
     }
+  }
+
+  /// The common case of on_opening(): it is short, and for the current collective.
+  [[nodiscard, gnu::always_inline]] bool try_keep_now(int peer, std::uint64_t number,
+                                                      const std::byte* payload,
+                                                      std::size_t bytes) noexcept {
+    const auto index = static_cast<std::size_t>(peer);
+    if (number != current_ || index >= seats_.size() || !seats_[index]) {
+      return false;
+    }
+    Seat::Kept& kept = seats_[index]->spare(current_);
+    if (bytes - 1 >= std::min<std::size_t>(kept.room.size(), WPL_MAX_INLINE_BYTES)) {
+      return false;
+    }
+    copy_small(kept.room.data(), payload, bytes);
+    kept.bytes = bytes;
+    kept.number = number;
+    return true;
   }
 
   /// Both throw on a malformed frame.
@@ -81,8 +106,7 @@ class Agenda {
   void take_up_later_failure() noexcept;
 
   std::uint64_t current_ = 0;
-  std::unordered_map<int, Seat> seats_;
-  std::pair<int, Seat*> latest_{-1, nullptr};
+  std::vector<std::unique_ptr<Seat>> seats_;
   std::optional<Error> failure_;
   /// Of the furthest collective that has been given up. Those before it have been, too.
   std::optional<std::pair<std::uint64_t, Error>> later_;

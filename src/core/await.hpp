@@ -6,15 +6,18 @@
 
 namespace wpl {
 
+/// One, if other ranks want the processor or other threads the lock.
+[[nodiscard]] inline int idle_polls_for(const Comm& comm) noexcept {
+  return comm.is_crowded() || comm.is_thread_safe() ? 1 : 512;
+}
+
 /// Polls for a microsecond or two without reading the clock, which covers the wait for a small
 /// message from a peer that is running. True if the request has ended. If it is awaited `alone`,
 /// the frames behind its own are left for later.
 [[nodiscard, gnu::always_inline]] inline bool spin_for(Comm& comm, const Request& request,
                                                        bool alone) noexcept {
-  constexpr int kIdlePolls = 512;
   constexpr int kBusyPollCost = 32;
-  // Other ranks want the processor, or other threads the lock.
-  int budget = comm.is_crowded() || comm.is_thread_safe() ? 1 : kIdlePolls;
+  int budget = idle_polls_for(comm);
   const Reach reach = comm.reach_for(request.peer);
   while (!request.ended()) {
     if (budget <= 0) {

@@ -15,6 +15,9 @@ Link::Verdict Comm::on_frame(int peer, std::uint8_t kind, std::uint64_t word,
     if (const Request* request = receiver_.try_receive_now(peer, word, payload, bytes)) [[likely]] {
       return request == awaited_ ? Link::Verdict::kEnough : Link::Verdict::kTaken;
     }
+  } else if (kind == in_space(kOpening, kCollectiveSpace) &&
+             parts_.agenda(kCollectiveSpace).try_keep_now(peer, word, payload, bytes)) {
+    return parts_.peer(peer).is_local ? Link::Verdict::kEnough : Link::Verdict::kTaken;
   }
   return on_other_frame(peer, kind, word, payload, bytes);
 }
