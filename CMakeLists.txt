@@ -31,6 +31,12 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GRE
    AND fmt_VERSION VERSION_LESS 10)
   add_compile_options(-Wno-array-bounds -Wno-stringop-overflow)  # False alarms inside fmt's bigint.
 endif()
+# What is shipped has fmt inside it. That costs seconds in every unit, which other builds can save.
+if(WARPLINE_SANITIZE)
+  set(WARPLINE_FMT fmt::fmt)
+else()
+  set(WARPLINE_FMT fmt::fmt-header-only)
+endif()
 include(cmake/cuda.cmake)
 
 add_subdirectory(src)

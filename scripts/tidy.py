@@ -15,10 +15,10 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Nearly all of a file's time goes on the standard library's and GoogleTest's headers, so files are
 # checked together, as one translation unit that reads those headers once.
-BATCH_FILES = 12
+BATCH_FILES = 30
 
-# The compile commands are written for GCC.
-FLAGS = ("-Wno-unknown-warning-option", "-Wno-ignored-optimization-argument")
+# The compile commands are written for GCC. The inside of fmt would only be more to read.
+FLAGS = ("-Wno-unknown-warning-option", "-Wno-ignored-optimization-argument", "-UFMT_HEADER_ONLY")
 
 UNITY_MEMBER = re.compile(r'#include "(.+)"')
 

@@ -15,7 +15,7 @@ endif()
 # The tests link these objects, to reach the seams that the shared library hides.
 add_library(warpline_objects OBJECT ${sources})
 target_include_directories(warpline_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
-target_link_libraries(warpline_objects PUBLIC fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(warpline_objects PUBLIC ${WARPLINE_FMT} Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(warpline_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON
   C_VISIBILITY_PRESET hidden

@@ -3,11 +3,11 @@ find_package(GTest REQUIRED)
 file(GLOB_RECURSE unit_tests CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(warpline_tests harness/payload.cpp ${unit_tests})
 target_include_directories(warpline_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(warpline_tests PRIVATE warpline_objects GTest::gtest_main)
+target_link_libraries(warpline_tests PRIVATE warpline_objects fmt::fmt GTest::gtest_main)
 
 # The tests spend their time in the library and on payloads. Optimising the rest would cost more
-# time than it saves.
-target_compile_options(warpline_tests PRIVATE -O0)
+# time than it saves, and so would compiling fmt.
+target_compile_options(warpline_tests PRIVATE -O0 -UFMT_HEADER_ONLY)
 set_source_files_properties(harness/payload.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 # Most of a file's compile time goes on headers, so each group of files is compiled as one. Their
@@ -20,6 +20,10 @@ endfunction()
 warpline_suite_group(harness
   doubles/cuda_memory.cpp doubles/test_accelerator.cpp doubles/test_chunks.cpp
   harness/checks.cpp harness/harness_test.cpp harness/job.cpp harness/rank.cpp)
+warpline_suite_group(units
+  unit/base/containers_test.cpp unit/base/settings_test.cpp unit/core/frames_test.cpp
+  unit/sys/gate_test.cpp unit/sys/handshake_test.cpp unit/sys/siphash_test.cpp
+  unit/transport/chunks_test.cpp unit/transport/copy_style_test.cpp)
 warpline_suite_group(messages
   conformance/buffer_test.cpp conformance/ending_early_test.cpp conformance/gpu_test.cpp
   conformance/matching_test.cpp conformance/matrix_test.cpp)

@@ -16,7 +16,7 @@ set_target_properties(warpline_tool PROPERTIES OUTPUT_NAME warpline)
 target_include_directories(warpline_tool PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(warpline_tool SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(warpline_tool PRIVATE
-  warpline::warpline CLI11::CLI11 nlohmann_json::nlohmann_json fmt::fmt-header-only
+  warpline::warpline CLI11::CLI11 nlohmann_json::nlohmann_json ${WARPLINE_FMT}
   ${CMAKE_DL_LIBS})
 
 add_subdirectory(bench)
