@@ -15,7 +15,7 @@ rdma_tests := *SoftRoce* Matrix.*/HostProcesses* Matrix.*/DoubleProcesses_verbs_
   FaultKilledPeer.Ends* FaultKilledPeer.Is* FaultKilledPeer.Fails* FaultDepartedPeer.* \
   FaultStoppedPeer.* FaultAbort.* StreamMessages.Go*/DoubleProcesses \
   StreamAccesses.*/DoubleProcesses Channels.SendWhat*/DoubleProcesses \
-  StreamWaits.EndWhenThePeer*/DoubleProcesses
+  StreamWaits.EndWhenThePeer*/DoubleProcesses CollectiveResults.AreRightOnEvery*/3
 space := $() $()
 RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
 SOFTROCE_TIMEOUT ?= 900

@@ -73,6 +73,34 @@ class OneSided(BenchCase):
         self.assert_fails(tool("bench", "put", "--protocol", "direct"), BAD_INPUT, "--protocol")
 
 
+class Collectives(BenchCase):
+    def test_each_gives_checked_bytes_on_an_odd_number_of_ranks(self) -> None:
+        tests = ("allreduce", "allgather", "alltoall", "broadcast")
+        for test, payload in itertools.product(tests, ("--validate", "--touch")):
+            with self.subTest(test=test, payload=payload):
+                rows = self.rows(test, payload, "--ranks", "3", "--sizes", "12,40K")
+                self.assertEqual([row["bytes"] for row in rows], [12, 40960])
+                self.assertEqual(rows[0]["path"], "collective/direct")
+                self.assert_close(rows[0]["messages_per_s"], 1e6 / rows[0]["median_us"])
+        self.assertEqual(self.column("path", "barrier", "--transport=tcp"), ["collective/doubling"])
+
+    def test_wrong_bytes_fail_the_run(self) -> None:
+        for test in ("allgather", "broadcast"):
+            self.assert_mismatch_is_caught("--sizes 64", "--sizes 64 --validate", test)
+
+    def test_senseless_options_are_refused(self) -> None:
+        for arguments, cause in (
+            ("allreduce --sizes 6", "multiples of 4"),
+            ("barrier --sizes 8", "only 0"),
+            ("alltoall --sizes 2048G", "up to 1024G"),
+            ("allgather --protocol direct", "--protocol"),
+            ("allreduce --from kernel --memory cuda", "a kernel cannot"),
+            ("allreduce --from graph --memory cuda --validate", "not in a graph"),
+        ):
+            with self.subTest(arguments=arguments):
+                self.assert_fails(tool("bench", *arguments.split()), BAD_INPUT, cause)
+
+
 class Starters(BenchCase):
     def test_host_fires_channels_of_checked_bytes(self) -> None:
         for transport in ("shm", "tcp"):
@@ -96,8 +124,8 @@ class Starters(BenchCase):
         for arguments, cause in (
             ("latency --from stream", "--from stream needs --memory cuda"),
             ("bandwidth --from graph --memory host", "--from graph needs --memory cuda"),
-            ("match --from kernel --memory cuda", "--from kernel is for latency and bandwidth"),
-            ("put --from stream --memory cuda", "--from stream is for latency and bandwidth"),
+            ("match --from kernel --memory cuda", "--from kernel is for latency, bandwidth"),
+            ("put --from stream --memory cuda", "--from stream is for latency, bandwidth"),
             ("latency --from stream --memory cuda --protocol direct", "takes no --protocol"),
             ("latency --from graph --memory cuda --touch", "takes no --touch"),
             ("latency --from kernel --memory cuda --quiet 1ms", "takes no --quiet"),
@@ -298,6 +326,14 @@ class Cuda(BenchCase):
                 with self.subTest(arguments=arguments):
                     sizes = self.column("bytes", *arguments.split(), "--sizes", "8,65537")
                     self.assertEqual(sizes, [8, 65537])
+
+    def test_every_starter_of_collectives_works(self) -> None:
+        self.require_gpu()
+        starters = ("host --validate", "stream --validate", "graph --steps 3")
+        for test, starter in itertools.product(("allreduce", "alltoall"), starters):
+            arguments = f"{test} --from {starter} --memory cuda --sizes 8,1M"
+            with self.subTest(arguments=arguments):
+                self.assertEqual(self.column("bytes", *arguments.split()), [8, 1 << 20])
 
     def test_a_kernel_finds_wrong_bytes(self) -> None:
         self.require_gpu()

@@ -144,7 +144,8 @@ class Runs(unittest.TestCase):
         for label in ("latency 4 KiB touched", "bandwidth 8 B", "match 300 deep", "resident"):
             self.assertIn(label, result.stdout)
         samples = json.loads(saved.read_text())["samples"]
-        self.assertEqual(sum(sample["contender"] == "warpline" for sample in samples), 11)
+        self.assertEqual(sum(sample["contender"] == "warpline" for sample in samples), 29)
+        self.assertIn("allreduce 8 B, 8 ranks", result.stdout)
 
     def test_broken_peer_is_reported_and_the_rest_goes_on(self) -> None:
         program = self.folder / "bin" / "ucx_perftest"
@@ -178,7 +179,7 @@ class Runs(unittest.TestCase):
     def test_mpi_runs_the_same_rows(self) -> None:
         if not mpi_peers.find_installations(PEERS):
             self.skipTest("no MPI is on PATH or in PEERS")
-        work = ("--only", "*-ob1,*-shm", "--sizes", "0,4099", "--depths", "300")
+        work = ("--only", "*-ob1,*-shm", "--sizes", "0,4100", "--depths", "300")
         result = compare(*BRIEF, *work, "--json")
         if result.returncode != 0 and "mpi.h: No such file" in result.stderr:
             self.skipTest("the MPI on PATH has a launcher but no headers")
