@@ -101,6 +101,11 @@ inline Collective describe(wpl_collective_kind kind, ConstElements input, Elemen
   return made;
 }
 
+inline Collective in_place(Collective made) {
+  made.flags = WPL_IN_PLACE;
+  return made;
+}
+
 }  // namespace detail
 
 [[nodiscard]] inline Collective barrier() { return detail::describe(WPL_BARRIER, {}, {}); }
@@ -109,7 +114,7 @@ inline Collective describe(wpl_collective_kind kind, ConstElements input, Elemen
   return detail::describe(WPL_BROADCAST, input, output, root);
 }
 [[nodiscard]] inline Collective broadcast(Elements both, int root) {
-  return broadcast({}, both, root);
+  return detail::in_place(broadcast({}, both, root));
 }
 
 [[nodiscard]] inline Collective reduce(ConstElements input, Elements output, int root,
@@ -118,7 +123,7 @@ inline Collective describe(wpl_collective_kind kind, ConstElements input, Elemen
 }
 [[nodiscard]] inline Collective reduce(Elements both, int root,
                                        Reduction reduction = Reduction::kSum) {
-  return reduce({}, both, root, reduction);
+  return detail::in_place(reduce({}, both, root, reduction));
 }
 
 [[nodiscard]] inline Collective allreduce(ConstElements input, Elements output,
@@ -126,7 +131,7 @@ inline Collective describe(wpl_collective_kind kind, ConstElements input, Elemen
   return detail::describe(WPL_ALLREDUCE, input, output, 0, reduction);
 }
 [[nodiscard]] inline Collective allreduce(Elements both, Reduction reduction = Reduction::kSum) {
-  return allreduce({}, both, reduction);
+  return detail::in_place(allreduce({}, both, reduction));
 }
 
 [[nodiscard]] inline Collective reduce_scatter(ConstElements input, Elements output,
@@ -135,28 +140,36 @@ inline Collective describe(wpl_collective_kind kind, ConstElements input, Elemen
 }
 [[nodiscard]] inline Collective reduce_scatter(Elements both,
                                                Reduction reduction = Reduction::kSum) {
-  return reduce_scatter({}, both, reduction);
+  return detail::in_place(reduce_scatter({}, both, reduction));
 }
 
 [[nodiscard]] inline Collective gather(ConstElements input, Elements output, int root) {
   return detail::describe(WPL_GATHER, input, output, root);
 }
-[[nodiscard]] inline Collective gather(Elements both, int root) { return gather({}, both, root); }
+[[nodiscard]] inline Collective gather(Elements both, int root) {
+  return detail::in_place(gather({}, both, root));
+}
 
 [[nodiscard]] inline Collective allgather(ConstElements input, Elements output) {
   return detail::describe(WPL_ALLGATHER, input, output);
 }
-[[nodiscard]] inline Collective allgather(Elements both) { return allgather({}, both); }
+[[nodiscard]] inline Collective allgather(Elements both) {
+  return detail::in_place(allgather({}, both));
+}
 
 [[nodiscard]] inline Collective scatter(ConstElements input, Elements output, int root) {
   return detail::describe(WPL_SCATTER, input, output, root);
 }
-[[nodiscard]] inline Collective scatter(Elements both, int root) { return scatter({}, both, root); }
+[[nodiscard]] inline Collective scatter(Elements both, int root) {
+  return detail::in_place(scatter({}, both, root));
+}
 
 [[nodiscard]] inline Collective alltoall(ConstElements input, Elements output) {
   return detail::describe(WPL_ALLTOALL, input, output);
 }
-[[nodiscard]] inline Collective alltoall(Elements both) { return alltoall({}, both); }
+[[nodiscard]] inline Collective alltoall(Elements both) {
+  return detail::in_place(alltoall({}, both));
+}
 
 /// Each has an entry for each rank, in host or GPU memory. The last three may be null.
 struct Counts {
@@ -178,7 +191,7 @@ struct Counts {
   return made;
 }
 [[nodiscard]] inline Collective alltoallv(Elements both, const Counts& counts) {
-  return alltoallv({}, both, counts);
+  return detail::in_place(alltoallv({}, both, counts));
 }
 
 }  // namespace warpline

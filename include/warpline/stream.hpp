@@ -233,7 +233,9 @@ class Stream : public detail::Operations<Stream> {
 
   /// wpl_collective_enqueue.
   Stream& run(wpl_collective collective, Timeout timeout = {}) {
-    collective.timeout_us = timeout ? detail::microseconds(timeout, 1) : 0;
+    if (timeout) {
+      collective.timeout_us = detail::microseconds(timeout, 1);
+    }
     detail::check(wpl_collective_enqueue(comm_, &collective, stream_));
     return *this;
   }

@@ -2,7 +2,8 @@
  *
  * Rules that hold for every function:
  *  - It returns a wpl_status. After a negative one, wpl_last_error() names the cause.
- *  - A refused argument changes nothing, and the comm stays usable.
+ *  - A refused argument changes nothing, and the comm stays usable. A refused collective fails on
+ *    the other ranks too.
  *  - An options pointer may be NULL. Otherwise zero the struct, set struct_bytes to its sizeof,
  *    and fill in what you need: zero always means the default.
  *  - A comm, with its requests, is used by one thread at a time unless it was created with
@@ -686,8 +687,9 @@ WPL_API wpl_status wpl_group_enqueue(wpl_group* group, uint64_t phases, wpl_stre
  *
  * No rank's ends well before all have started theirs. Ranks that disagree on the kind, the type,
  * the reduction, the root or the length of a part all get WPL_ERR_INVALID. One that fails, times
- * out or is cancelled fails on the ranks that wait for it, and leaves its output undefined. It
- * keeps its place in the order, and later ones can succeed. */
+ * out, is cancelled or has an argument refused fails on the ranks that wait for it, and leaves its
+ * output undefined. It keeps its place in the order, so that the ranks stay in step, and later ones
+ * can succeed. */
 
 /* Each has its input and its output, in parts of one length. N is the comm's size. */
 typedef uint32_t wpl_collective_kind;
@@ -728,11 +730,13 @@ enum {
   WPL_AVERAGE = 4  /* For integers it is exact, and then rounded toward zero. */
 };
 
+enum { WPL_IN_PLACE = 1 };
+
 /* Counts and offsets are in elements, and buffers need no alignment. A reduction's two buffers are
  * in one kind of memory, which may differ between ranks. Members that the kind does not use are
  * zero, but a buffer that only the root uses is ignored on the other ranks.
  *
- * To work in place, give only `output`, which is then as long as the longer of the two; the shorter
+ * With WPL_IN_PLACE there is only `output`, which is as long as the longer of the two; the shorter
  * is this rank's part of it. Two buffers that lie so are in place too. No other overlap is
  * allowed. */
 typedef struct wpl_collective {
@@ -758,7 +762,7 @@ typedef struct wpl_collective {
   uint64_t* received_counts;
 
   wpl_memory memory;
-  uint32_t reserved;  /* Zero. */
+  uint32_t flags;
   int64_t timeout_us; /* Not for wpl_collective_start. Default: WARPLINE_TIMEOUT. */
   wpl_queue* queue;   /* These two are only for wpl_collective_start, */
   void* cookie;       /* and mean what they do in wpl_op_options. */
@@ -766,7 +770,8 @@ typedef struct wpl_collective {
 
 /* Returns when this rank's share is done. GPU work that uses the buffers must have finished before
  * the call. The first reduction in GPU memory allocates there, which may wait for the GPU's earlier
- * work. */
+ * work. A reduction there launches kernels, and outlasts its timeout if they cannot start, as
+ * behind a stream that waits with CUDA_DEVICE_MAX_CONNECTIONS=1. */
 WPL_API wpl_status wpl_collective_run(wpl_comm* comm, const wpl_collective* collective);
 
 /* Only starts it, as wpl_isend does. Its completion has the kind as its tag, the output's length,
@@ -774,8 +779,9 @@ WPL_API wpl_status wpl_collective_run(wpl_comm* comm, const wpl_collective* coll
 WPL_API wpl_status wpl_collective_start(wpl_comm* comm, const wpl_collective* collective,
                                         wpl_request** request);
 
-/* As wpl_enqueue. A comm's collectives on streams must not overlap each other: keep them on one
- * stream, or order them with events. */
+/* As wpl_enqueue, except that one whose arguments are refused still fails in its place on the
+ * stream. A comm's collectives on streams must not overlap each other: keep them on one stream, or
+ * order them with events. */
 WPL_API wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collective,
                                           wpl_stream stream);
 

@@ -556,8 +556,12 @@ class Comm {
 
   /// wpl_collective_run. warpline/collectives.hpp has the functions that describe one.
   void run(wpl_collective collective, const Options& options = {}) {
-    collective.memory = static_cast<wpl_memory>(options.memory);
-    collective.timeout_us = options.timeout ? detail::microseconds(options.timeout, 1) : 0;
+    if (options.memory != Memory::kAuto) {
+      collective.memory = static_cast<wpl_memory>(options.memory);
+    }
+    if (options.timeout) {
+      collective.timeout_us = detail::microseconds(options.timeout, 1);
+    }
     detail::check(wpl_collective_run(handle(), &collective));
   }
 

@@ -7,19 +7,36 @@
 namespace wpl {
 namespace {
 
-/// Runs an entry point's body on the checked struct, and names the collective in its error.
+using coll::Collectives;
+
+/// Runs an entry point's body, and names the collective in its error.
 template <class Body>
-wpl_status with_collective(wpl_comm* comm, const wpl_collective* collective, Body body) noexcept {
+wpl_status guarded_as(wpl_comm* comm, const wpl_collective* collective, Body body) noexcept {
   try {
-    if (required(collective, "collective").struct_bytes != sizeof *collective) [[unlikely]] {
-      check_struct_bytes(collective, collective->struct_bytes, sizeof *collective);
-    }
-    body(required(unwrap(comm), "comm"), *collective);
+    body(required(unwrap(comm), "comm"));
     return WPL_OK;
   } catch (...) {
     const bool is_whole = collective != nullptr && collective->struct_bytes >= sizeof *collective;
     return report(Verb::kCollective, 0, is_whole ? collective->kind : 0, current_error());
   }
+}
+
+/// For all that comes before a collective of the host's has started.
+template <class Prepare>
+auto or_forfeit(Comm& comm, Prepare prepare) {
+  try {
+    return prepare();
+  } catch (...) {
+    Collectives::forfeit(comm, current_error());
+    throw;
+  }
+}
+
+const wpl_collective& checked_collective(const wpl_collective* collective) {
+  if (required(collective, "collective").struct_bytes != sizeof *collective) [[unlikely]] {
+    check_struct_bytes(collective, collective->struct_bytes, sizeof *collective);
+  }
+  return *collective;
 }
 
 Duration timeout_without_queue(const wpl_collective& given) {
@@ -29,14 +46,45 @@ Duration timeout_without_queue(const wpl_collective& given) {
   return given.timeout_us == 0 ? Duration(WPL_NO_TIMEOUT) : checked_timeout(given.timeout_us);
 }
 
+void drive_if_watched(Comm& comm, wpl_queue* queue) {
+  if (queue != nullptr && unwrap(queue)->is_watched()) {
+    drive_in_background(comm);
+  }
+}
+
+Request* start_without_waiting(Comm& comm, const wpl_collective& given, bool keeps_handle) {
+  if (given.timeout_us != 0) {
+    throw Error(WPL_ERR_INVALID,
+                "a call that does not block takes no timeout; give it to the wait");
+  }
+  if (!keeps_handle && given.queue == nullptr) {
+    throw Error(WPL_ERR_INVALID, "`request` is NULL, and there is no `queue`");
+  }
+  drive_if_watched(comm, given.queue);  // Here a failure to start the thread can still refuse it.
+  return Collectives::start(
+      comm, given,
+      keeps_handle ? Collectives::Caller::kKeepsHandle : Collectives::Caller::kDetaches);
+}
+
+constexpr wpl_collective kBarrier = [] {
+  wpl_collective barrier{};
+  barrier.kind = WPL_BARRIER;
+  return barrier;
+}();
+
 }  // namespace
 }  // namespace wpl
 
 using namespace wpl;
 
 wpl_status wpl_collective_run(wpl_comm* comm, const wpl_collective* collective) {
-  return with_collective(comm, collective, [](Comm& owner, const wpl_collective& given) {
-    coll::Collectives::run(owner, given, timeout_without_queue(given));
+  return guarded_as(comm, collective, [&](Comm& owner) {
+    Duration timeout{};
+    Request* const request = or_forfeit(owner, [&] {
+      timeout = timeout_without_queue(checked_collective(collective));
+      return Collectives::start(owner, *collective, Collectives::Caller::kWaits);
+    });
+    Collectives::finish(request, timeout);
   });
 }
 
@@ -45,61 +93,59 @@ wpl_status wpl_collective_start(wpl_comm* comm, const wpl_collective* collective
   if (request != nullptr) {
     *request = nullptr;
   }
-  return with_collective(comm, collective, [&](Comm& owner, const wpl_collective& given) {
-    if (given.timeout_us != 0) {
-      throw Error(WPL_ERR_INVALID,
-                  "a call that does not block takes no timeout; give it to the wait");
-    }
-    if (request == nullptr && given.queue == nullptr) {
-      throw Error(WPL_ERR_INVALID, "`request` is NULL, and there is no `queue`");
-    }
-    const auto* const queue = unwrap(given.queue);
-    if (queue != nullptr && queue->is_watched()) {
-      drive_in_background(owner);  // Here a failure to start the thread can still refuse the call.
-    }
-    Request* const started = coll::Collectives::start(owner, given, request == nullptr);
+  return guarded_as(comm, collective, [&](Comm& owner) {
+    Request* const started = or_forfeit(owner, [&] {
+      return start_without_waiting(owner, checked_collective(collective), request != nullptr);
+    });
     if (request != nullptr) {
       *request = wrap(started);
     }
-    if (queue != nullptr && queue->is_watched()) {
-      drive_in_background(owner);  // The thread may have let go of the comm meanwhile.
-    }
+    drive_if_watched(owner,
+                     collective->queue);  // The thread may have let go of the comm meanwhile.
   });
 }
 
 wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collective,
                                   wpl_stream stream) {
-  return with_collective(comm, collective, [&](Comm& owner, const wpl_collective& given) {
-    coll::Collectives::enqueue(owner, given, timeout_without_queue(given), stream);
+  return guarded_as(comm, collective, [&](Comm& owner) {
+    try {
+      const Duration timeout = timeout_without_queue(checked_collective(collective));
+      Collectives::enqueue(owner, *collective, timeout, stream);
+    } catch (...) {
+      Collectives::forfeit_on(stream, owner, current_error());
+      throw;
+    }
   });
 }
 
 wpl_status wpl_barrier(wpl_comm* comm, const wpl_op_options* options) {
   return guarded("barrier", [&] {
-    const wpl_op_options how = checked_op_options(options);
-    if (how.protocol != WPL_PROTOCOL_AUTO || how.pieces != nullptr || how.piece_count != 0 ||
-        how.queue != nullptr) {
-      throw Error(WPL_ERR_INVALID, "it takes no `protocol`, `pieces` or `queue` option");
-    }
-    static constexpr wpl_collective kBarrier = [] {
-      wpl_collective barrier{};
-      barrier.kind = WPL_BARRIER;
-      return barrier;
-    }();
-    coll::Collectives::run(required(unwrap(comm), "comm"), kBarrier,
-                           checked_option_timeout(how.timeout_us));
+    Comm& owner = required(unwrap(comm), "comm");
+    Duration timeout{};
+    Request* const request = or_forfeit(owner, [&] {
+      const wpl_op_options how = checked_op_options(options);
+      if (how.protocol != WPL_PROTOCOL_AUTO || how.pieces != nullptr || how.piece_count != 0 ||
+          how.queue != nullptr) {
+        throw Error(WPL_ERR_INVALID, "it takes no `protocol`, `pieces` or `queue` option");
+      }
+      timeout = checked_option_timeout(how.timeout_us);
+      return Collectives::start(owner, kBarrier, Collectives::Caller::kWaits);
+    });
+    Collectives::finish(request, timeout);
     return WPL_OK;
   });
 }
 
 wpl_status wpl_comm_split(wpl_comm* comm, int color, int key, int64_t timeout_us, wpl_comm** part) {
   return guarded("split a comm", [&] {
-    required(part, "part") = nullptr;
     Comm& whole = required(unwrap(comm), "comm");
-    if (color < WPL_NO_COLOR) {
-      throw Error(WPL_ERR_INVALID, "the color is {}; for none, use WPL_NO_COLOR", color);
-    }
-    const Duration timeout = checked_timeout(timeout_us);
+    const Duration timeout = or_forfeit(whole, [&] {
+      required(part, "part") = nullptr;
+      if (color < WPL_NO_COLOR) {
+        throw Error(WPL_ERR_INVALID, "the color is {}; for none, use WPL_NO_COLOR", color);
+      }
+      return checked_timeout(timeout_us);
+    });
     const Deadline deadline(timeout.count() < 0 ? whole.context().settings().start_timeout
                                                 : timeout);
     *part = reinterpret_cast<wpl_comm*>(coll::split(whole, color, key, deadline).release());

@@ -169,7 +169,8 @@ wpl_status wpl_window_create(wpl_comm* comm, wpl_region* region, int64_t timeout
       mine.rank = -1;
     }
     std::vector<RegionKey> keys(static_cast<std::size_t>(owner.size()));
-    coll::allgather(owner, bytes_of(mine), std::as_writable_bytes(std::span(keys)), timeout);
+    coll::Collectives::allgather(owner, bytes_of(mine), std::as_writable_bytes(std::span(keys)),
+                                 timeout);
     const auto refused =
         std::find_if(keys.begin(), keys.end(), [](const RegionKey& key) { return key.rank < 0; });
     if (refused != keys.end()) {

@@ -8,6 +8,13 @@
 #include <immintrin.h>
 #endif
 
+// An output is either one of the inputs or apart from them.
+#ifdef __clang__
+#define WPL_INDEPENDENT_STEPS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define WPL_INDEPENDENT_STEPS _Pragma("GCC ivdep")
+#endif
+
 namespace wpl::coll {
 namespace {
 
@@ -30,7 +37,7 @@ template <class Partial, wpl_reduction kReduction>
 struct Combining {
   [[gnu::always_inline]] static void loop(std::byte* to, const std::byte* a, const std::byte* b,
                                           std::size_t count) noexcept {
-#pragma GCC ivdep
+    WPL_INDEPENDENT_STEPS
     for (std::size_t i = 0; i < count; ++i) {
       store(to, i, combine(kReduction, load<Partial>(a, i), load<Partial>(b, i)));
     }
@@ -41,7 +48,7 @@ template <class Form>
 struct Widening {
   [[gnu::always_inline]] static void loop(std::byte* to, const std::byte* from, std::size_t count,
                                           int /*ranks*/) noexcept {
-#pragma GCC ivdep
+    WPL_INDEPENDENT_STEPS
     for (std::size_t i = 0; i < count; ++i) {
       store(to, i, Form::widen(load<typename Form::Element>(from, i)));
     }
@@ -53,7 +60,7 @@ struct Finishing {
   [[gnu::always_inline]] static void loop(std::byte* to, const std::byte* from, std::size_t count,
                                           int ranks) noexcept {
     using Partial = typename Form::Partial;
-#pragma GCC ivdep
+    WPL_INDEPENDENT_STEPS
     for (std::size_t i = 0; i < count; ++i) {
       const auto sum = load<Partial>(from, i);
       store(to, i, Form::narrow(kDivides ? sum / static_cast<Partial>(ranks) : sum));

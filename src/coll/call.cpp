@@ -79,8 +79,11 @@ void check_use_of_members(const wpl_collective& given, const Signature& signatur
   if (given.kind == WPL_BARRIER && (given.input_count | given.output_count) != 0) {
     refuse("a barrier has no input or output");
   }
-  if (given.reserved != 0) {
-    stray("reserved");
+  if (given.flags > WPL_IN_PLACE) {
+    refuse("there are unknown flags {:#x}", given.flags);
+  }
+  if (given.flags == WPL_IN_PLACE && (given.input != nullptr || given.input_count != 0)) {
+    stray("input");
   }
 }
 
@@ -113,8 +116,7 @@ class Buffers {
     if (!has_input_ || !has_output_) {
       (has_input_ ? call_.output : call_.input) = {};
     }
-    const bool only_output = given_.input == nullptr && given_.input_count == 0;
-    if (has_input_ && only_output) {
+    if (has_input_ && given_.flags == WPL_IN_PLACE) {
       find_in_place();
     } else {
       find_both();
@@ -311,9 +313,12 @@ Error disagreement(const Signature& ours, int rank, const Signature& theirs, int
                  "the ranks disagree on the {}: rank {} has {}, and rank {} has {}", what, rank,
                  mine, other, yours);
   };
-  if (ours.kind != theirs.kind) {
-    return differ("collective", name_operation(Verb::kCollective, 0, ours.kind),
-                  name_operation(Verb::kCollective, 0, theirs.kind));
+  const auto name_of = [](const Signature& each) {
+    return each.root == Signature::kSplit ? "split"
+                                          : name_operation(Verb::kCollective, 0, each.kind);
+  };
+  if (name_of(ours) != name_of(theirs)) {
+    return differ("collective", name_of(ours), name_of(theirs));
   }
   if (ours.type != theirs.type) {
     return differ("type", name_in(kTypeNames, ours.type), name_in(kTypeNames, theirs.type));

@@ -14,6 +14,7 @@ namespace wpl::coll {
 /// What the ranks must agree on, and what one rank's way of calling means for all.
 struct Signature {
   enum Flag : std::uint8_t { kOnGpu = 1, kInPlace = 2 };
+  static constexpr std::int32_t kSplit = -1;  ///< As the root, it marks a split's allgathers.
 
   std::uint64_t count;  ///< Of a part. 0 if they are listed.
   std::uint8_t kind;
@@ -62,6 +63,7 @@ struct Call {
   Range input;  ///< In place, one of these two lies in the other. Empty if this rank has none.
   Range output;
   std::shared_ptr<const Lists> lists;
+  bool has_sequel = false;  ///< If it ends well, the next call shares its place in the order.
 
   [[nodiscard]] std::uint64_t part_bytes() const noexcept {
     return signature.count * arithmetic->element_bytes;

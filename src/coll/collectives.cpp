@@ -27,6 +27,13 @@ Device folding_device(const Call& call, int size) noexcept {
   return needs_folder ? call.input.allocation.device : kHost;
 }
 
+/// Its blocks spin, and those of all the ranks that may share the GPU must fit on it at once.
+unsigned most_blocks(const Port& port) noexcept {
+  constexpr int kMostSharing = 16;
+  const auto sharing = static_cast<unsigned>(std::clamp(port.comm().size(), 2, kMostSharing));
+  return std::max(2 * port.launcher().most_blocks() / sharing, 1U);
+}
+
 void check_devices(const Call& call, Device port) {
   std::vector<const Range*> ranges{&call.input, &call.output};
   if (call.lists) {
@@ -39,23 +46,6 @@ void check_devices(const Call& call, Device port) {
     if (range->is_on_gpu() && range->allocation.device != port) {
       throw Error(WPL_ERR_INVALID, "a buffer or a list is on another GPU than the comm's port");
     }
-  }
-}
-
-[[gnu::noinline]] void finish(Request& request, Duration timeout) {
-  Comm& comm = *request.comm;
-  {
-    const Comm::Pass pass(comm);
-    static_cast<void>(spin_for(comm, request, true));
-  }
-  if (!request.ended()) {
-    await_or_withdraw(request, timeout);
-  }
-  const Comm::Pass pass(comm);
-  const std::optional<Error> failure = request.failure;
-  comm.requests().release(request);
-  if (failure) {
-    throw Error(*failure);
   }
 }
 
@@ -95,7 +85,7 @@ GpuFolder* Collectives::add_folder(Space space, Device device) {
   return folders_.try_emplace({space, device}, std::move(made)).first->second.get();
 }
 
-Request* Collectives::start_from_host(Comm& comm, const wpl_collective& given, Caller caller) {
+Request* Collectives::start(Comm& comm, const wpl_collective& given, Caller caller) {
   if (comm.attendance.has_port.load(std::memory_order_relaxed)) [[unlikely]] {
     comm.context().accelerator()->catch_up_if_quiet();
   }
@@ -114,24 +104,51 @@ Request* Collectives::start_from_host(Comm& comm, const wpl_collective& given, C
       }
       if (GpuFolder* const folder = self->find_folder(kCollectiveSpace, device);
           folder != nullptr || device == kHost) {
-        return &self->from_host_.start(call, folder, reinterpret_cast<Queue*>(given.queue),
-                                       given.cookie, caller == Caller::kDetaches);
+        Request& request =
+            self->from_host_.start(call, folder, reinterpret_cast<Queue*>(given.queue),
+                                   given.cookie, caller == Caller::kDetaches);
+        return caller != Caller::kDetaches ? &request : nullptr;
       }
     }
     self->add_folder(kCollectiveSpace, device);
   }
 }
 
-void Collectives::run(Comm& comm, const wpl_collective& given, Duration timeout) {
-  if (Request* const request = start_from_host(comm, given, Caller::kWaits)) {
-    finish(*request, timeout);
+void Collectives::finish(Request* request, Duration timeout) {
+  if (request == nullptr) {
+    return;
+  }
+  Comm& comm = *request->comm;
+  {
+    const Comm::Pass pass(comm);
+    static_cast<void>(spin_for(comm, *request, true));
+  }
+  if (!request->ended()) {
+    await_or_withdraw(*request, timeout);
+  }
+  const Comm::Pass pass(comm);
+  const std::optional<Error> failure = request->failure;
+  comm.requests().release(*request);
+  if (failure) {
+    throw Error(*failure);
   }
 }
 
-Request* Collectives::start(Comm& comm, const wpl_collective& given, bool detached) {
-  Request* const request =
-      start_from_host(comm, given, detached ? Caller::kDetaches : Caller::kKeepsHandle);
-  return detached ? nullptr : request;
+void Collectives::forfeit(Comm& comm, const Error& why) noexcept {
+  try {
+    const Comm::Pass pass(comm);
+    of(comm).from_host_.forfeit(why, true);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): aborted, or out of memory.
+  }
+}
+
+void Collectives::forfeit_on(Stream stream, Comm& comm, const Error& why) noexcept {
+  try {
+    enqueue_collective(
+        Port::of(comm), stream, {0, {}, 1, Duration(WPL_NO_TIMEOUT)},
+        [&comm, why]() -> Request& { return of(comm).from_streams_.forfeit(why, false); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the stream cannot be used.
+  }
 }
 
 void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration timeout,
@@ -154,8 +171,8 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
       device != kHost ? self->add_folder(kStreamCollectiveSpace, device) : nullptr;
   const bool is_on_gpu = (call.signature.flags & Signature::kOnGpu) != 0;
   const std::uint64_t bytes = is_on_gpu ? std::max(call.input.bytes, call.output.bytes) : 0;
-  const auto blocks = static_cast<unsigned>(
-      std::clamp<std::uint64_t>(bytes / kBlockBytes, 1, port.launcher().most_blocks()));
+  const auto blocks =
+      static_cast<unsigned>(std::clamp<std::uint64_t>(bytes / kBlockBytes, 1, most_blocks(port)));
   enqueue_collective(port, stream,
                      {given.kind, folder != nullptr ? folder->desk() : FoldDesk{}, blocks, timeout},
                      [self, call, folder]() -> Request& {
@@ -163,8 +180,8 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
                      });
 }
 
-void allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte> all,
-               Duration timeout) {
+void Collectives::allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte> all,
+                            Duration timeout, Step step) {
   wpl_collective given{};
   given.kind = WPL_ALLGATHER;
   given.input = mine.data();
@@ -172,7 +189,16 @@ void allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte>
   given.output = all.data();
   given.output_count = all.size();
   given.memory = WPL_MEMORY_HOST;
-  Collectives::run(comm, given, timeout);
+  Request* request = nullptr;
+  {
+    const Comm::Pass pass(comm);
+    Call call;
+    check_call(given, comm.rank(), comm.size(), comm.locator(), call);
+    call.signature.root = step != Step::kOnly ? Signature::kSplit : 0;
+    call.has_sequel = step == Step::kOfSplit;
+    request = &of(comm).from_host_.start(call, nullptr, nullptr, nullptr, false);
+  }
+  finish(request, timeout);
 }
 
 }  // namespace wpl::coll

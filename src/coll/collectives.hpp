@@ -15,10 +15,26 @@ class Collectives final : public Annex {
   /// Needs a Pass.
   [[nodiscard]] static Collectives& of(Comm& comm);
 
-  /// These three take what the C functions take, and throw Error.
-  static void run(Comm& comm, const wpl_collective& given, Duration timeout);
-  [[nodiscard]] static Request* start(Comm& comm, const wpl_collective& given, bool detached);
+  enum class Caller { kWaits, kKeepsHandle, kDetaches };
+
+  /// Null if the caller has no use for the request, or waits and it has ended well already. If
+  /// either of these throws, nothing was started.
+  [[nodiscard]] static Request* start(Comm& comm, const wpl_collective& given, Caller caller);
   static void enqueue(Comm& comm, const wpl_collective& given, Duration timeout, Stream stream);
+
+  /// Waits for a request from start(), and throws its failure.
+  static void finish(Request* request, Duration timeout);
+
+  /// For a call that has been refused. It takes its place in the order all the same, if it can, so
+  /// that the other ranks neither wait for it nor pair it with the next.
+  static void forfeit(Comm& comm, const Error& why) noexcept;
+  static void forfeit_on(Stream stream, Comm& comm, const Error& why) noexcept;
+
+  enum class Step { kOnly, kOfSplit, kLastOfSplit };
+
+  /// In host memory.
+  static void allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte> all,
+                        Duration timeout, Step step = Step::kOnly);
 
   explicit Collectives(Comm& comm);
 
@@ -29,11 +45,6 @@ class Collectives final : public Annex {
   }
 
  private:
-  enum class Caller { kWaits, kKeepsHandle, kDetaches };
-
-  /// Null if the caller waits, and it has ended well already.
-  static Request* start_from_host(Comm& comm, const wpl_collective& given, Caller caller);
-
   /// Needs a Pass or the annex mutex. Null if there is none.
   [[nodiscard]] GpuFolder* find_folder(Space space, Device device) const noexcept;
 
@@ -48,9 +59,5 @@ class Collectives final : public Annex {
   Sequence from_host_;
   Sequence from_streams_;
 };
-
-/// In host memory.
-void allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte> all,
-               Duration timeout);
 
 }  // namespace wpl::coll

@@ -12,8 +12,8 @@ Sequence::Sequence(Comm& comm, Space space, const Topology& topology)
       opening_(comm, space, topology),
       executor_(comm, space, topology) {}
 
-Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie,
-                         bool detached) {
+Sequence::Entry& Sequence::add(const Call& call, GpuFolder* folder, Queue* queue, void* cookie,
+                               bool detached) {
   if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
     throw Error(*aborted);
   }
@@ -47,7 +47,24 @@ Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void
   request.set_stage(Stage::kDelegated);
   agenda_.chair = this;
   comm_.parts().has_work = true;
+  return entry;
+}
+
+Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie,
+                         bool detached) {
+  Request& request = *add(call, folder, queue, cookie, detached).request;
   comm_.advance_collectives();
+  return request;
+}
+
+// Nobody gets past an opening that this rank has not sent, so a barrier's partners are enough.
+Request& Sequence::forfeit(const Error& why, bool detached) {
+  Call barrier;
+  barrier.signature.kind = WPL_BARRIER;
+  barrier.arithmetic = &Arithmetic::of(WPL_BYTE, WPL_SUM, Instructions::kPortable);
+  Entry& entry = add(barrier, nullptr, nullptr, nullptr, detached);
+  Request& request = *entry.request;
+  withdraw(entry, why);
   return request;
 }
 
@@ -74,7 +91,7 @@ Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void
     return false;
   }
   phase_ = Phase::kIdle;
-  agenda_.move_on();
+  agenda_.move_on(false);
   return true;
 }
 
@@ -167,7 +184,7 @@ void Sequence::end(Entry& entry) noexcept {
     report(entry, phase_ == Phase::kOpening ? opening_.path() : executor_.path());
   }
   phase_ = Phase::kIdle;
-  agenda_.move_on();
+  agenda_.move_on(entry.call.has_sequel && !has_failed);
   entry.call.lists.reset();
   spare_.push_front(*waiting_.pop_front());
   if (has_failed) [[unlikely]] {

@@ -38,6 +38,9 @@ class Sequence final : public Chair {
   /// If this throws, nothing was started. A detached request may be gone on return.
   Request& start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie, bool detached);
 
+  /// The same for one that could not be started, which fails in its place.
+  Request& forfeit(const Error& why, bool detached);
+
   /// For a caller that will wait, when no other is under way. Polls for a microsecond or two, with
   /// no request. Unless the collective has ended well, the caller must start() it with this Pass.
   [[nodiscard]] bool try_run_now(const Call& call) noexcept;
@@ -50,6 +53,8 @@ class Sequence final : public Chair {
  private:
   enum class Phase { kIdle, kOpening, kExecuting, kDraining };
 
+  [[nodiscard]] Entry& add(const Call& call, GpuFolder* folder, Queue* queue, void* cookie,
+                           bool detached);
   [[nodiscard]] Progress advance(Entry& entry);
   [[nodiscard]] Progress try_advance(Entry& entry);
   void give_up(Entry& entry, const Error& why, bool is_ours);

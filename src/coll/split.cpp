@@ -1,6 +1,6 @@
 // The parts of a comm swap their cards through the whole, so a split listens nowhere new and hears
 // at once of a lost rank. Parts differ in how many exchanges they need, and every rank takes part
-// in all of them.
+// in as many as any could.
 #include "coll/split.hpp"
 
 #include "base/bytes.hpp"
@@ -9,54 +9,51 @@
 namespace wpl::coll {
 namespace {
 
-/// Many times any card.
-constexpr std::uint64_t kLongestCardBytes = 64 * 1024;
+using Step = Collectives::Step;
+
+/// A comm's cards, and then those for its network.
+constexpr int kMostExchanges = 2;
+static_assert(1 + kMostExchanges <= Agenda::kSteps);
 
 template <class Value>
-std::vector<Value> gather_each(Comm& comm, const Value& mine, const Deadline& deadline) {
+std::vector<Value> gather_each(Comm& comm, const Value& mine, const Deadline& deadline, Step step) {
   std::vector<Value> all(static_cast<std::size_t>(comm.size()));
-  allgather(comm, bytes_of(mine), std::as_writable_bytes(std::span(all)), deadline.left());
+  Collectives::allgather(comm, bytes_of(mine), std::as_writable_bytes(std::span(all)),
+                         deadline.left(), step);
   return all;
 }
+
+struct Envelope {
+  std::uint64_t bytes;  ///< 0 from a rank that needs no more.
+  std::array<std::byte, 1016> card;
+};
 
 class Exchanges {
  public:
   explicit Exchanges(Comm& whole) : whole_(whole) {}
 
-  /// A rank that needs no more passes nothing. False if none needs any.
-  bool swap(std::span<const std::byte> mine, const Deadline& deadline) {
-    try {
-      lengths_ = gather_each(whole_, std::uint64_t{mine.size()}, deadline);
-      longest_ = std::min(*std::max_element(lengths_.begin(), lengths_.end()), kLongestCardBytes);
-      if (longest_ == 0) {
-        return false;
-      }
-      std::vector<std::byte> padded(mine.begin(), mine.end());
-      padded.resize(longest_);
-      all_.resize(longest_ * lengths_.size());
-      allgather(whole_, padded, all_, deadline.left());
-      return true;
-    } catch (...) {
-      has_failed_ = true;
-      throw;
+  std::vector<Envelope> swap(std::span<const std::byte> card, const Deadline& deadline) {
+    Envelope mine{card.size(), {}};
+    if (left_ == 0 || card.size() > mine.card.size()) {
+      throw Error(WPL_ERR_UNSUPPORTED, "the new comm has more to exchange than a split carries");
     }
+    std::copy(card.begin(), card.end(), mine.card.begin());
+    const int left = std::exchange(left_, 0) - 1;  // One that fails is the last.
+    std::vector<Envelope> all =
+        gather_each(whole_, mine, deadline, left != 0 ? Step::kOfSplit : Step::kLastOfSplit);
+    left_ = left;
+    return all;
   }
 
   void serve_the_others(const Deadline& deadline) {
-    while (!has_failed_ && swap({}, deadline)) {
+    while (left_ != 0) {
+      swap({}, deadline);
     }
-  }
-
-  [[nodiscard]] std::span<const std::byte> of(int rank) const {
-    return std::span(all_).subspan(rank * longest_, std::min(lengths_[rank], longest_));
   }
 
  private:
   Comm& whole_;
-  std::vector<std::uint64_t> lengths_;
-  std::uint64_t longest_ = 0;
-  std::vector<std::byte> all_;
-  bool has_failed_ = false;
+  int left_ = kMostExchanges;
 };
 
 class PartBootstrap final : public Bootstrap {
@@ -70,13 +67,12 @@ class PartBootstrap final : public Bootstrap {
 
   void allgather(std::span<const std::byte> mine, std::span<std::byte> all,
                  const Deadline& deadline) override {
-    exchanges_.swap(mine, deadline);
+    const std::vector<Envelope> envelopes = exchanges_.swap(mine, deadline);
     for (const int member : members_) {
-      const std::span<const std::byte> theirs = exchanges_.of(member);
-      if (theirs.size() != mine.size()) {
+      if (envelopes[member].bytes != mine.size()) {
         throw Error(WPL_ERR_PEER_LOST, "rank {} failed to make its end of the new comm", member);
       }
-      std::copy(theirs.begin(), theirs.end(), all.begin());
+      std::copy_n(envelopes[member].card.begin(), mine.size(), all.begin());
       all = all.subspan(mine.size());
     }
   }
@@ -91,7 +87,7 @@ std::vector<int> members_with(Comm& whole, int color, int key, const Deadline& d
     std::int32_t color;
     std::int32_t key;
   };
-  const std::vector<Wish> wishes = gather_each(whole, Wish{color, key}, deadline);
+  const std::vector<Wish> wishes = gather_each(whole, Wish{color, key}, deadline, Step::kOfSplit);
   std::vector<int> members;
   for (int rank = 0; rank < whole.size(); ++rank) {
     if (wishes[rank].color == color) {

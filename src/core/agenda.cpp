@@ -21,6 +21,9 @@ void Agenda::on_opening(int peer, std::uint64_t number, std::span<const std::byt
   if (number < current_) {
     return;
   }
+  if (!seat(peer).opening(number).empty()) {
+    throw Error(WPL_ERR_PROTOCOL, "two openings of one collective");
+  }
   Seat::Kept& kept = seat(peer).spare(current_);
   kept.room.resize(std::max(kept.room.size(), payload.size()));
   std::copy(payload.begin(), payload.end(), kept.room.begin());
@@ -34,10 +37,11 @@ void Agenda::on_gave_up(std::uint64_t number, std::span<const std::byte> payload
     throw Error(WPL_ERR_PROTOCOL, "an impossible reason for giving up a collective");
   }
   const Error why(status, "{}", read_refusal(payload.subspan(sizeof status)).what());
-  if (number == current_ && !failure_) {
+  const std::uint64_t place = place_of(number);
+  if (place == place_of(current_) && !failure_) {
     failure_ = why;
-  } else if (number > current_ && (!later_ || number > later_->first)) {
-    later_.emplace(number, why);
+  } else if (place > current_ && (!later_ || place > later_->first)) {
+    later_.emplace(place, why);
   }
 }
 

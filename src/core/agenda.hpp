@@ -27,12 +27,15 @@ class Chair {
 };
 
 /// Which collective of one space is this rank's next to end, and what the peers have said of that
-/// one and of later ones. A collective's number is also the tag of its messages.
+/// one and of later ones. A collective's number is also the tag of its messages. It is its place in
+/// the order and then a step, since a split takes several steps and one place however it ends.
 ///
 /// Its frames need no credit. No rank gets through a collective that we have not opened, so of all
 /// that a peer sends ahead of us, only the last opening and the last failure matter.
 class Agenda {
  public:
+  static constexpr std::uint64_t kSteps = 8;
+
   /// What one peer has sent for the current collective and for a later one.
   class Seat {
    public:
@@ -67,9 +70,9 @@ class Agenda {
   /// Why some rank has given up the current collective, if one has.
   [[nodiscard]] const std::optional<Error>& failure() const noexcept { return failure_; }
 
-  void move_on() noexcept {
-    ++current_;
-    if (failure_ || later_) [[unlikely]] {
+  void move_on(bool to_next_step) noexcept {
+    current_ = to_next_step ? current_ + 1 : place_of(current_) + kSteps;
+    if ((failure_ || later_) && !to_next_step) [[unlikely]] {
       take_up_later_failure();
     }
   }
@@ -79,7 +82,8 @@ class Agenda {
                                                       const std::byte* payload,
                                                       std::size_t bytes) noexcept {
     const auto index = static_cast<std::size_t>(peer);
-    if (number != current_ || index >= seats_.size() || !seats_[index]) {
+    if (number != current_ || index >= seats_.size() || !seats_[index] ||
+        !seats_[index]->opening(number).empty()) {
       return false;
     }
     Seat::Kept& kept = seats_[index]->spare(current_);
@@ -103,6 +107,9 @@ class Agenda {
   bool awaits_gpu = false;
 
  private:
+  [[nodiscard]] static std::uint64_t place_of(std::uint64_t number) noexcept {
+    return number / kSteps * kSteps;
+  }
   void take_up_later_failure() noexcept;
 
   std::uint64_t current_ = 0;

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "collective/trial.hpp"
+#include "core/comm.hpp"
 #include "doubles/test_accelerator.hpp"
 #include "harness/routes.hpp"
 
@@ -67,6 +68,35 @@ TEST(CollectiveFailure, BothOfAPairHearOfCountsThatDoNotFit) {
   });
 }
 
+TEST(CollectiveFailure, ARankWithNothingToSendIsNotInPlace) {
+  run({}, [](Rank& self) {
+    const std::vector<int> input(self.rank(), 7);
+    std::vector<int> output(1);
+    const std::array<std::uint64_t, 2> counts{input.size(), 0};
+    const std::array<std::uint64_t, 2> offsets{0, 0};
+    const std::array<std::uint64_t, 2> coming{0, 1 - input.size()};
+    self.comm().run(
+        warpline::alltoallv(input, output, {counts.data(), coming.data(), offsets.data()}));
+    EXPECT_EQ(output[0], self.rank() == 0 ? 7 : 0);
+  });
+}
+
+TEST(CollectiveFailure, ASecondOpeningCutsOffItsSender) {
+  run({}, [](Rank& self) {
+    if (self.rank() == 0) {
+      Payload in(8);
+      expect_status(recv(self, in, 1, 0), WPL_ERR_PROTOCOL, {"rank 1 sent two openings"});
+      return;
+    }
+    auto& comm = *reinterpret_cast<wpl::Comm*>(self.handle());
+    const wpl::Comm::Pass pass(comm);
+    for (const std::byte payload : {std::byte{1}, std::byte{2}}) {
+      EXPECT_TRUE(comm.peer(0).link->try_send(0, in_space(wpl::kOpening, wpl::kCollectiveSpace), 0,
+                                              &payload, 1));
+    }
+  });
+}
+
 TEST(CollectiveFailure, CountsOnTheGpuAreCheckedWhenTheyAreRead) {
   run({.gpu = Gpu::kDouble}, [](Rank& self) {
     const Trial trial({.kind = WPL_ALLTOALLV, .count = 30, .list_memory = Kind::kDouble},
@@ -112,8 +142,12 @@ TEST(CollectiveFailure, OneThatIsAbandonedHalfWayEndsOnTheOthersAndWritesNoMore)
       if (self.rank() != 1) {
         Request request = self.comm().start(trial.collective());
         self.signal(1);
-        expect_refusal([&] { request.wait(); }, WPL_ERR_CANCELLED,
-                       {"rank 1 gave it up", "abandoned"});
+        try {
+          request.wait();
+          trial.check();  // Rank 1 was held up after it had started, and its share was taken.
+        } catch (const warpline::Error& error) {
+          expect_status(error.status(), WPL_ERR_CANCELLED, {"rank 1 gave it up", "abandoned"});
+        }
         try_out(self, {});
         continue;
       }
@@ -172,8 +206,12 @@ TEST(FaultKilledPeer, FailsACollectiveOnEveryRank) {
           const Request request = has_started ? self.comm().start(trial.collective()) : Request();
           die();
         }
-        expect_status(wpl_collective_run(self.handle(), &trial.collective()), WPL_ERR_PEER_LOST,
-                      {fmt::format("rank {}", victim)});
+        const wpl_status status = wpl_collective_run(self.handle(), &trial.collective());
+        if (status == WPL_OK && has_started) {
+          trial.check();  // The victim was held up before it died, and its share was taken.
+        } else {
+          expect_status(status, WPL_ERR_PEER_LOST, {fmt::format("rank {}", victim)});
+        }
         expect_status(wpl_barrier(self.handle(), nullptr), WPL_ERR_PEER_LOST);
       });
     }
@@ -210,7 +248,7 @@ TEST(CollectiveFailure, AFailedGpuFailsIt) {
   });
 }
 
-TEST(CollectiveFailure, BadArgumentsAreRefusedAndTakeNoPlace) {
+TEST(CollectiveFailure, BadArgumentsOnOneRankFailItOnBoth) {
   run({.gpu = Gpu::kDouble}, [](Rank& self) {
     std::array<float, 8> in{};
     std::array<float, 8> out{};
@@ -233,7 +271,9 @@ TEST(CollectiveFailure, BadArgumentsAreRefusedAndTakeNoPlace) {
         {[](auto& c) { c.type = WPL_BYTE; }, "cannot be reduced"},
         {[](auto& c) { c.reduction = 5; }, "no reduction"},
         {[](auto& c) { c.memory = 2; }, "no memory"},
-        {[](auto& c) { c.reserved = 1; }, "`reserved`"},
+        {[](auto& c) { c.flags = 2; }, "unknown flags"},
+        {[](auto& c) { c.flags = WPL_IN_PLACE; }, "`input` is set"},
+        {[&](auto& c) { c = warpline::allreduce(std::vector<float>(), out); }, "`input` has 0"},
         {[](auto& c) { c.root = 1; }, "`root`"},
         {[](auto& c) { c.timeout_us = -2; }, "timeout"},
         {[&](auto& c) { c = warpline::broadcast(out, 2); }, "the root is 2"},
@@ -255,10 +295,11 @@ TEST(CollectiveFailure, BadArgumentsAreRefusedAndTakeNoPlace) {
         {listed([&](auto& c) { c.input = c.output, c.input_counts = too_many.data(); }),
          "in place"},
     };
-    for (const auto& [change, words] :
-         std::span(mistakes).first(self.rank() == 0 ? mistakes.size() : 0)) {
+    for (const auto& [change, words] : mistakes) {
       wpl_collective collective = warpline::allreduce(in, out);
-      change(collective);
+      if (self.rank() == 0) {
+        change(collective);
+      }
       expect_invalid(wpl_collective_run(self.handle(), &collective), {words});
     }
     wpl_collective good = warpline::allreduce(in, out);

@@ -43,6 +43,24 @@ TEST(NetworkCollectives, SplitIntoPartsWithAndWithoutANetwork) {
   });
 }
 
+TEST(CollectiveSplit, OneThatTimesOutLeavesTheRanksInStep) {
+  run_on_every_link({}, [](Rank& self) {
+    self.comm().barrier();
+    if (self.rank() == 1) {
+      self.await_signal(0);
+    }
+    expect_refusal([&] { std::ignore = self.comm().split(0, 0, self.rank() == 0 ? 5ms : 10s); },
+                   WPL_ERR_TIMEOUT, {"timed out"});
+    self.signal(1);
+    for (int round = 1; round < 5; ++round) {
+      std::array sum{round};
+      self.comm().run(warpline::allreduce(sum));
+      EXPECT_EQ(sum[0], 2 * round);
+    }
+    EXPECT_EQ(self.comm().split(0)->size(), 2);
+  });
+}
+
 TEST(CollectiveSplit, SaysWhatIsWrong) {
   run({.ranks = 3, .victims = {2}}, [](Rank& self) {
     wpl_comm* part = nullptr;
@@ -50,7 +68,8 @@ TEST(CollectiveSplit, SaysWhatIsWrong) {
     expect_invalid(wpl_comm_split(self.handle(), 0, 0, WPL_NO_TIMEOUT, nullptr), {"`part`"});
     expect_invalid(self.rank() == 0 ? wpl_barrier(self.handle(), nullptr)
                                     : wpl_comm_split(self.handle(), 0, 0, WPL_NO_TIMEOUT, &part),
-                   {"disagree", "barrier"});
+                   {"disagree", "barrier", "split"});
+    try_out(self, {});
     self.sync();
     if (self.rank() == 2) {
       die();

@@ -38,6 +38,7 @@ Trial::Trial(const Case& what, int rank, int size) : case_(what) {
   collective_.struct_bytes = sizeof collective_;
   collective_.kind = what.kind;
   collective_.type = what.type;
+  collective_.flags = what.in_place ? WPL_IN_PLACE : 0;
   if (is_any_of(what.kind, {WPL_REDUCE, WPL_ALLREDUCE, WPL_REDUCE_SCATTER})) {
     collective_.reduction = what.reduction;
   }

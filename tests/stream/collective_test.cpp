@@ -1,4 +1,5 @@
 // Collectives in stream order, and in graphs.
+#include <deque>
 #include <thread>
 
 #include "collective/trial.hpp"
@@ -92,6 +93,12 @@ TEST_P(StreamCollectives, FailOnThePortAndReleaseTheStream) {
     stage.finish();
     expect_invalid(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR),
                    {"allreduce", "disagree on the count"});
+    wpl_collective refused = good.collective();
+    refused.reduction = stage.is_first() ? 9 : WPL_SUM;
+    EXPECT_EQ(wpl_collective_enqueue(stage.comm.handle(), &refused, stage.lane.handle()),
+              stage.is_first() ? WPL_ERR_INVALID : WPL_OK);
+    stage.finish();
+    expect_invalid(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR), {"no reduction 9"});
     // Rank 1 comes after rank 0 has given up.
     for (const int rank : {0, 1}) {
       if (stage.self.rank() == rank) {
