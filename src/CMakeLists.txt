@@ -12,6 +12,17 @@ if(NOT WARPLINE_HAS_VERBS)
   list(FILTER sources EXCLUDE REGEX "^transport/verbs/")
 endif()
 
+option(WARPLINE_MLX5 "Build the direct mlx5 path, if mlx5dv.h is found" ON)
+check_cxx_source_compiles("#include <infiniband/mlx5dv.h>
+  int main() {}" WARPLINE_HAS_MLX5DV)
+set(WARPLINE_HAS_MLX5 OFF CACHE INTERNAL "")
+if(WARPLINE_MLX5 AND WARPLINE_HAS_VERBS AND WARPLINE_HAS_MLX5DV)
+  set(WARPLINE_HAS_MLX5 ON CACHE INTERNAL "")
+else()
+  message(STATUS "Warpline: building without mlx5")
+  list(FILTER sources EXCLUDE REGEX "^transport/verbs/mlx5/")
+endif()
+
 # The tests link these objects, to reach the seams that the shared library hides.
 add_library(warpline_objects OBJECT ${sources})
 target_include_directories(warpline_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
@@ -47,6 +58,9 @@ endif()
 
 if(WARPLINE_HAS_VERBS)
   target_compile_definitions(warpline_objects PUBLIC WARPLINE_HAS_VERBS)
+endif()
+if(WARPLINE_HAS_MLX5)
+  target_compile_definitions(warpline_objects PUBLIC WARPLINE_HAS_MLX5)
 endif()
 
 # Only its header is needed: the library is loaded at run time.

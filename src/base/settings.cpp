@@ -71,6 +71,17 @@ Rendezvous parse_rendezvous(Text value) {
   return Rendezvous::kAuto;
 }
 
+Mlx5 parse_mlx5(Text value) {
+  if (normalise(value) == "cpu") {
+    return Mlx5::kRungByCpu;
+  }
+  try {
+    return parse_switch(value) == Switch::kOn ? Mlx5::kOn : Mlx5::kOff;
+  } catch (const Error&) {
+    throw Error(WPL_ERR_INVALID, "expected off, on or cpu");
+  }
+}
+
 LogLevel parse_log_level(Text value) {
   const std::string word = normalise(value);
   if (word == "off" || word == "0" || word == "no" || word == "none" || word == "false") {
@@ -105,6 +116,7 @@ constexpr std::array kTable{
     Setting{"gid_index", "auto", apply_gid_index},
     Setting{"traffic_class", "0", [](Settings& s, Text v) { s.traffic_class = parse_octet(v); }},
     Setting{"rendezvous", "auto", [](Settings& s, Text v) { s.rendezvous = parse_rendezvous(v); }},
+    Setting{"mlx5", "off", [](Settings& s, Text v) { s.mlx5 = parse_mlx5(v); }},
     Setting{"eager_limit", "256 KiB",
             [](Settings& s, Text v) { s.eager_limit_bytes = parse_bytes(v, 0, 256 * kKiB); }},
     Setting{

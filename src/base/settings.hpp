@@ -18,6 +18,8 @@ enum Transport : std::uint32_t { kShm = 1, kCudaIpc = 2, kTcp = 4, kVerbs = 8 };
 
 enum class Rendezvous { kAuto, kGet, kPut };
 
+enum class Mlx5 { kOff, kOn, kRungByCpu };
+
 /// The values of the WARPLINE_* settings. The defaults are in setting_table().
 struct Settings {
   std::uint32_t transports{};  ///< A set of Transport.
@@ -26,6 +28,7 @@ struct Settings {
   std::optional<std::uint8_t> gid_index;
   std::uint8_t traffic_class{};
   Rendezvous rendezvous{};
+  Mlx5 mlx5{};
   Duration network_timeout{};
   std::uint64_t eager_limit_bytes{};
   std::uint64_t unexpected_limit_bytes{};

@@ -110,6 +110,19 @@ void Channel::prepare_gpu() {
   if (sends_ && is_paired_) {
     forwarder_.emplace(*port_);
   }
+  if (is_paired_ && !why_not_by_nic(comm_, peer_)) {
+    prepare_nic();
+  }
+}
+
+void Channel::prepare_nic() {
+  try {
+    if (Nic* const nic = comm_.context().nic(why_no_nic_)) {
+      nic_.emplace(*port_, *nic, sends_, regions_, mailbox_.piece());
+    }
+  } catch (const Error& error) {
+    why_no_nic_ = error;
+  }
 }
 
 std::uint64_t Channel::longest_bytes() const noexcept {
@@ -137,7 +150,8 @@ on_gpu::ChannelHandle Channel::handle(const Port& port) const {
           (sends_ ? Handle::kSends : 0U) | (is_same_gpu_ ? Handle::kSameGpu : 0U) |
               (on_host ? Handle::kOnHost : 0U),
           static_cast<std::uint32_t>(regions_.size()),
-          max_slices_};
+          max_slices_,
+          nic_ ? nic_->plan_on_gpu() : nullptr};
 }
 
 // ---- Firing ------------------------------------------------------------------------------------
@@ -155,11 +169,16 @@ Request& Channel::start() {
   if (sends_ && regions_.front().bytes > capacity_) {
     throw Error(WPL_ERR_INVALID, "region 0 is longer than the other end's {} bytes", capacity_);
   }
-  if (is_mapped()) {
+  if (!uses_messages() && !nic_sender_) {
     return start_on_gpu();
   }
   const Comm::Pass pass(comm_);
-  return start_message(whole_buffer());
+  if (!nic_sender_) {
+    return start_message(whole_buffer());
+  }
+  check_open();
+  comm_.annex<Channels>()->watch(*this);
+  return nic_sender_->start(regions_.front().bytes, false);
 }
 
 Request& Channel::start_message(Buffer buffer) {
@@ -181,11 +200,18 @@ Request& Channel::start_message(Buffer buffer) {
   return request;
 }
 
-Request& Channel::forward(Buffer buffer, std::uint64_t number) {
+void Channel::check_open() const {
   if (const std::optional<Error>& why = comm_.peer(peer_).loss ? comm_.peer(peer_).loss : closed_) {
     throw Error(*why);
   }
+}
+
+Request& Channel::forward(Buffer buffer, std::uint64_t number) {
+  check_open();
   comm_.annex<Channels>()->watch(*this);
+  if (nic_sender_) {
+    return nic_sender_->start(buffer.bytes, true);
+  }
   return forwarder_.value().start(handle(*port_), std::move(buffer), number);
 }
 
@@ -234,7 +260,8 @@ bool Channel::poll(Clock::time_point now) {
   if (firing_ != nullptr) {
     poll_kernel();
   }
-  return (!forwarder_ || forwarder_->poll(now)) && firing_ == nullptr;
+  return (!forwarder_ || forwarder_->poll(now)) && (!nic_sender_ || nic_sender_->poll(now)) &&
+         firing_ == nullptr;
 }
 
 void Channel::poll_kernel() {
@@ -284,7 +311,18 @@ std::string Channel::explain() const {
   return fmt::format("rank {} has not fired the channel's other end, or the GPU is busy", peer_);
 }
 
+// It comes before any wait is told, since the application may then free the buffer.
+void Channel::stop_nic(const Error& why) noexcept {
+  if (nic_) {
+    nic_->halt();
+  }
+  if (nic_sender_) {
+    nic_sender_->give_up(why);
+  }
+}
+
 void Channel::close(const Error& why) {
+  stop_nic(why);
   closed_ = why;
   publish_ending();
   comm_.requests().for_each_in_flight([&](Request& request) {

@@ -7,6 +7,7 @@
 #include "core/forecast.hpp"
 #include "core/request.hpp"
 #include "gpu/forwarder.hpp"
+#include "gpu/nic_sender.hpp"
 #include "gpu/pool.hpp"
 #include "memory/launcher.hpp"
 #include "transport/cuda_ipc/sharing.hpp"
@@ -17,9 +18,9 @@ class Channels;
 class Pairing;
 class Port;
 
-/// One end of a channel. Unless both ends are mapped, a firing is a message: in the channel space
-/// with the receiving end's id as its tag, or for an unpaired end in the user's space. Its members
-/// need a Pass, unless they say otherwise.
+/// One end of a channel. Unless both ends are mapped or post to a NIC, a firing is a message: in
+/// the channel space with the receiving end's id as its tag, or for an unpaired end in the user's
+/// space. Its members need a Pass, unless they say otherwise.
 class Channel final : private Delegate {
  public:
   /// Checks the options. The caller holds no Pass.
@@ -35,6 +36,10 @@ class Channel final : private Delegate {
   [[nodiscard]] bool sends() const noexcept { return sends_; }
   [[nodiscard]] bool is_paired() const noexcept { return is_paired_; }
   [[nodiscard]] bool is_mapped() const noexcept { return other_mailbox_.has_value(); }
+  [[nodiscard]] bool uses_messages() const noexcept { return !is_mapped() && !nic_; }
+  [[nodiscard]] bool needs_host() const noexcept {
+    return nic_ ? nic_->why_no_doorbell().has_value() : !is_mapped();
+  }
   [[nodiscard]] bool may_select() const noexcept { return max_slices_ != 0; }
   [[nodiscard]] const std::vector<Piece>& regions() const noexcept { return regions_; }
   [[nodiscard]] const Forecast& path() const noexcept { return path_; }
@@ -52,16 +57,17 @@ class Channel final : private Delegate {
   /// Fires it from the host. The caller holds no Pass.
   [[nodiscard]] Request& start();
 
-  /// One firing of an end that is not mapped.
+  /// One firing of an end that uses messages.
   [[nodiscard]] Request& start_message(Buffer buffer);
 
-  /// A mapped end's send that the GPU has left to the host.
+  /// Any other end's send that the GPU has left to the host.
   [[nodiscard]] Request& forward(Buffer buffer, std::uint64_t number);
 
   /// Ends the firings that wait, and later ones that would, with `why`.
   void close(const Error& why);
 
-  /// Advances a mapped end's firing that is the host's to finish. True if there is none now.
+  /// Advances a firing that is no message, and is the host's to finish.
+  /// True if there is none now.
   bool poll(Clock::time_point now);
   void fail_firing(const Error& why) noexcept;
 
@@ -77,6 +83,9 @@ class Channel final : private Delegate {
 
   void locate_regions(const wpl_channel_options& options);
   void prepare_gpu();
+  void prepare_nic();
+  void check_open() const;
+  void stop_nic(const Error& why) noexcept;
   [[nodiscard]] Buffer whole_buffer() const;
   [[nodiscard]] Request& start_on_gpu();
   [[nodiscard]] SingleLaunch hosts_launch() const;
@@ -97,6 +106,8 @@ class Channel final : private Delegate {
   Port* port_ = nullptr;  ///< Null for host memory.
   Pool::Lease mailbox_;
   Pool::Lease board_;
+  std::optional<NicEnd> nic_;  ///< It goes before the mailbox. Pairing drops one that is of no use.
+  std::optional<Error> why_no_nic_;  ///< Set if it was wanted, and could not be made.
 
   // What pairing finds out.
   std::uint64_t other_id_ = 0;
@@ -116,6 +127,7 @@ class Channel final : private Delegate {
   std::optional<Error> withdrawal_;
   const std::shared_ptr<int> relaunches_ = std::make_shared<int>();  ///< Each holds a copy.
   std::optional<Forwarder> forwarder_;
+  std::optional<NicSender> nic_sender_;
 };
 
 }  // namespace wpl

@@ -6,6 +6,13 @@
 
 namespace wpl {
 
+const char* why_not_by_nic(Comm& comm, int peer) noexcept {
+  if (comm.peer(peer).is_local || comm.parts().why_no_rdma) {
+    return "the ranks are not connected by verbs";
+  }
+  return comm.parts().settings.mlx5 == Mlx5::kOff ? "a rank's WARPLINE_MLX5 is off" : nullptr;
+}
+
 Channels& Channels::of(Comm& comm) {
   const Comm::Pass pass(comm);
   Channels* const known = comm.annex<Channels>();
@@ -33,6 +40,11 @@ std::vector<Channel*> Channels::create(std::span<const wpl_channel_options> opti
     }
     const Guard::Unhurried unhurried;
     pair_up(*this, made, timeout);
+    for (Channel* channel : made) {
+      if (channel->nic_) {
+        open_nic_end(*channel);
+      }
+    }
     return made;
   } catch (const Error& error) {
     // No GPU has been given these, so nothing is waited for.
@@ -47,6 +59,16 @@ std::vector<Channel*> Channels::create(std::span<const wpl_channel_options> opti
     }
     throw Error(error.status(), "end {}: {}", refused, error.what());
   }
+}
+
+// The caller holds no Pass.
+void Channels::open_nic_end(Channel& channel) {
+  channel.nic_->upload();
+  const Comm::Pass pass(comm_);
+  if (channel.sends()) {
+    channel.nic_sender_.emplace(comm_, *channel.nic_, channel.handle(*channel.port_));
+  }
+  by_nic_.push_back(&channel);
 }
 
 void Channels::destroy(Channel& channel) noexcept {
@@ -80,6 +102,7 @@ void Channels::destroy(Channel& channel) noexcept {
 }
 
 void Channels::retire(Channel& channel) {
+  std::erase(by_nic_, &channel);
   if (!channel.is_known_to_peer_) {
     return;
   }
@@ -141,8 +164,30 @@ void Channels::on_notice(int peer, std::uint64_t id) {
 // ---- Serving -----------------------------------------------------------------------------------
 
 bool Channels::poll(Clock::time_point now) {
-  return !fired_.empty() &&
-         std::erase_if(fired_, [&](Channel* each) { return each->poll(now); }) != 0;
+  bool has_rung = false;
+  for (Channel* channel : by_nic_) {
+    has_rung |= channel->nic_->relay();
+  }
+  if (has_rung) {
+    comm_.annex<Port>()->keep_vigil(now);
+  }
+  return (!fired_.empty() &&
+          std::erase_if(fired_, [&](Channel* each) { return each->poll(now); }) != 0) ||
+         has_rung;
+}
+
+// The other end's NIC may have seen nothing, so it is told that this one has closed.
+bool Channels::close_failed_nic_ends() {
+  bool any = false;
+  for (Channel* channel : by_nic_) {
+    if (const std::optional<Error> failure = channel->nic_->failure()) {
+      comm_.annex<Port>()->note_nic_failure(*failure);
+      channel->close(*failure);
+      post(channel->peer(), kNoticeTag, channel->other_id_);
+      any = true;
+    }
+  }
+  return any;
 }
 
 bool Channels::tend(Clock::time_point /*now*/) {
@@ -169,6 +214,7 @@ bool Channels::tend(Clock::time_point /*now*/) {
     comm_.requests().release(*errand->request);
     errand = errands_.erase(errand);
   }
+  active |= close_failed_nic_ends();  // After the notices, which explain a NIC that has no answer.
   try {
     if (!fired_.empty()) {
       comm_.annex<Port>()->worklist().check();
@@ -182,6 +228,15 @@ bool Channels::tend(Clock::time_point /*now*/) {
   return active;
 }
 
+// This comes before the port tells the GPU.
+void Channels::on_peer_lost(int peer) noexcept {
+  for (const auto& [id, channel] : channels_) {
+    if (const std::optional<Error>& loss = comm_.peer(peer).loss; loss && channel->peer() == peer) {
+      channel->stop_nic(*loss);
+    }
+  }
+}
+
 // A receive that the host has fired must see the end, and take back its credit.
 void Channels::close() noexcept {
   while (!fired_.empty()) {
@@ -193,8 +248,12 @@ void Channels::close() noexcept {
 }
 
 Duration Channels::longest_sleep(Clock::time_point /*now*/) const noexcept {
-  constexpr Duration kFiringNap{100};  // A kernel's end wakes nobody.
-  return fired_.empty() ? kForever : kFiringNap;
+  constexpr Duration kFiringNap{100};                          // A kernel's end wakes nobody.
+  constexpr Duration kNicNap = std::chrono::milliseconds(10);  // Nor does an error completion.
+  if (!fired_.empty()) {
+    return kFiringNap;
+  }
+  return by_nic_.empty() ? kForever : kNicNap;
 }
 
 }  // namespace wpl

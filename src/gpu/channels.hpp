@@ -11,6 +11,10 @@
 namespace wpl {
 
 inline constexpr const char* kMappedChannelPath = "cuda_ipc/channel";
+inline constexpr const char* kNicChannelPath = "mlx5/channel";
+
+/// Null if the settings and the network let ends on GPUs post to a NIC. Needs no Pass.
+[[nodiscard]] const char* why_not_by_nic(Comm& comm, int peer) noexcept;
 
 /// Tags in the channel space. Those below are the ids of receiving ends.
 inline constexpr std::uint64_t kNoticeTag = std::uint64_t{1}
@@ -51,6 +55,7 @@ class Channels final : public Annex {
   bool poll(Clock::time_point now) override;
   bool tend(Clock::time_point now) override;
   [[nodiscard]] Duration longest_sleep(Clock::time_point now) const noexcept override;
+  void on_peer_lost(int peer) noexcept override;
   void close() noexcept override;
 
  private:
@@ -66,6 +71,8 @@ class Channels final : public Annex {
     Pool::Lease mailbox;
   };
 
+  void open_nic_end(Channel& channel);
+  bool close_failed_nic_ends();
   void retire(Channel& channel);
   void start_errand(Operation operation, Errand errand);
   void on_notice(int peer, std::uint64_t id);
@@ -76,6 +83,7 @@ class Channels final : public Annex {
   std::map<std::uint64_t, std::unique_ptr<Channel>> channels_;
   std::map<std::uint64_t, Remains> remains_;
   std::vector<Channel*> fired_;
+  std::vector<Channel*> by_nic_;
   std::list<Errand> errands_;
 };
 

@@ -202,7 +202,7 @@ Request& Dispatcher::start_message(const Taken& taken) {
   if (command.channel != 0) {
     Channel& channel = comm_.annex<Channels>()->find(command.channel);
     Buffer buffer = buffer_of(taken, access, &channel);
-    return channel.is_mapped() && channel.sends()
+    return !channel.uses_messages() && channel.sends()
                ? channel.forward(std::move(buffer), command.value)
                : channel.start_message(std::move(buffer));
   }

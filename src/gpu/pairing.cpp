@@ -13,7 +13,7 @@
 namespace wpl {
 namespace pairing {
 
-/// Why the ends cannot be mapped. Empty if nothing stands in the way.
+/// Why the ends cannot take a path. Empty if nothing stands in the way.
 struct Obstacle {
   std::array<char, 252> text;
   std::uint32_t is_fallback;
@@ -41,13 +41,15 @@ struct Hello {
   std::uint32_t unused;
   SharedRange mailbox;
   SharedRange buffer;  ///< Of a receiving end.
-  Obstacle obstacle;
+  Obstacle obstacle;   ///< To mapping.
+  NicEnd::Card nic;
+  Obstacle nic_obstacle;
 };
-static_assert(sizeof(Hello) == 504);
+static_assert(sizeof(Hello) == 824);
 
 struct Verdict {
   std::uint64_t answers;  ///< The id in the Hello.
-  Obstacle obstacle;
+  Obstacle obstacle;      ///< To the path that the Hellos left open. They leave at most one.
 };
 static_assert(sizeof(Verdict) == 264);
 
@@ -77,6 +79,7 @@ class Pairing {
     mine_.bytes = channel_.regions_.front().bytes;
     mine_.may_select = channel_.may_select() ? 1 : 0;
     describe_memory();
+    describe_nic();
     hello_out_ =
         &transfer(true, pairing::hello_tag(mine_.tag, channel_.sends_), writable_bytes_of(mine_));
     listen_for_hello();
@@ -200,6 +203,18 @@ class Pairing {
     }
   }
 
+  void describe_nic() {
+    if (channel_.device_ == kHost) {
+      mine_.nic_obstacle.set("an end is in host memory", false);
+    } else if (const char* const why = why_not_by_nic(comm_, peer_)) {
+      mine_.nic_obstacle.set(why, false);
+    } else if (channel_.why_no_nic_) {
+      mine_.nic_obstacle.set(channel_.why_no_nic_->what(), true);
+    } else {
+      mine_.nic = channel_.nic_.value().card();
+    }
+  }
+
   void map(std::optional<cuda_ipc::Import>& import, const SharedRange& range, std::uint64_t bytes) {
     import.emplace(accelerator(), comm_.context().mappings(), comm_.peer(peer_).process,
                    channel_.device_, bytes_of(range.key), range.address, bytes);
@@ -224,6 +239,8 @@ class Pairing {
         if (channel_.sends_ && theirs_.bytes != 0) {
           map(channel_.landing_, theirs_.buffer, theirs_.bytes);
         }
+      } else if (mine_.nic_obstacle.view().empty() && theirs_.nic_obstacle.view().empty()) {
+        channel_.nic_.value().connect(theirs_.nic, channel_.sends_ ? theirs_.bytes : mine_.bytes);
       }
     } catch (const Error& error) {
       if (accelerator().is_behind() && !std::exchange(has_retried_, true)) {
@@ -262,27 +279,40 @@ class Pairing {
   }
 
   void choose_path() {
+    if (try_take(kMappedChannelPath, &Hello::obstacle)) {
+      return;
+    }
+    unmap();
+    channel_.exports_.clear();
+    if (!try_take(kNicChannelPath, &Hello::nic_obstacle)) {
+      channel_.nic_.reset();
+    } else if (const std::optional<Error>& why = channel_.nic_.value().why_no_doorbell()) {
+      channel_.path_.rejected.add("ringing from the GPU", why->what());
+    }
+  }
+
+  /// Else it notes why not, for which a choice is a better reason than a failure.
+  bool try_take(const char* path, const Obstacle Hello::*obstacle) {
     const Obstacle* found = nullptr;
     for (const Obstacle* each :
-         {&mine_.obstacle, &theirs_.obstacle, &verdict_.obstacle, &their_verdict_.obstacle}) {
+         std::initializer_list<const Obstacle*>{&(mine_.*obstacle), &(theirs_.*obstacle),
+                                                &verdict_.obstacle, &their_verdict_.obstacle}) {
       if (!each->view().empty() && (found == nullptr || each->is_fallback == 0)) {
         found = each;
       }
     }
     if (found == nullptr) {
-      channel_.path_.path = kMappedChannelPath;
-      return;
+      channel_.path_.path = path;
+      return true;
     }
-    unmap();
-    channel_.exports_.clear();
-    channel_.path_.rejected.add(kMappedChannelPath, found->view());
-    channel_.path_.is_fallback = found->is_fallback != 0;
-    if (channel_.path_.is_fallback) {
+    channel_.path_.rejected.add(path, found->view());
+    if (found->is_fallback != 0) {
+      channel_.path_.is_fallback = true;
       comm_.parts().note_fallback(
-          peer_,
-          fmt::format("a channel with rank {} sends messages, not {}", peer_, kMappedChannelPath),
+          peer_, fmt::format("a channel with rank {} sends messages, not {}", peer_, path),
           Error(WPL_ERR_UNSUPPORTED, "{}", found->view()));
     }
+    return false;
   }
 
   Channels& owner_;

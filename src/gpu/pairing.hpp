@@ -1,7 +1,8 @@
 // How the two ends of a channel find each other. kWireVersion covers it.
 //
-// Each sends a Hello. On getting the other's, it maps what that describes, and sends a Verdict. An
-// end that gives up before then sends an empty verdict, so that the other waits for its successor.
+// Each sends a Hello. On getting the other's, it maps what that describes or connects to it, and
+// sends a Verdict. An end that gives up before then sends an empty verdict, so that the other waits
+// for its successor.
 #pragma once
 
 #include <span>

@@ -146,7 +146,7 @@ Pool::Lease Port::upload(std::span<const std::byte> content) {
 bool Port::poll(Clock::time_point now) {
   const bool active = dispatcher_.poll();
   if (active || comm_.must_poll()) {
-    latest_.store(now, std::memory_order_relaxed);
+    keep_vigil(now);
   }
   return active;
 }
@@ -232,6 +232,9 @@ Error Port::explain(const on_gpu::Failure& failure) const {
       }
       if (!fires) {
         return {status, "{}", region_is_gone(failure.peer).what()};
+      }
+      if (nic_failure_ && nic_failure_->status() == status) {
+        return *nic_failure_;
       }
       return {status, "{} destroyed the channel",
               status == WPL_ERR_CANCELLED ? "this rank" : "the other end has"};

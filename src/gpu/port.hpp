@@ -42,6 +42,9 @@ class Port final : public Annex {
   /// Has the progress thread poll, since commands are about to come. The caller holds no Pass.
   void expect_commands();
 
+  /// The same for one who holds a Pass, and has just served the GPU.
+  void keep_vigil(Clock::time_point now) noexcept { latest_.store(now, std::memory_order_relaxed); }
+
   /// Waits for all the GPU's work, and then does what had to wait. The caller holds no Pass.
   void drain() noexcept;
 
@@ -52,6 +55,9 @@ class Port final : public Annex {
   /// Keeps the first. `operation` is like "send to rank 1 with tag 7".
   void note_failure(const std::string& operation, const Error& why);
   [[nodiscard]] std::optional<Error> failure(bool clear);
+
+  /// Keeps the latest, with which to explain the firings that it ends.
+  void note_nic_failure(const Error& why) { nic_failure_ = why; }
 
   /// Why the GPU itself ended an operation.
   [[nodiscard]] Error explain(const on_gpu::Failure& failure) const;
@@ -94,6 +100,7 @@ class Port final : public Annex {
   /// When a command last came, was answered or was announced.
   std::atomic<Clock::time_point> latest_;
   std::optional<Error> failure_;
+  std::optional<Error> nic_failure_;
 };
 
 }  // namespace wpl

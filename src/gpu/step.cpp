@@ -232,7 +232,7 @@ Step step_for(const Channel& channel, const Port& port) {
   step.command.verb = on_gpu::Verb::kFire;
   step.command.peer = step.channel.peer;
   step.command.tag = step.channel.tag;
-  step.is_self_contained = channel.is_mapped();
+  step.is_self_contained = !channel.needs_host();
   step.shares = 1;
   if (channel.is_mapped() && channel.sends()) {
     step.shares = shares_for(channel.longest_bytes(), port);

@@ -196,6 +196,10 @@ class Accelerator {
 
   /// Makes what a NIC has written to the GPU visible to its kernels, even to those now running.
   virtual void flush_nic_writes(Device device) = 0;
+
+  /// Maps pages of a NIC's registers for `device`'s kernels, and returns where those find them.
+  [[nodiscard]] virtual std::byte* map_io(Device device, std::span<std::byte> pages) = 0;
+  virtual void unmap_io(Device device, std::byte* pages) noexcept = 0;
 };
 
 /// The process's accelerator, or null if this build or machine has none. The first call loads the

@@ -16,6 +16,17 @@ inline void relax_cpu() noexcept {
 #endif
 }
 
+/// Orders stores as a device sees them, those to its write-combining registers included.
+inline void fence_for_devices() noexcept {
+#if defined(__x86_64__)
+  asm volatile("sfence" ::: "memory");
+#elif defined(__aarch64__)
+  asm volatile("dsb sy" ::: "memory");
+#else
+  __sync_synchronize();
+#endif
+}
+
 /// Starts taking ownership of a line that is about to be written.
 inline void prefetch_for_write(const void* address) noexcept {
 #if defined(__x86_64__)

@@ -14,6 +14,7 @@
 #include "transport/link.hpp"
 #include "transport/mover.hpp"
 #include "transport/switchboard.hpp"
+#include "transport/work_queue.hpp"
 
 namespace wpl {
 
@@ -81,6 +82,11 @@ class Nic {
 
   [[nodiscard]] virtual std::unique_ptr<NicLink> make_link(int rank, int size, ChoreRunner& chores,
                                                            Link::Listener& listener) = 0;
+
+  /// With room for at least `depth` blocks and as many completions. Its rings lie in `memory`,
+  /// which must outlive it. Only a context that has an accelerator may ask.
+  [[nodiscard]] virtual std::unique_ptr<WorkQueue> make_work_queue(std::span<std::byte> memory,
+                                                                   std::uint32_t depth) = 0;
 };
 
 }  // namespace wpl

@@ -30,6 +30,16 @@ void complain(const std::string& misuse) { Where().fail("the test accelerator sa
 
 }  // namespace
 
+void write_untorn(std::byte* to, std::span<const std::byte> from) {
+  std::uint64_t word = 0;
+  if (from.size() != sizeof word || reinterpret_cast<std::uintptr_t>(to) % sizeof word != 0) {
+    std::memcpy(to, from.data(), from.size());
+    return;
+  }
+  std::memcpy(&word, from.data(), sizeof word);
+  std::atomic_ref(*reinterpret_cast<std::uint64_t*>(to)).store(word);
+}
+
 void TestAccelerator::refuse(const std::string& misuse) {
   complain(misuse);
   throw wpl::Error(WPL_ERR_DEVICE, "{}", misuse);
@@ -311,7 +321,7 @@ void TestAccelerator::write_as_nic(std::byte* to, std::span<const std::byte> fro
     if (flush_required_ || !block.unflushed.empty()) {
       block.unflushed.push_back({start, {from.data(), from.data() + bytes}});
     } else {
-      std::memcpy(block.pages.data() + kHeaderBytes + start, from.data(), bytes);
+      write_untorn(block.pages.data() + kHeaderBytes + start, from.first(bytes));
     }
     to += bytes;
     from = from.subspan(bytes);
@@ -492,6 +502,23 @@ void TestAccelerator::flush_nic_writes(wpl::Device device) {
     }
   }
   ++flushes_;
+}
+
+// To a kernel they are as pinned memory, though the block does not own them.
+std::byte* TestAccelerator::map_io(wpl::Device device, std::span<std::byte> pages) {
+  streams_.enter_driver();
+  const std::scoped_lock lock(mutex_);
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  if ((reinterpret_cast<std::uintptr_t>(pages.data()) | pages.size()) % page != 0 ||
+      find(pages.data()) != nullptr) {
+    refuse("the mapping of registers that are not whole pages, or are mapped already");
+  }
+  if (io_refused_) {
+    throw wpl::Error(WPL_ERR_DEVICE, "the test GPU's driver forbids mapping registers");
+  }
+  const wpl::Allocation extent{device, pages.data(), pages.size(), ++last_id_, false};
+  blocks_.emplace(extent.base, Block{Role::kPinned, extent, Pages::reserve(page)});
+  return extent.base;
 }
 
 TestAccelerator::Block* TestAccelerator::find(const std::byte* address, std::uint64_t bytes) {

@@ -19,6 +19,9 @@
 
 namespace suite {
 
+/// As a NIC writes: an aligned word on its own lands whole, so that it can be polled.
+void write_untorn(std::byte* to, std::span<const std::byte> from);
+
 class TestAccelerator : public wpl::Accelerator {
  public:
   struct Counts {
@@ -70,6 +73,9 @@ class TestAccelerator : public wpl::Accelerator {
   void refuse_dma_buf(bool refused) { dma_buf_refused_ = refused; }
   /// While required, a NIC's writes reach contents() and copies only at flush_nic_writes.
   void require_flush(bool required) { flush_required_ = required; }
+  /// Whether it says that they need no flush.
+  void order_nic_writes(bool ordered) { nic_writes_ordered_ = ordered; }
+  void refuse_io_mapping(bool refused) { io_refused_ = refused; }
   [[nodiscard]] Counts counts();
 
   [[nodiscard]] TestStreams& streams() { return streams_; }
@@ -114,7 +120,12 @@ class TestAccelerator : public wpl::Accelerator {
   std::string current_bus_id() override { return {}; }
   void check_nic_access(wpl::Device device, const std::byte* address) override;
   wpl::Fd export_dma_buf(wpl::Device device, std::span<std::byte> pages) override;
+  bool needs_flush(wpl::Device /*device*/) const noexcept override { return !nic_writes_ordered_; }
   void flush_nic_writes(wpl::Device device) override;
+  std::byte* map_io(wpl::Device device, std::span<std::byte> pages) override;
+  void unmap_io(wpl::Device device, std::byte* pages) noexcept override {
+    free_pinned(device, pages);
+  }
 
  private:
   class Engine;
@@ -192,6 +203,8 @@ class TestAccelerator : public wpl::Accelerator {
   std::atomic<bool> nic_access_refused_ = false;
   std::atomic<bool> dma_buf_refused_ = false;
   std::atomic<bool> flush_required_ = false;
+  std::atomic<bool> nic_writes_ordered_ = false;
+  std::atomic<bool> io_refused_ = false;
   std::atomic<bool> peer_access_ = true;
   std::atomic<bool> doomed_ = false;
   std::atomic<bool> failed_ = false;

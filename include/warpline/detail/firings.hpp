@@ -6,24 +6,9 @@
 #pragma once
 
 #include <warpline/detail/accesses.hpp>
+#include <warpline/detail/nic_firings.hpp>
 
 namespace warpline::device::detail {
-
-WPL_ON_BOTH Word stamp_of(Word number) { return (number + 1) << 32; }
-
-WPL_ON_GPU bool has_stamp(Word word, Word number) { return (word ^ stamp_of(number)) >> 32 == 0; }
-
-/// Whether the firing with this number may send so many bytes.
-WPL_ON_BOTH bool has_credit(Word receives_begun, Word number, Word bytes) {
-  return receives_begun + (bytes <= kLetterBytes ? kLetters - 1 : 0) > number;
-}
-
-/// What a kernel has chosen, if anything.
-struct Choice {
-  const wpl_slice* slices = nullptr;
-  Word count = 0;
-  bool is_made = false;
-};
 
 WPL_ON_GPU Source source_of(const ChannelHandle& channel, const Choice& choice, Word bytes) {
   if (!choice.is_made) {
@@ -32,7 +17,7 @@ WPL_ON_GPU Source source_of(const ChannelHandle& channel, const Choice& choice, 
   return {nullptr, bytes, channel.own->regions, choice.slices, choice.count, channel.regions};
 }
 
-/// The Work of a firing between mapped ends, or of one that went through the port.
+/// The Work of a firing: between mapped ends, by a NIC, or through the port.
 struct Firing {
   const ChannelHandle& channel;
   Choice choice;
@@ -54,9 +39,10 @@ struct Firing {
       flight.number = team.share(team.is_leader() ? begin_receive<Team>() : 0);
       return;
     }
-    if (is_mapped ? needs_host_after_trying(team, flight, bytes, stays) : share.index == 0) {
+    if (is_mapped ? needs_host_after_trying(team, flight, bytes, stays)
+                  : share.index == 0 && needs_host_unmapped(team, bytes, stays)) {
       start_by_port(team, port, flight, timeout_us, chain, bytes, refusal);
-    } else if (!is_mapped) {
+    } else if (!is_mapped && share.index != 0) {
       succeed(flight, bytes);
     }
   }
@@ -65,6 +51,9 @@ struct Firing {
   WPL_ON_GPU bool attempt(Team team, const PortHandle& port, Flight& flight) const {
     if (flight.slot != Flight::kNoSlot) {
       return Answered().attempt(team, port, flight);
+    }
+    if (is_by_nic()) {
+      return try_by_nic(team, port, flight);
     }
     if (!sends()) {
       return try_receive(team, port, flight);
@@ -92,9 +81,14 @@ struct Firing {
     if (!team.is_leader() || flight.slot != Flight::kNoSlot) {
       return;
     }
-    if (sends()) {
+    if (!sends() && flight.is_hosts && why == WPL_ERR_TIMEOUT) {
+      return;  // The host will launch again.
+    }
+    if (is_by_nic()) {
+      leave_by_nic<Team>(channel.nic);
+    } else if (sends()) {
       arrive<Team>(own_share(), true);
-    } else if (!flight.is_hosts || why != WPL_ERR_TIMEOUT) {  // The host will launch again.
+    } else {
       Team::store(&channel.other->receives_begun, flight.number);
       Team::fence_system();
     }
@@ -106,6 +100,9 @@ struct Firing {
   }
   [[nodiscard]] WPL_ON_GPU bool is_same_gpu() const {
     return (channel.flags & ChannelHandle::kSameGpu) != 0;
+  }
+  [[nodiscard]] WPL_ON_GPU bool is_by_nic() const {
+    return __builtin_expect(channel.nic != nullptr, 0) != 0;
   }
   [[nodiscard]] WPL_ON_GPU Share own_share() const {
     return {share.index, share.count, &channel.own->scratch.arrivals};
@@ -146,6 +143,35 @@ struct Firing {
     command.value = flight.number;
     post(team, port, flight, command,
          refused ? Source{nullptr, 0} : source_of(channel, choice, bytes));
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool needs_host_unmapped(Team team, Word bytes, bool stays) const {
+    if (!is_by_nic()) {
+      return true;
+    }
+    const bool is_under_way = team.is_leader() && start_by_nic<Team>(channel.nic, choice, bytes);
+    return !stays && team.share(is_under_way) == 0;
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool try_by_nic(Team team, const PortHandle& port, Flight& flight) const {
+    const Word length = team.share(team.is_leader() ? attempt_by_nic<Team>(channel.nic) : 0);
+    if (length == kNothing) {
+      return false;
+    }
+    const Word bytes = length & 0xffffffff;
+    if (bytes > channel.capacity) {
+      fail(team, port, flight, WPL_ERR_PROTOCOL, Cause::kTooLong);
+      return true;
+    }
+    if (!sends() && bytes <= kLetterBytes) {
+      const Letter* const letter = &channel.own->letters[((length >> 32) - 1) % kLetters];
+      team.copy_fresh(channel.data, reinterpret_cast<const char*>(letter->words), bytes);
+      team.sync();
+    }
+    succeed(flight, bytes);
+    return true;
   }
 
   template <class Team>
@@ -238,8 +264,6 @@ struct Firing {
     }
     return true;
   }
-
-  static constexpr Word kNothing = ~Word{0};
 
   /// For the leader. Reads the start of the letter in one trip, and returns the message's length.
   template <class Team>

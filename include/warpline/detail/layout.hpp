@@ -9,9 +9,11 @@
 #ifdef __CUDACC__
 #define WPL_ON_GPU __device__ __forceinline__
 #define WPL_ON_BOTH __host__ __device__ __forceinline__
+#define WPL_OUT_OF_LINE __device__ __noinline__
 #else
 #define WPL_ON_GPU inline
 #define WPL_ON_BOTH inline
+#define WPL_OUT_OF_LINE
 #endif
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
@@ -239,6 +241,18 @@ struct Letter {
   Word words[kLetterBytes / 4];
 };
 
+WPL_ON_BOTH Word stamp_of(Word number) { return (number + 1) << 32; }
+
+WPL_ON_GPU bool has_stamp(Word word, Word number) { return (word ^ stamp_of(number)) >> 32 == 0; }
+
+/// Whether the firing with this number may send so many bytes.
+WPL_ON_BOTH bool has_credit(Word receives_begun, Word number, Word bytes) {
+  return receives_begun + (bytes <= kLetterBytes ? kLetters - 1 : 0) > number;
+}
+
+/// In place of the length of a message that has not come.
+inline constexpr Word kNothing = ~Word{0};
+
 /// One end's. In GPU memory, which the other end maps.
 struct Mailbox {
   alignas(128) Word fired;
@@ -248,11 +262,13 @@ struct Mailbox {
   wpl_piece regions[WPL_MAX_REGIONS];
 };
 
+struct NicPlan;
+
 struct ChannelHandle {
   enum Flag : std::uint32_t { kSends = 1, kSameGpu = 2, kOnHost = 4 };
 
   Mailbox* own;
-  Mailbox* other;  ///< Null if it goes through the port.
+  Mailbox* other;  ///< Null unless it is mapped.
   char* data;
   Word bytes;
   char* landing;  ///< The receiver's buffer, as the sender has mapped it,
@@ -264,6 +280,7 @@ struct ChannelHandle {
   std::uint32_t flags;
   std::uint32_t regions;
   std::uint32_t max_slices;
+  const NicPlan* nic;  ///< Null unless it posts to a NIC itself.
 };
 
 // ---- Operations in flight ----------------------------------------------------------------------

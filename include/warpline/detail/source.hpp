@@ -5,6 +5,13 @@
 
 namespace warpline::device::detail {
 
+/// What a kernel has chosen, if anything.
+struct Choice {
+  const wpl_slice* slices = nullptr;
+  Word count = 0;
+  bool is_made = false;
+};
+
 struct Source {
   const char* data;
   Word bytes;

@@ -310,6 +310,26 @@ class CudaAccelerator final : public Accelerator {
     }
   }
 
+  std::byte* map_io(Device device, std::span<std::byte> pages) override {
+    const ContextScope scope(driver_, context(device));
+    driver_.check(
+        driver_.cuMemHostRegister(pages.data(), pages.size(),
+                                  CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_IOMEMORY),
+        "map the NIC's doorbell, which needs root or the GPU driver's PeerMappingOverride=1");
+    CUdeviceptr mapped = 0;
+    const CUresult result = driver_.cuMemHostGetDevicePointer(&mapped, pages.data(), 0);
+    if (result != CUDA_SUCCESS) {
+      driver_.cuMemHostUnregister(pages.data());
+    }
+    driver_.check(result, "find the NIC's doorbell on the GPU");
+    return to_address(mapped);
+  }
+
+  void unmap_io(Device device, std::byte* pages) noexcept override {
+    const ContextScope scope(driver_, context(device));
+    driver_.cuMemHostUnregister(pages);
+  }
+
  private:
   struct Known {
     CUcontext context = nullptr;

@@ -52,6 +52,9 @@ struct Driver {
   WPL_FUNCTION(cuFlushGPUDirectRDMAWrites);
   WPL_FUNCTION(cuMemAlloc);
   WPL_FUNCTION(cuMemHostAlloc);
+  WPL_FUNCTION(cuMemHostRegister);
+  WPL_FUNCTION(cuMemHostUnregister);
+  WPL_FUNCTION(cuMemHostGetDevicePointer);
   WPL_FUNCTION(cuMemFreeHost);
   WPL_FUNCTION(cuMemFree);
   WPL_FUNCTION(cuMemsetD32Async);

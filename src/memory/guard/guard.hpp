@@ -91,6 +91,15 @@ class Guard final : public Accelerator {
     return accelerator_.make_launcher(device);
   }
   std::string current_bus_id() override { return accelerator_.current_bus_id(); }
+  bool needs_flush(Device device) const noexcept override {
+    return accelerator_.needs_flush(device);
+  }
+  std::byte* map_io(Device device, std::span<std::byte> pages) override {
+    return accelerator_.map_io(device, pages);
+  }
+  void unmap_io(Device device, std::byte* pages) noexcept override {
+    accelerator_.unmap_io(device, pages);
+  }
 
  private:
   /// What is kept for a device on which a port has been opened.

@@ -2,6 +2,10 @@
 
 #include "transport/verbs/link.hpp"
 
+#ifdef WARPLINE_HAS_MLX5
+#include "transport/verbs/mlx5/queue.hpp"
+#endif
+
 namespace wpl::verbs {
 namespace {
 
@@ -23,10 +27,22 @@ class VerbsNic final : public Nic {
     return std::make_unique<VerbsLink>(domain_, registry_, settings_, rank, size, chores, listener);
   }
 
+  std::unique_ptr<WorkQueue> make_work_queue([[maybe_unused]] std::span<std::byte> memory,
+                                             [[maybe_unused]] std::uint32_t depth) override {
+#ifdef WARPLINE_HAS_MLX5
+    return mlx5::make_queue(domain_, settings_, *registry_.accelerator(), doorbell_, memory, depth);
+#else
+    throw Error(WPL_ERR_UNSUPPORTED, "this Warpline was built without mlx5dv.h");
+#endif
+  }
+
  private:
   const Settings& settings_;
   Domain domain_;
   Registry registry_;
+#ifdef WARPLINE_HAS_MLX5
+  mlx5::Doorbell doorbell_{domain_, registry_.accelerator()};
+#endif
 };
 
 }  // namespace

@@ -43,13 +43,13 @@ ibv_qp* try_create_pair(const Domain& domain, const QueuePair::Shape& shape) {
   attributes.srq = shape.receives;
   attributes.qp_type = IBV_QPT_RC;
   attributes.cap.max_send_wr = shape.depth;
-  attributes.cap.max_send_sge = shape.inline_bytes != 0 ? 2 : 1;
+  attributes.cap.max_send_sge = std::max(shape.pieces, shape.inline_bytes != 0 ? 2U : 1U);
   attributes.cap.max_inline_data = shape.inline_bytes;
   if (shape.receives == nullptr) {  // Not every driver takes an empty queue.
     attributes.cap.max_recv_wr = 1;
     attributes.cap.max_recv_sge = 1;
   }
-  return api().create_qp(domain.pd(), &attributes);
+  return api().create_qp(shape.parent != nullptr ? shape.parent : domain.pd(), &attributes);
 }
 
 }  // namespace
@@ -77,11 +77,14 @@ QueuePair::QueuePair(const Domain& domain, const Shape& shape)
   address_.lid = port.attributes.lid;
   address_.mtu = port.attributes.active_mtu;
   address_.reads = octet(domain.limits().max_qp_rd_atom);
+  prepare();
+}
 
+void QueuePair::prepare() const {
   ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_INIT;
-  attributes.port_num = port.number;
-  if (shape.receives == nullptr) {
+  attributes.port_num = domain_.port.number;
+  if (pair_->srq == nullptr) {
     attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   }
   modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "prepare a queue pair");
@@ -140,6 +143,14 @@ void QueuePair::connect(const PairAddress& peer, const Settings& settings) {
              IBV_QP_MAX_QP_RD_ATOMIC,
          "start a queue pair");
   max_message_bytes_ = std::min(peer.max_message_bytes, address_.max_message_bytes);
+}
+
+void QueuePair::disconnect() {
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_RESET;
+  modify(attributes, 0, "reset a queue pair");
+  max_message_bytes_ = 0;
+  prepare();
 }
 
 void QueuePair::halt() noexcept {

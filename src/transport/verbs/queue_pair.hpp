@@ -34,6 +34,8 @@ class QueuePair {
     ibv_srq* receives;  ///< With one it carries sends alone, and without one RDMA alone.
     std::uint32_t depth;
     std::uint32_t inline_bytes;
+    std::uint32_t pieces = 1;  ///< In one request.
+    ibv_pd* parent = nullptr;  ///< A parent domain to make it in.
   };
 
   QueuePair(const Domain& domain, const Shape& shape);
@@ -50,10 +52,14 @@ class QueuePair {
 
   void connect(const PairAddress& peer, const Settings& settings);
 
+  /// Forgets its peer, and keeps its address. Only for one that has carried nothing.
+  void disconnect();
+
   /// Ends its work, and takes no more from either side.
   void halt() noexcept;
 
  private:
+  void prepare() const;
   void modify(ibv_qp_attr& attributes, int mask, const char* action) const;
   [[nodiscard]] ibv_ah_attr route_to(const PairAddress& peer, const Settings& settings) const;
 

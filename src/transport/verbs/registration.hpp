@@ -15,6 +15,8 @@ namespace wpl::verbs {
 
 /// What the NIC does with our memory. A set of them is an `unsigned`.
 enum Use : unsigned { kReadByPeer = 1, kWrittenByPeer = 2, kReadInto = 4, kWrittenFrom = 8 };
+/// Added to a set: the peer's writes do not overtake each other.
+inline constexpr unsigned kInOrder = 16;
 inline constexpr unsigned kSourceUses = kReadByPeer | kWrittenFrom;
 inline constexpr unsigned kAllUses = kSourceUses | kWrittenByPeer | kReadInto;
 

@@ -1,0 +1,203 @@
+// The firings of a channel whose ends post to a NIC themselves. The steps are those of mapped ends,
+// with an RDMA write for each store:
+//
+//   receiver   writes its count of receives to the sender's pinned memory
+//   sender     drafts two writes, and rings for them once the count allows: the message, to a
+//   letter
+//              or to the receiver's buffer, and then the letter's length. Their completion ends it.
+//
+// An error completion is for the host to find. It stops the NIC, and then gives the end an ending.
+#pragma once
+
+#include <warpline/detail/source.hpp>
+#include <warpline/detail/work_entries.hpp>
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
+namespace warpline::device::detail {
+
+/// A receiver has at most so many writes under way, each with a block and a completion. A sender
+/// has one firing's, and a draft of the next, which are fewer.
+inline constexpr Word kMostWrites = 16;
+
+/// A sender's is in pinned memory, so that the host can make or finish a firing.
+struct NicCounts {
+  Word next_block;
+  Word rung;    ///< How many completions have been asked for: at a sender, one for each firing.
+  Word reaped;  ///< And how many of them taken.
+
+  Word received;   ///< A receiver's firings that have succeeded,
+  Word announced;  ///< and the count that it last sent.
+
+  Draft draft;  ///< A sender's. Its `control` is 0 once it has been rung for.
+  Word draft_bytes;
+  Word is_abandoned;  ///< A send has failed that the NIC was given, so the channel is to close.
+};
+
+/// What the host works out ahead for one end. The GPU has a copy in its own memory.
+struct NicPlan {
+  struct Region {
+    Word address;
+    Word key;
+  };
+
+  WorkRings rings;
+  NicCounts* counts;
+
+  const Word* receives_begun;  ///< A sender's. Null at a receiver.
+  Segment to_buffer;
+  Segment to_letter[kLetters];
+  Segment to_length[kLetters];
+  Region regions[WPL_MAX_REGIONS];
+
+  Segment to_count;  ///< A receiver's.
+  const Letter* letters;
+};
+
+/// For one thread. `plan` is where that thread can read it.
+template <class Memory>
+struct NicPoster {
+  const NicPlan& plan;
+
+  [[nodiscard]] WPL_ON_GPU bool sends() const { return plan.receives_begun != nullptr; }
+
+  /// `choice` has been checked, and comes to `bytes`.
+  WPL_ON_GPU void draft_send(const Choice& choice, Word bytes) const {
+    const Word number = Memory::load(&plan.counts->rung);
+    const Word letter = number % kLetters;
+    Word block = Memory::load(&plan.counts->next_block);
+    if (bytes != 0) {
+      Entry<Memory> message(plan.rings, block,
+                            bytes <= kLetterBytes ? plan.to_letter[letter] : plan.to_buffer);
+      for (Word i = 0; i < (choice.is_made ? choice.count : 1); ++i) {
+        add_slice(message,
+                  choice.is_made ? Memory::read(&choice.slices[i]) : wpl_slice{0, 0, bytes});
+      }
+      block = message.finish(false).end;
+    }
+    const Draft draft = draft_word(block, plan.to_length[letter], stamp_of(number) | bytes);
+    Memory::store(&plan.counts->draft.end, draft.end);
+    Memory::store(&plan.counts->draft.control, draft.control);
+    Memory::store(&plan.counts->draft_bytes, bytes);
+  }
+
+  [[nodiscard]] WPL_ON_GPU bool has_rung() const {
+    return Memory::load(&plan.counts->draft.control) == 0;
+  }
+
+  /// Rings for the draft if it may. True once the NIC has sent it.
+  [[nodiscard]] WPL_ON_GPU bool try_send() const {
+    NicCounts* const counts = plan.counts;
+    const Draft draft{Memory::load(&counts->draft.end), Memory::load(&counts->draft.control)};
+    const Word number = Memory::load(&counts->rung);
+    if (draft.control == 0) {
+      return under_way(number) == 0;
+    }
+    const Word begun = Memory::load(plan.receives_begun);
+    const Word bytes = Memory::load(&counts->draft_bytes);
+    if (Memory::load(&counts->is_abandoned) == 0 && has_credit(begun, number, bytes)) {
+      ring(draft, number);
+      Memory::store(&counts->draft.control, 0);
+    }
+    return false;
+  }
+
+  /// Sends the count of receives unless that has been done, or the queue is full. It leaves room to
+  /// take the count back.
+  WPL_ON_GPU void announce_receive() const {
+    const Word begun = Memory::load(&plan.counts->received) + 1;
+    if (Memory::load(&plan.counts->announced) != begun &&
+        under_way(Memory::load(&plan.counts->rung)) + 2 <= kMostWrites) {
+      send_count(begun);
+    }
+  }
+
+  /// Returns the letter's first word, or kNothing. The letter stays until the next receive starts.
+  [[nodiscard]] WPL_ON_GPU Word try_receive() const {
+    announce_receive();
+    const Word number = Memory::load(&plan.counts->received);
+    const Word length = Memory::load(&plan.letters[number % kLetters].bytes);
+    if (!has_stamp(length, number)) {
+      return kNothing;
+    }
+    Memory::fence_system();  // The NIC wrote the message first, and this GPU keeps that order.
+    Memory::store(&plan.counts->received, number + 1);
+    return length;
+  }
+
+  /// For a firing that has failed.
+  WPL_ON_GPU void leave() const {
+    if (sends()) {
+      if (has_rung()) {
+        Memory::store(&plan.counts->is_abandoned, 1);
+      }
+    } else if (const Word received = Memory::load(&plan.counts->received);
+               Memory::load(&plan.counts->announced) > received) {
+      send_count(received);
+    }
+  }
+
+ private:
+  WPL_ON_GPU void add_slice(Entry<Memory>& message, const wpl_slice& slice) const {
+    if (slice.bytes != 0) {
+      const NicPlan::Region& region = plan.regions[slice.region];
+      message.add(data_segment(region.address + slice.offset, slice.bytes, region.key));
+    }
+  }
+
+  [[nodiscard]] WPL_ON_GPU Draft draft_word(Word block, const Segment& remote, Word word) const {
+    Entry<Memory> entry(plan.rings, block, remote);
+    entry.add(inline_segment(word));
+    return entry.finish(true);
+  }
+
+  WPL_ON_GPU void ring(const Draft& draft, Word rung) const {
+    ring_doorbell<Memory>(plan.rings, draft);
+    Memory::store(&plan.counts->next_block, draft.end);
+    Memory::store(&plan.counts->rung, rung + 1);
+  }
+
+  WPL_ON_GPU void send_count(Word count) const {
+    ring(draft_word(Memory::load(&plan.counts->next_block), plan.to_count, count),
+         Memory::load(&plan.counts->rung));
+    Memory::store(&plan.counts->announced, count);
+  }
+
+  [[nodiscard]] WPL_ON_GPU Word under_way(Word rung) const {
+    const Word reaped = reap<Memory>(plan.rings, Memory::load(&plan.counts->reaped), rung);
+    Memory::store(&plan.counts->reaped, reaped);
+    return rung - reaped;
+  }
+};
+
+// These three are all that a Firing's leader calls. They are not inlined, call nothing, and take
+// nothing by reference, so that they take few registers and no stack from the code around them.
+
+/// False for a send that must wait for its receive.
+template <class Team>
+WPL_OUT_OF_LINE bool start_by_nic(const NicPlan* plan, Choice choice, Word bytes) {
+  const NicPoster<Team> poster{Team::read(plan)};
+  if (!poster.sends()) {
+    poster.announce_receive();
+    return true;
+  }
+  poster.draft_send(choice, bytes);
+  return poster.try_send() || poster.has_rung();
+}
+
+/// Returns the message's length, for a receive with its stamp, or kNothing if it has not ended.
+template <class Team>
+WPL_OUT_OF_LINE Word attempt_by_nic(const NicPlan* plan) {
+  const NicPoster<Team> poster{Team::read(plan)};
+  if (!poster.sends()) {
+    return poster.try_receive();
+  }
+  return poster.try_send() ? Team::load(&poster.plan.counts->draft_bytes) : kNothing;
+}
+
+template <class Team>
+WPL_OUT_OF_LINE void leave_by_nic(const NicPlan* plan) {
+  NicPoster<Team>{Team::read(plan)}.leave();
+}
+
+}  // namespace warpline::device::detail
+// NOLINTEND(modernize-avoid-c-arrays)

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "memory/accelerator.hpp"
+#include "transport/verbs/domain.hpp"
+
+namespace wpl::verbs::mlx5 {
+
+/// The register that all of a context's work queues ring, each time with one store. A thread domain
+/// keeps it from other queue pairs: libmlx5 copies whole entries to theirs, under a lock that a GPU
+/// cannot take. Thread-safe. Its members throw Error.
+class Doorbell {
+ public:
+  Doorbell(const Domain& domain, Accelerator* accelerator)
+      : domain_(domain), accelerator_(accelerator) {}
+  Doorbell(const Doorbell&) = delete;
+  Doorbell& operator=(const Doorbell&) = delete;
+  ~Doorbell();
+
+  /// The queue pairs that are made in it have this register.
+  [[nodiscard]] ibv_td* thread_domain();
+
+  /// Where a GPU reaches the register, which the CPU has at `address`.
+  [[nodiscard]] std::byte* map(Device device, std::byte* address);
+
+ private:
+  const Domain& domain_;
+  Accelerator* const accelerator_;
+  std::mutex mutex_;
+  Owned<ibv_td> thread_domain_;
+  std::byte* page_ = nullptr;
+  std::map<Device, std::byte*> mappings_;  ///< Of the page.
+};
+
+}  // namespace wpl::verbs::mlx5

@@ -1,0 +1,219 @@
+#include "transport/verbs/mlx5/queue.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "sys/cpu.hpp"
+#include "transport/verbs/mlx5/api.hpp"
+#include "transport/verbs/queue_pair.hpp"
+#include "transport/verbs/registration.hpp"
+
+namespace wpl::verbs::mlx5 {
+namespace {
+
+namespace format = warpline::device::detail;
+using format::Word;
+
+static_assert(format::kBlockSegments * sizeof(format::Segment) == MLX5_SEND_WQE_BB);
+
+/// Gives libmlx5 the memory for rings and records. Its own would have to be registered with the GPU
+/// and unregistered again, which waits for the GPU, and would share pages with other queues'.
+class Arena {
+ public:
+  explicit Arena(std::span<std::byte> memory) : whole_(memory), left_bytes_(memory.size()) {
+    std::ranges::fill(memory, std::byte{0});
+  }
+
+  [[nodiscard]] Owned<ibv_pd> open_domain(const Domain& domain, ibv_td* thread_domain) {
+    ibv_parent_domain_init_attr attributes{};
+    attributes.pd = domain.pd();
+    attributes.td = thread_domain;
+    attributes.comp_mask =
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    attributes.alloc = [](ibv_pd*, void* arena, std::size_t bytes, std::size_t alignment,
+                          std::uint64_t) {
+      return static_cast<Arena*>(arena)->take(bytes, alignment);
+    };
+    attributes.free = [](ibv_pd*, void*, void*, std::uint64_t) {};
+    attributes.pd_context = this;
+    return domain.checked(ibv_alloc_parent_domain(domain.device(), &attributes),
+                          "create a parent domain");
+  }
+
+  [[nodiscard]] bool holds(const void* address) const noexcept {
+    return address >= whole_.data() && address < whole_.data() + whole_.size();
+  }
+
+ private:
+  /// Null if there is no room.
+  void* take(std::size_t bytes, std::size_t alignment) noexcept {
+    void* start = whole_.last(left_bytes_).data();
+    if (std::align(std::max(alignment, kFalseSharingBytes), bytes, start, left_bytes_) == nullptr) {
+      return nullptr;
+    }
+    left_bytes_ -= bytes;
+    return start;
+  }
+
+  const std::span<std::byte> whole_;
+  std::size_t left_bytes_;
+};
+
+Owned<ibv_cq> create_completions(const Domain& domain, ibv_pd* parent, std::uint32_t depth) {
+  ibv_cq_init_attr_ex attributes{};
+  attributes.cqe = depth;
+  attributes.comp_mask = IBV_CQ_INIT_ATTR_MASK_PD;
+  attributes.parent_domain = parent;
+  return domain.checked(ibv_cq_ex_to_cq(ibv_create_cq_ex(domain.device(), &attributes)),
+                        "create a completion queue");
+}
+
+ibv_wc_status status_of_syndrome(Word syndrome) {
+  switch (syndrome) {
+    case MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR:
+      return IBV_WC_LOC_LEN_ERR;
+    case MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR:
+      return IBV_WC_LOC_QP_OP_ERR;
+    case MLX5_CQE_SYNDROME_LOCAL_PROT_ERR:
+      return IBV_WC_LOC_PROT_ERR;
+    case MLX5_CQE_SYNDROME_WR_FLUSH_ERR:
+      return IBV_WC_WR_FLUSH_ERR;
+    case MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR:
+      return IBV_WC_REM_ACCESS_ERR;
+    case MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR:
+      return IBV_WC_RETRY_EXC_ERR;
+    default:
+      return IBV_WC_GENERAL_ERR;
+  }
+}
+
+class Queue final : public WorkQueue {
+ public:
+  Queue(const Domain& domain, const Settings& settings, Accelerator& accelerator,
+        Doorbell& doorbell, std::span<std::byte> memory, std::uint32_t depth)
+      : domain_(domain),
+        settings_(settings),
+        accelerator_(accelerator),
+        doorbell_(doorbell),
+        arena_(memory),
+        parent_(arena_.open_domain(domain, doorbell.thread_domain())),
+        completions_(create_completions(domain, parent_.get(), depth)),
+        pair_(domain, {.completions = completions_.get(),
+                       .receives = nullptr,
+                       .depth = depth,
+                       .inline_bytes = sizeof(Word),
+                       .pieces = WPL_MAX_SLICES,
+                       .parent = parent_.get()}) {
+    find_rings(depth);
+  }
+
+  std::uint32_t admit_source(const Piece& piece) override {
+    return admit(piece, kWrittenFrom).lkey;
+  }
+  std::uint32_t admit_target(const Piece& piece) override {
+    return admit(piece, kWrittenByPeer | kInOrder).rkey;
+  }
+
+  std::uint64_t* map_doorbell(Device device) override {
+    return reinterpret_cast<Word*>(doorbell_.map(device, static_cast<std::byte*>(register_)));
+  }
+
+  [[nodiscard]] Address address() const noexcept override {
+    return std::bit_cast<Address>(pair_.address());
+  }
+
+  std::uint64_t connect(const Address& peer) override {
+    if (pair_.is_connected()) {
+      pair_.disconnect();
+    }
+    pair_.connect(std::bit_cast<PairAddress>(peer), settings_);
+    return pair_.max_message_bytes();
+  }
+
+  [[nodiscard]] const Rings& rings() const noexcept override { return rings_; }
+
+  void ring(std::uint64_t control) noexcept override {
+    fence_for_devices();  // The entries and the record come first.
+    std::atomic_ref(*static_cast<Word*>(register_)).store(control, std::memory_order_relaxed);
+    fence_for_devices();  // Else the store may linger in a write-combining buffer.
+  }
+
+  void halt() noexcept override { pair_.halt(); }
+
+  // Errors are never taken, so any entry may be looked at. Flushes follow the one that says why.
+  [[nodiscard]] std::optional<Error> failure() const override {
+    Word syndrome = 0;
+    for (Word i = 1; i <= rings_.completion_count; ++i) {
+      Word* const end = const_cast<Word*>(rings_.completions) + i * rings_.completion_words;
+      if (std::atomic_ref(end[-1]).load() >> 60 == MLX5_CQE_REQ_ERR &&
+          (syndrome == 0 || syndrome == MLX5_CQE_SYNDROME_WR_FLUSH_ERR)) {
+        syndrome = reinterpret_cast<const mlx5_err_cqe*>(end)[-1].syndrome;
+      }
+    }
+    if (syndrome == 0) {
+      return std::nullopt;
+    }
+    return Error(WPL_ERR_DEVICE, "{} failed a write: {} (syndrome {:#x})", domain_.port.name,
+                 verbs::api().wc_status_str(status_of_syndrome(syndrome)), syndrome);
+  }
+
+ private:
+  void find_rings(std::uint32_t depth) {
+    mlx5dv_qp pair{};
+    mlx5dv_cq completions{};
+    mlx5dv_obj objects{};
+    objects.qp = {pair_.get(), &pair};
+    objects.cq = {completions_.get(), &completions};
+    if (const int code = api().init_obj(&objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ); code != 0) {
+      domain_.fail("find the rings of a queue pair", code);
+    }
+    const std::initializer_list<const void*> shared{pair.sq.buf, pair.dbrec, completions.buf,
+                                                    completions.dbrec};
+    if (!std::ranges::all_of(shared, [&](const void* each) { return arena_.holds(each); }) ||
+        pair.sq.stride != MLX5_SEND_WQE_BB || pair.sq.wqe_cnt < depth) {
+      throw Error(WPL_ERR_UNSUPPORTED, "libmlx5 has not laid out the rings as it was asked to");
+    }
+    register_ = pair.bf.reg;
+    rings_ = {static_cast<Word*>(pair.sq.buf),
+              pair.sq.wqe_cnt,
+              reinterpret_cast<Word*>(pair.dbrec),
+              nullptr,
+              format::control_of_writes(pair_.address().number),
+              static_cast<const Word*>(completions.buf),
+              completions.cqe_cnt,
+              completions.cqe_size / sizeof(Word),
+              reinterpret_cast<Word*>(completions.dbrec)};
+  }
+
+  // Not the registry's, which may have relaxed ordering, and may be revoked or outlive the queue.
+  const Registration& admit(const Piece& piece, unsigned uses) {
+    return *pins_.emplace_back(piece.allocation.device == kHost
+                                   ? register_pinned(domain_, {piece.data, piece.bytes}, uses)
+                                   : register_gpu(domain_, accelerator_, piece, uses));
+  }
+
+  const Domain& domain_;
+  const Settings& settings_;
+  Accelerator& accelerator_;
+  Doorbell& doorbell_;
+  Arena arena_;
+  const Owned<ibv_pd> parent_;
+  const Owned<ibv_cq> completions_;
+  std::vector<Pin> pins_;
+  QueuePair pair_;  ///< It goes first.
+  Rings rings_{};
+  void* register_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<WorkQueue> make_queue(const Domain& domain, const Settings& settings,
+                                      Accelerator& accelerator, Doorbell& doorbell,
+                                      std::span<std::byte> memory, std::uint32_t depth) {
+  if (!api().is_supported(domain.device()->device)) {
+    throw Error(WPL_ERR_UNSUPPORTED, "{} is not an mlx5 device", domain.port.name);
+  }
+  return std::make_unique<Queue>(domain, settings, accelerator, doorbell, memory, depth);
+}
+
+}  // namespace wpl::verbs::mlx5
