@@ -54,6 +54,11 @@ if(WARPLINE_HAS_VERBS)
   warpline_suite_group(rdma
     rdma/gpu_direct_test.cpp rdma/link_test.cpp rdma/region_test.cpp rdma/soft_roce_test.cpp)
 endif()
+if(WARPLINE_HAS_MLX5)
+  warpline_suite_group(nic doubles/nic_mlx5.cpp doubles/nic_rings.cpp)
+  warpline_suite_group(rdma rdma/work_entry_test.cpp)
+  warpline_suite_group(stream stream/mlx5_test.cpp)
+endif()
 
 add_executable(warpline_comms_in_a_row network/comms_in_a_row.cpp)
 target_link_libraries(warpline_comms_in_a_row PRIVATE warpline::warpline)

@@ -9,26 +9,6 @@ namespace {
 
 using Armed = CompletionQueue::Armed;
 
-ibv_cq* create_cq(Nic& nic, ibv_context* handle, int entries, void* queue_context,
-                  ibv_comp_channel* channel, int vector) {
-  Context& context = context_of(nic, handle);
-  require(!nic.failed, EIO);
-  require(entries > 0 && entries <= nic.features.max_cqe, EINVAL);
-  require(vector >= 0 && vector < handle->num_comp_vectors, EINVAL);
-  if (channel != nullptr) {
-    require(object<Channel>(nic, channel).context == handle, EINVAL);
-    ++channel->refcnt;
-  }
-  ibv_cq* queue = &nic.completion_queues.emplace_back();
-  queue->context = handle;
-  queue->channel = channel;
-  queue->cq_context = queue_context;
-  queue->cqe = entries;
-  ++context.users;
-  nic.handles.insert(queue);
-  return queue;
-}
-
 int destroy_cq(Nic& nic, ibv_cq* handle) {
   const CompletionQueue& queue = object<CompletionQueue>(nic, handle);
   require(queue.users == 0, EBUSY);
@@ -132,6 +112,26 @@ const char* status_text(ibv_wc_status status) {
 
 }  // namespace
 
+ibv_cq* create_cq(Nic& nic, ibv_context* handle, int entries, void* queue_context,
+                  ibv_comp_channel* channel, int vector) {
+  Context& context = context_of(nic, handle);
+  require(!nic.failed, EIO);
+  require(entries > 0 && entries <= nic.features.max_cqe, EINVAL);
+  require(vector >= 0 && vector < handle->num_comp_vectors, EINVAL);
+  if (channel != nullptr) {
+    require(object<Channel>(nic, channel).context == handle, EINVAL);
+    ++channel->refcnt;
+  }
+  ibv_cq* queue = &nic.completion_queues.emplace_back();
+  queue->context = handle;
+  queue->channel = channel;
+  queue->cq_context = queue_context;
+  queue->cqe = entries;
+  ++context.users;
+  nic.handles.insert(queue);
+  return queue;
+}
+
 void complete_request(Nic& nic, QueuePair& pair, ibv_wc_status status) {
   const Request& request = pair.requests.front();
   ibv_wc entry = scribbled_entry(pair, request.id, status, IBV_WC_RECV);
@@ -143,7 +143,9 @@ void complete_request(Nic& nic, QueuePair& pair, ibv_wc_status status) {
       entry.byte_len = static_cast<std::uint32_t>(request.bytes);
     }
   }
-  if (status != IBV_WC_SUCCESS || (request.flags & IBV_SEND_SIGNALED) != 0) {
+  if (pair.ring) {
+    pair.ring->complete(request, status);
+  } else if (status != IBV_WC_SUCCESS || (request.flags & IBV_SEND_SIGNALED) != 0) {
     add_completion(nic, pair.send_cq, {entry, &pair, request.number}, false);
   }
   pair.requests.pop_front();

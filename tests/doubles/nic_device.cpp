@@ -141,6 +141,9 @@ ibv_pd* alloc_pd(Nic& nic, ibv_context* handle) {
 int dealloc_pd(Nic& nic, ibv_pd* handle) {
   const Domain& domain = object<Domain>(nic, handle);
   require(domain.users == 0, EBUSY);
+  if (domain.parent.pd != nullptr) {
+    --object<Domain>(nic, domain.parent.pd).users;
+  }
   --context_of(nic, domain.context).users;
   nic.handles.erase(handle);
   erase(nic.domains, domain);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "doubles/test_accelerator.hpp"
+
 namespace suite::nic {
 namespace {
 
@@ -91,7 +93,7 @@ void Window::write(std::uint64_t offset, std::span<const std::byte> from) const 
     if (run.on_gpu) {
       write_gpu(run.range.data(), from.first(run.range.size()));
     } else {
-      std::memcpy(run.range.data(), from.data(), run.range.size());
+      write_untorn(run.range.data(), from.first(run.range.size()));
     }
     from = from.subspan(run.range.size());
   }

@@ -19,6 +19,9 @@ std::vector<ibv_sge> copy_list(const ibv_sge* list, int count) {
 }
 
 void check_postable(const QueuePair& pair, const ibv_send_wr& work) {
+  if (pair.ring) {
+    forbid("ibv_post_send on a queue pair whose user writes the entries");
+  }
   if (pair.attributes.qp_state != IBV_QPS_RTS && pair.attributes.qp_state != IBV_QPS_ERR) {
     forbid("work posted to a queue pair that is not yet ready to send");
   }

@@ -82,12 +82,13 @@ void check_creation(const Nic& nic, ibv_context* context, const ibv_qp_init_attr
 }
 
 ibv_qp* create_qp(Nic& nic, ibv_pd* domain, ibv_qp_init_attr* wanted) {
-  check_creation(nic, object<Domain>(nic, domain).context, *wanted);
+  const Domain& given = object<Domain>(nic, domain);
+  check_creation(nic, given.context, *wanted);
   QueuePair& pair = nic.queue_pairs[++nic.last_queue_pair];
   ++nic.counts.queue_pairs;
   pair.context = domain->context;
   pair.qp_context = wanted->qp_context;
-  pair.pd = domain;
+  pair.pd = given.parent.pd != nullptr ? given.parent.pd : domain;
   pair.send_cq = wanted->send_cq;
   pair.recv_cq = wanted->recv_cq;
   pair.srq = wanted->srq;
@@ -96,6 +97,7 @@ ibv_qp* create_qp(Nic& nic, ibv_pd* domain, ibv_qp_init_attr* wanted) {
   pair.limits = wanted->cap;
   pair.signals_all = wanted->sq_sig_all != 0;
   pair.own_receives = {wanted->cap.max_recv_wr, wanted->cap.max_recv_sge};
+  pair.ring = given.make_ring ? given.make_ring(pair) : nullptr;
   count_as_user(nic, pair, 1);
   nic.handles.insert(static_cast<ibv_qp*>(&pair));
   return &pair;
@@ -110,6 +112,9 @@ void reset(QueuePair& pair) {
   pair.own_receives.taken_slots = 0;
   pair.attributes = {};
   pair.established = false;
+  if (pair.ring) {
+    pair.ring->restart();
+  }
 }
 
 int destroy_qp(Nic& nic, ibv_qp* handle) {

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <list>
 #include <map>
 #include <mutex>
@@ -59,8 +60,23 @@ struct Context : verbs_context {
   int users = 0;
 };
 
+struct QueuePair;
+struct Request;
+
+/// A queue whose user reads or writes it in memory. nic_mlx5.hpp has them.
+struct Ring {
+  virtual ~Ring() = default;
+};
+
+struct SendRing : Ring {
+  virtual void restart() = 0;
+  virtual void complete(const Request& request, ibv_wc_status status) = 0;
+};
+
 struct Domain : ibv_pd {
   int users = 0;
+  ibv_parent_domain_init_attr parent = {};  ///< These two are set in a parent domain.
+  std::function<std::unique_ptr<SendRing>(QueuePair&)> make_ring = {};
 };
 
 struct Region : ibv_mr {
@@ -103,7 +119,7 @@ struct SharedQueue : ibv_srq {
 };
 
 struct Request {
-  std::uint64_t id = 0;
+  std::uint64_t id = 0;      ///< In a send ring, its first block.
   std::uint64_t number = 0;  ///< In its queue, from 1.
   ibv_wr_opcode opcode = IBV_WR_SEND;
   unsigned flags = 0;
@@ -115,6 +131,7 @@ struct Request {
   std::uint64_t moved_bytes = 0;
   int timeouts = 0;
   int rnr_naks = 0;
+  std::vector<std::byte> entry = {};  ///< As it was in a send ring.
 };
 
 struct QueuePair : ibv_qp {
@@ -126,6 +143,7 @@ struct QueuePair : ibv_qp {
   std::uint64_t last_posted = 0;
   std::uint64_t last_released = 0;
   ReceiveQueue own_receives = {};
+  std::unique_ptr<SendRing> ring = {};
 
   [[nodiscard]] ReceiveQueue& receives() {
     return srq != nullptr ? static_cast<SharedQueue*>(srq)->receives : own_receives;
@@ -146,6 +164,7 @@ struct CompletionQueue : ibv_cq {
   Armed armed = Armed::kNo;
   bool overrun = false;
   unsigned unacknowledged = 0;
+  std::unique_ptr<Ring> ring;
   int users = 0;
 };
 
@@ -154,6 +173,7 @@ struct Nic {
   wpl::verbs::Api api = {};
   verbs_context operations = {};  ///< Each context starts as a copy.
   ibv_device device = {};
+  void (*answer_doorbells)(Nic&) = nullptr;  ///< Set if there can be thread domains.
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -165,6 +185,7 @@ struct Nic {
   std::list<std::vector<ibv_device*>> device_lists;
   std::list<Context> contexts;
   std::list<Domain> domains;
+  std::list<std::shared_ptr<ibv_td>> thread_domains;
   std::list<Channel> channels;
   std::list<CompletionQueue> completion_queues;
   std::list<SharedQueue> shared_queues;
@@ -263,6 +284,8 @@ void add_region_verbs(Nic& nic);
 
 // nic_completions.cpp
 void add_completion_verbs(Nic& nic);
+ibv_cq* create_cq(Nic& nic, ibv_context* handle, int entries, void* queue_context,
+                  ibv_comp_channel* channel, int vector);
 /// Ends the oldest request.
 void complete_request(Nic& nic, QueuePair& pair, ibv_wc_status status);
 /// Ends the oldest receive. `message` is null unless the status is success.
@@ -275,6 +298,10 @@ void enter_error_state(Nic& nic, QueuePair& pair);
 
 // nic_posting.cpp
 void add_posting_verbs(Nic& nic);
+
+// nic_mlx5.cpp
+void add_mlx5_verbs(Nic& nic);
+void remove_mlx5_verbs();
 
 // nic_wire.cpp
 /// The NIC's thread. It takes the mutex itself.

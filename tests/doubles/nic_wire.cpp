@@ -13,6 +13,8 @@ constexpr std::uint64_t kStepBytes = 64 << 10;
 /// mlx5 puts a payload of up to this size in the completion, and ibv_poll_cq copies it out.
 constexpr std::uint64_t kScatterBytes = 64;
 constexpr int kRetryForEver = 7;
+/// A store to a doorbell wakes nobody.
+constexpr std::chrono::microseconds kDoorbellPeriod{50};
 
 // When a queue pair is next to be served, if not at a time of its own.
 constexpr Clock::time_point kAtOnce = Clock::time_point::min();
@@ -273,6 +275,10 @@ void run_wire(Nic& nic) {
   std::unique_lock lock(nic.mutex);
   while (!nic.stopping) {
     Clock::time_point next = kAfterACall;
+    if (!nic.thread_domains.empty()) {
+      nic.answer_doorbells(nic);
+      next = Clock::now() + kDoorbellPeriod;
+    }
     for (auto& [number, pair] : nic.queue_pairs) {
       next = std::min(next, serve(nic, pair, packet));
     }

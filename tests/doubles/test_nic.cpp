@@ -20,6 +20,7 @@ void complain_of_leftovers(const nic::Nic& state) {
   note(state.device_lists.size(), "device lists");
   note(state.contexts.size(), "contexts");
   note(state.domains.size(), "protection domains");
+  note(state.thread_domains.size(), "thread domains");
   note(state.regions.size(), "regions");
   note(state.channels.size(), "completion channels");
   note(state.completion_queues.size(), "completion queues");
@@ -83,6 +84,9 @@ TestNic::TestNic(const Features& features) : nic_(std::make_unique<nic::Nic>()) 
   nic::add_completion_verbs(*nic_);
   nic::add_queue_pair_verbs(*nic_);
   nic::add_posting_verbs(*nic_);
+#ifdef WARPLINE_HAS_MLX5
+  nic::add_mlx5_verbs(*nic_);
+#endif
   nic_->wire = std::thread([state = nic_.get()] { nic::run_wire(*state); });
   current_state = nic_.get();
   current_nic = this;
@@ -91,6 +95,9 @@ TestNic::TestNic(const Features& features) : nic_(std::make_unique<nic::Nic>()) 
 
 TestNic::~TestNic() {
   wpl::verbs::substitute_api(nullptr);
+#ifdef WARPLINE_HAS_MLX5
+  nic::remove_mlx5_verbs();
+#endif
   {
     const nic::Call locked(*nic_);
     nic_->stopping = true;
@@ -138,6 +145,10 @@ TestNic::Counts TestNic::counts() {
   for (const auto& [key, region] : nic_->regions) {
     counts.live_gpu_registrations += region.on_gpu() ? 1 : 0;
     counts.implicit_registrations += region.implicit() ? 1 : 0;
+  }
+  for (const auto& [number, pair] : nic_->queue_pairs) {
+    counts.pending_entries += pair.ring ? pair.requests.size() : 0;
+    counts.running_rings += pair.ring && pair.attributes.qp_state == IBV_QPS_RTS ? 1 : 0;
   }
   return counts;
 }

@@ -6,6 +6,10 @@
 // shows as wrong data. It refuses what the real NIC refuses, with the same errno or status, and
 // fails the current test for what would crash, hang or be undefined. Where mlx5 is more generous
 // than verbs promises, it is not: queues get just the size asked for, and an lkey is no rkey.
+//
+// With mlx5dv.h it also stands in for libmlx5. A queue pair in a parent domain then has a send
+// ring, a doorbell and a completion ring in memory, and the thread decodes and executes its
+// entries.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -21,6 +25,8 @@ struct Nic;
 }
 
 struct NicFeatures {
+  enum Provider { kMlx5, kOtherDevice, kNoLibmlx5 };
+
   bool infiniband = false;  ///< With a LID. Otherwise RoCE, with v2 over IPv4 at GID index 3.
   bool dma_buf = true;
   bool peer_memory = false;  ///< ibv_reg_mr accepts GPU pointers.
@@ -38,6 +44,9 @@ struct NicFeatures {
   int max_qp_wr = 32768;
   int max_srq_wr = 32767;
   int max_cqe = 4194303;
+  Provider mlx5 = kMlx5;
+  std::uint32_t completion_bytes = 64;
+  bool pinned_doorbell = true;  ///< So that a real GPU can ring it.
 };
 
 /// Thread-safe. It does not survive a fork.
@@ -62,6 +71,14 @@ class TestNic {
     std::size_t queue_pairs = 0;  ///< Ever.
     std::uint64_t read_bytes = 0;
     std::uint64_t written_bytes = 0;
+
+    // Of the send rings.
+    std::size_t entries = 0;
+    std::size_t pending_entries = 0;
+    std::size_t data_segments = 0;
+    std::size_t wrapped_entries = 0;  ///< They go on at the start of the ring.
+    std::size_t wrapped_indices = 0;  ///< The times that an index has passed 16 bits.
+    std::size_t running_rings = 0;    ///< Whose queue pairs are ready to send.
   };
 
   /// Stands in for libibverbs during its life. GPU memory is the test accelerator's if there is

@@ -78,6 +78,7 @@ struct Platform {
   Layout layout;
   Gpu gpu;
   bool has_test_nic = false;
+  const char* mlx5 = "off";  ///< The setting, in the tests of streams.
 
   [[nodiscard]] const NicFeatures* nic() const { return has_test_nic ? plain_nic() : nullptr; }
   [[nodiscard]] Job job() const {

@@ -30,7 +30,7 @@ struct Actors {
 class CudaLane final : public Lane {
  public:
   // A first launch may wait for the GPU, so it comes before any wait.
-  CudaLane() {
+  explicit CudaLane(CUstreamCaptureMode capture_mode) : capture_mode_(capture_mode) {
     SUITE_CALL(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
     SUITE_CALL(cuMemAlloc, &spare_, kChunkBytes);
     for (const Act::Team team : {Act::kThread, Act::kWarp, Act::kBlock}) {
@@ -56,7 +56,7 @@ class CudaLane final : public Lane {
   bool is_idle() override { return SUITE_DRIVER(cuStreamQuery)(stream_) != CUDA_ERROR_NOT_READY; }
 
   Graph capture(const std::function<void()>& enqueue) override {
-    SUITE_CALL(cuStreamBeginCapture, stream_, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    SUITE_CALL(cuStreamBeginCapture, stream_, capture_mode_);
     enqueue();
     CUgraph graph = nullptr;
     SUITE_CALL(cuStreamEndCapture, stream_, &graph);
@@ -88,19 +88,24 @@ class CudaLane final : public Lane {
                kActorThreads.at(act.team), 1, 1, 0, stream_, &parameter, nullptr);
   }
 
+  const CUstreamCaptureMode capture_mode_;
   CUstream stream_ = nullptr;
   CUdeviceptr spare_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Lane> make_cuda_lane() { return std::make_unique<CudaLane>(); }
+// A global capture would forbid the copies of the other rank's thread, and of the test NIC's.
+std::unique_ptr<Lane> make_cuda_lane(Layout layout) {
+  return std::make_unique<CudaLane>(layout == Layout::kThreads ? CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+                                                               : CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
 
 }  // namespace suite
 
 #else
 
-std::unique_ptr<suite::Lane> suite::make_cuda_lane() {
+std::unique_ptr<suite::Lane> suite::make_cuda_lane(Layout /*layout*/) {
   throw std::logic_error("this build has no CUDA");
 }
 

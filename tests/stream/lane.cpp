@@ -45,8 +45,9 @@ class TestLane final : public Lane {
 
 }  // namespace
 
-std::unique_ptr<Lane> Lane::make() {
-  return TestAccelerator::if_any() != nullptr ? std::make_unique<TestLane>() : make_cuda_lane();
+std::unique_ptr<Lane> Lane::make(Layout layout) {
+  return TestAccelerator::if_any() != nullptr ? std::make_unique<TestLane>()
+                                              : make_cuda_lane(layout);
 }
 
 }  // namespace suite

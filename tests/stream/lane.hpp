@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "harness/job.hpp"
 #include "stream/actor.hpp"
 
 namespace suite {
@@ -14,7 +15,7 @@ class Lane {
   /// Enqueues one replay.
   using Graph = std::function<void()>;
 
-  [[nodiscard]] static std::unique_ptr<Lane> make();
+  [[nodiscard]] static std::unique_ptr<Lane> make(Layout layout = Layout::kProcesses);
 
   /// Waits for its work.
   virtual ~Lane() = default;
@@ -32,6 +33,6 @@ class Lane {
   virtual void risk(Hazard hazard) = 0;
 };
 
-[[nodiscard]] std::unique_ptr<Lane> make_cuda_lane();
+[[nodiscard]] std::unique_ptr<Lane> make_cuda_lane(Layout layout);
 
 }  // namespace suite

@@ -5,6 +5,7 @@
 
 #include <warpline/stream.hpp>
 
+#include "doubles/test_accelerator.hpp"
 #include "stream/lane.hpp"
 #include "window/places.hpp"
 
@@ -231,25 +232,36 @@ class StageTest : public testing::TestWithParam<Platform> {
   static void on_every_transport(const Play& play, std::size_t most = SIZE_MAX) {
     const Platform& platform = GetParam();
     run(platform.job(), [&](Rank& self) {
-      const std::unique_ptr<Lane> lane = Lane::make();
+      const std::unique_ptr<Lane> lane = Lane::make(platform.layout);
       std::size_t count = 0;
       for (const Transport& transport : transports(platform.nic())) {
         if (transport.rendezvous != std::string_view("auto") || count++ >= most) {
           continue;
         }
-        const Step step(self, transport.name);
-        self.reconnect(transport.settings() + kBounded);
-        warpline::open_port(self.comm());
-        Stage stage(self, *lane, platform.gpu == Gpu::kCuda ? Kind::kCuda : Kind::kDouble,
-                    transport);
-        self.sync();
-        play(stage);
-        self.sync();
+        play_on(transport, self, *lane, "", play);
       }
     });
   }
 
   static void on_one_transport(const Play& play) { on_every_transport(play, 1); }
+
+  [[nodiscard]] static bool has_mlx5() { return GetParam().mlx5 != std::string_view("off"); }
+
+  static void play_on(const Transport& transport, Rank& self, Lane& lane,
+                      const std::string& settings, const Play& play) {
+    const Platform& platform = GetParam();
+    const Step step(self, transport.name);
+    if (platform.gpu == Gpu::kDouble) {
+      TestAccelerator::current().order_nic_writes(has_mlx5());
+    }
+    self.reconnect(fmt::format("{}{}; mlx5 = {}; {}", transport.settings(), kBounded, platform.mlx5,
+                               settings));
+    warpline::open_port(self.comm());
+    Stage stage(self, lane, platform.gpu == Gpu::kCuda ? Kind::kCuda : Kind::kDouble, transport);
+    self.sync();
+    play(stage);
+    self.sync();
+  }
 };
 
 inline constexpr std::array kStagePlatforms{
@@ -258,6 +270,17 @@ inline constexpr std::array kStagePlatforms{
     Platform{"DoubleThreads", Layout::kThreads, Gpu::kDouble},
     Platform{"DoubleTestNic", Layout::kThreads, Gpu::kDouble, true},
 };
+
+inline constexpr std::array kMlx5Platforms{
+    Platform{"DoubleRungByGpu", Layout::kThreads, Gpu::kDouble, true, "on"},
+    Platform{"DoubleRungByCpu", Layout::kThreads, Gpu::kDouble, true, "cpu"},
+    Platform{"CudaRungByGpu", Layout::kThreads, Gpu::kCuda, true, "on"},
+    Platform{"CudaRungByCpu", Layout::kThreads, Gpu::kCuda, true, "cpu"},
+};
+
+#define SUITE_ON_MLX5_STAGES(prefix, suite)                                  \
+  INSTANTIATE_TEST_SUITE_P(prefix, suite, testing::ValuesIn(kMlx5Platforms), \
+                           testing::PrintToStringParamName())
 
 #define SUITE_ON_EVERY_STAGE(suite)                                     \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(kStagePlatforms), \
