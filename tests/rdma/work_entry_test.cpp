@@ -21,7 +21,7 @@ struct PlainMemory {
 
 /// A sender's rings, and beside them what the vendor's setters make of the same send.
 class Mlx5Entries : public testing::Test {
- protected:
+ public:
   static constexpr std::size_t kBlocks = 16;
   static constexpr std::uint32_t kPair = 0xa1b2c3;
   static constexpr std::uint64_t kBuffer = 0x0102'0304'0506'0708;

@@ -258,8 +258,8 @@ TEST_P(Mlx5Channels, PairUpAfterAnEndHasGivenUp) {
     Payload buffer(300, stage.gpu);
     stage.comm.barrier();
     if (stage.is_first()) {
-      expect_refusal([&] { Channel(stage.comm, End::send(buffer, 1), 5ms); }, WPL_ERR_TIMEOUT,
-                     {"no receiving end"});
+      expect_refusal([&] { std::ignore = Channel(stage.comm, End::send(buffer, 1), 5ms); },
+                     WPL_ERR_TIMEOUT, {"no receiving end"});
     }
     stage.self.sync();
     Channel channel = stage.one_way(buffer);
