@@ -52,7 +52,7 @@ struct Firing {
     if (flight.slot != Flight::kNoSlot) {
       return Answered().attempt(team, port, flight);
     }
-    if (is_by_nic()) {
+    if (__builtin_expect(channel.nic != nullptr, 0)) {
       return try_by_nic(team, port, flight);
     }
     if (!sends()) {
@@ -84,7 +84,7 @@ struct Firing {
     if (!sends() && flight.is_hosts && why == WPL_ERR_TIMEOUT) {
       return;  // The host will launch again.
     }
-    if (is_by_nic()) {
+    if (__builtin_expect(channel.nic != nullptr, 0)) {
       leave_by_nic<Team>(channel.nic);
     } else if (sends()) {
       arrive<Team>(own_share(), true);
@@ -100,9 +100,6 @@ struct Firing {
   }
   [[nodiscard]] WPL_ON_GPU bool is_same_gpu() const {
     return (channel.flags & ChannelHandle::kSameGpu) != 0;
-  }
-  [[nodiscard]] WPL_ON_GPU bool is_by_nic() const {
-    return __builtin_expect(channel.nic != nullptr, 0) != 0;
   }
   [[nodiscard]] WPL_ON_GPU Share own_share() const {
     return {share.index, share.count, &channel.own->scratch.arrivals};
@@ -147,7 +144,7 @@ struct Firing {
 
   template <class Team>
   [[nodiscard]] WPL_ON_GPU bool needs_host_unmapped(Team team, Word bytes, bool stays) const {
-    if (!is_by_nic()) {
+    if (channel.nic == nullptr) {
       return true;
     }
     const bool is_under_way = team.is_leader() && start_by_nic<Team>(channel.nic, choice, bytes);
