@@ -40,8 +40,12 @@ void Agenda::on_gave_up(std::uint64_t number, std::span<const std::byte> payload
   const std::uint64_t place = place_of(number);
   if (place == place_of(current_) && !failure_) {
     failure_ = why;
-  } else if (place > current_ && (!later_ || place > later_->first)) {
+  } else if (place > current_) {
+    constexpr std::size_t kMostReasons = 64;
     later_.emplace(place, why);
+    if (later_.size() > kMostReasons) {
+      later_.erase(std::prev(later_.end(), 2));
+    }
   }
 }
 
@@ -53,10 +57,8 @@ std::vector<std::byte> Agenda::describe(const Error& why) {
 }
 
 void Agenda::take_up_later_failure() noexcept {
-  failure_ = later_ ? std::optional(later_->second) : std::nullopt;
-  if (later_ && later_->first == current_) {
-    later_.reset();
-  }
+  failure_ = !later_.empty() ? std::optional(later_.begin()->second) : std::nullopt;
+  later_.erase(current_);
 }
 
 }  // namespace wpl

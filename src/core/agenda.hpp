@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -72,7 +73,7 @@ class Agenda {
 
   void move_on(bool to_next_step) noexcept {
     current_ = to_next_step ? current_ + 1 : place_of(current_) + kSteps;
-    if ((failure_ || later_) && !to_next_step) [[unlikely]] {
+    if ((failure_ || !later_.empty()) && !to_next_step) [[unlikely]] {
       take_up_later_failure();
     }
   }
@@ -115,8 +116,8 @@ class Agenda {
   std::uint64_t current_ = 0;
   std::vector<std::unique_ptr<Seat>> seats_;
   std::optional<Error> failure_;
-  /// Of the furthest collective that has been given up. Those before it have been, too.
-  std::optional<std::pair<std::uint64_t, Error>> later_;
+  /// Of later collectives that have been given up, by place. Those between them have been, too.
+  std::map<std::uint64_t, Error> later_;
 };
 
 }  // namespace wpl

@@ -127,7 +127,9 @@ void NicEnd::upload() {
 
 bool NicEnd::relay() noexcept {
   const std::atomic_ref control(board().doorbell);
-  if (control.load(std::memory_order_relaxed) == 0) {
+  // The buffer of a send that has been given up may hold something else by now.
+  if (control.load(std::memory_order_relaxed) == 0 ||
+      HostMemory::load(&board().counts.is_abandoned) != 0) {
     return false;
   }
   queue_->ring(control.exchange(0));  // The release is in ring_doorbell.
@@ -148,6 +150,11 @@ void NicEnd::halt() noexcept {
   if (!std::exchange(is_halted_, true)) {
     queue_->halt();
   }
+}
+
+void NicEnd::abandon() noexcept {
+  queue_->halt();
+  HostMemory::store(&board().counts.is_abandoned, 1);  // Even if the send has just ended.
 }
 
 void NicEnd::draft_send(std::uint64_t bytes) noexcept { HostPoster{plan_}.draft_send({}, bytes); }

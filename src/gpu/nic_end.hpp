@@ -63,7 +63,7 @@ class NicEnd {
   void halt() noexcept;
 
   /// The same at once for a send that is given up. The channel is still to be closed.
-  void abandon() noexcept { queue_->halt(); }
+  void abandon() noexcept;
 
   // The host's own sends, and those that the GPU has drafted and left to it. As in NicPoster.
   void draft_send(std::uint64_t bytes) noexcept;

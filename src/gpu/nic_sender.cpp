@@ -54,8 +54,11 @@ void NicSender::withdraw(const Error& why) noexcept {
   if (!end_.has_rung()) {
     give_up(why);
   } else if (!withdrawal_) {
-    withdrawal_ = {why,
-                   Clock::now() + (why.status() == WPL_ERR_CANCELLED ? kPatience : Duration())};
+    withdrawal_ = {why, Clock::now()};
+    if (why.status() == WPL_ERR_CANCELLED) {  // That status would promise that nothing arrived.
+      withdrawal_ = {Error(WPL_ERR_DEVICE, "it was given up while the NIC had it"),
+                     Clock::now() + kPatience};
+    }
   }
 }
 

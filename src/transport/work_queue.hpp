@@ -27,7 +27,7 @@ class WorkQueue {
   /// The key with which entries read a piece.
   [[nodiscard]] virtual std::uint32_t admit_source(const Piece& piece) = 0;
 
-  /// The key with which the peer writes it. Such writes land in their order.
+  /// The key with which the peer writes it. Such writes land in the order in which they arrive.
   [[nodiscard]] virtual std::uint32_t admit_target(const Piece& piece) = 0;
 
   /// Where a GPU's kernels can ring.

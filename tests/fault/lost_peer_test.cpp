@@ -387,7 +387,11 @@ TEST(FaultAbort, FromAnotherThreadEndsEveryKindOfWaitAndRefusesLaterCalls) {
 TEST(FaultAbort, ReachesPeersWhileTheOwnerIsBusyAndSparesOtherComms) {
   run_on_every_link({.ranks = 3}, [](Rank& self) {
     warpline::Comm other = self.make_comm();
-    self.comm().barrier();  // The reason reaches only the peers that are connected.
+    for (const int peer : {0, 1}) {  // The reason reaches only the peers that are connected.
+      if (self.rank() == peer || self.rank() == 2) {
+        expect_usable(self.comm(), peer + 2 - self.rank());
+      }
+    }
     self.sync();
     if (self.rank() == 2) {
       Payload in(8);

@@ -3,8 +3,8 @@
 //
 //   receiver   writes its count of receives to the sender's pinned memory
 //   sender     drafts two writes, and rings for them once the count allows: the message, to a
-//   letter
-//              or to the receiver's buffer, and then the letter's length. Their completion ends it.
+//              letter or to the receiver's buffer, and then the letter's length. Their completion
+//              ends it.
 //
 // An error completion is for the host to find. It stops the NIC, and then gives the end an ending.
 #pragma once
