@@ -45,7 +45,7 @@ void Executor::begin(const Call& call, std::uint8_t flags, GpuFolder* folder) {
 }
 
 std::vector<int> Executor::partners(const Call& call) const {
-  if (call.signature.count == 0 && call.signature.kind != WPL_ALLTOALLV) {
+  if (call.signature.is_empty()) {
     return {};
   }
   Plan plan;

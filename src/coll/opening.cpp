@@ -113,7 +113,6 @@ void Opening::begin(const Call& call) {
   call_ = &call;
   flags_ = signature.flags;
   turn_ = sent_ = heard_ = 0;
-  is_empty_ = signature.count == 0 && signature.kind != WPL_ALLTOALLV;
   const bool reduces = signature.reduces();
   arithmetic_ = reduces ? call.arithmetic : &bytewise_;
   count_ = std::min<std::uint64_t>(reduces ? signature.count : call.part_bytes(), kFrameBytes) *
@@ -274,9 +273,7 @@ std::string Opening::explain() const {
   const Turn& turn = turns_[turn_];
   if (heard_ == turn.from.size()) {
     const int rank = turn.to[sent_];
-    return comm_.peer(rank).link->is_connected(rank)
-               ? explain_full_link(rank)
-               : fmt::format("the connection to rank {} is still being made", rank);
+    return comm_.peer(rank).explain_unsent(rank);
   }
   return fmt::format(
       "rank {}{} has not started it", turn.from[heard_].rank,

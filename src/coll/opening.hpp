@@ -33,7 +33,9 @@ class Opening {
   // These two hold once it has ended.
 
   /// The output is written.
-  [[nodiscard]] bool has_done_all() const noexcept { return bytes_with(flags_) != 0 || is_empty_; }
+  [[nodiscard]] bool has_done_all() const noexcept {
+    return bytes_with(flags_) != 0 || call_->signature.is_empty();
+  }
   /// Those that any rank's signature has.
   [[nodiscard]] std::uint8_t flags() const noexcept { return flags_; }
 
@@ -81,7 +83,6 @@ class Opening {
   const Arithmetic* arithmetic_ = nullptr;
   std::size_t count_ = 0;  ///< Of the vector,
   std::size_t bytes_ = 0;  ///< which is left out if it is too long.
-  bool is_empty_ = false;
   std::uint8_t flags_ = 0;
   std::size_t turn_ = 0;
   std::size_t sent_ = 0;

@@ -38,13 +38,11 @@ Sequence::Entry& Sequence::add(const Call& call, GpuFolder* folder, Queue* queue
   entry.folder = folder;
   entry.request = &request;
   waiting_.push_back(entry);
-  request.simple = false;
   request.access = Verb::kCollective;
   request.queue = queue;
   request.result.cookie = cookie;
   request.detached = detached;
-  request.transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(&entry));
-  request.set_stage(Stage::kDelegated);
+  request.delegate_to(entry);
   agenda_.chair = this;
   comm_.parts().has_work = true;
   return entry;

@@ -31,8 +31,8 @@ class Chair {
 /// one and of later ones. A collective's number is also the tag of its messages. It is its place in
 /// the order and then a step, since a split takes several steps and one place however it ends.
 ///
-/// Its frames need no credit. No rank gets through a collective that we have not opened, so of all
-/// that a peer sends ahead of us, only the last opening and the last failure matter.
+/// Its frames need no credit. No rank gets through a collective that we have not opened, so of the
+/// openings that a peer sends ahead of us, only the last matters.
 class Agenda {
  public:
   static constexpr std::uint64_t kSteps = 8;

@@ -53,6 +53,13 @@ struct Peer {
     return link->withdrawals(rank) > withdrawals_heard;
   }
 
+  /// Why its link has not taken a frame. `rank` is its own.
+  [[nodiscard]] std::string explain_unsent(int rank) const {
+    return link->is_connected(rank)
+               ? explain_full_link(rank)
+               : fmt::format("the connection to rank {} is still being made", rank);
+  }
+
   [[nodiscard]] const char* eager_path(std::uint64_t bytes) const noexcept {
     return bytes <= WPL_MAX_INLINE_BYTES ? link->traits.inline_path : link->traits.buffered_path;
   }

@@ -51,6 +51,13 @@ struct alignas(64) Request {
   [[nodiscard]] Stage stage() const noexcept { return stage_.load(std::memory_order_relaxed); }
   void set_stage(Stage stage) noexcept { stage_.store(stage, std::memory_order_release); }
 
+  /// For one that has just been created. `carrier` ends it.
+  void delegate_to(Delegate& carrier) noexcept {
+    simple = false;
+    transfer = reinterpret_cast<std::uintptr_t>(&carrier);
+    set_stage(Stage::kDelegated);
+  }
+
   [[nodiscard]] Verb verb() const noexcept {
     return access.value_or(is_send ? Verb::kSend : Verb::kReceive);
   }

@@ -166,10 +166,7 @@ std::string Sender::explain(const Request& request) const {
         "its WARPLINE_UNEXPECTED_LIMIT of {}",
         request.peer, format_bytes(peer.unexpected_limit_bytes));
   }
-  if (!peer.link->is_connected(request.peer)) {
-    return fmt::format("the connection to rank {} is still being made", request.peer);
-  }
-  return explain_full_link(request.peer);
+  return peer.explain_unsent(request.peer);
 }
 
 }  // namespace wpl

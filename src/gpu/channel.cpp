@@ -242,9 +242,7 @@ Request& Channel::start_on_gpu() {
     }
     comm_.annex<Channels>()->watch(*this);
     request = firing_ = &comm_.requests().create(sends_, kChannelSpace, peer_, tag_);
-    request->simple = false;
-    request->transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(this));
-    request->set_stage(Stage::kDelegated);
+    request->delegate_to(*this);
     launch.step.completion->status = WPL_PENDING;
   }
   try {

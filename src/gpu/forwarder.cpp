@@ -17,11 +17,9 @@ Request& Forwarder::start(const on_gpu::ChannelHandle& channel, Buffer buffer,
     throw Error(WPL_ERR_INVALID, "the GPU described a send that the channel cannot make");
   }
   request_ = &port_.comm().requests().create(true, kChannelSpace, channel.peer, channel.tag);
-  request_->simple = false;
   request_->channel = channel.id;
   request_->buffer = std::move(buffer);
-  request_->transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(this));
-  request_->set_stage(Stage::kDelegated);
+  request_->delegate_to(*this);
   channel_ = channel;
   number_ = number;
   phase_ = Phase::kPausing;

@@ -9,9 +9,7 @@ Request& NicSender::start(std::uint64_t bytes, bool is_drafted) {
     throw Error(WPL_ERR_INVALID, "its last firing has not ended");
   }
   Request& request = comm_.requests().create(true, kChannelSpace, peer_, tag_);
-  request.simple = false;
-  request.transfer = reinterpret_cast<std::uintptr_t>(static_cast<Delegate*>(this));
-  request.set_stage(Stage::kDelegated);
+  request.delegate_to(*this);
   request.channel = id_;
   request_ = &request;
   bytes_ = bytes;
