@@ -370,6 +370,11 @@ class Channel : public detail::Handle {
   template <class Team>
   WPL_ON_GPU Completion run(Team team, const detail::Share& share,
                             const detail::Choice& choice) const {
+    const detail::Word bytes =
+        is_usable() ? detail::Firing{channel_, choice, share}.try_at_once(team) : detail::kNothing;
+    if (__builtin_expect(bytes != detail::kNothing, 1)) {
+      return {WPL_OK, channel_.peer, channel_.tag, bytes, bytes};
+    }
     Request request = launch(team, share, choice, true);
     detail::wait(team, port_, request.flight_, detail::Firing{channel_, choice, share});
     return request.completion();

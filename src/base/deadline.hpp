@@ -17,8 +17,8 @@ inline constexpr Duration kForever = std::chrono::hours(24 * 3650);
 
 class Deadline {
  public:
-  explicit Deadline(Duration timeout)
-      : timeout_(std::min(timeout, kForever)), end_(Clock::now() + timeout_) {}
+  explicit Deadline(Duration timeout, Duration spent = {})
+      : timeout_(std::min(timeout, kForever)), end_(Clock::now() + timeout_ - spent) {}
 
   [[nodiscard]] Duration left(Clock::time_point now = Clock::now()) const {
     return std::max(std::chrono::ceil<Duration>(end_ - now), Duration::zero());

@@ -7,9 +7,6 @@
 namespace wpl::coll {
 namespace {
 
-/// What a block of a stream's kernel is worth waking for.
-constexpr std::uint64_t kBlockBytes = 64 * 1024;
-
 Topology topology_of(const Comm& comm) {
   std::vector<int> machine_of;
   machine_of.reserve(static_cast<std::size_t>(comm.size()));
@@ -25,13 +22,6 @@ Device folding_device(const Call& call, int size) noexcept {
       call.input.is_on_gpu() && size > 1 &&
       (call.signature.reduces() || (call.signature.kind >= WPL_ALLTOALL && call.is_in_place()));
   return needs_folder ? call.input.allocation.device : kHost;
-}
-
-/// Its blocks spin, and those of all the ranks that may share the GPU must fit on it at once.
-unsigned most_blocks(const Port& port) noexcept {
-  constexpr int kMostSharing = 16;
-  const auto sharing = static_cast<unsigned>(std::clamp(port.comm().size(), 2, kMostSharing));
-  return std::max(2 * port.launcher().most_blocks() / sharing, 1U);
 }
 
 void check_devices(const Call& call, Device port) {
@@ -66,6 +56,9 @@ bool Collectives::tend(Clock::time_point now) {
   for (const auto& [key, folder] : folders_) {
     folder->tend(now);
   }
+  if (workspaces_) {
+    workspaces_->tend(now);
+  }
   return false;
 }
 
@@ -83,6 +76,17 @@ GpuFolder* Collectives::add_folder(Space space, Device device) {
                                           comm_.parts().agenda(space), space != kCollectiveSpace);
   const Comm::Pass pass(comm_);
   return folders_.try_emplace({space, device}, std::move(made)).first->second.get();
+}
+
+const Workspaces* Collectives::add_workspaces(Port& port) {
+  const std::lock_guard lock(comm_.annex_mutex());
+  if (!workspaces_ && Workspaces::are_of_use(comm_)) {
+    auto made = std::make_unique<Workspaces>(port);
+    const Comm::Pass pass(comm_);
+    workspaces_ = std::move(made);
+    workspaces_->send_cards();
+  }
+  return workspaces_.get();
 }
 
 Request* Collectives::start(Comm& comm, const wpl_collective& given, Caller caller) {
@@ -144,9 +148,19 @@ void Collectives::forfeit(Comm& comm, const Error& why) noexcept {
 
 void Collectives::forfeit_on(Stream stream, Comm& comm, const Error& why) noexcept {
   try {
-    enqueue_collective(
-        Port::of(comm), stream, {0, {}, 1, Duration(WPL_NO_TIMEOUT)},
-        [&comm, why]() -> Request& { return of(comm).from_streams_.forfeit(why, false); });
+    Port& port = Port::of(comm);
+    WorkspacePlan plan{};
+    {
+      const Comm::Pass pass(comm);
+      const Collectives& self = of(comm);
+      plan = self.workspaces_ ? self.workspaces_->plan(nullptr, 1) : plan;
+    }
+    enqueue_collective(port, stream, {0, plan, {}, 1, Duration(WPL_NO_TIMEOUT), false},
+                       [&comm, why](const on_gpu::Command& command) -> Request& {
+                         Sequence& sequence = of(comm).from_streams_;
+                         sequence.skip_to(command.offset);
+                         return sequence.forfeit(why, false);
+                       });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the stream cannot be used.
   }
 }
@@ -156,6 +170,7 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
   Port& port = Port::of(comm);
   Call call;
   Collectives* self = nullptr;
+  bool are_mapped = false;
   {
     Comm::Pass pass(comm);
     pass.changed_nothing();
@@ -164,20 +179,37 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
     }
     self = &of(comm);
     check_call(given, comm.rank(), comm.size(), port.locator(), call);
+    are_mapped = self->workspaces_ && self->workspaces_->are_ready();
   }
   check_devices(call, port.device());
   const Device device = folding_device(call, comm.size());
   GpuFolder* const folder =
       device != kHost ? self->add_folder(kStreamCollectiveSpace, device) : nullptr;
-  const bool is_on_gpu = (call.signature.flags & Signature::kOnGpu) != 0;
-  const std::uint64_t bytes = is_on_gpu ? std::max(call.input.bytes, call.output.bytes) : 0;
-  const auto blocks =
-      static_cast<unsigned>(std::clamp<std::uint64_t>(bytes / kBlockBytes, 1, most_blocks(port)));
+  const Workspaces* const workspaces = self->add_workspaces(port);
+  const unsigned lanes = lanes_for(call, port);
+  const WorkspacePlan plan = workspaces != nullptr ? workspaces->plan(&call, lanes) : WorkspacePlan{};
+  const bool is_mappable = plan.signature != 0;
   enqueue_collective(port, stream,
-                     {given.kind, folder != nullptr ? folder->desk() : FoldDesk{}, blocks, timeout},
-                     [self, call, folder]() -> Request& {
-                       return self->from_streams_.start(call, folder, nullptr, nullptr, false);
+                     {given.kind, plan, folder != nullptr ? folder->desk() : FoldDesk{}, lanes,
+                      timeout, are_mapped && is_mappable},
+                     [self, call, folder, is_mappable](const on_gpu::Command& command) -> Request& {
+                       return self->take_over(command, call, folder, is_mappable);
                      });
+}
+
+Request& Collectives::take_over(const on_gpu::Command& command, const Call& call,
+                                GpuFolder* folder, bool is_mappable) {
+  from_streams_.skip_to(command.offset);
+  std::optional<Error> failure = is_mappable ? workspaces_->refusal() : std::nullopt;
+  if (command.how >= kFirstRankIsLate) {
+    failure = Error(WPL_ERR_TIMEOUT, "timed out after {}: rank {} has not started it, or has stalled",
+                    format_duration(Duration(command.timeout_us)), command.how - kFirstRankIsLate);
+  }
+  if (workspaces_) {
+    workspaces_->tend(Clock::now());
+  }
+  return failure ? from_streams_.forfeit(*failure, false, call.signature.kind)
+                 : from_streams_.start(call, folder, nullptr, nullptr, false);
 }
 
 void Collectives::allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte> all,

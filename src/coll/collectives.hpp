@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "coll/sequence.hpp"
+#include "coll/workspaces.hpp"
 
 namespace wpl::coll {
 
@@ -51,10 +52,18 @@ class Collectives final : public Annex {
   /// Unless there is one already.
   GpuFolder* add_folder(Space space, Device device);
 
+  /// The same. Null if they are of no use to this comm.
+  const Workspaces* add_workspaces(Port& port);
+
+  /// For a collective whose kernel has left it to the port. Needs a Pass.
+  [[nodiscard]] Request& take_over(const on_gpu::Command& command, const Call& call,
+                                   GpuFolder* folder, bool is_mappable);
+
   Comm& comm_;
   const Topology topology_;
   /// Changed under the annex mutex and a Pass.
   std::map<std::pair<Space, Device>, std::unique_ptr<GpuFolder>> folders_;
+  std::unique_ptr<Workspaces> workspaces_;  ///< Likewise.
   Call draft_;  ///< Reused, since clearing a new one would take a tenth of a short collective.
   Sequence from_host_;
   Sequence from_streams_;

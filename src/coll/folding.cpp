@@ -52,6 +52,8 @@ void Folding::on_machine(int owners, const std::function<Span(int place)>& span_
   if (place >= owners) {
     return;
   }
+  // A GPU combines in the order of ranks, and so gets the same bits as by its workspace.
+  const bool is_on_gpu = task_.call.input.is_on_gpu();
   const Span own = span_of(place);
   const Place between = plan_.take_scratch(bytes(own.piece(0, segment_count_).count, true));
   for (std::uint64_t index = 0; index < segments; ++index) {
@@ -60,8 +62,9 @@ void Folding::on_machine(int owners, const std::function<Span(int place)>& span_
     const Place first = plan_.take_scratch(stride * (ranks.size() - 1));
     const std::size_t first_receive = plan_.receives.size();
     for (int distance = 1; distance < size; ++distance) {
-      plan_.receive(ranks[(place + size - distance) % size], first + (distance - 1) * stride,
-                    bytes(segment.count));
+      const int source = is_on_gpu ? distance - (distance <= place ? 1 : 0)
+                                   : (place + size - distance) % size;
+      plan_.receive(ranks[source], first + (distance - 1) * stride, bytes(segment.count));
     }
     plan_.fold({at(to, segment.first - own.first),
                 at(input, segment.first),
@@ -70,7 +73,8 @@ void Folding::on_machine(int owners, const std::function<Span(int place)>& span_
                 first_receive,
                 ranks.size() - 1,
                 segment.count,
-                between});
+                between,
+                static_cast<std::uint64_t>(is_on_gpu ? place : 0)});
     then(segment);
   }
 }

@@ -62,8 +62,10 @@ void GpuFolder::start(const Fold& fold, const Signature& signature, int ranks) {
   const auto flag = [](const Values& values, std::uint64_t bit) {
     return values.is_partial ? bit : 0;
   };
+  blocks_ = static_cast<unsigned>(all.pieces(tile_count));
   desk_.board->order = {fold.to.place.address,
                         fold.own.place.address,
+                        fold.own_place,
                         fold.first.place.address,
                         fold.stride,
                         fold.receives,
@@ -75,8 +77,8 @@ void GpuFolder::start(const Fold& fold, const Signature& signature, int ranks) {
                         signature.reduction,
                         static_cast<std::uint64_t>(ranks),
                         posted_,
+                        posted_ + blocks_,
                         tile_count};
-  blocks_ = static_cast<unsigned>(all.pieces(tile_count));
   posted_ += blocks_;
   // Released to the teams in try_fold.
   std::atomic_ref(desk_.board->posted).store(posted_, std::memory_order_release);
@@ -95,6 +97,7 @@ void GpuFolder::launch() {
   unlaunched_since_.reset();
   CollectiveLaunch only_folds{};
   only_folds.desk = desk_;
+  only_folds.tiles = posted_;
   const auto call = [this, only_folds, blocks = blocks_, held = launches_] {
     launcher_->launch(stream_, only_folds, blocks);
   };

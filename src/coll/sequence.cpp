@@ -56,14 +56,21 @@ Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void
 }
 
 // Nobody gets past an opening that this rank has not sent, so a barrier's partners are enough.
-Request& Sequence::forfeit(const Error& why, bool detached) {
+Request& Sequence::forfeit(const Error& why, bool detached, wpl_collective_kind kind) {
   Call barrier;
   barrier.signature.kind = WPL_BARRIER;
   barrier.arithmetic = &Arithmetic::of(WPL_BYTE, WPL_SUM, Instructions::kPortable);
   Entry& entry = add(barrier, nullptr, nullptr, nullptr, detached);
   Request& request = *entry.request;
+  request.tag = request.result.tag = kind;
   withdraw(entry, why);
   return request;
+}
+
+void Sequence::skip_to(std::uint64_t place) noexcept {
+  if (waiting_.empty()) {
+    agenda_.skip_to(place);
+  }
 }
 
 [[gnu::flatten]] bool Sequence::try_run_now(const Call& call) noexcept {

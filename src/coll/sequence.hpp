@@ -39,7 +39,10 @@ class Sequence final : public Chair {
   Request& start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie, bool detached);
 
   /// The same for one that could not be started, which fails in its place.
-  Request& forfeit(const Error& why, bool detached);
+  Request& forfeit(const Error& why, bool detached, wpl_collective_kind kind = WPL_BARRIER);
+
+  /// The next one to be started has this place in the order.
+  void skip_to(std::uint64_t place) noexcept;
 
   /// For a caller that will wait, when no other is under way. Polls for a microsecond or two, with
   /// no request. Unless the collective has ended well, the caller must start() it with this Pass.

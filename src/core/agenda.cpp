@@ -56,6 +56,14 @@ std::vector<std::byte> Agenda::describe(const Error& why) {
   return payload;
 }
 
+void Agenda::skip_to(std::uint64_t place) noexcept {
+  if (place * kSteps > current_) {
+    current_ = place * kSteps;
+    later_.erase(later_.begin(), later_.lower_bound(current_));
+    take_up_later_failure();
+  }
+}
+
 void Agenda::take_up_later_failure() noexcept {
   failure_ = !later_.empty() ? std::optional(later_.begin()->second) : std::nullopt;
   later_.erase(current_);

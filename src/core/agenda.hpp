@@ -78,6 +78,9 @@ class Agenda {
     }
   }
 
+  /// Those before it have ended with no help from the host. None is under way.
+  void skip_to(std::uint64_t place) noexcept;
+
   /// The common case of on_opening(): it is short, and for the current collective.
   [[nodiscard, gnu::always_inline]] bool try_keep_now(int peer, std::uint64_t number,
                                                       const std::byte* payload,

@@ -17,6 +17,7 @@ inline constexpr const char* kNicChannelPath = "mlx5/channel";
 [[nodiscard]] const char* why_not_by_nic(Comm& comm, int peer) noexcept;
 
 /// Tags in the channel space. Those below are the ids of receiving ends.
+inline constexpr std::uint64_t kWorkspaceTag = 0;  ///< No end has this id.
 inline constexpr std::uint64_t kNoticeTag = std::uint64_t{1}
                                             << 62;  ///< The id of an end whose other has closed.
 inline constexpr std::uint64_t kVerdictTags =

@@ -63,9 +63,30 @@ std::uint64_t Dispatcher::adopt(Request& request) {
   return ++last_adopted_;
 }
 
-std::uint64_t Dispatcher::defer(std::function<Request&()> start, bool is_replayed) {
-  deferred_.emplace(last_adopted_ + 1, Deferred{std::move(start), is_replayed});
-  return ++last_adopted_;
+std::uint64_t Dispatcher::defer(Starter start, const Mark& mark, bool is_replayed) {
+  deferred_.emplace(++last_adopted_, Deferred{std::move(start), is_replayed});
+  if (mark.word != nullptr) {
+    marked_.emplace_back(last_adopted_, mark);
+  }
+  return last_adopted_;
+}
+
+void Dispatcher::disown(std::uint64_t number) noexcept {
+  adopted_.erase(number);
+  deferred_.erase(number);
+  std::erase_if(marked_, [&](const auto& each) { return each.first == number; });
+}
+
+void Dispatcher::forget_marked() {
+  const auto first_unmarked = std::find_if(marked_.begin(), marked_.end(), [](const auto& each) {
+    return std::atomic_ref(*each.second.word).load(std::memory_order_acquire) < each.second.number;
+  });
+  if (first_unmarked != marked_.begin()) {
+    take_commands();  // A kernel leaves without its answer if this process was stopped for long.
+    std::for_each(marked_.begin(), first_unmarked,
+                  [&](const auto& each) { deferred_.erase(each.first); });
+    marked_.erase(marked_.begin(), first_unmarked);
+  }
 }
 
 bool Dispatcher::poll() {
@@ -81,6 +102,7 @@ bool Dispatcher::poll() {
 }
 
 bool Dispatcher::tend(Clock::time_point now) {
+  forget_marked();
   bool active = false;
   for (Outstanding& each : outstanding_) {
     if (each.deadline && each.deadline->passed(now) && !each.request->ended()) {
@@ -168,7 +190,7 @@ void Dispatcher::start(const Taken& taken) {
   }
   outstanding_.push_back({request, taken.slot, lands_in_slot, std::nullopt});
   if (command.timeout_us != 0 && !request->ended()) {
-    outstanding_.back().deadline.emplace(Duration(command.timeout_us));
+    outstanding_.back().deadline.emplace(Duration(command.timeout_us), Duration(std::min(command.waited_us, command.timeout_us)));
   }
 }
 
@@ -180,19 +202,19 @@ Request* Dispatcher::start_request(const Taken& taken) {
     return entry ? entry.mapped() : nullptr;
   }
   if (command.verb == on_gpu::Verb::kCollective) {
-    return &start_deferred(command.value);
+    return &start_deferred(command);
   }
   comm_.check_rank(command.peer, command.verb == on_gpu::Verb::kReceive);
   return verb_of(command) <= Verb::kSend ? &start_message(taken) : start_access(taken);
 }
 
-Request& Dispatcher::start_deferred(std::uint64_t number) {
-  const auto found = deferred_.find(number);
+Request& Dispatcher::start_deferred(const Command& command) {
+  const auto found = deferred_.find(command.value);
   if (found == deferred_.end()) {
     throw Error(WPL_ERR_INVALID, "it was never enqueued");
   }
-  return found->second.is_replayed ? found->second.start()
-                                   : deferred_.extract(found).mapped().start();
+  return found->second.is_replayed ? found->second.start(command)
+                                   : deferred_.extract(found).mapped().start(command);
 }
 
 Request& Dispatcher::start_message(const Taken& taken) {
@@ -315,7 +337,16 @@ void Dispatcher::answer(std::uint32_t slot, const wpl_completion& result,
   place.tag = result.tag;
   place.bytes = result.bytes;
   place.message_bytes = result.message_bytes;
-  const on_gpu::Answer answer{result.status, result.peer, lands_in_slot ? result.bytes : 0};
+  if (lands_in_slot) {
+    std::array<std::uint32_t, 2> halves{};
+    std::memcpy(halves.data(), place.payload, sizeof halves);
+    std::atomic_ref(place.first).store(on_gpu::Slot::kPresent | halves[0], std::memory_order_relaxed);
+    std::atomic_ref(place.second).store(on_gpu::Slot::kPresent | halves[1], std::memory_order_relaxed);
+  }
+  const std::uint64_t bytes = std::min(result.bytes, on_gpu::Answer::kMostBytes);
+  const on_gpu::Answer answer{
+      result.status, result.peer, bytes,
+      result.tag != place.command.tag || result.bytes != bytes || result.message_bytes != bytes};
   // Released to the team in Answered::attempt.
   std::atomic_ref(place.answer).store(answer.pack(), std::memory_order_release);
 }

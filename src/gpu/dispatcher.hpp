@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <optional>
@@ -32,14 +33,15 @@ class Dispatcher {
   /// Takes over a request of the host's. Returns the number by which a command waits for it.
   [[nodiscard]] std::uint64_t adopt(Request& request);
 
-  /// The same for a collective, which the command starts. A graph's stays until the port closes.
-  [[nodiscard]] std::uint64_t defer(std::function<Request&()> start, bool is_replayed);
+  /// Starts a collective, with a Pass, each time that its kernel has left it to the port.
+  using Starter = std::function<Request&(const on_gpu::Command& command)>;
+
+  /// The same as adopt() for a collective. It is kept until its kernel has left `mark`, if there is
+  /// one. A graph's stays until the port closes.
+  [[nodiscard]] std::uint64_t defer(Starter start, const Mark& mark, bool is_replayed);
 
   /// Undoes either.
-  void disown(std::uint64_t number) noexcept {
-    adopted_.erase(number);
-    deferred_.erase(number);
-  }
+  void disown(std::uint64_t number) noexcept;
 
   [[nodiscard]] std::uint32_t new_chain() noexcept {
     return last_chain_ = last_chain_ % 0x7fffffff + 1;
@@ -49,7 +51,9 @@ class Dispatcher {
   bool poll();
   bool tend(Clock::time_point now);
 
-  [[nodiscard]] bool is_idle() const noexcept { return outstanding_.empty() && chains_.empty(); }
+  [[nodiscard]] bool is_idle() const noexcept {
+    return outstanding_.empty() && chains_.empty() && marked_.empty();
+  }
 
  private:
   struct Taken {
@@ -65,7 +69,7 @@ class Dispatcher {
   };
 
   struct Deferred {
-    std::function<Request&()> start;
+    Starter start;
     bool is_replayed;
   };
 
@@ -81,7 +85,8 @@ class Dispatcher {
   void start_due(std::uint32_t id, Chain& chain);
   void start(const Taken& taken);
   [[nodiscard]] Request* start_request(const Taken& taken);
-  [[nodiscard]] Request& start_deferred(std::uint64_t number);
+  [[nodiscard]] Request& start_deferred(const on_gpu::Command& command);
+  void forget_marked();
   [[nodiscard]] Request& start_message(const Taken& taken);
   [[nodiscard]] Request* start_access(const Taken& taken);
   [[nodiscard]] Buffer buffer_of(const Taken& taken, Access access, const Channel* channel);
@@ -101,6 +106,7 @@ class Dispatcher {
   std::uint64_t strangers_ = 0;
   std::unordered_map<std::uint64_t, Request*> adopted_;
   std::unordered_map<std::uint64_t, Deferred> deferred_;
+  std::deque<std::pair<std::uint64_t, Mark>> marked_;  ///< Of those, in the order of their numbers.
   std::uint64_t last_adopted_ = 0;
 };
 

@@ -82,17 +82,25 @@ void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout)
 }
 
 void enqueue_collective(Port& port, Stream stream, const StreamCollective& collective,
-                        std::function<Request&()> start) {
-  launch_on(port, stream, true, [&](const Mark& mark, bool is_captured) {
-    CollectiveLaunch launch{port.handle(), mark, {}, collective.desk, nullptr};
+                        Dispatcher::Starter start) {
+  launch_on(port, stream, !collective.is_self_contained, [&](const Mark& mark, bool is_captured) {
+    CollectiveLaunch launch{port.handle(), mark, {}, collective.plan, collective.desk, nullptr, 0};
     launch.command.verb = on_gpu::Verb::kCollective;
     launch.command.peer = WPL_ANY_SOURCE;
     launch.command.tag = collective.kind;
     launch.command.timeout_us = timeout_on(port, collective.timeout);
     launch.scratch = collective.blocks > 1 ? scratch_for(port, mark, is_captured) : nullptr;
+    // Without a mark, only the port would learn that it has run.
+    if ((collective.blocks > 1 && launch.scratch == nullptr) ||
+        (!is_captured && mark.word == nullptr)) {
+      launch.plan.signature = 0;
+    }
     {
-      const Comm::Pass pass(port.comm());
-      launch.command.value = port.dispatcher().defer(std::move(start), is_captured);
+      Comm::Pass pass(port.comm());
+      if (!port.dispatcher().is_idle()) {  // Or the progress thread may be asleep for good.
+        pass.changed_nothing();
+      }
+      launch.command.value = port.dispatcher().defer(std::move(start), mark, is_captured);
     }
     try {
       port.launcher().launch(stream, launch, launch.scratch != nullptr ? collective.blocks : 1);

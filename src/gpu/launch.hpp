@@ -13,13 +13,14 @@ void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout)
 
 struct StreamCollective {
   wpl_collective_kind kind;
+  WorkspacePlan plan;
   FoldDesk desk;
   unsigned blocks;
   Duration timeout;
+  bool is_self_contained;  ///< It is not expected to need the progress thread.
 };
 
-/// `start` is called with a Pass, each time that the stream reaches it.
 void enqueue_collective(Port& port, Stream stream, const StreamCollective& collective,
-                        std::function<Request&()> start);
+                        Dispatcher::Starter start);
 
 }  // namespace wpl

@@ -1,21 +1,35 @@
-// How the library's kernels reduce GPU memory, and wait for a collective, for any kind of Team.
+// How the library's kernels reduce GPU memory, for any kind of Team.
 //
 // The host posts one order at a time, cut into tiles. Any block takes the next tile, so none
 // depends on another being resident.
 #pragma once
 
+#include <warpline/detail/waiting.hpp>
+
 #include "memory/elements.hpp"
-#include "memory/steps.hpp"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
 namespace wpl {
 
-/// `to` is `own` combined with each of the sources in turn.
+namespace on_gpu = warpline::device::detail;
+
+/// `to` is the sources combined in turn, with `own` in its place among them.
 struct FoldOrder {
-  enum Flag : on_gpu::Word { kToIsPartial = 1, kOwnIsPartial = 2, kSourcesArePartial = 4 };
+  enum Flag : on_gpu::Word {
+    kToIsPartial = 1,
+    kOwnIsPartial = 2,
+    kSourcesArePartial = 4,
+    kOverwritesSources = 8,  ///< With the result.
+  };
+
+  /// `place` counts `own` too.
+  [[nodiscard]] WPL_ON_GPU on_gpu::Word operand(on_gpu::Word place) const {
+    return place == own_place ? own : first_source + (place - (place > own_place ? 1 : 0)) * stride;
+  }
 
   on_gpu::Word to;
   on_gpu::Word own;
+  on_gpu::Word own_place;
   on_gpu::Word first_source;
   on_gpu::Word stride;
   on_gpu::Word sources;
@@ -25,6 +39,7 @@ struct FoldOrder {
   on_gpu::Word reduction;
   on_gpu::Word ranks;
   on_gpu::Word first_tile;  ///< Tiles are numbered across orders.
+  on_gpu::Word end_tile;
   on_gpu::Word tile_count;  ///< In elements, a multiple of 16.
 };
 
@@ -37,23 +52,14 @@ struct FoldBoard {
 
 /// In GPU memory.
 struct FoldCounters {
-  on_gpu::JobCounters taking;
+  on_gpu::Tally tally;
   on_gpu::Word finished;
+  FoldOrder order;  ///< A copy of the board's, so that only one block crosses the bus for it.
 };
 
 struct FoldDesk {
   FoldBoard* board;
   FoldCounters* counters;
-};
-
-/// One block has the port run a collective, and all do its copies and folds until it has ended.
-/// With no port, they do the tiles that have been posted, and leave.
-struct CollectiveLaunch {
-  on_gpu::PortHandle port;
-  Mark mark;
-  on_gpu::Command command;
-  FoldDesk desk;             ///< Null if it has no folds.
-  on_gpu::Scratch* scratch;  ///< If there are several blocks.
 };
 
 // ---- Sixteen bytes at a time -------------------------------------------------------------------
@@ -93,6 +99,25 @@ WPL_ON_GPU bool is_whole(const char* address, on_gpu::Word bytes) {
   return bytes >= 16 && reinterpret_cast<on_gpu::Word>(address) % 16 == 0;
 }
 
+/// What is used `once` is the first to leave the second cache. Nobody else may be writing it.
+WPL_ON_GPU Sixteen load_whole(const char* from, [[maybe_unused]] bool once = false) {
+#ifdef __CUDA_ARCH__
+  const auto* const unit = reinterpret_cast<const uint4*>(from);
+  return same_bits<Sixteen>(once ? __ldcs(unit) : __ldcv(unit));
+#else
+  return *reinterpret_cast<const Sixteen*>(from);
+#endif
+}
+
+WPL_ON_GPU void store_whole(char* to, Sixteen value, [[maybe_unused]] bool once = false) {
+#ifdef __CUDA_ARCH__
+  if (once) {
+    return __stcs(reinterpret_cast<uint4*>(to), same_bits<uint4>(value));
+  }
+#endif
+  *reinterpret_cast<Sixteen*>(to) = value;
+}
+
 /// Those of the values that start before `bytes` are loaded, and the rest are zero.
 template <class Value, unsigned kCount>
 WPL_ON_GPU void load_values(Value (&values)[kCount], const char* from, on_gpu::Word bytes) {
@@ -100,15 +125,8 @@ WPL_ON_GPU void load_values(Value (&values)[kCount], const char* from, on_gpu::W
   WPL_UNROLLED
   for (unsigned at = 0; at < sizeof values; at += 16) {
     const on_gpu::Word left = at < bytes ? bytes - at : 0;
-    if (!is_whole(from + at, left)) {
-      loaded[at / 16] = load_bytewise(from + at, left);
-      continue;
-    }
-#ifdef __CUDA_ARCH__
-    loaded[at / 16] = same_bits<Sixteen>(__ldcv(reinterpret_cast<const uint4*>(from + at)));
-#else
-    memcpy(&loaded[at / 16], from + at, 16);
-#endif
+    loaded[at / 16] =
+        is_whole(from + at, left) ? load_whole(from + at) : load_bytewise(from + at, left);
   }
   memcpy(values, loaded, sizeof values);
 }
@@ -121,7 +139,7 @@ WPL_ON_GPU void store_values(char* to, const Value (&values)[kCount], on_gpu::Wo
   for (unsigned at = 0; at < sizeof values; at += 16) {
     const on_gpu::Word left = at < bytes ? bytes - at : 0;
     if (is_whole(to + at, left)) {
-      *reinterpret_cast<Sixteen*>(to + at) = stored[at / 16];
+      store_whole(to + at, stored[at / 16]);
     } else {
       store_bytewise(to + at, stored[at / 16], left);
     }
@@ -146,8 +164,14 @@ struct Pack {
       load_values(partials, from, count * sizeof(Partial));
       return;
     }
-    Element elements[kCount];
+    Sixteen elements[1];
     load_values(elements, from, count * sizeof(Element));
+    widen(elements[0]);
+  }
+
+  WPL_ON_GPU void widen(Sixteen loaded) {
+    Element elements[kCount];
+    memcpy(elements, &loaded, sizeof loaded);
     WPL_UNROLLED
     for (unsigned i = 0; i < kCount; ++i) {
       partials[i] = Form::widen(elements[i]);
@@ -161,7 +185,7 @@ struct Pack {
     }
   }
 
-  WPL_ON_GPU void finish(char* to, on_gpu::Word count, wpl_reduction reduction, int ranks) const {
+  [[nodiscard]] WPL_ON_GPU Sixteen finish(wpl_reduction reduction, int ranks) const {
     constexpr bool kMayAverage = kIsWider || std::is_floating_point_v<Partial>;
     Element elements[kCount];
     WPL_UNROLLED
@@ -170,7 +194,9 @@ struct Pack {
                                      ? partials[i] / static_cast<Partial>(ranks)
                                      : partials[i]);
     }
-    store_values(to, elements, count * sizeof(Element));
+    Sixteen finished;
+    memcpy(&finished, elements, sizeof finished);
+    return finished;
   }
 
   Partial partials[kCount];
@@ -178,149 +204,96 @@ struct Pack {
 
 // ---- Tiles -------------------------------------------------------------------------------------
 
+/// The elements from `first` up to `end`.
 template <class Form, class Team>
-WPL_ON_GPU void fold_tile(Team team, const FoldOrder& order, on_gpu::Word tile) {
+WPL_ON_GPU void fold_as(Team team, const FoldOrder& order, on_gpu::Word first, on_gpu::Word end) {
   using on_gpu::Word;
   using Values = Pack<Form>;
   const auto reduction = static_cast<wpl_reduction>(order.reduction);
-  const Word first = tile * order.tile_count;
-  const Word count =
-      order.count - first < order.tile_count ? order.count - first : order.tile_count;
-  const auto address = [&](Word base, bool is_partial, Word at) {
-    return static_cast<char*>(
-        Team::reach(on_gpu::as_pointer<char>(base + (first + at) * Values::width(is_partial)),
-                    (count - at) * Values::width(is_partial)));
-  };
-  for (Word at = team.thread() * Values::kCount; at < count;
+  for (Word at = first + team.thread() * Values::kCount; at < end;
        at += team.threads() * Values::kCount) {
+    const auto address = [&](Word base, bool is_partial) {
+      return static_cast<char*>(
+          Team::reach(on_gpu::as_pointer<char>(base + at * Values::width(is_partial)),
+                      (end - at) * Values::width(is_partial)));
+    };
     Values sums{};
-    for (Word source = 0; source <= order.sources; ++source) {
-      const bool is_partial = (order.flags & (source == 0 ? FoldOrder::kOwnIsPartial
-                                                          : FoldOrder::kSourcesArePartial)) != 0;
-      const Word base = source == 0 ? order.own : order.first_source + (source - 1) * order.stride;
+    for (Word place = 0; place <= order.sources; ++place) {
+      const bool is_partial =
+          (order.flags & (place == order.own_place ? FoldOrder::kOwnIsPartial
+                                                   : FoldOrder::kSourcesArePartial)) != 0;
       Values next;
-      next.load(address(base, is_partial, at), is_partial, count - at);
-      if (source == 0) {
+      next.load(address(order.operand(place), is_partial), is_partial, end - at);
+      if (place == 0) {
         sums = next;
       } else {
         sums.add(next, reduction);
       }
     }
     if ((order.flags & FoldOrder::kToIsPartial) != 0) {
-      store_values(address(order.to, true, at), sums.partials, (count - at) * Values::width(true));
-    } else {
-      sums.finish(address(order.to, false, at), count - at, reduction,
-                  static_cast<int>(order.ranks));
+      store_values(address(order.to, true), sums.partials, (end - at) * Values::width(true));
+      continue;
+    }
+    const Sixteen result[1] = {sums.finish(reduction, static_cast<int>(order.ranks))};
+    const Word copies = (order.flags & FoldOrder::kOverwritesSources) != 0 ? order.sources : 0;
+    for (Word i = 0; i <= copies; ++i) {
+      store_values(address(i == 0 ? order.to : order.first_source + (i - 1) * order.stride, false),
+                   result, (end - at) * Values::width(false));
     }
   }
 }
 
-/// False if there was none.
+/// Not inlined, since it is long.
+template <class Team>
+WPL_SELDOM void fold(Team team, const FoldOrder& order, on_gpu::Word first, on_gpu::Word end) {
+  visit_form(static_cast<wpl_type>(order.type), static_cast<wpl_reduction>(order.reduction),
+             [&](auto form) { fold_as<decltype(form)>(team, order, first, end); });
+}
+
+/// Does a tile. False if it got none.
 template <class Team>
 WPL_ON_GPU bool try_fold(Team team, const FoldDesk& desk) {
   using on_gpu::Word;
-  Word taken = 0;
-  if (team.is_leader()) {
-    taken = on_gpu::try_take_job<Team>({nullptr, &desk.counters->taking},
-                                       Team::load_acquire(&desk.board->posted));
-  }
-  if ((taken = team.share(taken)) == 0) {
-    return false;
-  }
   constexpr unsigned kWords = sizeof(FoldOrder) / sizeof(Word);
-  Word words[kWords] = {};
-  Word posted = 0;
-  if (team.is_leader()) {
-    // The tile may be of a later order than the count that was just read.
-    posted = Team::load_acquire(&desk.board->posted);
+  auto* const copy = reinterpret_cast<Word*>(&desk.counters->order);
+  Word words[kWords];
+  const auto fetch_order = [&] {
     WPL_UNROLLED
     for (unsigned i = 0; i < kWords; ++i) {
       words[i] = Team::load(reinterpret_cast<const Word*>(&desk.board->order) + i);
     }
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kWords; ++i) {
+      Team::store(copy + i, words[i]);
+    }
+    Team::fence_gpu();
+  };
+  Word taken = 0;
+  if (team.is_leader()) {
+    taken = on_gpu::try_take_job<Team>(&desk.counters->tally, &desk.board->posted, fetch_order);
+    Team::fence_gpu();
+  }
+  if ((taken = team.share(taken)) == 0) {
+    return false;
   }
   WPL_UNROLLED
-  for (Word& word : words) {
-    word = team.share(word);
+  for (unsigned i = 0; i < kWords; ++i) {
+    words[i] = Team::load(copy + i);
   }
   FoldOrder order;
   memcpy(&order, words, sizeof order);
-  visit_form(
-      static_cast<wpl_type>(order.type), static_cast<wpl_reduction>(order.reduction),
-      [&](auto form) { fold_tile<decltype(form)>(team, order, taken - 1 - order.first_tile); });
+  const Word first = (taken - 1 - order.first_tile) * order.tile_count;
+  fold(team, order, first,
+       order.count - first < order.tile_count ? order.count : first + order.tile_count);
   team.sync();
   if (team.is_leader()) {
     Team::fence_system();
-    if (Team::add(&desk.counters->finished, 1) + 1 == posted) {
+    if (Team::add(&desk.counters->finished, 1) + 1 == order.end_tile) {
       Team::fence_system();  // The acquire is in GpuFolder::try_drain.
-      Team::store(&desk.board->done, posted);
+      Team::store(&desk.board->done, order.end_tile);
     }
   }
   return true;
-}
-
-// ---- The kernel --------------------------------------------------------------------------------
-
-/// A block's part in a collective on a stream.
-class Attendant {
- public:
-  template <class Team>
-  WPL_ON_GPU Attendant(Team team, const CollectiveLaunch& launch, BlockPlace block)
-      : launch_(launch),
-        block_(block),
-        leads_(block.count == 1 ||
-               team.share(team.is_leader() && Team::add(&launch.scratch->arrivals, 1) == 0) != 0),
-        flight_(on_gpu::take_off<Team>(launch.command.verb, WPL_ANY_SOURCE, 0,
-                                       launch.command.timeout_us)) {
-    if (leads_ && launch.port.board != nullptr) {
-      on_gpu::post(team, launch.port, flight_, launch.command);
-    }
-  }
-
-  /// Does a copy, if there is one. False once the collective has ended.
-  template <class Team>
-  WPL_ON_GPU bool attend(Team team) {
-    Team::pause();
-    if (leads_) {
-      on_gpu::wait(team, launch_.port, flight_, on_gpu::Answered(), /*once*/ true);
-      return !on_gpu::has_ended(flight_);
-    }
-    on_gpu::try_do_job(team, launch_.port.worklist);
-    return team.share(team.is_leader() ? Team::load(&launch_.scratch->ending) : 0) == 0;
-  }
-
-  template <class Team>
-  WPL_ON_GPU void leave(Team team) const {
-    on_gpu::Scratch* const scratch = launch_.scratch;
-    if (block_.count > 1 && team.is_leader()) {
-      if (leads_) {
-        Team::store(&scratch->ending, 1);
-      }
-      if (on_gpu::arrive<Team>({block_.index, block_.count, &scratch->reports}, false) !=
-          on_gpu::kEarly) {
-        Team::store(&scratch->ending, 0);
-        Team::store(&scratch->arrivals, 0);
-      }
-    }
-    leave_mark(team, launch_.mark, block_);
-  }
-
- private:
-  const CollectiveLaunch& launch_;
-  const BlockPlace block_;
-  const bool leads_;
-  on_gpu::Flight flight_;
-};
-
-// It folds in one place only, since that code is long.
-template <class Team>
-WPL_ON_GPU void run(Team team, const CollectiveLaunch& launch, BlockPlace block) {
-  const bool only_folds = launch.port.board == nullptr;
-  Attendant attendant(team, launch, only_folds ? BlockPlace{0, 1} : block);
-  for (bool stays = true; stays;) {
-    const bool folded = launch.desk.board != nullptr && try_fold(team, launch.desk);
-    stays = folded || (!only_folds && attendant.attend(team));
-  }
-  attendant.leave(team);
 }
 
 }  // namespace wpl

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "memory/folds.hpp"
+#include "memory/attendant.hpp"
 #include "memory/steps.hpp"
 
 namespace wpl {
 
 using Stream = wpl_stream;
 
-/// Puts the kernels of steps.hpp and folds.hpp on one GPU's streams. Thread-safe. Any member may
+/// Puts the kernels of steps.hpp and attendant.hpp on one GPU's streams. Thread-safe. Any member may
 /// block in the driver, and those that are not noexcept throw Error.
 class Launcher {
  public:

@@ -72,6 +72,13 @@ void TestTeam::copy_fresh(char* to, const char* from, Word bytes) const {
   copy(to, from, bytes);
 }
 
+void TestTeam::copy_even(char* to, const char* from, Word bytes) const {
+  if ((as_number(to) | as_number(from) | bytes) % 16 != 0) {
+    Where().fail("a kernel makes misaligned loads or stores");
+  }
+  copy(to, from, bytes);
+}
+
 std::uint32_t TestTeam::read_four(const char* aligned) {
   return read(reinterpret_cast<const std::uint32_t*>(aligned));
 }

@@ -38,6 +38,7 @@ class TestTeam {
   [[nodiscard]] bool all(bool mine) const;
   void copy(char* to, const char* from, Word bytes) const;
   void copy_fresh(char* to, const char* from, Word bytes) const;
+  void copy_even(char* to, const char* from, Word bytes) const;
 
   static Word load(const Word* word) { return atomic(word).load(); }
   static Word load_acquire(const Word* word) { return load(word); }

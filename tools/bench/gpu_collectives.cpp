@@ -69,7 +69,7 @@ void sweep_collectives_from_gpu(Team<WarplineMessenger>& team, Comm& comm, CudaA
     Row row = measure_exchange(
         team, probe, TogetherOnStream(team, comm, arena, stream, settings, size), settings.plan);
     row.size = size;
-    row.path = "port";
+    row.path = "stream";  // A collective on a stream does not say which way it went.
     if (team.rank() == 0) {
       sink(row);
     }

@@ -90,16 +90,20 @@ WPL_ON_GPU void post(Team team, const PortHandle& port, Flight& flight, Command 
   } else if (source.regions != nullptr) {
     list_pieces(team, slot, command, source);
   }
+  flight.landing = in_slot && !reads ? command.data : nullptr;
   team.sync();
   if (team.is_leader()) {
+    const Word ticket = Team::add(&port.counters->tickets, 1);
     Team::write(&slot->command, command);
     Team::store(&slot->answer, 0);
-    const Word ticket = Team::add(&port.counters->tickets, 1);
+    if (flight.landing != nullptr) {
+      Team::store(&slot->first, 0);
+      Team::store(&slot->second, 0);
+    }
     Team::fence_system();  // The acquire is in the host's Port::take_commands.
     Team::store(&port.board->commands[ticket % kSlots], (ticket + 1) << 16 | flight.slot);
   }
   flight.deadline_ns += flight.deadline_ns != 0 ? kGraceNs : 0;
-  flight.landing = in_slot && !reads ? command.data : nullptr;
   flight.needs_jobs = !in_slot || command.verb == Verb::kWaitRequest;
 }
 
@@ -113,25 +117,27 @@ struct Answered {
   template <class Team>
   WPL_ON_GPU bool attempt(Team team, const PortHandle& port, Flight& flight) const {
     const Slot* const slot = &port.board->slots[flight.slot];
-    const Word packed = team.share(team.is_leader() ? Team::load(&slot->answer) : 0);
+    const Word packed = team.share(team.is_leader() ? open<Team>(slot, flight.landing) : 0);
     if (packed == 0) {
       return false;
     }
     const Answer answer = Answer::unpack(packed);
-    wpl_device_completion result{answer.status, answer.peer, 0, 0, 0};
-    if (team.is_leader()) {
-      if (flight.landing == nullptr) {
-        Team::fence_gpu();  // Other blocks may have written the buffer.
-      }
+    wpl_device_completion result{answer.status, answer.peer, flight.result.tag, answer.bytes,
+                                 answer.bytes};
+    if (answer.has_details && team.is_leader()) {
       result.tag = Team::load(&slot->tag);
       result.bytes = Team::load(&slot->bytes);
       result.message_bytes = Team::load(&slot->message_bytes);
     }
-    if (flight.landing != nullptr) {
-      team.copy_fresh(flight.landing, slot->payload, answer.bytes_in_slot);
+    if (flight.landing != nullptr && answer.bytes > 8) {
+      team.copy_fresh(flight.landing, slot->payload, answer.bytes);
+      team.sync();
     }
-    flight.result = {result.status, result.peer, team.share(result.tag), team.share(result.bytes),
-                     team.share(result.message_bytes)};
+    if (answer.has_details) {
+      result = {result.status, result.peer, team.share(result.tag), team.share(result.bytes),
+                team.share(result.message_bytes)};
+    }
+    flight.result = result;
     if (team.is_leader()) {
       Team::store(&port.counters->taken[flight.slot], 0);
     }
@@ -146,6 +152,29 @@ struct Answered {
   /// The slot stays taken, since the host may yet write to it.
   template <class Team>
   WPL_ON_GPU void leave(Team /*team*/, const Flight& /*flight*/, wpl_status /*why*/) const {}
+
+ private:
+  /// For the leader. Returns the answer or 0, and lands up to 8 bytes, in one trip over the bus.
+  template <class Team>
+  static WPL_ON_GPU Word open(const Slot* slot, char* landing) {
+    const Word first = landing != nullptr ? Team::load(&slot->first) : 0;
+    const Word second = landing != nullptr ? Team::load(&slot->second) : 0;
+    const Word packed = Team::load(&slot->answer);
+    if (packed == 0) {
+      return 0;
+    }
+    const Word bytes = Answer::unpack(packed).bytes;
+    if (landing == nullptr) {
+      Team::fence_gpu();  // Other blocks may have written the buffer.
+    } else if (bytes <= 8) {
+      if ((first & second & Slot::kPresent) == 0) {
+        return 0;
+      }
+      write_up_to_four<Team>(landing, first, bytes);
+      write_up_to_four<Team>(landing + 4, second, bytes > 4 ? bytes - 4 : 0);
+    }
+    return packed;
+  }
 };
 
 }  // namespace warpline::device::detail

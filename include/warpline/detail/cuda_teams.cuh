@@ -86,6 +86,12 @@ struct CudaTeam : CudaMemory {
     copy_bytes<true>(to, from, bytes);
   }
 
+  /// A copy whose addresses and length are all multiples of 16. It starts sooner.
+  WPL_ON_GPU void copy_even(char* to, const char* from, Word bytes) const {
+    copy_units<false>(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from),
+                      bytes / sizeof(uint4));
+  }
+
  private:
   /// Not inlined: a wait has several, and would take the registers of the kernel around it.
   template <bool kFresh>

@@ -23,6 +23,24 @@ struct Firing {
   Choice choice;
   Share share;
 
+  /// The usual firing, in few instructions: one team has a mapped end's whole buffer, and the other
+  /// end is ready within some microseconds. Returns the length, or kNothing if it is to be start()ed.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word try_at_once(Team team) const {
+    if (channel.other == nullptr || choice.is_made || share.index != 0 || share.count != 1) {
+      return kNothing;
+    }
+    team.sync();
+    if (!sends()) {
+      return try_receive_soon(team);
+    }
+    if (channel.bytes > channel.capacity) {
+      return kNothing;
+    }
+    return channel.bytes <= 8 ? team.share(team.is_leader() ? try_send_tiny<Team>() : 0)
+                              : try_send_soon(team);
+  }
+
   /// Unless the team `stays` to wait for it, a send that cannot go at once is left to the host.
   template <class Team>
   WPL_ON_GPU void start(Team team, const PortHandle& port, Flight& flight, Word timeout_us,
@@ -56,7 +74,13 @@ struct Firing {
       return try_by_nic(team, port, flight);
     }
     if (!sends()) {
-      return try_receive(team, port, flight);
+      const Word bytes = try_receive(team, flight.number);
+      if (bytes <= channel.bytes) {
+        succeed(flight, bytes);
+      } else if (bytes != kNothing) {
+        fail(team, port, flight, WPL_ERR_PROTOCOL, Cause::kTooLong);
+      }
+      return bytes != kNothing;
     }
     const Word begun = team.is_leader() ? Team::load(&channel.own->receives_begun) : 0;
     if (team.share(has_credit(begun, flight.number, flight.result.message_bytes)) == 0) {
@@ -95,6 +119,15 @@ struct Firing {
   }
 
  private:
+  static constexpr unsigned kQuickLooks = 256;
+
+  /// Now and then all a letter's words are stamped, so that none is old enough for its stamp to
+  /// return.
+  static WPL_ON_GPU bool scrubs(Word number) {
+    constexpr Word kLapsBetweenScrubs = Word{1} << 20;
+    return (number / kLetters + 1) % kLapsBetweenScrubs == 0;
+  }
+
   [[nodiscard]] WPL_ON_GPU bool sends() const {
     return (channel.flags & ChannelHandle::kSends) != 0;
   }
@@ -193,6 +226,47 @@ struct Firing {
     return (may_send || !stays) && send_share(team, flight, may_send) && !stays;
   }
 
+  /// For the leader. All its loads are in flight at once.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word try_send_tiny() const {
+    const Word number = Team::load(&channel.own->fired);
+    const Word begun = Team::load(&channel.own->receives_begun);
+    const Source source{channel.data, channel.bytes};
+    const Word first = source.four_bytes<Team>(0);
+    const Word second = source.four_bytes<Team>(4);
+    if (!has_credit(begun, number, 0) || scrubs(number)) {
+      return kNothing;
+    }
+    Letter* const letter = &channel.other->letters[number % kLetters];
+    Team::store(&letter->words[0], stamp_of(number) | first);
+    Team::store(&letter->words[1], stamp_of(number) | second);
+    Team::store(&letter->bytes, stamp_of(number) | channel.bytes);
+    Team::store(&channel.own->fired, number + 1);
+    return channel.bytes;
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word try_send_soon(Team team) const {
+    Word number = kNothing;
+    for (unsigned i = 0; team.is_leader() && number == kNothing && i < kQuickLooks; ++i) {
+      const Word fired = Team::load(&channel.own->fired);
+      const Word begun = Team::load(&channel.own->receives_begun);
+      number = has_credit(begun, fired, channel.bytes) ? fired : kNothing;
+    }
+    if ((number = team.share(number)) == kNothing) {
+      return kNothing;
+    }
+    if (channel.bytes > kLetterBytes) {
+      const Word all_bits = reinterpret_cast<Word>(channel.landing) |
+                            reinterpret_cast<Word>(channel.data) | channel.bytes;
+      all_bits % 16 == 0 ? team.copy_even(channel.landing, channel.data, channel.bytes)
+                         : team.copy(channel.landing, channel.data, channel.bytes);
+      team.sync();
+    }
+    write_letter(team, {channel.data, channel.bytes}, number);
+    return channel.bytes;
+  }
+
   /// Does this team's part, or gives it up. True for the last team, if any has given up.
   template <class Team>
   WPL_ON_GPU bool send_share(Team team, Flight& flight, bool may_send) const {
@@ -216,23 +290,20 @@ struct Firing {
 
   template <class Team>
   WPL_ON_GPU void write_letter(Team team, const Source& source, Word number) const {
-    // Now and then all the words are stamped, so that none is old enough for its stamp to return.
-    constexpr Word kLapsBetweenScrubs = Word{1} << 20;
     Letter* const letter = &channel.other->letters[number % kLetters];
     const Word stamp = stamp_of(number);
     const bool is_short = source.bytes <= kLetterBytes;
-    const bool scrubs = (number / kLetters + 1) % kLapsBetweenScrubs == 0;
     const Word words = is_short ? (source.bytes + 3) / 4 : 2;
     if (is_short) {
       for (Word i = team.thread(); i < words; i += team.threads()) {
         Team::store(&letter->words[i], stamp | source.four_bytes<Team>(4 * i));
       }
     } else if (team.is_leader()) {
-      fence_for<Team>(is_same_gpu());  // The acquire is in try_receive.
+      fence_for<Team>(is_same_gpu());  // The acquire is in open_letter.
       Team::store(&letter->words[0], stamp | (source.bytes & 0xffffffff));
       Team::store(&letter->words[1], stamp | source.bytes >> 32);
     }
-    for (Word i = words + team.thread(); scrubs && i < kLetterBytes / 4; i += team.threads()) {
+    for (Word i = words + team.thread(); scrubs(number) && i < kLetterBytes / 4; i += team.threads()) {
       Team::store(&letter->words[i], stamp);
     }
     if (team.is_leader()) {
@@ -251,14 +322,7 @@ struct Firing {
     if (!has_stamp(word, number)) {
       return false;
     }
-    char* const to = channel.data + 4 * i;
-    if (4 * i + 4 <= bytes && reinterpret_cast<Word>(to) % 4 == 0) {
-      Team::write_four(to, static_cast<std::uint32_t>(word));
-      return true;
-    }
-    for (Word k = 0; k < 4 && 4 * i + k < bytes; ++k) {
-      Team::write(to + k, static_cast<char>(word >> 8 * k));
-    }
+    write_up_to_four<Team>(channel.data + 4 * i, word, bytes - 4 * i);
     return true;
   }
 
@@ -285,17 +349,16 @@ struct Firing {
     return second << 32 | (first & 0xffffffff);
   }
 
+  /// Returns the message's length, or kNothing. If that is too long, nothing has been received.
   template <class Team>
-  WPL_ON_GPU bool try_receive(Team team, const PortHandle& port, Flight& flight) const {
-    const Word number = flight.number;
+  [[nodiscard]] WPL_ON_GPU Word try_receive(Team team, Word number, unsigned looks = 1) const {
     const Letter* const letter = &channel.own->letters[number % kLetters];
-    const Word bytes = team.share(team.is_leader() ? open_letter<Team>(letter, number) : 0);
-    if (bytes == kNothing) {
-      return false;
+    Word bytes = kNothing;
+    for (; team.is_leader() && bytes == kNothing && looks != 0; --looks) {
+      bytes = open_letter<Team>(letter, number);
     }
-    if (bytes > channel.bytes) {
-      fail(team, port, flight, WPL_ERR_PROTOCOL, Cause::kTooLong);
-      return true;
+    if ((bytes = team.share(bytes)) > channel.bytes) {
+      return bytes;
     }
     if (bytes > 8 && bytes <= kLetterBytes) {
       bool whole = true;
@@ -303,14 +366,20 @@ struct Firing {
         whole &= try_unpack<Team>(Team::load(&letter->words[i]), number, i, bytes);
       }
       if (!team.all(whole)) {
-        return false;
+        return kNothing;
       }
     }
     if (team.is_leader()) {
       Team::store(&channel.own->fired, number + 1);
     }
-    succeed(flight, bytes);
-    return true;
+    return bytes;
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Word try_receive_soon(Team team) const {
+    const Word number = team.share(team.is_leader() ? begin_receive<Team>() : 0);
+    const Word bytes = try_receive(team, number, kQuickLooks);
+    return bytes <= channel.bytes ? bytes : kNothing;
   }
 };
 

@@ -22,17 +22,20 @@ namespace warpline::device::detail {
 /// All that one side changes while the other looks is in these, and is read and written whole.
 using Word = std::uint64_t;
 
+/// A GPU's loads of host memory take turns if they fall in one sector, each for a trip over the bus,
+/// and whichever block makes them. So words that are wanted in one trip lie this far apart.
+inline constexpr unsigned kSectorBytes = 32;
+
 // ---- The worklist: copies that the host wants done, and any waiting team may do ----------------
 
 struct Job {
   enum Kind : Word { kCopy, kAdd, kSwap, kCompareSwap };
 
-  Word kind;
-  Word to;     ///< Or the word to change.
-  Word from;   ///< Or where its old value goes, if anywhere.
-  Word bytes;  ///< Or the operand.
-  Word expected;
-  Word unused[3];
+  alignas(kSectorBytes) Word kind;
+  alignas(kSectorBytes) Word to;     ///< Or the word to change.
+  alignas(kSectorBytes) Word from;   ///< Or where its old value goes, if anywhere.
+  alignas(kSectorBytes) Word bytes;  ///< Or the operand.
+  alignas(kSectorBytes) Word expected;
 };
 
 inline constexpr Word kJobs = 1024;
@@ -56,9 +59,15 @@ struct Scratch {
 };
 
 /// In GPU memory.
-struct JobCounters {
+struct Tally {
+  Word known;  ///< Twice the jobs that are known to be posted, plus 1 while a team asks the host.
   Word tried;
   Word taken;
+};
+
+/// In GPU memory.
+struct JobCounters {
+  Tally tally;
   alignas(128) Scratch scratch[kMarks];  ///< For the launches on one stream, which take turns.
 };
 
@@ -113,7 +122,7 @@ struct Command {
   Word channel;
   Chain chain;
   Word pieces;
-  Word unused;
+  Word waited_us;  ///< Of the timeout, before it was posted.
 };
 static_assert(sizeof(Command) == 128);
 
@@ -123,27 +132,35 @@ inline constexpr Word kSlotBytes = 4096;
 inline constexpr Word kSlots = 1024;
 
 struct Slot {
+  /// The first bytes that land in the slot are also in these, four in each, and this marks them.
+  static constexpr Word kPresent = Word{1} << 32;
+
   alignas(128) Command command;
-  alignas(128) Word answer;  ///< An Answer, or 0 until then. Stored after the three below.
-  Word tag;
-  Word bytes;
-  Word message_bytes;
+  alignas(128) Word answer;  ///< An Answer, or 0 until then. Stored after all that follows.
+  alignas(kSectorBytes) Word first;
+  alignas(kSectorBytes) Word second;
+  alignas(128) Word tag;
+  alignas(kSectorBytes) Word bytes;
+  alignas(kSectorBytes) Word message_bytes;
   alignas(128) char payload[kSlotBytes];
 };
 
-/// What a team needs to know first, in one word.
+/// All that a team usually needs to know, in one word.
 struct Answer {
+  static constexpr Word kMostBytes = (Word{1} << 22) - 1;
+
   wpl_status status;
   std::int32_t peer;
-  Word bytes_in_slot;
+  Word bytes;
+  bool has_details;  ///< The slot has another tag than the command's, or other lengths than that.
 
   [[nodiscard]] WPL_ON_BOTH Word pack() const {
-    return Word{1} << 63 | bytes_in_slot << 40 | Word{static_cast<std::uint8_t>(status)} << 32 |
-           static_cast<std::uint32_t>(peer);
+    return Word{has_details ? 3U : 2U} << 62 | bytes << 40 |
+           Word{static_cast<std::uint8_t>(status)} << 32 | static_cast<std::uint32_t>(peer);
   }
   static WPL_ON_BOTH Answer unpack(Word word) {
     return {static_cast<std::int8_t>(word >> 32), static_cast<std::int32_t>(word),
-            word >> 40 & 0xffff};
+            word >> 40 & kMostBytes, word >> 62 == 3};
   }
 };
 
@@ -193,6 +210,8 @@ struct PortBoard {
 struct PortCounters {
   Word tickets;
   Word probes;
+  Word collectives_begun;
+  Word collectives_ended;
   Word taken[kSlots];
 };
 
@@ -250,7 +269,7 @@ WPL_ON_BOTH bool has_credit(Word receives_begun, Word number, Word bytes) {
   return receives_begun + (bytes <= kLetterBytes ? kLetters - 1 : 0) > number;
 }
 
-/// In place of the length of a message that has not come.
+/// In place of the length of a message that has not come, or of a time that is not yet set.
 inline constexpr Word kNothing = ~Word{0};
 
 /// One end's. In GPU memory, which the other end maps.

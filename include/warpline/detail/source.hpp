@@ -76,6 +76,18 @@ struct Source {
   }
 };
 
+/// Writes four bytes that are in the order of memory, or as many as there is `room` for.
+template <class Team>
+WPL_ON_GPU void write_up_to_four(char* to, Word four, Word room) {
+  if (room >= 4 && reinterpret_cast<Word>(to) % 4 == 0) {
+    Team::write_four(to, static_cast<std::uint32_t>(four));
+    return;
+  }
+  for (Word k = 0; k < 4 && k < room; ++k) {
+    Team::write(to + k, static_cast<char>(four >> 8 * k));
+  }
+}
+
 /// The part of `bytes` that falls to one team.
 struct Portion {
   WPL_ON_GPU Portion(const Share& share, Word bytes) : end(bytes) {

@@ -21,19 +21,38 @@ WPL_ON_GPU Word change_word(Word* word, Word kind, Word operand, Word expected =
   return kind == Job::kAdd ? Team::add(word, operand) : Team::swap(word, operand);
 }
 
-/// For one thread. Returns one more than the job's number, or 0. Asking in two steps never takes a
-/// job that is yet to be posted, and unlike compare-and-swap it lets many teams win at once.
+/// For one thread. Returns one more than the job's number, or 0. `on_news` comes before any team
+/// takes the jobs that the host has added to `posted`.
+///
+/// One team at a time asks the host, since their loads would queue up. Counting in two steps never
+/// takes a job that is yet to be posted, and unlike compare-and-swap it lets many teams win at once.
+template <class Team, class OnNews>
+WPL_ON_GPU Word try_take_job(Tally* tally, const Word* posted, OnNews on_news) {
+  const Word tried = Team::load(&tally->tried);
+  Word known = Team::load(&tally->known);
+  if (tried >= known / 2) {
+    if (known % 2 != 0 || Team::compare_swap(&tally->known, known, known + 1) != known) {
+      return 0;
+    }
+    if (const Word latest = 2 * Team::load(posted); latest != known) {
+      on_news();
+      known = latest;
+    }
+    Team::store(&tally->known, known);
+    if (tried >= known / 2) {
+      return 0;
+    }
+  }
+  if (Team::add(&tally->tried, 1) >= known / 2) {
+    Team::add(&tally->tried, ~Word{0});
+    return 0;
+  }
+  return Team::add(&tally->taken, 1) + 1;
+}
+
 template <class Team>
-WPL_ON_GPU Word try_take_job(const Worklist& worklist, Word posted) {
-  JobCounters* const counters = worklist.counters;
-  if (Team::load(&counters->tried) >= posted) {
-    return 0;
-  }
-  if (Team::add(&counters->tried, 1) >= posted) {
-    Team::add(&counters->tried, ~Word{0});
-    return 0;
-  }
-  return Team::add(&counters->taken, 1) + 1;
+WPL_ON_GPU Word try_take_job(const Worklist& worklist) {
+  return try_take_job<Team>(&worklist.counters->tally, &worklist.ring->posted, [] {});
 }
 
 template <class Team>
@@ -42,7 +61,7 @@ WPL_ON_GPU void do_job(Team team, const Worklist& worklist, Word taken) {
   Job mine{};
   if (team.is_leader()) {
     mine = {Team::load(&job->kind),  Team::load(&job->to),       Team::load(&job->from),
-            Team::load(&job->bytes), Team::load(&job->expected), {}};
+            Team::load(&job->bytes), Team::load(&job->expected)};
   }
   if (team.share(mine.kind) == Job::kCopy) {
     char* const to = as_pointer<char>(team.share(mine.to));
@@ -65,8 +84,7 @@ WPL_ON_GPU void do_job(Team team, const Worklist& worklist, Word taken) {
 /// False if there was none.
 template <class Team>
 WPL_ON_GPU bool try_do_job(Team team, const Worklist& worklist) {
-  const Word taken = team.share(
-      team.is_leader() ? try_take_job<Team>(worklist, Team::load(&worklist.ring->posted)) : 0);
+  const Word taken = team.share(team.is_leader() ? try_take_job<Team>(worklist) : 0);
   if (taken != 0) {
     do_job(team, worklist, taken);
   }
@@ -113,18 +131,20 @@ WPL_ON_GPU void fail(Team team, const PortHandle& port, Flight& flight, wpl_stat
 ///   void leave(team, flight, why)      which undoes what a flight that fails had begun.
 template <class Team, class Work>
 WPL_ON_GPU wpl_status look_around(Team team, const PortHandle& port, const Flight& flight,
-                                  const Work& work) {
+                                  const Work& work, Word& next_check_ns) {
   constexpr unsigned kEndingBits = 8;
+  // Endings are in host memory, where all the teams that wait queue up for the same few words.
+  constexpr Word kCheckPeriodNs = 500 * 1000;
   Word news = 0;
   if (team.is_leader()) {
     const Word now = Team::now_ns();
     Team::store(&port.worklist.ring->heartbeat, now);
-    const Word posted = Team::load(&port.worklist.ring->posted);
-    news = work.template ending<Team>(port, flight);
-    if (news == 0 && flight.deadline_ns != 0 && now > flight.deadline_ns) {
-      news = as_ending(WPL_ERR_TIMEOUT);
-    }
-    news |= try_take_job<Team>(port.worklist, posted) << kEndingBits;
+    const bool is_late = flight.deadline_ns != 0 && now > flight.deadline_ns;
+    const bool checks = is_late || now >= next_check_ns;
+    news = checks ? work.template ending<Team>(port, flight) : 0;
+    next_check_ns = checks || next_check_ns == kNothing ? now + kCheckPeriodNs : next_check_ns;
+    news = news == 0 && is_late ? as_ending(WPL_ERR_TIMEOUT) : news;
+    news |= try_take_job<Team>(port.worklist) << kEndingBits;
   }
   news = team.share(news);
   if (news >> kEndingBits != 0) {
@@ -137,10 +157,11 @@ WPL_ON_GPU wpl_status look_around(Team team, const PortHandle& port, const Fligh
 template <class Team, class Work>
 WPL_ON_GPU void wait(Team team, const PortHandle& port, Flight& flight, const Work& work,
                      bool once = false) {
-  // Looking around crosses the bus, and takes as long as several looks at GPU memory.
-  constexpr unsigned kFirstLooks = 32;
-  constexpr unsigned kLaterLooks = 8;
-  unsigned looks = flight.slot == Flight::kNoSlot ? kFirstLooks : kLaterLooks;
+  // Looking around crosses the bus, and takes as long as ten looks at GPU memory. A mapped channel
+  // never depends on it.
+  const unsigned period = flight.slot == Flight::kNoSlot && flight.verb == Verb::kFire ? 64 : 8;
+  unsigned looks = flight.slot == Flight::kNoSlot ? 32 : period;
+  Word next_check_ns = once ? 0 : kNothing;
   // What a peer did before it went still counts, so there is one more attempt after the news.
   wpl_status why = WPL_OK;
   while (!has_ended(flight) && !work.attempt(team, port, flight)) {
@@ -148,8 +169,8 @@ WPL_ON_GPU void wait(Team team, const PortHandle& port, Flight& flight, const Wo
       work.leave(team, flight, why);
       fail(team, port, flight, why, why == WPL_ERR_TIMEOUT ? Cause::kDeadline : Cause::kEnded);
     } else if (once || flight.needs_jobs || --looks == 0) {
-      why = look_around(team, port, flight, work);
-      looks = kLaterLooks;
+      why = look_around(team, port, flight, work, next_check_ns);
+      looks = period;
       if (once && why == WPL_OK) {
         return;
       }

@@ -62,6 +62,7 @@ struct Driver {
   WPL_FUNCTION(cuModuleLoadData);
   WPL_FUNCTION(cuModuleGetFunction);
   WPL_FUNCTION(cuLaunchKernel);
+  WPL_FUNCTION(cuLaunchKernelEx);
   WPL_FUNCTION(cuStreamCreateWithPriority);
   WPL_FUNCTION(cuStreamDestroy);
   WPL_FUNCTION(cuStreamIsCapturing);

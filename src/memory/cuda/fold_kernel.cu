@@ -1,7 +1,7 @@
 #include <warpline/detail/cuda_teams.cuh>
 
+#include "memory/attendant.hpp"
 #include "memory/cuda/step_kernel.hpp"
-#include "memory/folds.hpp"
 
 namespace wpl::cuda {
 namespace {
@@ -13,8 +13,9 @@ struct FoldingBlock : on_gpu::CudaBlock {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kStepThreads, 2)
+extern "C" __global__ void __launch_bounds__(kWideThreads, 1)
     warpline_collective(const __grid_constant__ CollectiveLaunch launch) {
+  await_earlier_work();
   run(FoldingBlock(), launch, {blockIdx.x, gridDim.x});
 }
 

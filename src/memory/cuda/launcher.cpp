@@ -25,7 +25,9 @@ class StepLauncher final : public Launcher {
     launch_kernel(kernels_.sweep, stream, &launch, blocks);
   }
   void launch(Stream stream, const CollectiveLaunch& launch, unsigned blocks) override {
-    launch_kernel(kernels_.collective, stream, &launch, blocks);
+    const bool is_wide = launch.plan.piece_bytes >= 32 * 1024;
+    launch_kernel(kernels_.collective, stream, &launch, blocks,
+                  is_wide ? kWideThreads : kStepThreads);
   }
 
   [[nodiscard]] unsigned most_blocks() const noexcept override {
@@ -69,11 +71,18 @@ class StepLauncher final : public Launcher {
   }
 
  private:
-  void launch_kernel(CUfunction kernel, Stream stream, const void* argument, unsigned blocks) {
+  // An overlap saves a microsecond on the GPU, and half of one here. In a graph it would make an
+  // edge that older calls refuse to list.
+  void launch_kernel(CUfunction kernel, Stream stream, const void* argument, unsigned blocks,
+                     unsigned threads = kStepThreads) {
+    CUlaunchAttribute overlap{};
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+    const unsigned attributes = kernels_.may_overlap && !is_capturing(stream) ? 1 : 0;
+    const CUlaunchConfig how{blocks, 1, 1, threads, 1, 1, 0, stream, &overlap, attributes};
     const ContextScope scope(driver_, kernels_.context);
     void* parameter = const_cast<void*>(argument);
-    driver_.check(driver_.cuLaunchKernel(kernel, blocks, 1, 1, kStepThreads, 1, 1, 0, stream,
-                                         &parameter, nullptr),
+    driver_.check(driver_.cuLaunchKernelEx(&how, kernel, &parameter, nullptr),
                   "launch a kernel on the stream, which must be of the port's GPU");
   }
 
@@ -85,11 +94,13 @@ class StepLauncher final : public Launcher {
 
 StepKernels::StepKernels(const Driver& driver, CUcontext owner, CUdevice device) : context(owner) {
   const ContextScope scope(driver, context);
-  int count = 0;
-  driver.check(
-      driver.cuDeviceGetAttribute(&count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
-      "query the GPU");
-  multiprocessors = static_cast<unsigned>(count);
+  const auto ask = [&](CUdevice_attribute attribute) {
+    int value = 0;
+    driver.check(driver.cuDeviceGetAttribute(&value, attribute, device), "query the GPU");
+    return static_cast<unsigned>(value);
+  };
+  multiprocessors = ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  may_overlap = ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
   CUmodule module = driver.load_module(warpline_step_kernels);
   single = driver.load_kernel(module, "warpline_single");
   group = driver.load_kernel(module, "warpline_group");

@@ -7,7 +7,7 @@
 
 namespace wpl::cuda {
 
-/// The kernels of steps.hpp and folds.hpp, loaded into one context for as long as it lasts.
+/// The kernels of steps.hpp and attendant.hpp, loaded into one context for as long as it lasts.
 struct StepKernels {
   StepKernels(const Driver& driver, CUcontext owner, CUdevice device);
 
@@ -17,6 +17,7 @@ struct StepKernels {
   CUfunction sweep = nullptr;
   CUfunction collective = nullptr;
   unsigned multiprocessors = 0;
+  bool may_overlap = false;  ///< A launch may overlap the end of the kernel before it.
 };
 
 [[nodiscard]] std::unique_ptr<Launcher> make_launcher(const Driver& driver,

@@ -119,7 +119,7 @@ class GuardedEngine final : public CopyEngine {
                    kLongestTileBytes);
     while (copy.bytes != 0) {
       const std::uint64_t bytes = std::min(copy.bytes, tile);
-      if (!try_post({on_gpu::Job::kCopy, word_for(copy.to), word_for(copy.from), bytes, 0, {}})) {
+      if (!try_post({on_gpu::Job::kCopy, word_for(copy.to), word_for(copy.from), bytes, 0})) {
         return false;
       }
       copy = {copy.to + bytes, copy.from + bytes, copy.bytes - bytes};
@@ -134,8 +134,7 @@ class GuardedEngine final : public CopyEngine {
                      word_for(update.word),
                      word_for(update.before),
                      update.operand,
-                     update.expected,
-                     {}});
+                     update.expected});
   }
 
   bool try_post(Batch& batch) {

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "coll/call.hpp"
+#include "gpu/port.hpp"
+#include "transport/cuda_ipc/sharing.hpp"
+
+namespace wpl::coll {
+
+/// This rank's Workspace, and its mappings of the peers'. Each rank sends every other a card, and
+/// maps what it is sent in the background. Until all have, collectives go by the port.
+class Workspaces {
+ public:
+  /// How many blocks a collective's kernel may have.
+  [[nodiscard]] static unsigned most_lanes(const Port& port) noexcept;
+
+  /// Every rank gets the same answer.
+  [[nodiscard]] static bool are_of_use(const Comm& comm) noexcept;
+
+  /// These two call the driver, so the caller holds no Pass.
+  explicit Workspaces(Port& port);
+  ~Workspaces();
+  Workspaces(const Workspaces&) = delete;
+  Workspaces& operator=(const Workspaces&) = delete;
+
+  /// For a kernel of so many blocks. With no call, it is for one that needs the port. Needs no Pass.
+  [[nodiscard]] WorkspacePlan plan(const Call* call, unsigned lanes) const noexcept;
+
+  // The others need a Pass.
+
+  void send_cards();
+  void tend(Clock::time_point now);
+
+  [[nodiscard]] bool are_ready() const noexcept { return is_settled_ && !obstacle_; }
+
+  /// Set if strict mode forbids doing without them.
+  [[nodiscard]] const std::optional<Error>& refusal() const noexcept { return refusal_; }
+
+ private:
+  struct Memory;
+
+  /// kWireVersion covers it.
+  struct Card {
+    cuda_ipc::Key key;  ///< Zero if the rank has no workspace.
+    std::uint64_t gpu;
+    std::uint64_t most_lanes;
+  };
+
+  void map(int peer);
+  void settle(const Error* obstacle);
+
+  Comm& comm_;
+  const Device device_;
+  std::vector<Card> cards_;
+  std::vector<Request*> requests_;
+  std::shared_ptr<Memory> own_;
+  std::vector<std::shared_ptr<Memory>> borrowed_;  ///< From ranks that are threads of this process.
+  std::deque<cuda_ipc::Import> imports_;
+  Pool::Lease directory_;
+  int mapped_ranks_ = 0;
+  int failures_ = 0;
+  Clock::time_point next_try_;
+  bool is_settled_ = false;
+  std::optional<Error> obstacle_;
+  std::optional<Error> refusal_;
+};
+
+/// How many blocks its kernel has. If it can use the workspaces, that is the same on every rank.
+[[nodiscard]] unsigned lanes_for(const Call& call, const Port& port) noexcept;
+
+}  // namespace wpl::coll

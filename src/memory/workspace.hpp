@@ -1,0 +1,507 @@
+// Collectives among GPUs that map each other's workspace, for any kind of Team.
+//
+// Each opens with an exchange of signatures. If all are the same, every block then works with the
+// same block of each peer, a piece at a time:
+//
+//   deposit    each rank writes its piece for each peer into that peer's workspace
+//   consume    it copies out what it was given, or reduces it with its own piece
+//   collect    in a long allreduce it has reduced only a share, and has left the result in place of
+//              the deposits, from where the peers take it
+//
+// Whatever is unusual goes to the port, on every rank: a rank that is not ready or not able, a
+// difference, a loss or a deadline. The host then runs the collective, or says why it has failed.
+// Nobody deposits before all have opened, so nobody is still using a workspace for an earlier one.
+//
+// kWireVersion covers the layout.
+#pragma once
+
+#include <warpline/detail/accesses.hpp>
+
+#include "memory/folds.hpp"
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
+namespace wpl {
+
+/// In GPU memory, which the peers map. It starts at zero.
+struct Workspace {
+  static constexpr int kMostRanks = 16;
+  static constexpr unsigned kMostLanes = 128;
+  static constexpr on_gpu::Word kBytes = 16 << 20;
+  static constexpr on_gpu::Word kDepositsOffset = 32 << 10;
+  static constexpr unsigned kHalfSignatureBits = 26;
+
+  /// The host makes it in pinned memory.
+  struct Directory {
+    on_gpu::Word is_ready;
+    on_gpu::Word is_one_gpu;
+    Workspace* of[kMostRanks];
+  };
+
+  /// One peer stores it. The first two are one more than a collective's number, or 0.
+  struct Seat {
+    on_gpu::Word opened;
+    on_gpu::Word left;           ///< For the port.
+    on_gpu::Word signatures[2][2];  ///< They take turns. Each half is under that count.
+  };
+
+  Directory directory;
+  on_gpu::Word lateness;  ///< A Setback, for the last block to find.
+  alignas(128) Seat seats[kMostRanks];
+  alignas(128) on_gpu::Word steps[kMostLanes][kMostRanks];  ///< How far each peer's block has got.
+};
+static_assert(sizeof(Workspace) <= Workspace::kDepositsOffset);
+
+/// One rank's part in a collective.
+struct WorkspacePlan {
+  Workspace* own;  ///< Null if the rank has none.
+  const Workspace::Directory* directory;
+  on_gpu::Word signature;  ///< 0 if it needs the port.
+
+  char* input;
+  char* output;
+  on_gpu::Word input_stride;  ///< Between the parts for two ranks, or 0 if it is the same part.
+  on_gpu::Word output_stride;
+  on_gpu::Word part_bytes;
+  on_gpu::Word piece_bytes;   ///< A multiple of 256.
+  on_gpu::Word shared_bytes;  ///< If not 0, the parts are the shares of an allreduce so long.
+  std::uint32_t to;           ///< These two have a bit for each rank, this one too.
+  std::uint32_t from;
+  std::uint8_t element_bytes;  ///< 0 unless it reduces.
+  std::uint8_t type;
+  std::uint8_t reduction;
+};
+
+/// Why a collective goes to the port. Each further rank has the next value after the last.
+enum Setback : std::uint32_t { kNoSetback, kNotByWorkspace, kFirstRankIsLate };
+
+// ---- Moving and summing ------------------------------------------------------------------------
+
+template <class Team>
+WPL_ON_GPU char* reach_units(const void* address, on_gpu::Word units) {
+  return static_cast<char*>(Team::reach(const_cast<void*>(address), 16 * units));
+}
+
+/// One side is the user's, which must not push the workspaces out of the cache.
+template <bool kIsFromUser, class Team>
+WPL_SELDOM void move_piece(Team team, char* to, const char* from, unsigned bytes) {
+  constexpr unsigned kLoads = 8;  // In flight at once, for each thread.
+  const bool is_aligned =
+      (reinterpret_cast<on_gpu::Word>(to) | reinterpret_cast<on_gpu::Word>(from)) % 16 == 0;
+  const unsigned even = is_aligned ? bytes / 16 * 16 : 0;
+  const unsigned step = 16 * team.threads();
+  for (unsigned at = 16 * team.thread(); at < even; at += kLoads * step) {
+    const char* const first_from = reach_units<Team>(from + at, (even - at) / 16);
+    char* const first_to = reach_units<Team>(to + at, (even - at) / 16);
+    Sixteen units[kLoads] = {};
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kLoads; ++i) {
+      if (at + i * step < even) {
+        units[i] = load_whole(first_from + i * step, kIsFromUser);
+      }
+    }
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kLoads; ++i) {
+      if (at + i * step < even) {
+        store_whole(first_to + i * step, units[i], !kIsFromUser);
+      }
+    }
+  }
+  if (even != bytes) {
+    team.copy_fresh(to + even, from + even, bytes - even);
+  }
+}
+
+/// What fold() does for a sum or an average of so many aligned bytes, with more loads in flight.
+template <class Form, class Team>
+WPL_ON_GPU void sum_as(Team team, const FoldOrder& order, unsigned bytes) {
+  constexpr unsigned kLoads = 4;
+  const unsigned step = 16 * team.threads();
+  for (unsigned at = 16 * team.thread(); at < bytes; at += kLoads * step) {
+    const auto for_each_unit = [&](on_gpu::Word base, auto visit) {
+      char* const first = reach_units<Team>(on_gpu::as_pointer<char>(base + at), (bytes - at) / 16);
+      WPL_UNROLLED
+      for (unsigned i = 0; i < kLoads; ++i) {
+        if (at + i * step < bytes) {
+          visit(i, first + i * step);
+        }
+      }
+    };
+    const auto load = [&](Sixteen(&units)[kLoads], on_gpu::Word place) {
+      place == order.own_place
+          ? for_each_unit(order.own, [&](unsigned i, char* p) { units[i] = load_whole(p, true); })
+          : for_each_unit(order.operand(place),
+                          [&](unsigned i, char* p) { units[i] = load_whole(p); });
+    };
+    Sixteen units[kLoads] = {};
+    Sixteen next[kLoads] = {};
+    load(units, 0);
+    Pack<Form> sums[kLoads];
+    for (on_gpu::Word place = 1; place <= order.sources; ++place) {
+      load(next, place);
+      WPL_UNROLLED
+      for (unsigned i = 0; i < kLoads; ++i) {
+        Pack<Form> more;
+        more.widen(next[i]);
+        if (place == 1) {
+          sums[i].widen(units[i]);
+        }
+        sums[i].add(more, WPL_SUM);
+      }
+    }
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kLoads; ++i) {
+      units[i] = order.reduction == WPL_AVERAGE
+                     ? sums[i].finish(WPL_AVERAGE, static_cast<int>(order.ranks))
+                     : sums[i].finish(WPL_SUM, 1);
+    }
+    for_each_unit(order.to, [&](unsigned i, char* p) { store_whole(p, units[i], true); });
+    const bool overwrites = (order.flags & FoldOrder::kOverwritesSources) != 0;
+    for (on_gpu::Word source = 0; overwrites && source < order.sources; ++source) {
+      for_each_unit(order.first_source + source * order.stride,
+                    [&](unsigned i, char* p) { store_whole(p, units[i]); });
+    }
+  }
+}
+
+/// Returns how many bytes it has done: none, unless they are the floats of training.
+template <class Team>
+WPL_ON_GPU unsigned try_sum(Team team, const FoldOrder& order, unsigned bytes) {
+  const unsigned even = bytes / 16 * 16;
+  if ((order.to | order.own) % 16 != 0 ||
+      (order.reduction != WPL_SUM && order.reduction != WPL_AVERAGE)) {
+    return 0;
+  }
+  switch (order.type) {
+    case WPL_FLOAT16:
+      return sum_as<Form<Half, float>>(team, order, even), even;
+    case WPL_BFLOAT16:
+      return sum_as<Form<Bfloat, float>>(team, order, even), even;
+    case WPL_FLOAT32:
+      return sum_as<Form<float>>(team, order, even), even;
+    default:
+      return 0;
+  }
+}
+
+// ---- A block's part ----------------------------------------------------------------------------
+
+class WorkspaceLane {
+  using Word = on_gpu::Word;
+
+ public:
+  WPL_ON_GPU WorkspaceLane(const WorkspacePlan& plan, const on_gpu::PortHandle& port, Word number,
+                           Word deadline_ns)
+      : plan_(plan), port_(port), count_(number + 1), deadline_ns_(deadline_ns) {}
+
+  /// For one block.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Setback open(Team team) const {
+    Workspace* const own = plan_.own;
+    if (own == nullptr) {
+      return kNotByWorkspace;
+    }
+    // A peer that has opened the last one has a directory, and has done with the one before.
+    bool is_able = plan_.signature != 0 && Team::load(&own->directory.is_ready) != 0;
+    for_each_peer(team, [&](int peer) {
+      const Word opened = Team::load(&own->seats[peer].opened);
+      is_able &= opened != 0 && count_ - opened <= 1;
+    });
+    if (is_able = team.all(is_able); !is_able && !has_directory(team)) {
+      return kNotByWorkspace;
+    }
+    constexpr Word kHalf = Word{1} << Workspace::kHalfSignatureBits;
+    const Word stamp = count_ * kHalf;
+    const Word low = stamp + plan_.signature % kHalf;
+    const Word high = stamp + plan_.signature / kHalf;
+    for_each_peer(team, [&](int peer) {
+      Workspace::Seat* const seat = &workspace_of<Team>(peer)->seats[port_.rank];
+      Team::store(&seat->opened, count_);
+      if (is_able) {
+        Team::store(&seat->signatures[count_ % 2][0], low);
+        Team::store(&seat->signatures[count_ % 2][1], high);
+      }
+    });
+    if (!is_able) {
+      return leave_for_port(team, kNotByWorkspace);
+    }
+    const Awaited signatures{own->seats[0].signatures[count_ % 2],
+                             sizeof(Workspace::Seat) / sizeof(Word), stamp, kHalf, true};
+    if (const Setback setback = await(team, signatures); setback != kNoSetback) {
+      return setback;
+    }
+    for_each_peer(team, [&](int peer) {
+      const Word their_low = Team::load(signatures.of(peer));
+      const Word their_high = Team::load(signatures.of(peer) + 1);
+      is_able &= their_low == low && their_high == high;
+    });
+    return team.all(is_able) ? kNoSetback : leave_for_port(team, kNotByWorkspace);
+  }
+
+  /// For each block, after that has gone well.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Setback exchange(Team team, unsigned lane, unsigned lanes) const {
+    constexpr unsigned kStepBits = 24;
+    Word step = count_ << kStepBits;
+    const auto meet = [&] {
+      team.sync();
+      ++step;
+      for_each_peer(team, [&](int peer) {
+        on_gpu::fence_for<Team>(Team::read(&plan_.own->directory.is_one_gpu) != 0);
+        Team::store(&workspace_of<Team>(peer)->steps[lane][port_.rank], step);
+      });
+      return await(team, {plan_.own->steps[lane], 1, step, 2, false});
+    };
+    const Word lap_bytes = lanes * plan_.piece_bytes;
+    Setback setback = kNoSetback;
+    for (Word at = lane * plan_.piece_bytes; at < plan_.part_bytes; at += lap_bytes) {
+      deposit(team, lane, at);
+      if ((setback = meet()) != kNoSetback) {
+        break;
+      }
+      consume(team, lane, at);
+      const bool collects = plan_.shared_bytes != 0;
+      if ((collects || at + lap_bytes < plan_.part_bytes) && (setback = meet()) != kNoSetback) {
+        break;
+      }
+      if (collects) {
+        collect(team, lane, at);
+      }
+    }
+    return setback;
+  }
+
+ private:
+  /// A word from each peer, which is to be at least `least`, and less than `range` above it.
+  struct Awaited {
+    const Word* words;
+    Word stride;
+    Word least;
+    Word range;
+    bool is_two_words;
+
+    [[nodiscard]] WPL_ON_GPU const Word* of(int peer) const { return words + peer * stride; }
+
+    template <class Team>
+    [[nodiscard]] WPL_ON_GPU bool has_come(int peer) const {
+      const Word next = is_two_words ? Team::load(of(peer) + 1) : least;
+      return Team::load_acquire(of(peer)) - least < range && next - least < range;
+    }
+  };
+
+  /// The Work of a wait for those. A peer that has gone matters only if its word has not come.
+  struct Waiting {
+    const WorkspaceLane& lane;
+    const Awaited& awaited;
+
+    template <class Team>
+    WPL_ON_GPU bool attempt(Team team, const on_gpu::PortHandle& /*port*/,
+                            on_gpu::Flight& flight) const {
+      bool stays = true;
+      lane.for_each_peer(team, [&](int peer) {
+        const Word left = Team::load_acquire(&lane.plan_.own->seats[peer].left);
+        stays &= left < lane.count_ || (left > lane.count_ && awaited.has_come<Team>(peer));
+      });
+      if (lane.have_all_come(team, awaited)) {
+        on_gpu::succeed(flight, 0);
+      } else if (!team.all(stays)) {
+        flight.result.status = WPL_ERR_CANCELLED;
+      }
+      return on_gpu::has_ended(flight);
+    }
+
+    template <class Team>
+    [[nodiscard]] WPL_ON_GPU Word ending(const on_gpu::PortHandle& port,
+                                         const on_gpu::Flight& /*flight*/) const {
+      for (int peer = 0; peer < port.size; ++peer) {
+        const bool is_own = peer == port.rank;
+        if (Team::load_acquire(&port.losses[peer]) != 0 &&
+            (is_own || !awaited.has_come<Team>(peer))) {
+          return on_gpu::as_ending(WPL_ERR_CANCELLED);
+        }
+      }
+      return 0;
+    }
+
+    template <class Team>
+    WPL_ON_GPU void leave(Team /*team*/, const on_gpu::Flight& /*flight*/,
+                          wpl_status /*why*/) const {}
+  };
+
+  /// Each thread has some.
+  template <class Team, class Visit>
+  WPL_ON_GPU void for_each_peer(Team team, Visit visit) const {
+    for (auto peer = static_cast<int>(team.thread()); peer < port_.size;
+         peer += static_cast<int>(team.threads())) {
+      if (peer != port_.rank) {
+        visit(peer);
+      }
+    }
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Workspace* workspace_of(int rank) const {
+    return Team::read(&plan_.own->directory.of[rank]);
+  }
+
+  /// Fetches it if the host has made it.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool has_directory(Team team) const {
+    Workspace::Directory* const copy = &plan_.own->directory;
+    if (team.share(team.is_leader() ? Team::load(&copy->is_ready) : 0) != 0) {
+      return true;
+    }
+    if (team.share(team.is_leader() ? Team::load_acquire(&plan_.directory->is_ready) : 0) == 0) {
+      return false;
+    }
+    team.copy_fresh(reinterpret_cast<char*>(copy), reinterpret_cast<const char*>(plan_.directory),
+                    sizeof *copy);
+    team.sync();
+    return true;
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Setback leave_for_port(Team team, Setback why) const {
+    for_each_peer(team, [&](int peer) {
+      Team::fence_system();  // What this rank did for earlier ones comes first.
+      Team::store(&workspace_of<Team>(peer)->seats[port_.rank].left, count_);
+    });
+    return why;
+  }
+
+  // ---- Waiting
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool have_all_come(Team team, const Awaited& awaited,
+                                              unsigned looks = 1) const {
+    bool have = true;
+    for_each_peer(team, [&](int peer) {
+      while (have && !awaited.has_come<Team>(peer)) {
+        have = --looks != 0;
+      }
+    });
+    return team.all(have);
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Setback await(Team team, const Awaited& awaited) const {
+    return have_all_come(team, awaited, 64) ? kNoSetback : await_at_length(team, *this, awaited);
+  }
+
+  template <class Team>
+  [[nodiscard]] static WPL_SELDOM Setback await_at_length(Team team, WorkspaceLane lane,
+                                                          Awaited awaited) {
+    on_gpu::Flight flight = on_gpu::take_off<Team>(on_gpu::Verb::kCollective, 0, 0, 0);
+    flight.deadline_ns = lane.deadline_ns_;
+    flight.is_hosts = true;
+    on_gpu::wait(team, lane.port_, flight, Waiting{lane, awaited});
+    if (flight.result.status != WPL_ERR_TIMEOUT) {
+      return flight.result.status == WPL_OK ? kNoSetback
+                                            : lane.leave_for_port(team, kNotByWorkspace);
+    }
+    int late = lane.port_.rank == 0 ? 1 : 0;
+    for (int peer = lane.port_.size - 1; team.is_leader() && peer >= 0; --peer) {
+      late = peer != lane.port_.rank && !awaited.has_come<Team>(peer) ? peer : late;
+    }
+    return lane.leave_for_port(team, static_cast<Setback>(team.share(kFirstRankIsLate + late)));
+  }
+
+  // ---- A piece
+
+  /// Of the piece at `at` in the part that `owner` consumes.
+  [[nodiscard]] WPL_ON_GPU unsigned length(int owner, Word at) const {
+    const Word first = owner * plan_.part_bytes;
+    Word end = plan_.part_bytes;
+    if (plan_.shared_bytes != 0 && first + end > plan_.shared_bytes) {
+      end = first < plan_.shared_bytes ? plan_.shared_bytes - first : 0;
+    }
+    end = at + plan_.piece_bytes < end ? at + plan_.piece_bytes : end;
+    return static_cast<unsigned>(end > at ? end - at : 0);
+  }
+
+  /// Where one rank's deposit with another is. A lane's lie side by side, in the order of ranks.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU char* deposit_of(int giver, int owner, unsigned lane) const {
+    const Word place = lane * (port_.size - 1) + giver - (giver > owner ? 1 : 0);
+    return reinterpret_cast<char*>(owner == port_.rank ? plan_.own : workspace_of<Team>(owner)) +
+           Workspace::kDepositsOffset + place * plan_.piece_bytes;
+  }
+
+  [[nodiscard]] WPL_ON_GPU char* input_for(int rank, Word at) const {
+    return plan_.input + rank * plan_.input_stride + at;
+  }
+  [[nodiscard]] WPL_ON_GPU char* output_from(int rank, Word at) const {
+    return plan_.output + rank * plan_.output_stride + at;
+  }
+
+  /// The ranks start at different peers.
+  template <class Visit>
+  WPL_ON_GPU void for_each_of(std::uint32_t ranks, Visit visit) const {
+    for (int distance = 1; distance < port_.size; ++distance) {
+      const int past = port_.rank + distance;
+      if (const int peer = past < port_.size ? past : past - port_.size; (ranks >> peer & 1) != 0) {
+        visit(peer);
+      }
+    }
+  }
+
+  template <class Team>
+  WPL_ON_GPU void deposit(Team team, unsigned lane, Word at) const {
+    for_each_of(plan_.to, [&](int peer) {
+      move_piece<true>(team, deposit_of<Team>(port_.rank, peer, lane), input_for(peer, at),
+                       length(peer, at));
+    });
+  }
+
+  template <class Team>
+  WPL_ON_GPU void consume(Team team, unsigned lane, Word at) const {
+    const int rank = port_.rank;
+    const unsigned bytes = length(rank, at);
+    const bool has_own = (plan_.from >> rank & 1) != 0;
+    if (plan_.element_bytes == 0) {
+      for_each_of(plan_.from, [&](int peer) {
+        move_piece<false>(team, output_from(peer, at), deposit_of<Team>(peer, rank, lane), bytes);
+      });
+      if (has_own && input_for(rank, at) != output_from(rank, at)) {
+        move_piece<true>(team, output_from(rank, at), input_for(rank, at), bytes);
+      }
+    } else if (has_own) {
+      reduce(team, lane, at, bytes);
+    }
+  }
+
+  template <class Team>
+  WPL_ON_GPU void reduce(Team team, unsigned lane, Word at, unsigned bytes) const {
+    const int rank = port_.rank;
+    FoldOrder order{};
+    order.to = reinterpret_cast<Word>(output_from(rank, at));
+    order.own = reinterpret_cast<Word>(input_for(rank, at));
+    order.own_place = static_cast<Word>(rank);
+    order.first_source = reinterpret_cast<Word>(deposit_of<Team>(rank == 0 ? 1 : 0, rank, lane));
+    order.stride = plan_.piece_bytes;
+    order.sources = static_cast<Word>(port_.size - 1);
+    order.flags = plan_.shared_bytes != 0 ? Word{FoldOrder::kOverwritesSources} : 0;
+    order.type = plan_.type;
+    order.reduction = plan_.reduction;
+    order.ranks = static_cast<Word>(port_.size);
+    if (const unsigned done = try_sum(team, order, bytes); done != bytes) {
+      fold(team, FoldOrder(order), done / plan_.element_bytes, bytes / plan_.element_bytes);
+    }
+  }
+
+  template <class Team>
+  WPL_ON_GPU void collect(Team team, unsigned lane, Word at) const {
+    for_each_of(plan_.to, [&](int peer) {
+      move_piece<false>(team, output_from(peer, at), deposit_of<Team>(port_.rank, peer, lane),
+                        length(peer, at));
+    });
+    team.sync();
+  }
+
+  const WorkspacePlan& plan_;
+  const on_gpu::PortHandle& port_;
+  const Word count_;  ///< Of the collectives, up to this one.
+  const Word deadline_ns_;
+};
+
+}  // namespace wpl
+// NOLINTEND(modernize-avoid-c-arrays)
