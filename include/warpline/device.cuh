@@ -36,7 +36,7 @@ struct Part {
 #ifdef __CUDACC__
 using Thread = detail::CudaThread;
 using Warp = detail::CudaWarp;    ///< All 32 lanes.
-using Block = detail::CudaBlock;  ///< It uses __syncthreads.
+using Block = detail::CudaBlock<0>;  ///< It uses __syncthreads.
 
 /// Every block of the grid, each for its part. They need not run at the same time, but all that is
 /// to be sent must have been written before the first calls.
@@ -370,13 +370,19 @@ class Channel : public detail::Handle {
   template <class Team>
   WPL_ON_GPU Completion run(Team team, const detail::Share& share,
                             const detail::Choice& choice) const {
-    const detail::Word bytes =
-        is_usable() ? detail::Firing{channel_, choice, share}.try_at_once(team) : detail::kNothing;
-    if (__builtin_expect(bytes != detail::kNothing, 1)) {
-      return {WPL_OK, channel_.peer, channel_.tag, bytes, bytes};
+    if (__builtin_expect(is_usable() && !choice.is_made && share.index == 0 && share.count == 1 &&
+                             detail::QuickFiring(channel_).try_fire(team), 1)) {
+      return {WPL_OK, channel_.peer, channel_.tag, channel_.bytes, channel_.bytes};
     }
-    Request request = launch(team, share, choice, true);
-    detail::wait(team, port_, request.flight_, detail::Firing{channel_, choice, share});
+    return run_at_length(*this, team, share, choice);
+  }
+
+  /// Not inlined, so that it takes no registers from the kernel around it.
+  template <class Team>
+  static WPL_OUT_OF_LINE Completion run_at_length(Channel end, Team team, detail::Share share,
+                                                  detail::Choice choice) {
+    Request request = end.launch(team, share, choice, true);
+    detail::wait(team, end.port_, request.flight_, detail::Firing{end.channel_, choice, share});
     return request.completion();
   }
 

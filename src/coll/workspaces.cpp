@@ -84,9 +84,11 @@ WorkspacePlan Workspaces::plan(const Call* call, unsigned lanes) const noexcept 
   plan.input = reinterpret_cast<char*>(call->input.data);
   plan.output = reinterpret_cast<char*>(call->output.data);
   plan.part_bytes = part_bytes_of(*call, size);
-  plan.piece_bytes = std::min(
-      {share_of(plan.part_bytes, lanes), kMostPieceBytes, room / kGrainBytes * kGrainBytes});
+  plan.piece_bytes = static_cast<std::uint32_t>(std::min(
+      {share_of(plan.part_bytes, lanes), kMostPieceBytes, room / kGrainBytes * kGrainBytes}));
   plan.shared_bytes = is_shared_out(*call, size) ? call->part_bytes() : 0;
+  plan.is_early = lanes == 1 && plan.shared_bytes == 0 && plan.part_bytes != 0 &&
+                  plan.part_bytes <= Workspace::kEarlyBytes;
   const auto stride_in = [&](const Range& range) {
     return range.bytes > plan.part_bytes ? plan.part_bytes : 0;
   };
@@ -246,7 +248,7 @@ void Workspaces::settle(const Error* obstacle) {
   auto* const directory = directory_.as<Workspace::Directory>();
   directory->is_one_gpu = std::ranges::all_of(
       cards_, [&](const Card& card) { return card.gpu == cards_.front().gpu; }) ? 1 : 0;
-  // Released to the team in WorkspaceLane::has_directory.
+  // Released to the team in WorkspaceLane::try_fetch_directory.
   std::atomic_ref(directory->is_ready).store(1, std::memory_order_release);
 }
 

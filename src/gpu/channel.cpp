@@ -137,7 +137,7 @@ on_gpu::ChannelHandle Channel::handle(const Port& port) const {
   using Handle = on_gpu::ChannelHandle;
   const Piece& buffer = regions_.front();
   const bool on_host = port_ != &port && buffer.bytes != 0;
-  return {mailbox_.as<on_gpu::Mailbox>(),
+  Handle made{mailbox_.as<on_gpu::Mailbox>(),
           is_mapped() ? reinterpret_cast<on_gpu::Mailbox*>(other_mailbox_->data()) : nullptr,
           reinterpret_cast<char*>(buffer.data),
           buffer.bytes,
@@ -152,6 +152,8 @@ on_gpu::ChannelHandle Channel::handle(const Port& port) const {
           static_cast<std::uint32_t>(regions_.size()),
           max_slices_,
           nic_ ? nic_->plan_on_gpu() : nullptr};
+  made.flags |= on_gpu::quick_flags(made);
+  return made;
 }
 
 // ---- Firing ------------------------------------------------------------------------------------

@@ -28,42 +28,26 @@ class Attendant {
   WPL_ON_GPU Attendant(Team team, const CollectiveLaunch& launch, BlockPlace block)
       : launch_(launch),
         block_(block),
-        lane_(block.count == 1
-                  ? 0
-                  : team.share(team.is_leader() ? Team::add(&launch.scratch->arrivals, 1) : 0)),
-        leads_(lane_ == 0),
-        flight_(on_gpu::take_off<Team>(launch.command.verb, WPL_ANY_SOURCE, launch.command.tag,
-                                       launch.command.timeout_us)) {}
+        started_ns_(Team::now_ns()),
+        lane_(static_cast<unsigned>(
+            block.count == 1
+                ? 0
+                : team.share(team.is_leader() ? Team::add(&launch.scratch->arrivals, 1) : 0))),
+        leads_(lane_ == 0) {}
 
-  /// False if this block has no more to do.
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU bool begin(Team team) {
+  WPL_ON_GPU void run(Team team) {
     Setback setback = leads_ ? open(team) : await_opening(team);
+    bool has_reported = block_.count == 1;
     if (setback == kNoSetback) {
-      setback = lane().exchange(team, static_cast<unsigned>(lane_), block_.count);
-      setback = block_.count > 1 ? combine(team, setback) : setback;
+      setback = lane().exchange(team, lane_, block_.count);
+      setback = has_reported ? setback : combine(team, setback);
+      has_reported = true;
     }
-    if (setback != kNoSetback && leads_) {
-      post(team, setback);
+    if (setback != kNoSetback) {
+      attend_port(team, *this, setback);
     }
-    return setback != kNoSetback;
-  }
-
-  /// Does a copy, if there is one. False once the collective has ended.
-  template <class Team>
-  WPL_ON_GPU bool attend(Team team) {
-    Team::pause();
-    if (leads_) {
-      on_gpu::wait(team, launch_.port, flight_, on_gpu::Answered(), /*once*/ true);
-      return !on_gpu::has_ended(flight_);
-    }
-    on_gpu::try_do_job(team, launch_.port.worklist);
-    return team.share(team.is_leader() ? Team::load(&launch_.scratch->ending) : 0) != kOver;
-  }
-
-  template <class Team>
-  WPL_ON_GPU void leave(Team team) const {
-    if (team.is_leader() && block_.count > 1 && !has_reported_) {
+    if (team.is_leader() && !has_reported) {
       if (leads_) {
         Team::store(&launch_.scratch->ending, kOver);
       }
@@ -79,19 +63,24 @@ class Attendant {
   /// What the leader tells the other blocks. The collective's number is added to the last.
   enum News : Word { kNone, kOver, kByPort, kByWorkspace };
 
+  [[nodiscard]] WPL_ON_GPU Word deadline_ns() const {
+    return launch_.command.timeout_us != 0 ? started_ns_ + launch_.command.timeout_us * 1000 : 0;
+  }
+
   [[nodiscard]] WPL_ON_GPU WorkspaceLane lane() const {
-    return {launch_.plan, launch_.port, number_, flight_.deadline_ns};
+    return {launch_.plan, launch_.port, number_, deadline_ns()};
   }
 
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Setback open(Team team) {
     on_gpu::PortCounters* const counters = launch_.port.counters;
-    if (team.is_leader()) {
-      number_ = Team::add(&counters->collectives_begun, 1);
-      // Only one that is on another stream, and under way, makes it wait.
-      while (Team::load(&counters->collectives_ended) != number_) {
-        Team::pause();
-      }
+    number_ = team.is_leader() ? Team::add(&counters->collectives_begun, 1) : 0;
+    Word ended = team.is_leader() ? Team::load(&counters->collectives_ended) : 0;
+    WorkspaceLane::fetch_head(team, launch_.plan);
+    WPL_ROLLED
+    while (ended != number_) {  // The last is on another stream, and under way.
+      Team::pause();
+      ended = Team::load(&counters->collectives_ended);
     }
     number_ = team.share(number_);
     const Setback setback = lane().open(team);
@@ -105,12 +94,17 @@ class Attendant {
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Setback await_opening(Team team) {
     Word news = kNone;
+    WPL_ROLLED
     while (team.is_leader() && (news = Team::load(&launch_.scratch->ending)) == kNone) {
       Team::pause();
     }
-    news = team.share(news);
+    if ((news = team.share(news)) < kByWorkspace) {
+      return kNotByWorkspace;
+    }
     number_ = news - kByWorkspace;
-    return news >= kByWorkspace ? kNoSetback : kNotByWorkspace;
+    WorkspaceLane::fetch_head(team, launch_.plan);
+    team.sync();
+    return kNoSetback;
   }
 
   /// For the leader of each block, once. The last leaves the scratch at zero.
@@ -133,9 +127,9 @@ class Attendant {
     if (team.is_leader() && own >= kFirstRankIsLate) {
       Team::store(lateness, own);
     }
+    team.sync();
     const Word turn =
         team.share(team.is_leader() ? report<Team>(own != kNoSetback) : on_gpu::kEarly);
-    has_reported_ = true;
     leads_ = turn != on_gpu::kEarly;
     if (turn != on_gpu::kLastAfterFailure) {
       return kNoSetback;
@@ -144,41 +138,53 @@ class Attendant {
     return late != 0 ? static_cast<Setback>(late) : kNotByWorkspace;
   }
 
+  /// Not inlined, so that it takes no registers from the rest.
   template <class Team>
-  WPL_ON_GPU void post(Team team, Setback setback) {
-    on_gpu::Command command = launch_.command;
-    command.offset = number_;
-    command.how = setback;
-    if (command.timeout_us != 0) {
-      command.waited_us = (Team::now_ns() + command.timeout_us * 1000 - flight_.deadline_ns) / 1000;
+  static WPL_SELDOM void attend_port(Team team, Attendant self, Setback setback) {
+    const CollectiveLaunch& launch = self.launch_;
+    on_gpu::Command command = launch.command;
+    on_gpu::Flight flight = on_gpu::take_off<Team>(command.verb, command.peer, command.tag, 0);
+    if (self.leads_) {
+      flight.deadline_ns = self.deadline_ns();
+      command.offset = self.number_;
+      command.how = setback;
+      command.waited_us = (Team::now_ns() - self.started_ns_) / 1000;
+      on_gpu::post(team, launch.port, flight, command);
     }
-    on_gpu::post(team, launch_.port, flight_, command);
+    for (bool stays = true; stays; Team::pause()) {
+      if (launch.desk.board != nullptr && try_fold(team, launch.desk)) {
+        continue;
+      }
+      if (self.leads_) {
+        on_gpu::wait(team, launch.port, flight, on_gpu::Answered(), /*once*/ true);
+        stays = !on_gpu::has_ended(flight);
+      } else {
+        on_gpu::try_do_job(team, launch.port.worklist);
+        stays = team.share(team.is_leader() ? Team::load(&launch.scratch->ending) : 0) != kOver;
+      }
+    }
   }
 
   const CollectiveLaunch& launch_;
   const BlockPlace block_;
-  const Word lane_;
+  const Word started_ns_;
+  const unsigned lane_;
   bool leads_;
-  bool has_reported_ = false;
   Word number_ = 0;
-  on_gpu::Flight flight_;
 };
 
 template <class Team>
+WPL_SELDOM void fold_posted(Team team, FoldDesk desk, on_gpu::Word tiles) {
+  while (team.share(team.is_leader() && Team::load(&desk.counters->tally.taken) < tiles) != 0) {
+    try_fold(team, desk);
+    Team::pause();
+  }
+}
+
+template <class Team>
 WPL_ON_GPU void run(Team team, const CollectiveLaunch& launch, BlockPlace block) {
-  if (launch.port.board == nullptr) {
-    const on_gpu::Word* const taken = &launch.desk.counters->tally.taken;
-    while (team.share(team.is_leader() && Team::load(taken) < launch.tiles) != 0) {
-      try_fold(team, launch.desk);
-      Team::pause();
-    }
-    return;
-  }
-  Attendant attendant(team, launch, block);
-  for (bool stays = attendant.begin(team); stays;) {
-    stays = (launch.desk.board != nullptr && try_fold(team, launch.desk)) || attendant.attend(team);
-  }
-  attendant.leave(team);
+  launch.port.board == nullptr ? fold_posted(team, launch.desk, launch.tiles)
+                               : Attendant(team, launch, block).run(team);
 }
 
 }  // namespace wpl

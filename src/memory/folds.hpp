@@ -71,28 +71,50 @@ struct alignas(16) Sixteen {
 
 #ifdef __CUDACC__
 #define WPL_SELDOM __device__ __noinline__ inline
-#define WPL_UNROLLED _Pragma("unroll")
 #else
 #define WPL_SELDOM inline
-#define WPL_UNROLLED
 #endif
 
 // Others write what these load while the kernel runs, so they go past the first cache.
 
-WPL_SELDOM Sixteen load_bytewise(const char* from, on_gpu::Word bytes) {
-  Sixteen loaded{0, 0};
-  for (unsigned i = 0; i < 16 && i < bytes; ++i) {
-    const on_gpu::Word byte =
-        static_cast<const volatile unsigned char*>(static_cast<const void*>(from))[i];
-    (i < 8 ? loaded.low : loaded.high) |= byte << i % 8 * 8;
-  }
-  return loaded;
+/// Calls `visit` with the widest unsigned type that divides both, up to 4 bytes.
+template <class Visit>
+WPL_ON_GPU auto visit_unit(const void* address, unsigned bytes, Visit visit) {
+  return (reinterpret_cast<on_gpu::Word>(address) | bytes) % 4 == 0 ? visit(std::uint32_t())
+                                                                    : visit(std::uint8_t());
 }
 
-WPL_SELDOM void store_bytewise(char* to, Sixteen value, on_gpu::Word bytes) {
-  for (unsigned i = 0; i < 16 && i < bytes; ++i) {
-    to[i] = static_cast<char>((i < 8 ? value.low : value.high) >> i % 8 * 8);
-  }
+/// These two are for up to 16 bytes at any address.
+WPL_SELDOM Sixteen load_odd(const char* from, unsigned bytes) {
+  return visit_unit(from, bytes, [&](auto unit) {
+    decltype(unit) units[16 / sizeof unit] = {};
+    WPL_UNROLLED
+    for (unsigned i = 0; i < 16 / sizeof unit; ++i) {
+      if (i * sizeof unit < bytes) {
+        units[i] = reinterpret_cast<const volatile decltype(unit)*>(from)[i];
+      }
+    }
+    Sixteen loaded;
+    memcpy(&loaded, units, sizeof loaded);
+    return loaded;
+  });
+}
+
+WPL_SELDOM void store_odd(char* to, Sixteen value, unsigned bytes) {
+  visit_unit(to, bytes, [&](auto unit) {
+    decltype(unit) units[16 / sizeof unit];
+    memcpy(units, &value, sizeof value);
+    WPL_UNROLLED
+    for (unsigned i = 0; i < 16 / sizeof unit; ++i) {
+      if (i * sizeof unit < bytes) {
+        reinterpret_cast<decltype(unit)*>(to)[i] = units[i];
+      }
+    }
+  });
+}
+
+WPL_ON_GPU unsigned up_to_sixteen(on_gpu::Word bytes) {
+  return bytes < 16 ? static_cast<unsigned>(bytes) : 16;
 }
 
 WPL_ON_GPU bool is_whole(const char* address, on_gpu::Word bytes) {
@@ -126,7 +148,7 @@ WPL_ON_GPU void load_values(Value (&values)[kCount], const char* from, on_gpu::W
   for (unsigned at = 0; at < sizeof values; at += 16) {
     const on_gpu::Word left = at < bytes ? bytes - at : 0;
     loaded[at / 16] =
-        is_whole(from + at, left) ? load_whole(from + at) : load_bytewise(from + at, left);
+        is_whole(from + at, left) ? load_whole(from + at) : load_odd(from + at, up_to_sixteen(left));
   }
   memcpy(values, loaded, sizeof values);
 }
@@ -141,7 +163,7 @@ WPL_ON_GPU void store_values(char* to, const Value (&values)[kCount], on_gpu::Wo
     if (is_whole(to + at, left)) {
       store_whole(to + at, stored[at / 16]);
     } else {
-      store_bytewise(to + at, stored[at / 16], left);
+      store_odd(to + at, stored[at / 16], up_to_sixteen(left));
     }
   }
 }
@@ -204,12 +226,19 @@ struct Pack {
 
 // ---- Tiles -------------------------------------------------------------------------------------
 
+/// The one that the block is doing. On the stack, each thread's copy would be written to memory.
+template <class Team>
+WPL_ON_GPU FoldOrder& blocks_order() {
+  return Team::template of_block<FoldOrder>();
+}
+
 /// The elements from `first` up to `end`.
 template <class Form, class Team>
 WPL_ON_GPU void fold_as(Team team, const FoldOrder& order, on_gpu::Word first, on_gpu::Word end) {
   using on_gpu::Word;
   using Values = Pack<Form>;
   const auto reduction = static_cast<wpl_reduction>(order.reduction);
+  WPL_ROLLED
   for (Word at = first + team.thread() * Values::kCount; at < end;
        at += team.threads() * Values::kCount) {
     const auto address = [&](Word base, bool is_partial) {
@@ -218,6 +247,7 @@ WPL_ON_GPU void fold_as(Team team, const FoldOrder& order, on_gpu::Word first, o
                       (end - at) * Values::width(is_partial)));
     };
     Values sums{};
+    WPL_ROLLED
     for (Word place = 0; place <= order.sources; ++place) {
       const bool is_partial =
           (order.flags & (place == order.own_place ? FoldOrder::kOwnIsPartial
@@ -236,6 +266,7 @@ WPL_ON_GPU void fold_as(Team team, const FoldOrder& order, on_gpu::Word first, o
     }
     const Sixteen result[1] = {sums.finish(reduction, static_cast<int>(order.ranks))};
     const Word copies = (order.flags & FoldOrder::kOverwritesSources) != 0 ? order.sources : 0;
+    WPL_ROLLED
     for (Word i = 0; i <= copies; ++i) {
       store_values(address(i == 0 ? order.to : order.first_source + (i - 1) * order.stride, false),
                    result, (end - at) * Values::width(false));
@@ -245,7 +276,8 @@ WPL_ON_GPU void fold_as(Team team, const FoldOrder& order, on_gpu::Word first, o
 
 /// Not inlined, since it is long.
 template <class Team>
-WPL_SELDOM void fold(Team team, const FoldOrder& order, on_gpu::Word first, on_gpu::Word end) {
+WPL_SELDOM void fold(Team team, on_gpu::Word first, on_gpu::Word end) {
+  const FoldOrder& order = blocks_order<Team>();
   visit_form(static_cast<wpl_type>(order.type), static_cast<wpl_reduction>(order.reduction),
              [&](auto form) { fold_as<decltype(form)>(team, order, first, end); });
 }
@@ -256,8 +288,8 @@ WPL_ON_GPU bool try_fold(Team team, const FoldDesk& desk) {
   using on_gpu::Word;
   constexpr unsigned kWords = sizeof(FoldOrder) / sizeof(Word);
   auto* const copy = reinterpret_cast<Word*>(&desk.counters->order);
-  Word words[kWords];
   const auto fetch_order = [&] {
+    Word words[kWords];
     WPL_UNROLLED
     for (unsigned i = 0; i < kWords; ++i) {
       words[i] = Team::load(reinterpret_cast<const Word*>(&desk.board->order) + i);
@@ -276,14 +308,13 @@ WPL_ON_GPU bool try_fold(Team team, const FoldDesk& desk) {
   if ((taken = team.share(taken)) == 0) {
     return false;
   }
-  WPL_UNROLLED
-  for (unsigned i = 0; i < kWords; ++i) {
-    words[i] = Team::load(copy + i);
+  FoldOrder& order = blocks_order<Team>();
+  for (unsigned i = team.thread(); i < kWords; i += team.threads()) {
+    reinterpret_cast<Word*>(&order)[i] = Team::load(copy + i);
   }
-  FoldOrder order;
-  memcpy(&order, words, sizeof order);
+  team.sync();
   const Word first = (taken - 1 - order.first_tile) * order.tile_count;
-  fold(team, order, first,
+  fold(team, first,
        order.count - first < order.tile_count ? order.count : first + order.tile_count);
   team.sync();
   if (team.is_leader()) {

@@ -66,19 +66,26 @@ struct StepWork {
   WPL_ON_GPU StepWork(const Step& of, std::uint32_t index)
       : step(of), share{index, of.shares, of.shares > 1 ? &of.scratch->arrivals : nullptr} {}
 
-  /// A team that `hopes` has no other step, and so may wait a little before it starts this one.
+  /// For a team that has no other step. Does all of it and reports it, or returns false.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_quickly(Team team) const {
+    const on_gpu::ChannelHandle& end = step.channel;
+    if (step.selection != nullptr || step.shares != 1 || !on_gpu::QuickFiring(end).try_fire(team)) {
+      return false;
+    }
+    report(team, {WPL_OK, end.peer, end.tag, end.bytes, end.bytes});
+    return true;
+  }
+
   template <class Team>
   [[nodiscard]] WPL_ON_GPU on_gpu::Flight start(Team team, const on_gpu::PortHandle& port,
-                                                bool stays, bool hopes) const {
+                                                bool stays) const {
     const on_gpu::Command& command = step.command;
     on_gpu::Flight flight =
         on_gpu::take_off<Team>(command.verb, command.peer, command.tag, command.timeout_us);
     flight.is_hosts = step.reports_to_host;
     if (fires()) {
-      const on_gpu::Word bytes = hopes ? firing<Team>().try_at_once(team) : on_gpu::kNothing;
-      bytes != on_gpu::kNothing
-          ? on_gpu::succeed(flight, bytes)
-          : firing<Team>().start(team, port, flight, command.timeout_us, command.chain, stays);
+      firing<Team>().start(team, port, flight, command.timeout_us, command.chain, stays);
     } else if (command.window != 0 || command.signal_window != 0) {
       on_gpu::start_access(team, port, flight, command, step.window, step.signalled, share);
     } else if (!waits_for_word()) {
@@ -115,8 +122,7 @@ struct StepWork {
 
   /// The last share to end writes the completion, with any other's failure.
   template <class Team>
-  WPL_ON_GPU void report(Team team, const on_gpu::Flight& flight) const {
-    wpl_device_completion result = flight.result;
+  WPL_ON_GPU void report(Team team, wpl_device_completion result) const {
     if (step.completion == nullptr || !team.is_leader() ||
         (step.shares > 1 && !try_combine<Team>(result))) {
       return;
@@ -180,9 +186,11 @@ WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
 template <class Team>
 WPL_ON_GPU void run(Team team, const SingleLaunch& launch, BlockPlace block) {
   const StepWork work(launch.step, block.index);
-  on_gpu::Flight flight = work.start(team, launch.port, true, true);
-  on_gpu::wait(team, launch.port, flight, work);
-  work.report(team, flight);
+  if (!work.try_quickly(team)) {
+    on_gpu::Flight flight = work.start(team, launch.port, true);
+    on_gpu::wait(team, launch.port, flight, work);
+    work.report(team, flight.result);
+  }
   leave_mark(team, launch.mark, block);
 }
 
@@ -206,12 +214,15 @@ WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
     for (unsigned i = block.index; i < launch.count; i += block.count) {
       const Step& step = Team::read(&launch.steps[i]);
       const StepWork work(step, step.share);
+      if (starts && waits && has_one && work.try_quickly(team)) {
+        break;
+      }
       on_gpu::Flight flight =
-          starts ? work.start(team, launch.port, waits, waits && has_one) : Team::read(&launch.flights[i]);
+          starts ? work.start(team, launch.port, waits) : Team::read(&launch.flights[i]);
       if (waits && (has_one || !starts) && flight.verb != on_gpu::Verb::kSkip) {
         on_gpu::wait(team, launch.port, flight, work, /*once*/ !has_one);
         if (on_gpu::has_ended(flight)) {
-          work.report(team, flight);
+          work.report(team, flight.result);
           flight.verb = on_gpu::Verb::kSkip;
         }
       }

@@ -10,7 +10,7 @@
 //
 // Whatever is unusual goes to the port, on every rank: a rank that is not ready or not able, a
 // difference, a loss or a deadline. The host then runs the collective, or says why it has failed.
-// Nobody deposits before all have opened, so nobody is still using a workspace for an earlier one.
+// But for early ones, no deposit is made before all have opened, and so have done with the last.
 //
 // kWireVersion covers the layout.
 #pragma once
@@ -27,7 +27,10 @@ struct Workspace {
   static constexpr int kMostRanks = 16;
   static constexpr unsigned kMostLanes = 128;
   static constexpr on_gpu::Word kBytes = 16 << 20;
-  static constexpr on_gpu::Word kDepositsOffset = 32 << 10;
+  /// Parts this short are deposited with the signatures, in two places that take turns.
+  static constexpr unsigned kEarlyBytes = 8 << 10;
+  static constexpr unsigned kEarlyOffset = 32 << 10;
+  static constexpr unsigned kDepositsOffset = kEarlyOffset + 2 * kMostRanks * kEarlyBytes;
   static constexpr unsigned kHalfSignatureBits = 26;
 
   /// The host makes it in pinned memory.
@@ -44,12 +47,17 @@ struct Workspace {
     on_gpu::Word signatures[2][2];  ///< They take turns. Each half is under that count.
   };
 
-  Directory directory;
+  /// What a block copies to its own memory when it starts.
+  struct Head {
+    Directory directory;
+    Seat seats[kMostRanks];
+  };
+
+  Head head;
   on_gpu::Word lateness;  ///< A Setback, for the last block to find.
-  alignas(128) Seat seats[kMostRanks];
   alignas(128) on_gpu::Word steps[kMostLanes][kMostRanks];  ///< How far each peer's block has got.
 };
-static_assert(sizeof(Workspace) <= Workspace::kDepositsOffset);
+static_assert(sizeof(Workspace) <= Workspace::kEarlyOffset);
 
 /// One rank's part in a collective.
 struct WorkspacePlan {
@@ -62,13 +70,14 @@ struct WorkspacePlan {
   on_gpu::Word input_stride;  ///< Between the parts for two ranks, or 0 if it is the same part.
   on_gpu::Word output_stride;
   on_gpu::Word part_bytes;
-  on_gpu::Word piece_bytes;   ///< A multiple of 256.
   on_gpu::Word shared_bytes;  ///< If not 0, the parts are the shares of an allreduce so long.
+  std::uint32_t piece_bytes;  ///< A multiple of 256.
   std::uint32_t to;           ///< These two have a bit for each rank, this one too.
   std::uint32_t from;
   std::uint8_t element_bytes;  ///< 0 unless it reduces.
   std::uint8_t type;
   std::uint8_t reduction;
+  bool is_early;  ///< It has one lane and one piece, and is not shared out.
 };
 
 /// Why a collective goes to the port. Each further rank has the next value after the last.
@@ -76,108 +85,153 @@ enum Setback : std::uint32_t { kNoSetback, kNotByWorkspace, kFirstRankIsLate };
 
 // ---- Moving and summing ------------------------------------------------------------------------
 
-template <class Team>
-WPL_ON_GPU char* reach_units(const void* address, on_gpu::Word units) {
-  return static_cast<char*>(Team::reach(const_cast<void*>(address), 16 * units));
-}
+/// A thread's units of 16 bytes, which start `team.threads()` units apart and are in flight at once.
+template <class Team, unsigned kMost>
+struct Batch {
+  /// Calls `visit` with each of this thread's.
+  template <class Visit>
+  static WPL_ON_GPU void for_each(Team team, unsigned bytes, Visit visit) {
+    const unsigned step = 16 * team.threads();
+    WPL_ROLLED
+    for (unsigned at = 16 * team.thread(); at < bytes; at += kMost * step) {
+      visit(Batch{at, step, bytes - at});
+    }
+  }
+
+  template <bool kOnce>
+  WPL_ON_GPU void load(Sixteen (&units)[kMost], const char* base) const {
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kMost; ++i) {
+      units[i] = i * step < left ? load_whole(place(base, i), kOnce) : Sixteen{};
+    }
+  }
+
+  template <bool kOnce>
+  WPL_ON_GPU void store(char* base, const Sixteen (&units)[kMost]) const {
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kMost; ++i) {
+      if (i * step < left) {
+        store_whole(place(base, i), units[i], kOnce);
+      }
+    }
+  }
+
+  [[nodiscard]] WPL_ON_GPU char* place(const char* base, unsigned i) const {
+    return static_cast<char*>(Team::reach(base + at + on_gpu::Word{i} * step, 16));
+  }
+
+  unsigned at;
+  unsigned step;
+  unsigned left;
+};
 
 /// One side is the user's, which must not push the workspaces out of the cache.
 template <bool kIsFromUser, class Team>
 WPL_SELDOM void move_piece(Team team, char* to, const char* from, unsigned bytes) {
-  constexpr unsigned kLoads = 8;  // In flight at once, for each thread.
-  const bool is_aligned =
-      (reinterpret_cast<on_gpu::Word>(to) | reinterpret_cast<on_gpu::Word>(from)) % 16 == 0;
-  const unsigned even = is_aligned ? bytes / 16 * 16 : 0;
-  const unsigned step = 16 * team.threads();
-  for (unsigned at = 16 * team.thread(); at < even; at += kLoads * step) {
-    const char* const first_from = reach_units<Team>(from + at, (even - at) / 16);
-    char* const first_to = reach_units<Team>(to + at, (even - at) / 16);
-    Sixteen units[kLoads] = {};
-    WPL_UNROLLED
-    for (unsigned i = 0; i < kLoads; ++i) {
-      if (at + i * step < even) {
-        units[i] = load_whole(first_from + i * step, kIsFromUser);
-      }
-    }
-    WPL_UNROLLED
-    for (unsigned i = 0; i < kLoads; ++i) {
-      if (at + i * step < even) {
-        store_whole(first_to + i * step, units[i], !kIsFromUser);
-      }
-    }
+  if ((reinterpret_cast<on_gpu::Word>(to) | reinterpret_cast<on_gpu::Word>(from)) % 16 != 0) {
+    return team.copy_fresh(to, from, bytes);
   }
-  if (even != bytes) {
-    team.copy_fresh(to + even, from + even, bytes - even);
+  const unsigned even = bytes / 16 * 16;
+  Batch<Team, 8>::for_each(team, even, [&](const auto& batch) {
+    Sixteen units[8];
+    batch.template load<kIsFromUser>(units, from);
+    batch.template store<!kIsFromUser>(to, units);
+  });
+  WPL_ROLLED
+  for (unsigned at = even + team.thread(); at < bytes; at += team.threads()) {
+    *static_cast<char*>(Team::reach(to + at, 1)) =
+        *static_cast<const volatile char*>(Team::reach(from + at, 1));
   }
 }
 
-/// What fold() does for a sum or an average of so many aligned bytes, with more loads in flight.
+/// What fold() does for a sum or an average of aligned floats, with more loads in flight.
 template <class Form, class Team>
 WPL_ON_GPU void sum_as(Team team, const FoldOrder& order, unsigned bytes) {
-  constexpr unsigned kLoads = 4;
-  const unsigned step = 16 * team.threads();
-  for (unsigned at = 16 * team.thread(); at < bytes; at += kLoads * step) {
-    const auto for_each_unit = [&](on_gpu::Word base, auto visit) {
-      char* const first = reach_units<Team>(on_gpu::as_pointer<char>(base + at), (bytes - at) / 16);
+  constexpr unsigned kUnits = sizeof(typename Form::Element) == 2 ? 4 : 8;
+  const auto address = on_gpu::as_pointer<char>;
+  const auto ranks = static_cast<unsigned>(order.ranks);
+  const unsigned copies = (order.flags & FoldOrder::kOverwritesSources) != 0 ? ranks - 1 : 0;
+  Batch<Team, kUnits>::for_each(team, bytes / 16 * 16, [&](const auto& batch) {
+    Sixteen own[kUnits];
+    Sixteen next[kUnits];
+    batch.template load<true>(own, address(order.own));
+    batch.template load<false>(next, address(order.first_source));
+    Pack<Form> sums[kUnits];
+    const auto add = [&](const Sixteen(&units)[kUnits]) {
       WPL_UNROLLED
-      for (unsigned i = 0; i < kLoads; ++i) {
-        if (at + i * step < bytes) {
-          visit(i, first + i * step);
-        }
-      }
-    };
-    const auto load = [&](Sixteen(&units)[kLoads], on_gpu::Word place) {
-      place == order.own_place
-          ? for_each_unit(order.own, [&](unsigned i, char* p) { units[i] = load_whole(p, true); })
-          : for_each_unit(order.operand(place),
-                          [&](unsigned i, char* p) { units[i] = load_whole(p); });
-    };
-    Sixteen units[kLoads] = {};
-    Sixteen next[kLoads] = {};
-    load(units, 0);
-    Pack<Form> sums[kLoads];
-    for (on_gpu::Word place = 1; place <= order.sources; ++place) {
-      load(next, place);
-      WPL_UNROLLED
-      for (unsigned i = 0; i < kLoads; ++i) {
+      for (unsigned i = 0; i < kUnits; ++i) {
         Pack<Form> more;
-        more.widen(next[i]);
-        if (place == 1) {
-          sums[i].widen(units[i]);
-        }
+        more.widen(units[i]);
         sums[i].add(more, WPL_SUM);
       }
-    }
+    };
+    // The order of the first two makes no difference.
     WPL_UNROLLED
-    for (unsigned i = 0; i < kLoads; ++i) {
-      units[i] = order.reduction == WPL_AVERAGE
-                     ? sums[i].finish(WPL_AVERAGE, static_cast<int>(order.ranks))
-                     : sums[i].finish(WPL_SUM, 1);
+    for (unsigned i = 0; i < kUnits; ++i) {
+      sums[i].widen(next[i]);
     }
-    for_each_unit(order.to, [&](unsigned i, char* p) { store_whole(p, units[i], true); });
-    const bool overwrites = (order.flags & FoldOrder::kOverwritesSources) != 0;
-    for (on_gpu::Word source = 0; overwrites && source < order.sources; ++source) {
-      for_each_unit(order.first_source + source * order.stride,
-                    [&](unsigned i, char* p) { store_whole(p, units[i]); });
+    WPL_ROLLED
+    for (unsigned source = 1;; ++source) {
+      if (source == order.own_place || (source == 1 && order.own_place == 0)) {
+        add(own);
+      }
+      if (source == ranks - 1) {
+        break;
+      }
+      batch.template load<false>(next, address(order.first_source + source * order.stride));
+      add(next);
     }
+    const auto finish = [&](wpl_reduction reduction) {
+      WPL_UNROLLED
+      for (unsigned i = 0; i < kUnits; ++i) {
+        next[i] = sums[i].finish(reduction, static_cast<int>(ranks));
+      }
+    };
+    order.reduction == WPL_AVERAGE ? finish(WPL_AVERAGE) : finish(WPL_SUM);
+    batch.template store<true>(address(order.to), next);
+    WPL_ROLLED
+    for (unsigned i = 0; i < copies; ++i) {
+      batch.template store<false>(address(order.first_source + i * order.stride), next);
+    }
+  });
+}
+
+/// The same for a sum of a few of four bytes, one for each thread.
+template <class Team>
+WPL_ON_GPU void sum_floats(Team team, const FoldOrder& order, unsigned bytes) {
+  WPL_ROLLED
+  for (unsigned at = 4 * team.thread(); at < bytes; at += 4 * team.threads()) {
+    const auto element = [&](on_gpu::Word base) -> volatile float& {
+      return *static_cast<float*>(Team::reach(on_gpu::as_pointer<char>(base + at), 4));
+    };
+    float sum = element(order.operand(0)) + element(order.operand(1));
+    WPL_ROLLED
+    for (unsigned place = 2; place < order.ranks; ++place) {
+      sum += element(order.operand(place));
+    }
+    element(order.to) = sum;
   }
 }
 
 /// Returns how many bytes it has done: none, unless they are the floats of training.
 template <class Team>
-WPL_ON_GPU unsigned try_sum(Team team, const FoldOrder& order, unsigned bytes) {
-  const unsigned even = bytes / 16 * 16;
-  if ((order.to | order.own) % 16 != 0 ||
-      (order.reduction != WPL_SUM && order.reduction != WPL_AVERAGE)) {
+WPL_ON_GPU unsigned try_sum(Team team, unsigned bytes) {
+  const FoldOrder& order = blocks_order<Team>();
+  const on_gpu::Word all_bits = order.to | order.own;
+  if (bytes <= 2048 && order.type == WPL_FLOAT32 && order.reduction == WPL_SUM &&
+      order.flags == 0 && all_bits % 4 == 0) {
+    return sum_floats(team, order, bytes), bytes;
+  }
+  if (all_bits % 16 != 0 || (order.reduction != WPL_SUM && order.reduction != WPL_AVERAGE)) {
     return 0;
   }
   switch (order.type) {
     case WPL_FLOAT16:
-      return sum_as<Form<Half, float>>(team, order, even), even;
+      return sum_as<Form<Half, float>>(team, order, bytes), bytes / 16 * 16;
     case WPL_BFLOAT16:
-      return sum_as<Form<Bfloat, float>>(team, order, even), even;
+      return sum_as<Form<Bfloat, float>>(team, order, bytes), bytes / 16 * 16;
     case WPL_FLOAT32:
-      return sum_as<Form<float>>(team, order, even), even;
+      return sum_as<Form<float>>(team, order, bytes), bytes / 16 * 16;
     default:
       return 0;
   }
@@ -193,6 +247,16 @@ class WorkspaceLane {
                            Word deadline_ns)
       : plan_(plan), port_(port), count_(number + 1), deadline_ns_(deadline_ns) {}
 
+  /// It comes before the others, with a sync between.
+  template <class Team>
+  static WPL_ON_GPU void fetch_head(Team team, const WorkspacePlan& plan) {
+    WPL_ROLLED
+    for (unsigned i = team.thread(); plan.own != nullptr && i < sizeof(Workspace::Head) / sizeof(Word);
+         i += team.threads()) {
+      reinterpret_cast<Word*>(&head<Team>())[i] = Team::load(reinterpret_cast<const Word*>(plan.own) + i);
+    }
+  }
+
   /// For one block.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Setback open(Team team) const {
@@ -201,21 +265,30 @@ class WorkspaceLane {
       return kNotByWorkspace;
     }
     // A peer that has opened the last one has a directory, and has done with the one before.
-    bool is_able = plan_.signature != 0 && Team::load(&own->directory.is_ready) != 0;
+    const bool is_ready = head<Team>().directory.is_ready != 0;
+    bool is_able = plan_.signature != 0 && is_ready;
     for_each_peer(team, [&](int peer) {
-      const Word opened = Team::load(&own->seats[peer].opened);
+      const Word opened = head<Team>().seats[peer].opened;
       is_able &= opened != 0 && count_ - opened <= 1;
     });
-    if (is_able = team.all(is_able); !is_able && !has_directory(team)) {
+    if (is_able = team.all(is_able); !is_ready && !try_fetch_directory(team, plan_.own, plan_.directory)) {
       return kNotByWorkspace;
+    }
+    const bool deposits = is_able && plan_.is_early;
+    if (deposits) {
+      deposit(team, 0, 0);
+      team.sync();
     }
     constexpr Word kHalf = Word{1} << Workspace::kHalfSignatureBits;
     const Word stamp = count_ * kHalf;
     const Word low = stamp + plan_.signature % kHalf;
     const Word high = stamp + plan_.signature / kHalf;
     for_each_peer(team, [&](int peer) {
-      Workspace::Seat* const seat = &workspace_of<Team>(peer)->seats[port_.rank];
+      Workspace::Seat* const seat = &workspace_of<Team>(peer)->head.seats[port_.rank];
       Team::store(&seat->opened, count_);
+      if (deposits) {
+        release<Team>();
+      }
       if (is_able) {
         Team::store(&seat->signatures[count_ % 2][0], low);
         Team::store(&seat->signatures[count_ % 2][1], high);
@@ -224,17 +297,22 @@ class WorkspaceLane {
     if (!is_able) {
       return leave_for_port(team, kNotByWorkspace);
     }
-    const Awaited signatures{own->seats[0].signatures[count_ % 2],
+    const Awaited signatures{own->head.seats[0].signatures[count_ % 2],
                              sizeof(Workspace::Seat) / sizeof(Word), stamp, kHalf, true};
-    if (const Setback setback = await(team, signatures); setback != kNoSetback) {
+    if (deposits) {
+      order_fold(team, 0, 0);
+    }
+    const auto agrees = [&](int peer) {
+      const Word their_high = Team::load(signatures.of(peer) + 1);
+      return ((Team::load_acquire(signatures.of(peer)) ^ low) | (their_high ^ high)) == 0;
+    };
+    if (holds_for_all(team, kQuickLooks, agrees)) {
+      return kNoSetback;
+    }
+    if (const Setback setback = await_at_length(team, *this, signatures); setback != kNoSetback) {
       return setback;
     }
-    for_each_peer(team, [&](int peer) {
-      const Word their_low = Team::load(signatures.of(peer));
-      const Word their_high = Team::load(signatures.of(peer) + 1);
-      is_able &= their_low == low && their_high == high;
-    });
-    return team.all(is_able) ? kNoSetback : leave_for_port(team, kNotByWorkspace);
+    return holds_for_all(team, 1, agrees) ? kNoSetback : leave_for_port(team, kNotByWorkspace);
   }
 
   /// For each block, after that has gone well.
@@ -242,25 +320,38 @@ class WorkspaceLane {
   [[nodiscard]] WPL_ON_GPU Setback exchange(Team team, unsigned lane, unsigned lanes) const {
     constexpr unsigned kStepBits = 24;
     Word step = count_ << kStepBits;
-    const auto meet = [&] {
+    const auto signal = [&] {
       team.sync();
       ++step;
       for_each_peer(team, [&](int peer) {
-        on_gpu::fence_for<Team>(Team::read(&plan_.own->directory.is_one_gpu) != 0);
+        release<Team>();
         Team::store(&workspace_of<Team>(peer)->steps[lane][port_.rank], step);
       });
-      return await(team, {plan_.own->steps[lane], 1, step, 2, false});
+    };
+    const auto await_peers = [&] {
+      const Awaited steps{plan_.own->steps[lane], 1, step, 2, false};
+      return have_all_come(team, steps, kQuickLooks) ? kNoSetback
+                                                     : await_at_length(team, *this, steps);
     };
     const Word lap_bytes = lanes * plan_.piece_bytes;
+    const bool collects = plan_.shared_bytes != 0;
     Setback setback = kNoSetback;
+    WPL_ROLLED
     for (Word at = lane * plan_.piece_bytes; at < plan_.part_bytes; at += lap_bytes) {
-      deposit(team, lane, at);
-      if ((setback = meet()) != kNoSetback) {
-        break;
+      if (!plan_.is_early) {
+        deposit(team, lane, at);
+        signal();
+        order_fold(team, lane, at);
+        if ((setback = await_peers()) != kNoSetback) {
+          break;
+        }
       }
       consume(team, lane, at);
-      const bool collects = plan_.shared_bytes != 0;
-      if ((collects || at + lap_bytes < plan_.part_bytes) && (setback = meet()) != kNoSetback) {
+      if (!collects && at + lap_bytes >= plan_.part_bytes) {
+        break;
+      }
+      signal();
+      if ((setback = await_peers()) != kNoSetback) {
         break;
       }
       if (collects) {
@@ -298,7 +389,7 @@ class WorkspaceLane {
                             on_gpu::Flight& flight) const {
       bool stays = true;
       lane.for_each_peer(team, [&](int peer) {
-        const Word left = Team::load_acquire(&lane.plan_.own->seats[peer].left);
+        const Word left = Team::load_acquire(&lane.plan_.own->head.seats[peer].left);
         stays &= left < lane.count_ || (left > lane.count_ && awaited.has_come<Team>(peer));
       });
       if (lane.have_all_come(team, awaited)) {
@@ -312,6 +403,7 @@ class WorkspaceLane {
     template <class Team>
     [[nodiscard]] WPL_ON_GPU Word ending(const on_gpu::PortHandle& port,
                                          const on_gpu::Flight& /*flight*/) const {
+      WPL_ROLLED
       for (int peer = 0; peer < port.size; ++peer) {
         const bool is_own = peer == port.rank;
         if (Team::load_acquire(&port.losses[peer]) != 0 &&
@@ -330,6 +422,7 @@ class WorkspaceLane {
   /// Each thread has some.
   template <class Team, class Visit>
   WPL_ON_GPU void for_each_peer(Team team, Visit visit) const {
+    WPL_ROLLED
     for (auto peer = static_cast<int>(team.thread()); peer < port_.size;
          peer += static_cast<int>(team.threads())) {
       if (peer != port_.rank) {
@@ -339,22 +432,31 @@ class WorkspaceLane {
   }
 
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU Workspace* workspace_of(int rank) const {
-    return Team::read(&plan_.own->directory.of[rank]);
+  [[nodiscard]] static WPL_ON_GPU Workspace::Head& head() {
+    return Team::template of_block<Workspace::Head>();
   }
 
-  /// Fetches it if the host has made it.
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU bool has_directory(Team team) const {
-    Workspace::Directory* const copy = &plan_.own->directory;
-    if (team.share(team.is_leader() ? Team::load(&copy->is_ready) : 0) != 0) {
-      return true;
-    }
-    if (team.share(team.is_leader() ? Team::load_acquire(&plan_.directory->is_ready) : 0) == 0) {
+  [[nodiscard]] static WPL_ON_GPU Workspace* workspace_of(int rank) {
+    return head<Team>().directory.of[rank];
+  }
+
+  /// The acquire is in Awaited::has_come.
+  template <class Team>
+  static WPL_ON_GPU void release() {
+    on_gpu::fence_for<Team>(head<Team>().directory.is_one_gpu != 0);
+  }
+
+  /// False if the host has yet to make it.
+  template <class Team>
+  [[nodiscard]] static WPL_SELDOM bool try_fetch_directory(Team team, Workspace* own,
+                                                           const Workspace::Directory* made) {
+    if (team.share(team.is_leader() ? Team::load_acquire(&made->is_ready) : 0) == 0) {
       return false;
     }
-    team.copy_fresh(reinterpret_cast<char*>(copy), reinterpret_cast<const char*>(plan_.directory),
-                    sizeof *copy);
+    const auto* const from = reinterpret_cast<const char*>(made);
+    team.copy_fresh(reinterpret_cast<char*>(&own->head.directory), from, sizeof *made);
+    team.copy_fresh(reinterpret_cast<char*>(&head<Team>().directory), from, sizeof *made);
     team.sync();
     return true;
   }
@@ -363,28 +465,30 @@ class WorkspaceLane {
   [[nodiscard]] WPL_ON_GPU Setback leave_for_port(Team team, Setback why) const {
     for_each_peer(team, [&](int peer) {
       Team::fence_system();  // What this rank did for earlier ones comes first.
-      Team::store(&workspace_of<Team>(peer)->seats[port_.rank].left, count_);
+      Team::store(&workspace_of<Team>(peer)->head.seats[port_.rank].left, count_);
     });
     return why;
   }
 
   // ---- Waiting
 
-  template <class Team>
-  [[nodiscard]] WPL_ON_GPU bool have_all_come(Team team, const Awaited& awaited,
-                                              unsigned looks = 1) const {
-    bool have = true;
+  static constexpr unsigned kQuickLooks = 64;
+
+  template <class Team, class Holds>
+  [[nodiscard]] WPL_ON_GPU bool holds_for_all(Team team, unsigned looks, Holds holds) const {
     for_each_peer(team, [&](int peer) {
-      while (have && !awaited.has_come<Team>(peer)) {
-        have = --looks != 0;
+      WPL_ROLLED
+      while (looks != 0 && !holds(peer)) {
+        --looks;
       }
     });
-    return team.all(have);
+    return team.all(looks != 0);
   }
 
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU Setback await(Team team, const Awaited& awaited) const {
-    return have_all_come(team, awaited, 64) ? kNoSetback : await_at_length(team, *this, awaited);
+  [[nodiscard]] WPL_ON_GPU bool have_all_come(Team team, const Awaited& awaited,
+                                              unsigned looks = 1) const {
+    return holds_for_all(team, looks, [&](int peer) { return awaited.has_come<Team>(peer); });
   }
 
   template <class Team>
@@ -399,6 +503,7 @@ class WorkspaceLane {
                                             : lane.leave_for_port(team, kNotByWorkspace);
     }
     int late = lane.port_.rank == 0 ? 1 : 0;
+    WPL_ROLLED
     for (int peer = lane.port_.size - 1; team.is_leader() && peer >= 0; --peer) {
       late = peer != lane.port_.rank && !awaited.has_come<Team>(peer) ? peer : late;
     }
@@ -421,9 +526,13 @@ class WorkspaceLane {
   /// Where one rank's deposit with another is. A lane's lie side by side, in the order of ranks.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU char* deposit_of(int giver, int owner, unsigned lane) const {
-    const Word place = lane * (port_.size - 1) + giver - (giver > owner ? 1 : 0);
-    return reinterpret_cast<char*>(owner == port_.rank ? plan_.own : workspace_of<Team>(owner)) +
-           Workspace::kDepositsOffset + place * plan_.piece_bytes;
+    const unsigned first =
+        plan_.is_early ? Workspace::kEarlyOffset + static_cast<unsigned>(count_ % 2) *
+                                                       Workspace::kMostRanks * Workspace::kEarlyBytes
+                       : Workspace::kDepositsOffset;
+    const unsigned place = lane * (port_.size - 1) + giver - (giver > owner ? 1 : 0);
+    const unsigned offset = first + place * plan_.piece_bytes;
+    return reinterpret_cast<char*>(workspace_of<Team>(owner)) + offset;
   }
 
   [[nodiscard]] WPL_ON_GPU char* input_for(int rank, Word at) const {
@@ -436,6 +545,7 @@ class WorkspaceLane {
   /// The ranks start at different peers.
   template <class Visit>
   WPL_ON_GPU void for_each_of(std::uint32_t ranks, Visit visit) const {
+    WPL_ROLLED
     for (int distance = 1; distance < port_.size; ++distance) {
       const int past = port_.rank + distance;
       if (const int peer = past < port_.size ? past : past - port_.size; (ranks >> peer & 1) != 0) {
@@ -465,14 +575,19 @@ class WorkspaceLane {
         move_piece<true>(team, output_from(rank, at), input_for(rank, at), bytes);
       }
     } else if (has_own) {
-      reduce(team, lane, at, bytes);
+      if (const unsigned done = try_sum(team, bytes); done != bytes) {
+        fold(team, done / plan_.element_bytes, bytes / plan_.element_bytes);
+      }
     }
   }
 
   template <class Team>
-  WPL_ON_GPU void reduce(Team team, unsigned lane, Word at, unsigned bytes) const {
+  WPL_ON_GPU void order_fold(Team team, unsigned lane, Word at) const {
+    if (team.thread() != team.threads() - 1) {  // The first are busy with the peers.
+      return;
+    }
     const int rank = port_.rank;
-    FoldOrder order{};
+    FoldOrder& order = blocks_order<Team>();
     order.to = reinterpret_cast<Word>(output_from(rank, at));
     order.own = reinterpret_cast<Word>(input_for(rank, at));
     order.own_place = static_cast<Word>(rank);
@@ -483,9 +598,6 @@ class WorkspaceLane {
     order.type = plan_.type;
     order.reduction = plan_.reduction;
     order.ranks = static_cast<Word>(port_.size);
-    if (const unsigned done = try_sum(team, order, bytes); done != bytes) {
-      fold(team, FoldOrder(order), done / plan_.element_bytes, bytes / plan_.element_bytes);
-    }
   }
 
   template <class Team>

@@ -72,11 +72,13 @@ void TestTeam::copy_fresh(char* to, const char* from, Word bytes) const {
   copy(to, from, bytes);
 }
 
-void TestTeam::copy_even(char* to, const char* from, Word bytes) const {
+bool TestTeam::copy_if(char* to, const char* from, unsigned bytes, const std::function<bool()>& may) const {
   if ((as_number(to) | as_number(from) | bytes) % 16 != 0) {
     Where().fail("a kernel makes misaligned loads or stores");
   }
-  copy(to, from, bytes);
+  const bool is_allowed = may();
+  copy(to, from, is_allowed ? bytes : 0);
+  return is_allowed;
 }
 
 std::uint32_t TestTeam::read_four(const char* aligned) {

@@ -38,7 +38,7 @@ class TestTeam {
   [[nodiscard]] bool all(bool mine) const;
   void copy(char* to, const char* from, Word bytes) const;
   void copy_fresh(char* to, const char* from, Word bytes) const;
-  void copy_even(char* to, const char* from, Word bytes) const;
+  bool copy_if(char* to, const char* from, unsigned bytes, const std::function<bool()>& may) const;
 
   static Word load(const Word* word) { return atomic(word).load(); }
   static Word load_acquire(const Word* word) { return load(word); }
@@ -65,6 +65,13 @@ class TestTeam {
 
   /// Where the bytes are. Memory that the accelerator does not know stands for a kernel's own.
   static void* reach(const void* address, std::size_t bytes);
+
+  /// Only the library's kernels use it, and their blocks have one thread.
+  template <class Value>
+  static Value& of_block() {
+    static thread_local Value value;
+    return value;
+  }
 
   static Word now_ns();
   static void pause();

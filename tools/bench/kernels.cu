@@ -93,8 +93,23 @@ __device__ __forceinline__ bool receive_leg(const KernelLoop& loop) {
   return true;
 }
 
+/// With nothing else to do between two firings, the loop's own branches would be a third of the time.
+template <class Team>
+__device__ __forceinline__ void bounce(const KernelLoop& loop) {
+  bool is_well = loop.leads || loop.in.channel.fire(Team()).status == WPL_OK;
+  for (std::uint64_t left = loop.steps; is_well && left-- != 0;) {
+    is_well = loop.out.channel.fire(Team()).status == WPL_OK &&
+              ((left == 0 && !loop.leads) || loop.in.channel.fire(Team()).status == WPL_OK);
+  }
+}
+
 template <class Team, bool kByChannel>
 __device__ __forceinline__ void run_loop(const KernelLoop& loop) {
+  if (kByChannel && loop.steps != 0 && loop.out.messages == 1 && loop.in.messages == 1 &&
+      loop.compute_ns == 0 && loop.out.payload.ledger == nullptr &&
+      loop.in.payload.ledger == nullptr) {
+    return bounce<Team>(loop);
+  }
   bool sends = loop.leads;
   for (std::uint64_t leg = 0; leg < 2 * loop.steps; ++leg, sends = !sends) {
     if (!(sends ? send_leg<Team, kByChannel>(loop) : receive_leg<Team, kByChannel>(loop))) {

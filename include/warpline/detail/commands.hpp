@@ -12,6 +12,7 @@ WPL_ON_GPU Word try_take_slot(const PortHandle& port, bool receives) {
   constexpr Word kHalf = kSlots / 2;
   constexpr unsigned kProbes = 16;
   Word probe = Team::spread();
+  WPL_ROLLED
   for (unsigned i = 0; i < kProbes; ++i) {
     const Word slot = probe % kHalf + (receives ? 0 : kHalf);
     if (Team::compare_swap(&port.counters->taken[slot], 0, 1) == 0) {

@@ -86,13 +86,30 @@ struct CudaTeam : CudaMemory {
     copy_bytes<true>(to, from, bytes);
   }
 
-  /// A copy whose addresses and length are all multiples of 16. It starts sooner.
-  WPL_ON_GPU void copy_even(char* to, const char* from, Word bytes) const {
-    copy_units<false>(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from),
-                      bytes / sizeof(uint4));
+  /// A copy whose addresses and length are multiples of 16. Its first loads are in flight while all
+  /// the threads ask `may_store`, whose answer it returns.
+  template <class Ask>
+  WPL_ON_GPU bool copy_if(char* to, const char* from, unsigned bytes, Ask may_store) const {
+    const unsigned count = bytes / sizeof(uint4);
+    unsigned at = Team::thread();
+    uint4 units[kLoads] = {};
+    load_units<false>(units, reinterpret_cast<const uint4*>(from), at, count);
+    if (!may_store()) {
+      return false;
+    }
+    WPL_ROLLED
+    for (;;) {
+      store_units(reinterpret_cast<uint4*>(to), units, at, count);
+      if ((at += kLoads * Team::threads()) >= count) {
+        return true;
+      }
+      load_units<false>(units, reinterpret_cast<const uint4*>(from), at, count);
+    }
   }
 
  private:
+  static constexpr unsigned kLoads = 4;  ///< In flight at once, for each thread.
+
   /// Not inlined: a wait has several, and would take the registers of the kernel around it.
   template <bool kFresh>
   static __device__ __noinline__ void copy_bytes(char* to, const char* from, Word bytes) {
@@ -120,22 +137,30 @@ struct CudaTeam : CudaMemory {
 
   template <bool kFresh, class Unit>
   static WPL_ON_GPU void copy_units(Unit* to, const Unit* from, Word count) {
-    constexpr unsigned kLoads = 4;  // In flight at once, for each thread.
-    const unsigned step = Team::threads();
-#pragma unroll 1
-    for (Word at = Team::thread(); at < count; at += kLoads * step) {
+    WPL_ROLLED
+    for (Word at = Team::thread(); at < count; at += kLoads * Team::threads()) {
       Unit units[kLoads] = {};
-#pragma unroll
-      for (unsigned i = 0; i < kLoads; ++i) {
-        if (at + i * step < count) {
-          units[i] = kFresh ? __ldcv(from + at + i * step) : from[at + i * step];
-        }
+      load_units<kFresh>(units, from, at, count);
+      store_units(to, units, at, count);
+    }
+  }
+
+  template <bool kFresh, class Unit, class Index>
+  static WPL_ON_GPU void load_units(Unit (&units)[kLoads], const Unit* from, Index at, Index count) {
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kLoads; ++i, at += Team::threads()) {
+      if (at < count) {
+        units[i] = kFresh ? __ldcv(from + at) : from[at];
       }
-#pragma unroll
-      for (unsigned i = 0; i < kLoads; ++i) {
-        if (at + i * step < count) {
-          to[at + i * step] = units[i];
-        }
+    }
+  }
+
+  template <class Unit, class Index>
+  static WPL_ON_GPU void store_units(Unit* to, const Unit (&units)[kLoads], Index at, Index count) {
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kLoads; ++i, at += Team::threads()) {
+      if (at < count) {
+        to[at] = units[i];
       }
     }
   }
@@ -172,13 +197,17 @@ struct CudaWarp : CudaTeam<CudaWarp> {
   }
 };
 
-struct CudaBlock : CudaTeam<CudaBlock> {
-  static WPL_ON_GPU unsigned thread() { return thread_in_block(); }
-  static WPL_ON_GPU unsigned threads() { return blockDim.x * blockDim.y * blockDim.z; }
+/// `kThreads` is its length if that is known and it has one dimension, or else 0.
+template <unsigned kThreads>
+struct CudaBlock : CudaTeam<CudaBlock<kThreads>> {
+  static WPL_ON_GPU unsigned thread() { return kThreads != 0 ? threadIdx.x : thread_in_block(); }
+  static WPL_ON_GPU unsigned threads() {
+    return kThreads != 0 ? kThreads : blockDim.x * blockDim.y * blockDim.z;
+  }
   WPL_ON_GPU void sync() const { __syncthreads(); }
   WPL_ON_GPU Word share(Word value) const {
     __shared__ Word shared;
-    if (is_leader()) {
+    if (thread() == 0) {
       shared = value;
     }
     __syncthreads();

@@ -7,6 +7,7 @@
 
 #include <warpline/detail/accesses.hpp>
 #include <warpline/detail/nic_firings.hpp>
+#include <warpline/detail/quick_firings.hpp>
 
 namespace warpline::device::detail {
 
@@ -23,24 +24,6 @@ struct Firing {
   Choice choice;
   Share share;
 
-  /// The usual firing, in few instructions: one team has a mapped end's whole buffer, and the other
-  /// end is ready within some microseconds. Returns the length, or kNothing if it is to be start()ed.
-  template <class Team>
-  [[nodiscard]] WPL_ON_GPU Word try_at_once(Team team) const {
-    if (channel.other == nullptr || choice.is_made || share.index != 0 || share.count != 1) {
-      return kNothing;
-    }
-    team.sync();
-    if (!sends()) {
-      return try_receive_soon(team);
-    }
-    if (channel.bytes > channel.capacity) {
-      return kNothing;
-    }
-    return channel.bytes <= 8 ? team.share(team.is_leader() ? try_send_tiny<Team>() : 0)
-                              : try_send_soon(team);
-  }
-
   /// Unless the team `stays` to wait for it, a send that cannot go at once is left to the host.
   template <class Team>
   WPL_ON_GPU void start(Team team, const PortHandle& port, Flight& flight, Word timeout_us,
@@ -54,7 +37,7 @@ struct Firing {
       return;
     }
     if (is_mapped && !sends()) {
-      flight.number = team.share(team.is_leader() ? begin_receive<Team>() : 0);
+      flight.number = team.share(team.is_leader() ? begin_receive<Team>(channel) : 0);
       return;
     }
     if (is_mapped ? needs_host_after_trying(team, flight, bytes, stays)
@@ -119,15 +102,6 @@ struct Firing {
   }
 
  private:
-  static constexpr unsigned kQuickLooks = 256;
-
-  /// Now and then all a letter's words are stamped, so that none is old enough for its stamp to
-  /// return.
-  static WPL_ON_GPU bool scrubs(Word number) {
-    constexpr Word kLapsBetweenScrubs = Word{1} << 20;
-    return (number / kLetters + 1) % kLapsBetweenScrubs == 0;
-  }
-
   [[nodiscard]] WPL_ON_GPU bool sends() const {
     return (channel.flags & ChannelHandle::kSends) != 0;
   }
@@ -205,16 +179,6 @@ struct Firing {
   }
 
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU Word begin_receive() const {
-    const Word number = Team::load(&channel.own->fired);
-    if (channel.bytes > kLetterBytes) {
-      fence_for<Team>(is_same_gpu());  // Our use of the buffer comes before the sender's.
-    }
-    Team::store(&channel.other->receives_begun, number + 1);
-    return number;
-  }
-
-  template <class Team>
   WPL_ON_GPU bool needs_host_after_trying(Team team, Flight& flight, Word bytes, bool stays) const {
     // Both loads are in flight at once.
     const Word fired = team.is_leader() ? Team::load(&channel.own->fired) : 0;
@@ -224,47 +188,6 @@ struct Firing {
     flight.number = both >> 1;
     flight.result.message_bytes = bytes;
     return (may_send || !stays) && send_share(team, flight, may_send) && !stays;
-  }
-
-  /// For the leader. All its loads are in flight at once.
-  template <class Team>
-  [[nodiscard]] WPL_ON_GPU Word try_send_tiny() const {
-    const Word number = Team::load(&channel.own->fired);
-    const Word begun = Team::load(&channel.own->receives_begun);
-    const Source source{channel.data, channel.bytes};
-    const Word first = source.four_bytes<Team>(0);
-    const Word second = source.four_bytes<Team>(4);
-    if (!has_credit(begun, number, 0) || scrubs(number)) {
-      return kNothing;
-    }
-    Letter* const letter = &channel.other->letters[number % kLetters];
-    Team::store(&letter->words[0], stamp_of(number) | first);
-    Team::store(&letter->words[1], stamp_of(number) | second);
-    Team::store(&letter->bytes, stamp_of(number) | channel.bytes);
-    Team::store(&channel.own->fired, number + 1);
-    return channel.bytes;
-  }
-
-  template <class Team>
-  [[nodiscard]] WPL_ON_GPU Word try_send_soon(Team team) const {
-    Word number = kNothing;
-    for (unsigned i = 0; team.is_leader() && number == kNothing && i < kQuickLooks; ++i) {
-      const Word fired = Team::load(&channel.own->fired);
-      const Word begun = Team::load(&channel.own->receives_begun);
-      number = has_credit(begun, fired, channel.bytes) ? fired : kNothing;
-    }
-    if ((number = team.share(number)) == kNothing) {
-      return kNothing;
-    }
-    if (channel.bytes > kLetterBytes) {
-      const Word all_bits = reinterpret_cast<Word>(channel.landing) |
-                            reinterpret_cast<Word>(channel.data) | channel.bytes;
-      all_bits % 16 == 0 ? team.copy_even(channel.landing, channel.data, channel.bytes)
-                         : team.copy(channel.landing, channel.data, channel.bytes);
-      team.sync();
-    }
-    write_letter(team, {channel.data, channel.bytes}, number);
-    return channel.bytes;
   }
 
   /// Does this team's part, or gives it up. True for the last team, if any has given up.
@@ -295,6 +218,7 @@ struct Firing {
     const bool is_short = source.bytes <= kLetterBytes;
     const Word words = is_short ? (source.bytes + 3) / 4 : 2;
     if (is_short) {
+      WPL_ROLLED
       for (Word i = team.thread(); i < words; i += team.threads()) {
         Team::store(&letter->words[i], stamp | source.four_bytes<Team>(4 * i));
       }
@@ -303,11 +227,12 @@ struct Firing {
       Team::store(&letter->words[0], stamp | (source.bytes & 0xffffffff));
       Team::store(&letter->words[1], stamp | source.bytes >> 32);
     }
+    WPL_ROLLED
     for (Word i = words + team.thread(); scrubs(number) && i < kLetterBytes / 4; i += team.threads()) {
       Team::store(&letter->words[i], stamp);
     }
     if (team.is_leader()) {
-      Team::store(&letter->bytes, stamp | (is_short ? source.bytes : Letter::kLanded));
+      Team::store(&letter->bytes, stamp | (source.bytes < Letter::kLanded ? source.bytes : Letter::kLanded));
       Team::store(&channel.own->fired, number + 1);
     }
     team.sync();
@@ -336,32 +261,30 @@ struct Firing {
       return kNothing;
     }
     const Word bytes = header & 0xffffffff;
-    if (bytes != Letter::kLanded) {
+    if (bytes <= kLetterBytes) {
       return bytes > channel.bytes || (try_unpack<Team>(first, number, 0, bytes) &&
                                        try_unpack<Team>(second, number, 1, bytes))
                  ? bytes
                  : kNothing;
     }
-    if (!has_stamp(first, number) || !has_stamp(second, number)) {
+    if (bytes == Letter::kLanded && !(has_stamp(first, number) && has_stamp(second, number))) {
       return kNothing;
     }
     fence_for<Team>(is_same_gpu());
-    return second << 32 | (first & 0xffffffff);
+    return bytes == Letter::kLanded ? second << 32 | (first & 0xffffffff) : bytes;
   }
 
   /// Returns the message's length, or kNothing. If that is too long, nothing has been received.
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU Word try_receive(Team team, Word number, unsigned looks = 1) const {
+  [[nodiscard]] WPL_ON_GPU Word try_receive(Team team, Word number) const {
     const Letter* const letter = &channel.own->letters[number % kLetters];
-    Word bytes = kNothing;
-    for (; team.is_leader() && bytes == kNothing && looks != 0; --looks) {
-      bytes = open_letter<Team>(letter, number);
-    }
-    if ((bytes = team.share(bytes)) > channel.bytes) {
+    const Word bytes = team.share(team.is_leader() ? open_letter<Team>(letter, number) : 0);
+    if (bytes > channel.bytes) {
       return bytes;
     }
     if (bytes > 8 && bytes <= kLetterBytes) {
       bool whole = true;
+      WPL_ROLLED
       for (Word i = 2 + team.thread(); 4 * i < bytes; i += team.threads()) {
         whole &= try_unpack<Team>(Team::load(&letter->words[i]), number, i, bytes);
       }
@@ -373,13 +296,6 @@ struct Firing {
       Team::store(&channel.own->fired, number + 1);
     }
     return bytes;
-  }
-
-  template <class Team>
-  [[nodiscard]] WPL_ON_GPU Word try_receive_soon(Team team) const {
-    const Word number = team.share(team.is_leader() ? begin_receive<Team>() : 0);
-    const Word bytes = try_receive(team, number, kQuickLooks);
-    return bytes <= channel.bytes ? bytes : kNothing;
   }
 };
 

@@ -10,10 +10,14 @@
 #define WPL_ON_GPU __device__ __forceinline__
 #define WPL_ON_BOTH __host__ __device__ __forceinline__
 #define WPL_OUT_OF_LINE __device__ __noinline__
+#define WPL_ROLLED _Pragma("unroll 1")
+#define WPL_UNROLLED _Pragma("unroll")
 #else
 #define WPL_ON_GPU inline
 #define WPL_ON_BOTH inline
 #define WPL_OUT_OF_LINE
+#define WPL_ROLLED
+#define WPL_UNROLLED
 #endif
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
@@ -254,7 +258,9 @@ inline constexpr Word kLetters = 4;
 
 /// Each word has the firing's stamp in its upper half, so none needs a fence to be trusted.
 struct Letter {
-  static constexpr Word kLanded = 0xffffffff;  ///< It is in the buffer, and this has its length.
+  /// A message that is too long for a letter is in the buffer. If this stands for its length, that
+  /// is in the first two words.
+  static constexpr Word kLanded = 0xffffffff;
 
   alignas(128) Word bytes;
   Word words[kLetterBytes / 4];
@@ -263,6 +269,12 @@ struct Letter {
 WPL_ON_BOTH Word stamp_of(Word number) { return (number + 1) << 32; }
 
 WPL_ON_GPU bool has_stamp(Word word, Word number) { return (word ^ stamp_of(number)) >> 32 == 0; }
+
+/// Now and then all a letter's words are stamped, so that none is old enough for its stamp to return.
+WPL_ON_GPU bool scrubs(Word number) {
+  constexpr std::uint32_t kPeriod = kLetters << 20;
+  return static_cast<std::uint32_t>(number) % kPeriod >= kPeriod - kLetters;
+}
 
 /// Whether the firing with this number may send so many bytes.
 WPL_ON_BOTH bool has_credit(Word receives_begun, Word number, Word bytes) {
@@ -284,7 +296,14 @@ struct Mailbox {
 struct NicPlan;
 
 struct ChannelHandle {
-  enum Flag : std::uint32_t { kSends = 1, kSameGpu = 2, kOnHost = 4 };
+  enum Flag : std::uint32_t {
+    kSends = 1,
+    kSameGpu = 2,
+    kOnHost = 4,
+    kQuick = 8,  ///< This and the rest are from quick_flags().
+    kTinySend = 16,
+    kTinyReceive = 32,
+  };
 
   Mailbox* own;
   Mailbox* other;  ///< Null unless it is mapped.

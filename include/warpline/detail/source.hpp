@@ -29,6 +29,7 @@ struct Source {
       return true;
     }
     Word at = 0;
+    WPL_ROLLED
     for (Word i = 0; i < count; ++i) {
       const wpl_slice slice = Team::read(&slices[i]);
       if (slice.region >= region_count) {
@@ -67,6 +68,7 @@ struct Source {
         four = Team::read_four(run + (first - at));
         return;
       }
+      WPL_ROLLED
       for (Word i = at > first ? at : first; i < first + 4 && i < at + length; ++i) {
         const auto byte = static_cast<unsigned char>(Team::read(run + (i - at)));
         four |= std::uint32_t{byte} << 8 * (i - first);
@@ -83,6 +85,7 @@ WPL_ON_GPU void write_up_to_four(char* to, Word four, Word room) {
     Team::write_four(to, static_cast<std::uint32_t>(four));
     return;
   }
+  WPL_ROLLED
   for (Word k = 0; k < 4 && k < room; ++k) {
     Team::write(to + k, static_cast<char>(four >> 8 * k));
   }

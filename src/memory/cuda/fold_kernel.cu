@@ -6,14 +6,24 @@
 namespace wpl::cuda {
 namespace {
 
-struct FoldingBlock : on_gpu::CudaBlock {
+struct FoldingBlock : on_gpu::CudaBlock<kCollectiveThreads> {
   /// Where its loads and stores find a range.
-  static WPL_ON_GPU void* reach(void* address, on_gpu::Word /*bytes*/) { return address; }
+  static WPL_ON_GPU void* reach(const void* address, on_gpu::Word /*bytes*/) {
+    __builtin_assume(__isGlobal(address));
+    return const_cast<void*>(address);
+  }
+
+  /// One for each block.
+  template <class Value>
+  static WPL_ON_GPU Value& of_block() {
+    __shared__ Value value;
+    return value;
+  }
 };
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kWideThreads, 1)
+extern "C" __global__ void __launch_bounds__(kCollectiveThreads, 1)
     warpline_collective(const __grid_constant__ CollectiveLaunch launch) {
   await_earlier_work();
   run(FoldingBlock(), launch, {blockIdx.x, gridDim.x});

@@ -25,9 +25,7 @@ class StepLauncher final : public Launcher {
     launch_kernel(kernels_.sweep, stream, &launch, blocks);
   }
   void launch(Stream stream, const CollectiveLaunch& launch, unsigned blocks) override {
-    const bool is_wide = launch.plan.piece_bytes >= 32 * 1024;
-    launch_kernel(kernels_.collective, stream, &launch, blocks,
-                  is_wide ? kWideThreads : kStepThreads);
+    launch_kernel(kernels_.collective, stream, &launch, blocks, kCollectiveThreads);
   }
 
   [[nodiscard]] unsigned most_blocks() const noexcept override {

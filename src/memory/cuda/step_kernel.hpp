@@ -7,8 +7,8 @@ inline constexpr unsigned kStepThreads = 256;
 /// It bounds their registers, so that a block that waits leaves most of its multiprocessor free.
 inline constexpr unsigned kStepBlocksPerMultiprocessor = 3;
 
-/// For a collective that is long enough to need more loads in flight.
-inline constexpr unsigned kWideThreads = 512;
+/// A collective has few blocks, so each needs many loads in flight.
+inline constexpr unsigned kCollectiveThreads = 512;
 
 #ifdef __CUDACC__
 /// It comes first in every kernel, whose launch may have overlapped the stream's last one.

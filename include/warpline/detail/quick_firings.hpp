@@ -1,0 +1,253 @@
+// The usual firing of a mapped channel, in few instructions: one team has the whole of an aligned
+// buffer, and the other end is ready within some microseconds. It takes the steps of firings.hpp,
+// which can take over at any point where this gives up.
+#pragma once
+
+#include <warpline/detail/accesses.hpp>
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
+namespace warpline::device::detail {
+
+inline std::uint32_t quick_flags(const ChannelHandle& channel) {
+  const bool sends = (channel.flags & ChannelHandle::kSends) != 0;
+  const bool copies = sends && channel.bytes > kLetterBytes;
+  const Word all_bits = reinterpret_cast<Word>(channel.data) | channel.bytes |
+                        (copies ? reinterpret_cast<Word>(channel.landing) : 0);
+  if (channel.other == nullptr || all_bits % (copies ? 16 : 4) != 0 || channel.bytes == 0 ||
+      channel.bytes > channel.capacity || channel.bytes >= Letter::kLanded) {
+    return 0;
+  }
+  if (channel.bytes > 8) {
+    return ChannelHandle::kQuick;
+  }
+  return sends ? ChannelHandle::kTinySend : ChannelHandle::kTinyReceive;
+}
+
+/// For the leader. Returns the firing's number. It may be done twice.
+template <class Team>
+WPL_ON_GPU Word begin_receive(const ChannelHandle& channel) {
+  const Word number = Team::load(&channel.own->fired);
+  if (channel.bytes > kLetterBytes) {  // Our use of the buffer comes before the sender's.
+    fence_for<Team>((channel.flags & ChannelHandle::kSameGpu) != 0);
+  }
+  Team::store(&channel.other->receives_begun, number + 1);
+  return number;
+}
+
+class QuickFiring {
+  using Half = std::uint32_t;
+
+ public:
+  WPL_ON_GPU explicit QuickFiring(const ChannelHandle& channel) : channel_(channel) {}
+
+  /// True if the whole buffer has gone or come. A lone thread takes 20 ns for each branch.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_fire(Team team) const {
+    team.sync();
+    if (has(ChannelHandle::kTinySend)) {
+      return team.all(!team.is_leader() || try_send_tiny<Team>());
+    }
+    if (has(ChannelHandle::kTinyReceive)) {
+      return team.all(!team.is_leader() || try_receive_tiny<Team>());
+    }
+    if (!has(ChannelHandle::kQuick)) {
+      return false;
+    }
+    if (bytes() > kLetterBytes) {
+      return has(ChannelHandle::kSends) ? try_copy(team) : try_await_copy(team);
+    }
+    return has(ChannelHandle::kSends) ? try_send_letter(team) : try_receive_letter(team);
+  }
+
+ private:
+  static constexpr unsigned kLooks = 256;
+
+  [[nodiscard]] WPL_ON_GPU bool has(Half flag) const { return (channel_.flags & flag) != 0; }
+  [[nodiscard]] WPL_ON_GPU Half bytes() const { return static_cast<Half>(channel_.bytes); }
+
+  static WPL_ON_GPU Word stamped(Half stamp, Half content) { return Word{stamp} << 32 | content; }
+  static WPL_ON_GPU Half stamp_on(Word word) { return static_cast<Half>(word >> 32); }
+  static WPL_ON_GPU Letter* letter_in(Mailbox* mailbox, Half stamp) {
+    return &mailbox->letters[(stamp - 1) % Half{kLetters}];
+  }
+
+  // ---- One or two words, by the leader. With one, it is sent twice.
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_send_tiny() const {
+    const Word number = Team::load(&channel_.own->fired);
+    const Word begun = Team::load(&channel_.own->receives_begun);
+    const Half first = Team::read_four(channel_.data);
+    const Half last = Team::read_four(channel_.data + bytes() - 4);
+    const Half stamp = static_cast<Half>(number) + 1;
+    Letter* const letter = letter_in(channel_.other, stamp);
+    const bool may = has_credit(begun, number, 0) && !scrubs(number);
+    if (may) {
+      Team::store(&letter->words[0], stamped(stamp, first));
+      Team::store(&letter->words[1], stamped(stamp, last));
+      Team::store(&letter->bytes, stamped(stamp, bytes()));
+      Team::store(&channel_.own->fired, number + 1);
+    }
+    return may;
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_receive_tiny() const {
+    const Word number = Team::load(&channel_.own->fired);
+    Team::store(&channel_.other->receives_begun, number + 1);
+    const Half stamp = static_cast<Half>(number) + 1;
+    const Letter* const letter = letter_in(channel_.own, stamp);
+    Word first = 0;
+    Word last = 0;
+    bool has_come = false;
+    WPL_ROLLED
+    for (unsigned i = 0; !has_come && i < kLooks; ++i) {
+      const Word header = Team::load(&letter->bytes);
+      first = Team::load(&letter->words[0]);
+      last = Team::load(&letter->words[bytes() / 8]);
+      has_come = ((header ^ stamped(stamp, bytes())) | (stamp_on(first) ^ stamp) |
+                  (stamp_on(last) ^ stamp)) == 0;
+    }
+    if (has_come) {
+      Team::write_four(channel_.data, static_cast<Half>(first));
+      Team::write_four(channel_.data + bytes() - 4, static_cast<Half>(last));
+      Team::store(&channel_.own->fired, number + 1);
+    }
+    return has_come;
+  }
+
+  // ---- Longer letters
+
+  /// For the leader. False if the receiver is not ready.
+  template <class Team>
+  WPL_ON_GPU bool try_get_credit(Word& number, Word ahead) const {
+    bool has_it = false;
+    WPL_ROLLED
+    for (unsigned i = 0; !has_it && i < kLooks; ++i) {
+      number = Team::load(&channel_.own->fired);
+      has_it = Team::load(&channel_.own->receives_begun) + ahead > number;
+    }
+    return has_it && !scrubs(number);
+  }
+
+  /// Calls use(i, load(i)) for the words of a letter, with several loads in flight. A thread may
+  /// have its last word more than once, which saves the branches.
+  template <class Team, class Load, class Use>
+  WPL_ON_GPU void for_each_word(Team team, Load load, Use use) const {
+    constexpr unsigned kLoads = 8;
+    const unsigned words = bytes() / 4;
+    WPL_ROLLED
+    for (unsigned at = team.thread(); at < words; at += kLoads * team.threads()) {
+      unsigned places[kLoads];
+      Word loaded[kLoads];
+      WPL_UNROLLED
+      for (unsigned k = 0; k < kLoads; ++k) {
+        places[k] = at + k * team.threads() < words ? at + k * team.threads() : at;
+        loaded[k] = load(places[k]);
+      }
+      WPL_UNROLLED
+      for (unsigned k = 0; k < kLoads; ++k) {
+        use(places[k], loaded[k]);
+      }
+    }
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool try_send_letter(Team team) const {
+    Word number = 0;
+    if (!team.all(!team.is_leader() || try_get_credit<Team>(number, kLetters - 1))) {
+      return false;
+    }
+    const Half stamp = static_cast<Half>(team.share(number)) + 1;
+    Letter* const letter = letter_in(channel_.other, stamp);
+    for_each_word(
+        team, [&](unsigned i) { return Team::read_four(channel_.data + 4 * i); },
+        [&](unsigned i, Word four) {
+          Team::store(&letter->words[i], stamped(stamp, static_cast<Half>(four)));
+        });
+    if (team.is_leader()) {
+      Team::store(&letter->bytes, stamped(stamp, bytes()));
+      Team::store(&channel_.own->fired, number + 1);
+    }
+    team.sync();
+    return true;
+  }
+
+  /// For the leader. Returns the length in the letter, or 0.
+  template <bool kAcquires, class Team>
+  [[nodiscard]] WPL_ON_GPU Half await_length(Word number) const {
+    const Half stamp = static_cast<Half>(number) + 1;
+    const Word* const place = &letter_in(channel_.own, stamp)->bytes;
+    Word header = 0;
+    unsigned looks = kLooks;
+    WPL_ROLLED
+    do {
+      header = kAcquires ? Team::load_acquire(place) : Team::load(place);
+    } while (stamp_on(header) != stamp && --looks != 0);
+    return stamp_on(header) == stamp ? static_cast<Half>(header) : 0;
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool try_receive_letter(Team team) const {
+    const Word number = team.share(team.is_leader() ? begin_receive<Team>(channel_) : 0);
+    if (!team.all(!team.is_leader() || await_length<false, Team>(number) == bytes())) {
+      return false;
+    }
+    const Half stamp = static_cast<Half>(number) + 1;
+    const Letter* const letter = letter_in(channel_.own, stamp);
+    Half staleness = 0;  // The message has begun to come, so what is stale will be written over.
+    for_each_word(
+        team, [&](unsigned i) { return Team::load(&letter->words[i]); },
+        [&](unsigned i, Word word) {
+          staleness |= stamp_on(word) ^ stamp;
+          Team::write_four(channel_.data + 4 * i, static_cast<Half>(word));
+        });
+    if (!team.all(staleness == 0)) {
+      return false;
+    }
+    if (team.is_leader()) {
+      Team::store(&channel_.own->fired, number + 1);
+    }
+    return true;
+  }
+
+  // ---- Straight into the receiver's buffer
+
+  template <class Team>
+  WPL_ON_GPU bool try_copy(Team team) const {
+    Word number = 0;
+    if (!team.copy_if(channel_.landing, channel_.data, bytes(), [&] {
+          return team.all(!team.is_leader() || try_get_credit<Team>(number, 0));
+        })) {
+      return false;
+    }
+    const Half stamp = static_cast<Half>(number) + 1;
+    Word* const place = &letter_in(channel_.other, stamp)->bytes;
+    team.sync();
+    if (team.is_leader()) {
+      fence_for<Team>(has(ChannelHandle::kSameGpu));  // The acquire is in await_length.
+      Team::store(place, stamped(stamp, bytes()));
+      Team::store(&channel_.own->fired, number + 1);
+    }
+    team.sync();
+    return true;
+  }
+
+  /// A shorter message is left to the long way.
+  template <class Team>
+  WPL_ON_GPU bool try_await_copy(Team team) const {
+    bool has_come = true;
+    if (team.is_leader()) {
+      const Word number = begin_receive<Team>(channel_);
+      if ((has_come = await_length<true, Team>(number) == bytes())) {
+        Team::store(&channel_.own->fired, number + 1);
+      }
+    }
+    return team.all(has_come);
+  }
+
+  const ChannelHandle& channel_;
+};
+
+}  // namespace warpline::device::detail
+// NOLINTEND(modernize-avoid-c-arrays)
