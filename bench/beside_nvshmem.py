@@ -1,4 +1,4 @@
-"""Runs Warpline and NVSHMEM in turn on latency that the GPU starts, and prints the ratios."""
+"""Runs Warpline and NVSHMEM in turn on work that the GPU starts, and prints the ratios."""
 
 import argparse
 import json
@@ -17,9 +17,8 @@ from work import RunFailed, format_size, parse_size
 
 # NVSHMEM has no timeouts, and ending a process in mid-kernel can harm the other clients of MPS. So
 # the form that asks most of it comes last.
-STARTERS = ("stream", "kernel", "graph")
+STARTERS = ("stream", "kernel", "allreduce", "graph")
 PEER = "nvshmem"
-WARPLINE_OPTIONS = {"channel": ["--channel"], "tagged": []}
 
 PEER_SETTINGS = {
     **EVERY_PEER,
@@ -64,12 +63,18 @@ def build_peer(prefix: Path, architecture: str, program: Path) -> None:
     processes.run(command, {}, BUILD_TIMEOUT_S)
 
 
+def own_forms(starter: str) -> dict[str, list[str]]:
+    if starter == "allreduce":
+        return {"warpline": ["allreduce", "--from", "stream"]}
+    latency = ["latency", "--from", starter, "--compute", "0"]
+    return {"channel": [*latency, "--channel"], "tagged": latency}
+
+
 def runs_of(starter: str, options: argparse.Namespace, program: Path | None) -> list[Run]:
     sizes = [str(size) for size in options.sizes]
-    ours = [str(options.build / "bin" / "warpline"), "bench", "latency", "--memory", "cuda"]
-    ours += ["--from", starter, "--compute", "0", "--json"]
+    ours = [str(options.build / "bin" / "warpline"), "bench", "--memory", "cuda", "--json"]
     ours += ["--sizes", ",".join(sizes), "--time", str(options.seconds)]
-    runs = [Run(starter, name, ours + more, {}) for name, more in WARPLINE_OPTIONS.items()]
+    runs = [Run(starter, name, ours + more, {}) for name, more in own_forms(starter).items()]
     if program is not None:
         settings = {name: os.environ.get(name, value) for name, value in PEER_SETTINGS.items()}
         folders = [str(options.nvshmem.resolve() / "lib"), os.environ.get("LD_LIBRARY_PATH", "")]
@@ -112,10 +117,10 @@ def describe(own: list[Reading], peers: list[Reading]) -> list[str]:
 
 
 def table(readings: Readings, sizes: list[int]) -> str:
-    lines = [["Half a round trip", "", "us", "spread", f"over {PEER}", "CPU", "path"]]
+    lines = [["Half a round trip, or a sum", "", "us", "spread", f"over {PEER}", "CPU", "path"]]
     for starter in STARTERS:
         for size in sizes:
-            for contender in (*WARPLINE_OPTIONS, PEER):
+            for contender in (*own_forms(starter), PEER):
                 cells = describe(readings[starter, size, contender], readings[starter, size, PEER])
                 lines.append([f"{starter} {format_size(size)}", contender, *cells])
     return aligned(lines)

@@ -1,10 +1,11 @@
 // `warpline bench latency --memory cuda --from STARTER --compute 0`, on NVSHMEM and with the same
 // timing. beside_nvshmem.py builds it and starts two ranks under mpirun:
 //
-//   nvshmem_bench stream|graph|kernel SECONDS SIZE...
+//   nvshmem_bench stream|graph|kernel|allreduce SECONDS SIZE...
 //
-// A message is a put with a signal, and a wait for that signal. Rank 0 prints a JSON object for
-// each row, with fields named as in `warpline bench --json`.
+// A message is a put with a signal, and a wait for that signal. The last form is `warpline bench
+// allreduce --memory cuda --from stream` instead. Rank 0 prints a JSON object for each row, with
+// fields named as in `warpline bench --json`.
 #include <cuda_runtime.h>
 #include <mpi.h>
 #include <nvshmem.h>
@@ -30,7 +31,7 @@ constexpr unsigned kBlockThreads = 1024;
 /// last one of a replay cannot pass for the first of the next.
 constexpr std::size_t kGraphSteps = 100;
 
-enum class Starter { kStream, kGraph, kKernel };
+enum class Starter { kStream, kGraph, kKernel, kAllreduce };
 
 /// The addresses are symmetric.
 struct Pair {
@@ -49,10 +50,6 @@ void check(cudaError_t error) {
 }
 
 __global__ void compute() {}
-
-__global__ void set_signal(Pair pair, std::uint64_t number) {
-  nvshmemx_signal_op(pair.signal, number, NVSHMEM_SIGNAL_SET, pair.partner);
-}
 
 template <unsigned kThreads>
 __device__ void send(const Pair& pair, std::uint64_t number) {
@@ -89,17 +86,97 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-std::size_t count_copies(cudaGraph_t graph) {
-  std::size_t count = 0;
-  check(cudaGraphGetNodes(graph, nullptr, &count));
-  std::vector<cudaGraphNode_t> nodes(count);
-  check(cudaGraphGetNodes(graph, nodes.data(), &count));
-  return std::count_if(nodes.begin(), nodes.end(), [](cudaGraphNode_t node) {
-    cudaGraphNodeType type{};
-    check(cudaGraphNodeGetType(node, &type));
-    return type == cudaGraphNodeTypeMemcpy;
-  });
+template <unsigned kThreads>
+__global__ void __launch_bounds__(kThreads) send_once(Pair pair, std::uint64_t number) {
+  send<kThreads>(pair, number);
 }
+
+__global__ void receive_once(Pair pair, std::uint64_t number) { receive<1>(pair, number); }
+
+__global__ void set_signal(Pair pair, std::uint64_t number) {
+  nvshmemx_signal_op(pair.signal, number, NVSHMEM_SIGNAL_SET, pair.partner);
+}
+
+template <class Element>
+Element* allocate(std::size_t count) {
+  void* const memory = nvshmem_calloc(count, sizeof(Element));
+  if (memory == nullptr) {
+    throw std::runtime_error("cannot allocate " + std::to_string(count) + " on the symmetric heap");
+  }
+  return static_cast<Element*>(memory);
+}
+
+/// A stream, for which the host sleeps.
+class Lane {
+ public:
+  Lane() {
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    check(cudaEventCreateWithFlags(&ended_, cudaEventBlockingSync | cudaEventDisableTiming));
+  }
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  ~Lane() {
+    cudaEventDestroy(ended_);
+    cudaStreamDestroy(stream_);
+  }
+
+  operator cudaStream_t() const { return stream_; }
+
+  void finish() const {
+    check(cudaPeekAtLastError());
+    check(cudaEventRecord(ended_, stream_));
+    check(cudaEventSynchronize(ended_));
+  }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+  cudaEvent_t ended_ = nullptr;
+};
+
+/// A step is a sum of floats. Both ranks make and destroy it together.
+class Sums {
+ public:
+  Sums(const Team<MpiMessenger>& team, std::size_t bytes)
+      : values_(bytes / sizeof(float), static_cast<float>(team.rank() + 1)),
+        input_(allocate<float>(values_.size())),
+        output_(allocate<float>(values_.size())) {
+    check(cudaMemcpy(input_, values_.data(), values_.size() * sizeof(float), cudaMemcpyDefault));
+    check(cudaDeviceSynchronize());
+  }
+  Sums(const Sums&) = delete;
+  Sums& operator=(const Sums&) = delete;
+  ~Sums() {
+    if (std::uncaught_exceptions() == 0) {
+      nvshmem_free(output_);
+      nvshmem_free(input_);
+    }
+  }
+
+  [[nodiscard]] std::size_t window() const { return 1; }
+  [[nodiscard]] std::size_t messages_per_step() const { return 1; }
+  [[nodiscard]] const char* path() const { return "sum-reduce"; }
+
+  void run(std::size_t steps) {
+    for (std::size_t done = 0; done < steps; ++done) {
+      nvshmemx_float_sum_reduce_on_stream(NVSHMEM_TEAM_WORLD, output_, input_, values_.size(),
+                                          stream_);
+    }
+    stream_.finish();
+  }
+
+  void require_delivery() {
+    check(cudaMemcpy(values_.data(), output_, values_.size() * sizeof(float), cudaMemcpyDefault));
+    if (values_ != std::vector<float>(values_.size(), 3)) {
+      throw std::runtime_error("a sum is wrong");
+    }
+  }
+
+ private:
+  std::vector<float> values_;
+  float* input_;
+  float* output_;
+  Lane stream_;
+};
 
 /// A step is a round trip, or a graph of them. Both ranks make and destroy it together.
 class PingPong {
@@ -112,8 +189,6 @@ class PingPong {
               bytes,
               team.partner(),
               team.leads()} {
-    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-    check(cudaEventCreateWithFlags(&ended_, cudaEventBlockingSync | cudaEventDisableTiming));
     check(cudaMemsetAsync(pair_.outbox, filling_of(team.rank()), bytes, stream_));
     if (starter == Starter::kGraph) {
       make_graph();
@@ -131,8 +206,6 @@ class PingPong {
     if (graph_ != nullptr) {
       cudaGraphExecDestroy(graph_);
     }
-    cudaEventDestroy(ended_);
-    cudaStreamDestroy(stream_);
     nvshmem_free(pair_.signal);
     nvshmem_free(pair_.inbox);
     nvshmem_free(pair_.outbox);
@@ -141,7 +214,7 @@ class PingPong {
   [[nodiscard]] std::size_t window() const { return 1; }
   [[nodiscard]] std::size_t messages_per_step() const { return graph_ ? 2 * kGraphSteps : 2; }
   [[nodiscard]] const char* path() const {
-    return signals_apart_ ? "put, signal kernel" : "put-signal";
+    return graph_ && is_copied() ? "put, signal kernel" : "put-signal";
   }
 
   void run(std::size_t steps) {
@@ -156,9 +229,7 @@ class PingPong {
     } else {
       run_loop<kBlockThreads><<<1, kBlockThreads, 0, stream_>>>(pair_, done_, steps);
     }
-    check(cudaPeekAtLastError());
-    check(cudaEventRecord(ended_, stream_));
-    check(cudaEventSynchronize(ended_));
+    stream_.finish();
     done_ += steps;
   }
 
@@ -173,24 +244,23 @@ class PingPong {
  private:
   static unsigned char filling_of(int rank) { return static_cast<unsigned char>(rank + 1); }
 
-  template <class Element>
-  static Element* allocate(std::size_t count) {
-    void* const memory = nvshmem_calloc(count, sizeof(Element));
-    if (memory == nullptr) {
-      throw std::runtime_error("cannot allocate " + std::to_string(count) +
-                               " on the symmetric heap");
-    }
-    return static_cast<Element*>(memory);
-  }
+  /// Past this, a copy on the stream beats one block's.
+  [[nodiscard]] bool is_copied() const { return pair_.bytes > 128 * 1024; }
 
+  // The signals and waits that NVSHMEM puts on a stream cannot all be replayed, so in a graph
+  // kernels make them.
   void enqueue_send(std::uint64_t number) {
     compute<<<1, 1, 0, stream_>>>();
-    if (signals_apart_) {
-      nvshmemx_putmem_on_stream(pair_.inbox, pair_.outbox, pair_.bytes, pair_.partner, stream_);
-      set_signal<<<1, 1, 0, stream_>>>(pair_, number);
-    } else {
+    if (starter_ == Starter::kStream) {
       nvshmemx_putmem_signal_on_stream(pair_.inbox, pair_.outbox, pair_.bytes, pair_.signal, number,
                                        NVSHMEM_SIGNAL_SET, pair_.partner, stream_);
+    } else if (is_copied()) {
+      nvshmemx_putmem_on_stream(pair_.inbox, pair_.outbox, pair_.bytes, pair_.partner, stream_);
+      set_signal<<<1, 1, 0, stream_>>>(pair_, number);
+    } else if (pair_.bytes <= kOneThreadBytes) {
+      send_once<1><<<1, 1, 0, stream_>>>(pair_, number);
+    } else {
+      send_once<kBlockThreads><<<1, kBlockThreads, 0, stream_>>>(pair_, number);
     }
   }
 
@@ -199,49 +269,39 @@ class PingPong {
       if (pair_.leads) {
         enqueue_send(number);
       }
-      nvshmemx_signal_wait_until_on_stream(pair_.signal, NVSHMEM_CMP_EQ, number, stream_);
+      if (starter_ == Starter::kStream) {
+        nvshmemx_signal_wait_until_on_stream(pair_.signal, NVSHMEM_CMP_EQ, number, stream_);
+      } else {
+        receive_once<<<1, 1, 0, stream_>>>(pair_, number);
+      }
       if (!pair_.leads) {
         enqueue_send(number);
       }
     }
   }
 
-  cudaGraph_t capture() {
+  void make_graph() {
     cudaGraph_t graph = nullptr;
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed));
     enqueue_steps(0, kGraphSteps);
     check(cudaStreamEndCapture(stream_, &graph));
-    return graph;
-  }
-
-  // Where NVSHMEM cannot use a stream's write-value operation, it copies the signal from its own
-  // stack, which a replay would read long after. A kernel then sets the signal instead.
-  void make_graph() {
-    cudaGraph_t graph = capture();
-    if (count_copies(graph) > kGraphSteps) {
-      check(cudaGraphDestroy(graph));
-      signals_apart_ = true;
-      graph = capture();
-    }
     check(cudaGraphInstantiateWithFlags(&graph_, graph, 0));
     check(cudaGraphDestroy(graph));
   }
 
   Starter starter_;
   Pair pair_;
-  cudaStream_t stream_ = nullptr;
-  cudaEvent_t ended_ = nullptr;
+  Lane stream_;
   cudaGraphExec_t graph_ = nullptr;
-  bool signals_apart_ = false;
   std::uint64_t done_ = 0;
 };
 
 Starter read_starter(const std::vector<std::string>& words) {
-  const std::vector<std::string> names{"stream", "graph", "kernel"};
+  const std::vector<std::string> names{"stream", "graph", "kernel", "allreduce"};
   const auto found =
       words.size() < 4 ? names.end() : std::find(names.begin(), names.end(), words[1]);
   if (found == names.end()) {
-    throw std::runtime_error("the form is: nvshmem_bench stream|graph|kernel SECONDS SIZE...");
+    throw std::runtime_error("the form is: nvshmem_bench stream|graph|kernel|allreduce SECONDS SIZE...");
   }
   return static_cast<Starter>(found - names.begin());
 }
@@ -270,9 +330,7 @@ void measure(const std::vector<std::string>& words) {
   }
   start_nvshmem(team.rank());
   Probe probe(team);
-  for (std::size_t i = 3; i < words.size(); ++i) {
-    const std::size_t bytes = std::stoull(words[i]);
-    PingPong exchange(team, starter, bytes);
+  const auto report = [&](auto&& exchange, std::size_t bytes) {
     const Row row = measure_exchange(team, probe, exchange, plan);
     exchange.require_delivery();
     if (team.rank() == 0) {
@@ -280,6 +338,11 @@ void measure(const std::vector<std::string>& words) {
                   exchange.path(), row.median_us, row.cpu_share.value());
       std::fflush(stdout);
     }
+  };
+  for (std::size_t i = 3; i < words.size(); ++i) {
+    const std::size_t bytes = std::stoull(words[i]);
+    starter == Starter::kAllreduce ? report(Sums(team, bytes), bytes)
+                                   : report(PingPong(team, starter, bytes), bytes);
   }
   nvshmem_finalize();
 }

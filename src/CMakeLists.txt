@@ -41,8 +41,6 @@ foreach(source IN LISTS sources)
   string(REGEX MATCH "^[a-z]+" layer ${source})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
-# Each takes longer than the rest of its layer, and longer still beside it.
-set_source_files_properties(coll/arithmetic.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_objects PRIVATE warpline::cuda_headers)

@@ -14,8 +14,9 @@ namespace wpl {
 /// C boundary or where a comm makes progress.
 class Error : public std::runtime_error {
  public:
+  // Inlined into a flattened function, the formatting would take a minute to compile.
   template <class... Args>
-  Error(wpl_status status, fmt::format_string<Args...> text, Args&&... args)
+  [[gnu::noinline]] Error(wpl_status status, fmt::format_string<Args...> text, Args&&... args)
       : std::runtime_error(fmt::vformat(text, fmt::make_format_args(args...))), status_(status) {}
 
   [[nodiscard]] wpl_status status() const noexcept { return status_; }

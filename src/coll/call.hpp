@@ -35,7 +35,7 @@ struct Signature {
 static_assert(sizeof(Signature) == 16);
 
 /// Names the first difference.
-[[nodiscard]] Error disagreement(const Signature& ours, int rank, const Signature& theirs,
+[[nodiscard, gnu::noinline]] Error disagreement(const Signature& ours, int rank, const Signature& theirs,
                                  int other);
 
 /// A checked buffer.

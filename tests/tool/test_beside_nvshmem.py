@@ -39,6 +39,7 @@ class BesideNvshmem(unittest.TestCase):
             for contender in ("channel", "tagged"):
                 line = rf"{starter} 8 B +{contender} +2.00 +0% \(2\) +0.250 +50% +way"
                 self.assertRegex(result.stdout, line)
+        self.assertRegex(result.stdout, r"allreduce 8 B +warpline +2.00 +0% \(2\) +0.250")
 
     def test_a_run_that_fails_or_hangs_stops_no_other(self) -> None:
         result = self.compare(f'case "$*" in *stream*) exit 7;; *graph*) sleep 99;; esac; {row(8)}')

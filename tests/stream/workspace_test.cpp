@@ -1,0 +1,233 @@
+// Collectives on streams among ranks that map each other's workspace, and their way back to the port.
+#include <deque>
+#include <random>
+#include <thread>
+
+#include "collective/trial.hpp"
+#include "stream/stage.hpp"
+
+namespace suite {
+namespace {
+
+class MappedCollectives : public StageTest {
+ protected:
+  /// `play` starts when they are mapped, or else at once.
+  static void among(int ranks, const Play& play, bool waits = true) {
+    Job job = GetParam().job();
+    job.ranks = ranks;
+    run(job, [&](Rank& self) {
+      const std::unique_ptr<Lane> lane = Lane::make(job.layout);
+      play_on(transports(nullptr).front(), self, *lane, "", [&](Stage& stage) {
+        if (waits) {
+          await_mapping(stage);
+        }
+        play(stage);
+      });
+    });
+  }
+
+  /// How many commands the GPU has posted.
+  static std::uint64_t commands(Stage& stage) {
+    wpl::on_gpu::PortHandle port{};
+    std::memcpy(&port, warpline::device_handle(stage.comm).opaque, sizeof port);
+    return *std::ranges::max_element(port.board->commands) >> 16;
+  }
+
+  // All ranks take the same way, and so leave together.
+  static void await_mapping(Stage& stage) {
+    for (int tries = 0; tries < 1000; ++tries) {
+      const std::uint64_t before = commands(stage);
+      stage.stream.run(warpline::barrier());
+      stage.finish_well();
+      if (commands(stage) == before) {
+        return;
+      }
+      std::this_thread::sleep_for(2ms);
+    }
+    FAIL() << "the workspaces were never mapped";
+  }
+
+  /// Enqueues them all, checks them all, and returns how many went by the port.
+  static std::uint64_t run_all(Stage& stage, const std::vector<Case>& cases) {
+    std::deque<Trial> trials;
+    for (const Case& each : cases) {
+      trials.emplace_back(each, stage.self.rank(), stage.self.size());
+    }
+    const std::uint64_t before = commands(stage);
+    stage.self.sync();
+    for (const Trial& trial : trials) {
+      stage.stream.run(trial.collective());
+    }
+    stage.finish_well();
+    stage.self.sync();
+    for (std::size_t i = 0; i < cases.size(); ++i) {
+      const Step step(stage.self, cases[i].name());
+      trials[i].check();
+    }
+    return commands(stage) - before;
+  }
+
+  static void expect_failure(Stage& stage, wpl_status status, Words words, Where where = {}) {
+    stage.finish();
+    expect_status(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR), status, words, where);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, MappedCollectives,
+                         testing::ValuesIn(kStagePlatforms.begin(), kStagePlatforms.begin() + 3),
+                         testing::PrintToStringParamName());
+
+TEST_P(MappedCollectives, OfEveryKindNeedNoHost) {
+  for (const int ranks : {2, 3, 5, 8}) {
+    among(ranks, [&](Stage& stage) {
+      // None, one that goes with the signature, one for several lanes, and one for several laps.
+      const std::uint64_t lapping = stage.gpu == Kind::kCuda ? 5'000'003 : 300'003;
+      std::vector<Case> cases;
+      for (const wpl_collective_kind kind : std::span(kKindsWithData).first(8)) {
+        for (const std::uint64_t count : {0UL, 3UL, 1'003UL, 9'001UL, lapping / ranks}) {
+          const int turn = static_cast<int>(cases.size()) + ranks;
+          const bool is_long = count > 9'001;
+          if (is_long && is_slow() && kind != WPL_ALLREDUCE && turn % 4 != ranks % 4) {
+            continue;
+          }
+          cases.push_back({.kind = kind,
+                           .count = count,
+                           .type = is_long ? WPL_FLOAT32 : static_cast<wpl_type>(1 + turn * 7 % 10),
+                           .reduction = static_cast<wpl_reduction>(is_long ? 0 : turn / 3 % 5),
+                           .root = turn / 5,
+                           .memory = stage.gpu,
+                           .in_place = (turn + stage.self.rank()) % 2 == 0,
+                           .misalignment = turn % 3 == 0 && !is_long ? 1UL : 0UL});
+        }
+      }
+      EXPECT_EQ(run_all(stage, cases), 0U);
+    });
+  }
+}
+
+TEST_P(MappedCollectives, ReduceEveryTypeEveryWay) {
+  among(3, [](Stage& stage) {
+    std::vector<Case> cases;
+    for (wpl_type type = WPL_INT8; type <= WPL_FLOAT64; ++type) {
+      for (wpl_reduction reduction = WPL_SUM; reduction <= WPL_AVERAGE; ++reduction) {
+        cases.push_back({.count = 75, .type = type, .reduction = reduction, .memory = stage.gpu});
+      }
+    }
+    for (const wpl_type type : {WPL_FLOAT16, WPL_BFLOAT16, WPL_INT32}) {  // These are shared out.
+      cases.push_back({.count = 140'001, .type = type, .reduction = WPL_AVERAGE, .memory = stage.gpu});
+    }
+    EXPECT_EQ(run_all(stage, cases), 0U);
+  });
+}
+
+TEST_P(MappedCollectives, GiveTheSameBitsAsThePort) {
+  among(5, [](Stage& stage) {
+    constexpr std::size_t kCount = 20'001;
+    using Values = std::array<float, kCount + 3>;
+    OnGpu<Values> values(stage.gpu, 7);
+    Values mine{};
+    std::mt19937 random(stage.self.rank());
+    std::ranges::generate(mine, [&] { return std::lognormal_distribution<float>(0, 4)(random); });
+    values.set(mine);
+    const std::array counts{9UL, 1'001UL, kCount};
+    const auto sum = [&](std::size_t which, std::size_t place) {
+      return warpline::allreduce(std::span(values.at(0)->data(), counts.at(which)),
+                                 std::span(values.at(place)->data(), counts.at(which)));
+    };
+    stage.self.sync();
+    const std::uint64_t before = commands(stage);
+    for (std::size_t which = 0; which < counts.size(); ++which) {
+      stage.stream.run(sum(which, 1));
+      stage.finish_well();
+      stage.comm.run(sum(which, 2));  // The host's are done as the port's are.
+      stage.self.sync();
+      EXPECT_EQ(std::memcmp(values.get(1).data(), values.get(2).data(), 4 * counts.at(which)), 0);
+      stage.self.sync();
+    }
+    EXPECT_EQ(commands(stage), before);
+  });
+}
+
+TEST_P(MappedCollectives, TakeTurnsWithThoseThatNeedThePort) {
+  among(3, [](Stage& stage) {
+    const Case plain{.count = 20'000, .memory = stage.gpu};
+    const Case tiny{.count = 2, .type = WPL_FLOAT32, .memory = stage.gpu};
+    const Case mixed{.count = 20'000, .memory = stage.self.rank() == 1 ? Kind::kHost : stage.gpu};
+    const Case listed{.kind = WPL_ALLTOALLV, .count = 50, .memory = stage.gpu};
+    EXPECT_EQ(run_all(stage, {plain, mixed, tiny, tiny, listed, listed, plain, mixed, tiny}), 4U);
+  });
+}
+
+TEST_P(MappedCollectives, StartInAGraphThatWasCapturedBeforeThem) {
+  among(
+      2,
+      [](Stage& stage) {
+        Trial trial({.count = 20'000, .memory = stage.gpu}, stage.self.rank(), 2);
+        const Lane::Graph replay =
+            stage.lane.capture([&] { stage.stream.run(trial.collective()); });
+        std::uint64_t before = UINT64_MAX;
+        for (int tries = 0; tries < 1000 && std::exchange(before, commands(stage)) != before;
+             ++tries) {
+          trial.reset();
+          stage.self.sync();
+          replay();
+          stage.finish_well();
+          stage.self.sync();
+          trial.check();
+        }
+        EXPECT_EQ(commands(stage), before);
+      },
+      false);
+}
+
+TEST_P(MappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
+  among(3, [](Stage& stage) {
+    const int rank = stage.self.rank();
+    for (const std::uint64_t count : {5, 50'000}) {
+      const Case good{.count = count, .memory = stage.gpu};
+      const Trial odd({.count = count * (rank == 2 ? 2 : 1), .memory = stage.gpu}, rank, 3);
+      const Trial trial(good, rank, 3);
+      stage.self.sync();
+      stage.stream.run(odd.collective());
+      expect_failure(stage, WPL_ERR_INVALID, {"allreduce", "disagree on the count"});
+      EXPECT_EQ(run_all(stage, {good}), 0U);
+
+      wpl_collective refused = trial.collective();
+      refused.reduction = rank == 1 ? 9 : WPL_SUM;
+      EXPECT_EQ(wpl_collective_enqueue(stage.comm.handle(), &refused, stage.lane.handle()),
+                rank == 1 ? WPL_ERR_INVALID : WPL_OK);
+      expect_failure(stage, WPL_ERR_INVALID, {"no reduction 9"});
+      EXPECT_EQ(run_all(stage, {good}), 0U);
+
+      // Rank 0 gives up three before rank 2 comes, and takes rank 1 with it.
+      for (const bool is_late : {false, true}) {
+        for (int i = 0; i < 3 && is_late == (rank == 2); ++i) {
+          stage.stream.run(trial.collective(), rank == 0 ? 5ms : 10s);
+          expect_failure(stage, WPL_ERR_TIMEOUT, {"allreduce", "timed out after 5 ms", "not started"});
+        }
+        stage.self.sync();
+      }
+      EXPECT_EQ(run_all(stage, {good, good}), 0U);
+    }
+  });
+}
+
+TEST_P(MappedCollectives, EndWhenARankLeavesOrTheCommIsAborted) {
+  among(3, [](Stage& stage) {
+    const Trial trial({.count = 50'000, .memory = stage.gpu}, stage.self.rank(), 3);
+    stage.self.sync();
+    if (stage.self.rank() != 2) {
+      stage.stream.run(trial.collective());
+    }
+    stage.self.sync();
+    if (stage.is_first()) {
+      stage.comm.abort();
+    }
+    if (stage.self.rank() != 2) {
+      expect_failure(stage, stage.is_first() ? WPL_ERR_ABORTED : WPL_ERR_PEER_LOST, {"allreduce"});
+    }
+    stage.self.sync();
+  });
+}
+
+}  // namespace
+}  // namespace suite
