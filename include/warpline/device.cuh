@@ -370,8 +370,9 @@ class Channel : public detail::Handle {
   template <class Team>
   WPL_ON_GPU Completion run(Team team, const detail::Share& share,
                             const detail::Choice& choice) const {
-    if (__builtin_expect(is_usable() && !choice.is_made && share.index == 0 && share.count == 1 &&
-                             detail::QuickFiring(channel_).try_fire(team), 1)) {
+    const detail::QuickFiring quick(channel_);
+    if (__builtin_expect(is_usable() && !choice.is_made && share.index < share.count &&
+                             (share.count == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share)), 1)) {
       return {WPL_OK, channel_.peer, channel_.tag, channel_.bytes, channel_.bytes};
     }
     return run_at_length(*this, team, share, choice);

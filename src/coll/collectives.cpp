@@ -80,7 +80,7 @@ GpuFolder* Collectives::add_folder(Space space, Device device) {
 
 const Workspaces* Collectives::add_workspaces(Port& port) {
   const std::lock_guard lock(comm_.annex_mutex());
-  if (!workspaces_ && Workspaces::are_of_use(comm_)) {
+  if (!workspaces_) {
     auto made = std::make_unique<Workspaces>(port);
     const Comm::Pass pass(comm_);
     workspaces_ = std::move(made);
@@ -170,6 +170,9 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
   Port& port = Port::of(comm);
   Call call;
   Collectives* self = nullptr;
+  Device device = kHost;
+  GpuFolder* folder = nullptr;
+  const Workspaces* workspaces = nullptr;
   bool are_mapped = false;
   {
     Comm::Pass pass(comm);
@@ -179,13 +182,18 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
     }
     self = &of(comm);
     check_call(given, comm.rank(), comm.size(), port.locator(), call);
-    are_mapped = self->workspaces_ && self->workspaces_->are_ready();
+    device = folding_device(call, comm.size());
+    folder = self->find_folder(kStreamCollectiveSpace, device);
+    workspaces = self->workspaces_.get();
+    are_mapped = workspaces != nullptr && workspaces->are_ready();
   }
   check_devices(call, port.device());
-  const Device device = folding_device(call, comm.size());
-  GpuFolder* const folder =
-      device != kHost ? self->add_folder(kStreamCollectiveSpace, device) : nullptr;
-  const Workspaces* const workspaces = self->add_workspaces(port);
+  if (folder == nullptr && device != kHost) {
+    folder = self->add_folder(kStreamCollectiveSpace, device);
+  }
+  if (workspaces == nullptr && Workspaces::are_of_use(comm)) {
+    workspaces = self->add_workspaces(port);
+  }
   const unsigned lanes = lanes_for(call, port);
   const WorkspacePlan plan = workspaces != nullptr ? workspaces->plan(&call, lanes) : WorkspacePlan{};
   const bool is_mappable = plan.signature != 0;

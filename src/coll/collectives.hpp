@@ -52,7 +52,7 @@ class Collectives final : public Annex {
   /// Unless there is one already.
   GpuFolder* add_folder(Space space, Device device);
 
-  /// The same. Null if they are of no use to this comm.
+  /// The same.
   const Workspaces* add_workspaces(Port& port);
 
   /// For a collective whose kernel has left it to the port. Needs a Pass.

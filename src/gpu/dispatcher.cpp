@@ -64,6 +64,9 @@ std::uint64_t Dispatcher::adopt(Request& request) {
 }
 
 std::uint64_t Dispatcher::defer(Starter start, const Mark& mark, bool is_replayed) {
+  if (last_adopted_ % 8 == 0) {  // What this thread frees, it gets back from its own cache.
+    forget_marked();
+  }
   deferred_.emplace(++last_adopted_, Deferred{std::move(start), is_replayed});
   if (mark.word != nullptr) {
     marked_.emplace_back(last_adopted_, mark);

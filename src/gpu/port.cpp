@@ -166,8 +166,24 @@ bool Port::tend(Clock::time_point now) {
       comm_.listen_to(static_cast<int>(awaited) - 2);
     }
   }
+  if (now >= next_look_at_company_) {
+    look_at_company(now);
+  }
   const bool changed = windows_.tend();
   return dispatcher_.tend(now) || changed;
+}
+
+void Port::look_at_company(Clock::time_point now) {
+  next_look_at_company_ = now + std::chrono::seconds(1);
+  if (comm_.parts().settings.log == LogLevel::kOff) {
+    next_look_at_company_ = Clock::time_point::max();
+  } else if (opening_.guard.takes_turns(device_)) {
+    next_look_at_company_ = Clock::time_point::max();
+    comm_.parts().log.warn(
+        "rank {} takes turns on its GPU with another process, so a wait on the GPU may take "
+        "milliseconds; MPS (nvidia-cuda-mps-control -d) lets them run together",
+        comm_.rank());
+  }
 }
 
 Duration Port::longest_sleep(Clock::time_point now) const noexcept {

@@ -84,6 +84,8 @@ class Port final : public Annex {
     Device device;
   };
 
+  void look_at_company(Clock::time_point now);
+
   Comm& comm_;
   const Device device_;
   const bool may_spin_;
@@ -99,6 +101,7 @@ class Port final : public Annex {
   Dispatcher dispatcher_;
   /// When a command last came, was answered or was announced.
   std::atomic<Clock::time_point> latest_;
+  Clock::time_point next_look_at_company_;
   std::optional<Error> failure_;
   std::optional<Error> nic_failure_;
 };

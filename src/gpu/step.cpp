@@ -5,12 +5,12 @@
 namespace wpl {
 namespace {
 
-/// Two rounds of loads for a block, which is about what counting the block costs.
-constexpr std::uint64_t kShareBytes = 32 * 1024;
+/// One round of loads for a block. Counting the blocks costs about as much as two.
+constexpr std::uint64_t kShareBytes = 16 * 1024;
 
 std::uint32_t shares_for(std::uint64_t bytes, const Port& port) {
-  return static_cast<std::uint32_t>(
-      std::clamp<std::uint64_t>(bytes / kShareBytes, 1, port.launcher().most_blocks()));
+  const std::uint64_t shares = bytes / kShareBytes;
+  return shares < 4 ? 1 : static_cast<std::uint32_t>(std::min<std::uint64_t>(shares, port.launcher().most_blocks()));
 }
 
 Window& window_of(wpl_window* handle, const char* name, const Port& port) {

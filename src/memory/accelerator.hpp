@@ -182,6 +182,9 @@ class Accelerator {
   /// The same for all devices, of any process on this machine, that are one GPU.
   [[nodiscard]] virtual std::uint64_t identify(Device device) = 0;
 
+  /// Whether its kernels take turns with another process's. It makes no call of the driver.
+  [[nodiscard]] virtual bool takes_turns(Device /*device*/) { return false; }
+
   /// The PCI bus id of the calling thread's GPU, such as "0000:3b:00.0". Empty if it has none.
   [[nodiscard]] virtual std::string current_bus_id() = 0;
 

@@ -70,7 +70,9 @@ struct StepWork {
   template <class Team>
   [[nodiscard]] WPL_ON_GPU bool try_quickly(Team team) const {
     const on_gpu::ChannelHandle& end = step.channel;
-    if (step.selection != nullptr || step.shares != 1 || !on_gpu::QuickFiring(end).try_fire(team)) {
+    const on_gpu::QuickFiring quick(end);
+    if (step.selection != nullptr ||
+        !(step.shares == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share))) {
       return false;
     }
     report(team, {WPL_OK, end.peer, end.tag, end.bytes, end.bytes});

@@ -6,6 +6,7 @@
 
 #include <sys/mman.h>
 
+#include <cstring>
 #include <vector>
 
 #include "doubles/cuda_driver.hpp"
@@ -205,6 +206,32 @@ Memory& cuda_memory(Kind kind) {
   }
 }
 
+// The driver's copies of pageable memory go through queues that it shares out among the streams.
+void copy_aside(std::byte* to, const std::byte* from, std::size_t bytes, bool is_to_gpu) {
+  struct Line {
+    Line() {
+      SUITE_CALL(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+      SUITE_CALL(cuMemAllocHost, &pinned, kChunkBytes);
+    }
+    CUstream stream = nullptr;
+    void* pinned = nullptr;
+  };
+  thread_local const Line line;
+  const auto address = [](const void* place) { return reinterpret_cast<CUdeviceptr>(place); };
+  for (std::size_t at = 0; at < bytes; at += kChunkBytes) {
+    const std::size_t length = std::min(kChunkBytes, bytes - at);
+    if (is_to_gpu) {
+      std::memcpy(line.pinned, from + at, length);
+    }
+    SUITE_CALL(cuMemcpyAsync, address(is_to_gpu ? to + at : line.pinned),
+               address(is_to_gpu ? line.pinned : from + at), length, line.stream);
+    SUITE_CALL(cuStreamSynchronize, line.stream);
+    if (!is_to_gpu) {
+      std::memcpy(to + at, line.pinned, length);
+    }
+  }
+}
+
 CudaState cuda_state() {
   if (driver() == nullptr) {
     return CudaState::kAbsent;
@@ -228,6 +255,11 @@ std::string start_cuda() { return "needs a GPU, and a build with CUDA"; }
 void start_another_cuda_context() { throw std::logic_error("this build has no CUDA"); }
 
 Memory& cuda_memory(Kind /*kind*/) { throw std::logic_error("this build has no CUDA"); }
+
+void copy_aside(std::byte* /*to*/, const std::byte* /*from*/, std::size_t /*bytes*/,
+                bool /*is_to_gpu*/) {
+  throw std::logic_error("this build has no CUDA");
+}
 
 CudaState cuda_state() { return CudaState::kAbsent; }
 

@@ -18,6 +18,10 @@ void start_another_cuda_context();
 /// Needs start_cuda() on the thread that uses it.
 [[nodiscard]] Memory& cuda_memory(Kind kind);
 
+/// A copy for the test NIC, which must not wait behind the streams that wait for it. One side is
+/// host memory. Needs start_cuda() on this thread.
+void copy_aside(std::byte* to, const std::byte* from, std::size_t bytes, bool is_to_gpu);
+
 enum class CudaState { kAbsent, kNotInitialised, kNoCurrentContext, kContextCurrent };
 
 /// As the calling thread sees it. Asking does not initialise CUDA.

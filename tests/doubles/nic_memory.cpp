@@ -29,12 +29,11 @@ bool locate(const void* address, wpl::Allocation& found) {
   return accelerator != nullptr && accelerator->locate(address, found);
 }
 
-Memory& real_gpu() {
+void use_real_gpu() {
   thread_local const std::string problem = start_cuda();
   if (!problem.empty()) {
     throw std::runtime_error(problem);
   }
-  return cuda_memory(Kind::kCuda);
 }
 
 }  // namespace
@@ -120,9 +119,8 @@ void read_gpu(std::byte* from, std::span<std::byte> to) {
     pretend->read_as_nic(from, to);
     return;
   }
-  real_gpu().read({from, to.size()}, [&](std::span<std::byte> image) {
-    std::memcpy(to.data(), image.data(), to.size());
-  });
+  use_real_gpu();
+  copy_aside(to.data(), from, to.size(), false);
 }
 
 void write_gpu(std::byte* to, std::span<const std::byte> from) {
@@ -130,9 +128,8 @@ void write_gpu(std::byte* to, std::span<const std::byte> from) {
     pretend->write_as_nic(to, from);
     return;
   }
-  real_gpu().write({to, from.size()}, [&](std::span<std::byte> image) {
-    std::memcpy(image.data(), from.data(), from.size());
-  });
+  use_real_gpu();
+  copy_aside(to, from.data(), from.size(), true);
 }
 
 }  // namespace suite::nic

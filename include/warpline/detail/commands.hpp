@@ -80,13 +80,22 @@ WPL_ON_GPU void post(Team team, const PortHandle& port, Flight& flight, Command 
     fail(team, port, flight, WPL_ERR_INVALID, Cause::kBadArgument);
     return;
   }
+  // The shortest are loaded while the slot is being taken.
+  const bool is_tiny = in_slot && reads && source.regions == nullptr && source.bytes - 1 < 8 &&
+                       (reinterpret_cast<Word>(source.data) | source.bytes) % 4 == 0;
+  team.sync();
+  const bool loads = is_tiny && team.is_leader();
+  const Word first = loads ? Team::read_four(source.data) : 0;
+  const Word last = loads ? Team::read_four(source.data + source.bytes - 4) : 0;
   if (!take_slot(team, port, flight, command.verb == Verb::kReceive)) {
     return;
   }
   Slot* const slot = &port.board->slots[flight.slot];
   command.bytes = source.bytes;
   command.flags |= in_slot ? std::uint32_t{Command::kInSlot} : 0;
-  if (in_slot && reads) {
+  if (loads) {
+    Team::store(reinterpret_cast<Word*>(slot->payload), last << 32 | first);
+  } else if (in_slot && reads && !is_tiny) {
     source.gather(team, slot->payload, 0, source.bytes);
   } else if (source.regions != nullptr) {
     list_pieces(team, slot, command, source);

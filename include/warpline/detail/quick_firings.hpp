@@ -1,4 +1,4 @@
-// The usual firing of a mapped channel, in few instructions: one team has the whole of an aligned
+// The usual firing of a mapped channel, in few instructions: it is of the whole of an aligned
 // buffer, and the other end is ready within some microseconds. It takes the steps of firings.hpp,
 // which can take over at any point where this gives up.
 #pragma once
@@ -14,7 +14,7 @@ inline std::uint32_t quick_flags(const ChannelHandle& channel) {
   const Word all_bits = reinterpret_cast<Word>(channel.data) | channel.bytes |
                         (copies ? reinterpret_cast<Word>(channel.landing) : 0);
   if (channel.other == nullptr || all_bits % (copies ? 16 : 4) != 0 || channel.bytes == 0 ||
-      channel.bytes > channel.capacity || channel.bytes >= Letter::kLanded) {
+      channel.bytes > channel.capacity || channel.bytes >> 31 != 0) {
     return 0;
   }
   if (channel.bytes > 8) {
@@ -40,6 +40,18 @@ class QuickFiring {
  public:
   WPL_ON_GPU explicit QuickFiring(const ChannelHandle& channel) : channel_(channel) {}
 
+  /// As try_fire(), for one of several teams.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_fire_share(Team team, const Share& share) const {
+    if (!has(ChannelHandle::kQuick) || !has(ChannelHandle::kSends) || bytes() <= kLetterBytes) {
+      return false;
+    }
+    team.sync();
+    const Portion part(share, bytes());
+    return try_copy(team, static_cast<Half>(part.first), static_cast<Half>(part.end),
+                    {share.index, share.count, &channel_.own->scratch.arrivals});
+  }
+
   /// True if the whole buffer has gone or come. A lone thread takes 20 ns for each branch.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU bool try_fire(Team team) const {
@@ -54,7 +66,7 @@ class QuickFiring {
       return false;
     }
     if (bytes() > kLetterBytes) {
-      return has(ChannelHandle::kSends) ? try_copy(team) : try_await_copy(team);
+      return has(ChannelHandle::kSends) ? try_copy(team, 0, bytes(), {0, 1, nullptr}) : try_await_copy(team);
     }
     return has(ChannelHandle::kSends) ? try_send_letter(team) : try_receive_letter(team);
   }
@@ -214,9 +226,9 @@ class QuickFiring {
   // ---- Straight into the receiver's buffer
 
   template <class Team>
-  WPL_ON_GPU bool try_copy(Team team) const {
+  WPL_ON_GPU bool try_copy(Team team, Half first, Half end, const Share& share) const {
     Word number = 0;
-    if (!team.copy_if(channel_.landing, channel_.data, bytes(), [&] {
+    if (!team.copy_if(channel_.landing + first, channel_.data + first, end - first, [&] {
           return team.all(!team.is_leader() || try_get_credit<Team>(number, 0));
         })) {
       return false;
@@ -224,7 +236,7 @@ class QuickFiring {
     const Half stamp = static_cast<Half>(number) + 1;
     Word* const place = &letter_in(channel_.other, stamp)->bytes;
     team.sync();
-    if (team.is_leader()) {
+    if (team.is_leader() && arrive<Team>(share, false) == kLastToArrive) {
       fence_for<Team>(has(ChannelHandle::kSameGpu));  // The acquire is in await_length.
       Team::store(place, stamped(stamp, bytes()));
       Team::store(&channel_.own->fired, number + 1);

@@ -94,9 +94,9 @@ WPL_ON_GPU void write_up_to_four(char* to, Word four, Word room) {
 /// The part of `bytes` that falls to one team.
 struct Portion {
   WPL_ON_GPU Portion(const Share& share, Word bytes) : end(bytes) {
-    if (share.count > 1) {
+    if (share.count > 1 && bytes != 0) {
       constexpr Word kGrainBytes = 512;
-      const Word each = (bytes / share.count / kGrainBytes + 1) * kGrainBytes;
+      const Word each = ((bytes - 1) / kGrainBytes / share.count + 1) * kGrainBytes;
       first = share.index * each < bytes ? share.index * each : bytes;
       end = each < bytes - first ? first + each : bytes;
     }

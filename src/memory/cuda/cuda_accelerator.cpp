@@ -213,6 +213,10 @@ class CudaAccelerator final : public Accelerator {
     return cuda::make_copy_engine(driver_, *known.kernels, *known.seat);
   }
 
+  bool takes_turns(Device device) override {
+    return known_.at(static_cast<std::size_t>(device)).seat.value().takes_turns(Clock::now());
+  }
+
   Device current_device() override {
     PointerFacts facts;
     if (driver_.cuCtxGetCurrent(&facts.context) != CUDA_SUCCESS || facts.context == nullptr) {

@@ -134,7 +134,13 @@ auto Guard::ask(Call call, Undo undo) {
   return std::move(*result);
 }
 
+// Half of the reserve goes first. That is quicker, and compute-sanitizer takes memory that is pinned
+// after a kernel has started to be outside that kernel's bounds.
 std::byte* Guard::allocate_pinned(Device device, std::size_t bytes) {
+  if (std::byte* const memory =
+          forbids_calls() ? try_take_from_reserve(device, bytes, kReserveBytes / 2) : nullptr) {
+    return memory;
+  }
   try {
     return ask([=, this] { return accelerator_.allocate_pinned(device, bytes); },
                [=, this](std::byte* memory) {
@@ -144,7 +150,14 @@ std::byte* Guard::allocate_pinned(Device device, std::size_t bytes) {
     if (!forbids_calls()) {
       throw;
     }
-    return take_from_reserve(device, bytes, error);
+    if (std::byte* const memory = try_take_from_reserve(device, bytes, kReserveBytes)) {
+      return memory;
+    }
+    if (find_worklist(device) == nullptr) {
+      throw;
+    }
+    throw Error(WPL_ERR_RESOURCE, "the {} of pinned memory in reserve are used up, and {}",
+                format_bytes(kReserveBytes), error.what());
   }
 }
 
@@ -159,23 +172,22 @@ void Guard::free_pinned(Device device, std::byte* memory) noexcept {
   }
 }
 
-std::byte* Guard::take_from_reserve(Device device, std::size_t bytes, const Error& why) {
+std::byte* Guard::try_take_from_reserve(Device device, std::size_t bytes, std::size_t most_used) {
   constexpr std::size_t kAlignment = 256;
   const std::size_t whole = (bytes + kAlignment - 1) / kAlignment * kAlignment;
   const std::lock_guard lock(mutex_);
   const auto found = prepared_.find(device);
   if (found == prepared_.end()) {
-    throw Error(why);
+    return nullptr;
   }
   Prepared& prepared = found->second;
   std::byte* memory = prepared.reserve.data() + prepared.used_bytes;
   if (const auto spare = prepared.returned.find(whole); spare != prepared.returned.end()) {
     memory = prepared.returned.extract(spare).mapped();
-  } else if (whole <= prepared.reserve.size() - prepared.used_bytes) {
+  } else if (prepared.used_bytes + whole <= most_used) {
     prepared.used_bytes += whole;
   } else {
-    throw Error(WPL_ERR_RESOURCE, "the {} of pinned memory in reserve are used up, and {}",
-                format_bytes(kReserveBytes), why.what());
+    return nullptr;
   }
   prepared.lent.emplace(memory, whole);
   return memory;

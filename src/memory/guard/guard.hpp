@@ -79,7 +79,7 @@ class Guard final : public Accelerator {
   Fd export_dma_buf(Device device, std::span<std::byte> pages) override;
   void flush_nic_writes(Device device) override;
 
-  // Nobody whom the rule binds calls these.
+  // Nobody whom the rule binds calls these, unless they make no call of the driver.
   Allocation allocate_shareable(Device device, std::size_t bytes) override {
     return accelerator_.allocate_shareable(device, bytes);
   }
@@ -94,6 +94,7 @@ class Guard final : public Accelerator {
   bool needs_flush(Device device) const noexcept override {
     return accelerator_.needs_flush(device);
   }
+  bool takes_turns(Device device) override { return accelerator_.takes_turns(device); }
   std::byte* map_io(Device device, std::span<std::byte> pages) override {
     return accelerator_.map_io(device, pages);
   }
@@ -120,7 +121,7 @@ class Guard final : public Accelerator {
   auto query(Call call);
   void put_off(std::function<void()> release) noexcept;
   void check_room_to_map();
-  [[nodiscard]] std::byte* take_from_reserve(Device device, std::size_t bytes, const Error& why);
+  [[nodiscard]] std::byte* try_take_from_reserve(Device device, std::size_t bytes, std::size_t most_used);
   [[nodiscard]] bool try_return_to_reserve(Device device, std::byte* memory) noexcept;
 
   // NOLINTNEXTLINE(readability-identifier-naming)
