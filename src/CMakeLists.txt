@@ -23,6 +23,17 @@ else()
   list(FILTER sources EXCLUDE REGEX "^transport/verbs/mlx5/")
 endif()
 
+# NVTX is only headers, which come with the CUDA toolkit.
+option(WARPLINE_NVTX "Build NVTX ranges, if nvtx3/nvToolsExt.h is found" ON)
+find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+set(WARPLINE_HAS_NVTX OFF CACHE INTERNAL "")
+if(WARPLINE_NVTX AND NVTX_INCLUDE_DIR)
+  set(WARPLINE_HAS_NVTX ON CACHE INTERNAL "")
+else()
+  message(STATUS "Warpline: building without NVTX")
+  list(REMOVE_ITEM sources base/trace.cpp)
+endif()
+
 # The tests link these objects, to reach the seams that the shared library hides.
 add_library(warpline_objects OBJECT ${sources})
 target_include_directories(warpline_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
@@ -61,6 +72,10 @@ if(WARPLINE_HAS_VERBS)
 endif()
 if(WARPLINE_HAS_MLX5)
   target_compile_definitions(warpline_objects PUBLIC WARPLINE_HAS_MLX5)
+endif()
+if(WARPLINE_HAS_NVTX)
+  target_include_directories(warpline_objects SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
+  target_compile_definitions(warpline_objects PUBLIC WARPLINE_HAS_NVTX)
 endif()
 
 # Only its header is needed: the library is loaded at run time.

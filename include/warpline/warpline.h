@@ -75,6 +75,20 @@ WPL_API wpl_status wpl_context_create(const wpl_context_options* options, wpl_co
 /* Gives up the handle. Comms made from the context keep working. NULL is ignored. */
 WPL_API void wpl_context_destroy(wpl_context* context);
 
+/* Its texts are cut short if they do not fit. */
+typedef struct wpl_setting {
+  char name[64];             /* Its variable, such as "WARPLINE_EAGER_LIMIT". */
+  char value[256];           /* As it was written, or else the default. */
+  const char* default_value; /* Static text, */
+  const char* meaning;       /* and a static sentence. */
+  uint64_t reserved[2];      /* Zero. */
+} wpl_setting;
+
+/* Stores how many settings there are in *count, and the first `capacity` of them in `settings`,
+ * which may be NULL if that is 0. */
+WPL_API wpl_status wpl_settings_query(wpl_context* context, wpl_setting* settings, size_t capacity,
+                                      size_t* count);
+
 /* ---- Regions -------------------------------------------------------------------------------- */
 
 /* Memory that is registered with the context's RDMA device, if it has one. Messages never need a
@@ -229,6 +243,26 @@ WPL_API wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason);
 /* Any thread may call these. They return -1 for NULL. */
 WPL_API int wpl_comm_rank(const wpl_comm* comm);
 WPL_API int wpl_comm_size(const wpl_comm* comm);
+
+/* What this rank has exchanged with one peer on one path, in operations that have ended well. Puts
+ * and atomic operations count as sent and gets as received, and only on the rank that starts them.
+ * The library's own messages count too, except those that open a collective. What the GPU moves
+ * without the CPU does not. */
+typedef struct wpl_counter {
+  const char* path; /* Static text, as in a completion. */
+  int32_t peer;
+  uint32_t padding; /* Zero. */
+  uint64_t sends;
+  uint64_t sent_bytes;
+  uint64_t receives;
+  uint64_t received_bytes;
+  uint64_t reserved[2]; /* Zero. */
+} wpl_counter;
+
+/* As wpl_settings_query, for a counter of each peer and path that has carried anything since the
+ * comm was made, in the order of peers and then of paths. It works on an aborted comm too. */
+WPL_API wpl_status wpl_counters_query(wpl_comm* comm, wpl_counter* counters, size_t capacity,
+                                      size_t* count);
 
 /* ---- Messages ------------------------------------------------------------------------------- */
 

@@ -18,12 +18,15 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace warpline {
 
 using Tag = std::uint64_t;
 using Piece = wpl_piece;
 using Completion = wpl_completion;
+using Counter = wpl_counter;
+using Setting = wpl_setting;
 
 /// How long to wait; empty means no deadline.
 using Timeout = std::optional<std::chrono::microseconds>;
@@ -71,6 +74,19 @@ inline std::int64_t microseconds(Timeout timeout, std::int64_t least_us = 0) {
     return WPL_NO_TIMEOUT;
   }
   return timeout->count() < least_us ? least_us : timeout->count();
+}
+
+/// All that a query lists, though the list may grow between two calls.
+template <class Entry, class Handle>
+std::vector<Entry> list_all(wpl_status (*query)(Handle*, Entry*, std::size_t, std::size_t*),
+                            Handle* handle) {
+  std::vector<Entry> entries;
+  std::size_t count = 0;
+  do {
+    entries.resize(count);
+    check(query(handle, entries.data(), entries.size(), &count));
+  } while (count != entries.size());
+  return entries;
 }
 
 template <auto Destroy>
@@ -244,6 +260,11 @@ class Context {
     wpl_context* context = nullptr;
     detail::check(wpl_context_create(&options, &context));
     handle_.reset(context);
+  }
+
+  /// wpl_settings_query.
+  [[nodiscard]] std::vector<Setting> settings() const {
+    return detail::list_all(wpl_settings_query, handle());
   }
 
   [[nodiscard]] wpl_context* handle() const noexcept { return handle_.get(); }
@@ -548,6 +569,11 @@ class Comm {
     detail::check(
         wpl_path_query(handle(), buffer.data_, buffer.bytes_, dest, lowered.get(), &info));
     return {info.path, info.is_fallback != 0, info.rejected, info.assumed};
+  }
+
+  /// wpl_counters_query.
+  [[nodiscard]] std::vector<Counter> counters() {
+    return detail::list_all(wpl_counters_query, handle());
   }
 
   void barrier(const Options& options = {}) {

@@ -1,5 +1,6 @@
 // Contexts and comms.
 #include "api/boundary.hpp"
+#include "base/trace.hpp"
 
 namespace wpl {
 namespace {
@@ -61,6 +62,7 @@ wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options
     check_flags(how.flags, WPL_COMM_THREAD_SAFE);
     const Duration timeout = checked_option_timeout(how.timeout_us);
     std::shared_ptr<Context> owner = shared(context);
+    const TraceRange range("create a comm");
     const Deadline deadline(timeout.count() < 0 ? owner->settings().start_timeout : timeout);
     *comm =
         reinterpret_cast<wpl_comm*>(new Comm(std::move(owner), *choose_bootstrap(how),
@@ -72,6 +74,7 @@ wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options
 wpl_status wpl_comm_destroy(wpl_comm* comm) {
   return guarded("destroy a comm", [&] {
     if (comm != nullptr && !unwrap(comm)->is_inherited()) {
+      const TraceRange range("destroy a comm");
       std::unique_ptr<Comm>(unwrap(comm))->close();
     }
     return WPL_OK;

@@ -2,6 +2,7 @@
 // or allocation; the general case then checks everything again and can say what is wrong.
 #include "api/boundary.hpp"
 #include "api/reap.hpp"
+#include "base/trace.hpp"
 #include "core/await.hpp"
 #include "core/waiter.hpp"
 
@@ -133,6 +134,8 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
         comm.sender().try_send_now(kUserSpace, call.peer, call.tag, buffer.data, buffer.bytes)) {
       return;
     }
+    const TraceRange range(
+        [&] { return "start: " + name_operation(call.verb(), call.peer, call.tag); });
     Request& started = comm.start({call.is_send, kUserSpace, call.peer, call.tag, std::move(buffer),
                                    options.protocol, queue, options.cookie, request == nullptr});
     if (request != nullptr) {
@@ -213,6 +216,7 @@ wpl_status probe(Comm& comm, int source, std::uint64_t tag, Duration timeout,
     poll_once(comm);
     return try_probe(comm, source, tag, completion) ? WPL_OK : WPL_PENDING;
   }
+  const TraceRange range("wait: probe");
   Comm* const only = &comm;
   Sleeper sleeper;
   Waiter waiter({&only, 1}, timeout, sleeper);

@@ -3,6 +3,7 @@
 
 #include "api/boundary.hpp"
 #include "api/reap.hpp"
+#include "base/trace.hpp"
 #include "core/await.hpp"
 #include "core/waiter.hpp"
 
@@ -89,6 +90,7 @@ wpl_status wait_any(Handles handles, Duration timeout, std::size_t& index,
   }
   std::size_t ended = find(handles, has_ended);
   if (ended == handles.size() && !comms.empty()) {
+    const TraceRange range("wait: any request");
     Sleeper sleeper;
     Waiter waiter(comms, timeout, sleeper);
     for (bool in_time = true; ended == handles.size(); ended = find(handles, has_ended)) {
@@ -138,6 +140,7 @@ std::size_t reap_quickly(Handles handles, wpl_completion* completions) noexcept 
 
 /// Returns WPL_ERR_TIMEOUT, or else WPL_OK once all have ended or one has failed.
 wpl_status await_all(Handles handles, Duration timeout) {
+  const TraceRange range("wait: all requests");
   const std::vector<Comm*> comms = comms_of(handles);
   Sleeper sleeper;
   Waiter waiter(comms, timeout, sleeper);

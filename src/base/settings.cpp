@@ -110,37 +110,63 @@ Duration parse_spin(Text value) {
 }
 
 constexpr std::array kTable{
-    Setting{"transport", "auto", apply_transports},
-    Setting{"interface", "auto", [](Settings& s, Text v) { s.interfaces = parse_names(v); }},
-    Setting{"nic", "auto", [](Settings& s, Text v) { s.nics = parse_names(v); }},
-    Setting{"gid_index", "auto", apply_gid_index},
-    Setting{"traffic_class", "0", [](Settings& s, Text v) { s.traffic_class = parse_octet(v); }},
-    Setting{"rendezvous", "auto", [](Settings& s, Text v) { s.rendezvous = parse_rendezvous(v); }},
-    Setting{"mlx5", "off", [](Settings& s, Text v) { s.mlx5 = parse_mlx5(v); }},
+    Setting{"transport", "auto",
+            "The transports that may be used: a list of shm, cuda_ipc, tcp and verbs.",
+            apply_transports},
+    Setting{"interface", "auto",
+            "The network interfaces whose addresses peers are told, in order of preference.",
+            [](Settings& s, Text v) { s.interfaces = parse_names(v); }},
+    Setting{"nic", "auto",
+            "The RDMA devices or ports that may be used, such as mlx5_2:1 or mlx5_*.",
+            [](Settings& s, Text v) { s.nics = parse_names(v); }},
+    Setting{"gid_index", "auto", "The entry of the RDMA port's GID table to use as our address.",
+            apply_gid_index},
+    Setting{"traffic_class", "0", "The traffic class of RoCE packets: four times their DSCP value.",
+            [](Settings& s, Text v) { s.traffic_class = parse_octet(v); }},
+    Setting{"rendezvous", "auto", "How long messages travel over RDMA: get, put or auto.",
+            [](Settings& s, Text v) { s.rendezvous = parse_rendezvous(v); }},
+    Setting{"mlx5", "off",
+            "Whether GPUs post to an mlx5 NIC themselves: off, on, or cpu to ring by CPU.",
+            [](Settings& s, Text v) { s.mlx5 = parse_mlx5(v); }},
     Setting{"eager_limit", "256 KiB",
+            "The longest message that is sent without waiting for its receive.",
             [](Settings& s, Text v) { s.eager_limit_bytes = parse_bytes(v, 0, 256 * kKiB); }},
     Setting{
         "unexpected_limit", "8 MiB",
+        "How much is kept for each peer in messages that have not been received.",
         [](Settings& s, Text v) { s.unexpected_limit_bytes = parse_bytes(v, 256 * kKiB, kTiB); }},
-    Setting{"single_copy", "auto", [](Settings& s, Text v) { s.single_copy = parse_switch(v); }},
-    Setting{"strict", "off",
+    Setting{"single_copy", "auto",
+            "Whether long host messages are read with process_vm_readv: on, off or auto.",
+            [](Settings& s, Text v) { s.single_copy = parse_switch(v); }},
+    Setting{"strict", "off", "Whether a fallback to a slower path is an error.",
             [](Settings& s, Text v) { s.strict = parse_switch(v) == Switch::kOn; }},
     Setting{"gdrcopy_write_limit", "64 KiB",
+            "The longest message that the CPU writes into a GPU region with GDRCopy.",
             [](Settings& s, Text v) { s.gdrcopy_write_limit_bytes = parse_bytes(v, 0, kTiB); }},
     Setting{"gdrcopy_read_limit", "2 KiB",
+            "The longest message that the CPU reads from a GPU region with GDRCopy.",
             [](Settings& s, Text v) { s.gdrcopy_read_limit_bytes = parse_bytes(v, 0, kTiB); }},
-    Setting{"burst", "auto", [](Settings& s, Text v) { s.burst = parse_switch(v); }},
-    Setting{"spin", "1 ms", [](Settings& s, Text v) { s.spin = parse_spin(v); }},
-    Setting{"timeout", "off", [](Settings& s, Text v) { s.timeout = parse_timeout(v); }},
+    Setting{"burst", "auto",
+            "Whether runs of small GPU copies go to a resident kernel: on, off or auto.",
+            [](Settings& s, Text v) { s.burst = parse_switch(v); }},
+    Setting{"spin", "1 ms", "How long a wait polls, while nothing happens, before it sleeps.",
+            [](Settings& s, Text v) { s.spin = parse_spin(v); }},
+    Setting{"timeout", "off", "A deadline for every wait that has none of its own.",
+            [](Settings& s, Text v) { s.timeout = parse_timeout(v); }},
     Setting{"start_timeout", "60 s",
+            "How long to wait for the other ranks of a new comm, and for a connection.",
             [](Settings& s, Text v) { s.start_timeout = parse_timeout(v); }},
     Setting{"network_timeout", "60 s",
+            "How long another machine may be silent before its ranks are lost.",
             [](Settings& s, Text v) { s.network_timeout = parse_timeout(v); }},
     Setting{"ipc_cache", "128",
+            "How many idle GPU allocations stay mapped, and how many stay exported.",
             [](Settings& s, Text v) { s.ipc_cache_mappings = parse_count(v, 0, 1U << 20); }},
     Setting{"ipc_cache_bytes", "4 GiB",
+            "The total size of the idle GPU memory that stays mapped, or exported.",
             [](Settings& s, Text v) { s.ipc_cache_bytes = parse_bytes(v, 0, kTiB); }},
-    Setting{"log", "off", [](Settings& s, Text v) { s.log = parse_log_level(v); }},
+    Setting{"log", "off", "What is written to stderr: off, warn or info.",
+            [](Settings& s, Text v) { s.log = parse_log_level(v); }},
 };
 
 std::size_t edit_distance(Text a, Text b) {
@@ -164,10 +190,7 @@ std::string unknown_name(Text typed, Text name) {
   });
   std::string text = fmt::format("{} is not a setting", typed);
   if (edit_distance(name, nearest.name) <= kMostTypos) {
-    std::string variable = std::string(kPrefix).append(nearest.name);
-    std::transform(variable.begin(), variable.end(), variable.begin(),
-                   [](unsigned char c) { return std::toupper(c); });
-    text += fmt::format("; did you mean {}?", variable);
+    text += fmt::format("; did you mean {}?", nearest.variable());
   }
   return text;
 }
@@ -192,8 +215,10 @@ bool try_assign(Settings& settings, const Assignment& assignment) {
     if (setting.name != assignment.name) {
       continue;
     }
+    const Text value = assignment.value.empty() ? setting.default_value : assignment.value;
+    settings.texts[static_cast<std::size_t>(&setting - kTable.data())] = value;
     try {
-      setting.apply(settings, assignment.value.empty() ? setting.default_value : assignment.value);
+      setting.apply(settings, value);
     } catch (const Error& error) {
       throw Error(WPL_ERR_INVALID, "bad setting {}=\"{}\": {}", assignment.typed, assignment.value,
                   error.what());
@@ -205,12 +230,20 @@ bool try_assign(Settings& settings, const Assignment& assignment) {
 
 }  // namespace
 
+std::string Setting::variable() const {
+  std::string text = std::string(kPrefix).append(name);
+  std::transform(text.begin(), text.end(), text.begin(),
+                 [](unsigned char c) { return std::toupper(c); });
+  return text;
+}
+
 std::span<const Setting> setting_table() { return kTable; }
 
 Settings read_settings(const char* const* environment, std::string_view overrides) {
   Settings settings;
   for (const Setting& setting : kTable) {
     setting.apply(settings, setting.default_value);
+    settings.texts.emplace_back(setting.default_value);
   }
   for (; environment != nullptr && *environment != nullptr; ++environment) {
     if (!Text(*environment).starts_with("WARPLINE_")) {

@@ -44,13 +44,21 @@ struct Settings {
   std::uint64_t ipc_cache_bytes{};
   LogLevel log{};
 
+  /// Each value as it was written, in the order of setting_table().
+  std::vector<std::string> texts;
+
   /// What was odd but not wrong, such as a misspelt variable.
   std::vector<std::string> warnings;
 };
 
+/// Its texts are literals, so they end with a NUL.
 struct Setting {
+  /// "WARPLINE_EAGER_LIMIT".
+  [[nodiscard]] std::string variable() const;
+
   std::string_view name;  ///< In lower case, without "warpline_".
   std::string_view default_value;
+  std::string_view meaning;
   void (*apply)(Settings&, std::string_view value);
 };
 

@@ -1,5 +1,6 @@
 #include "core/await.hpp"
 
+#include "base/trace.hpp"
 #include "core/waiter.hpp"
 
 namespace wpl {
@@ -22,6 +23,8 @@ Error self_deadlock(const Request& request) noexcept {
 }
 
 std::optional<Error> drive(Request& request, Duration timeout, bool blocking) noexcept {
+  const TraceRange range(
+      [&] { return "wait: " + name_operation(request.verb(), request.peer, request.tag); });
   Sleeper sleeper;
   Waiter waiter({&request.comm, 1}, timeout, sleeper);
   while (!request.ended()) {

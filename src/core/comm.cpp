@@ -41,6 +41,7 @@ void Comm::close() {
     queue->detach(*this);
   }
   outbox_.pump();
+  log_counters();
   if (const auto trouble = shut_down(destroyed_, "closed the comm", Link::Leaving::kInGoodOrder)) {
     parts_.log.warn("rank {}: {}", rank(), trouble->what());
     throw Error(*trouble);
@@ -57,6 +58,29 @@ Comm::~Comm() {
   for_each_annex([](Annex& annex) { annex.close(); });
   for (std::unique_ptr<Annex>& annex : annexes_) {
     annex.reset();
+  }
+}
+
+std::vector<wpl_counter> Comm::counters() const {
+  std::vector<wpl_counter> list;
+  for (int other = 0; other < size(); ++other) {
+    peer(other).counters.append_to(list, other, *peer(other).link);
+  }
+  return list;
+}
+
+void Comm::log_counters() const noexcept {
+  if (parts_.settings.log < LogLevel::kInfo) {
+    return;
+  }
+  try {
+    for (const wpl_counter& each : counters()) {
+      parts_.log.info("rank {} with rank {} by {}: {} sent ({}), {} received ({})", rank(),
+                      each.peer, each.path, each.sends, format_bytes(each.sent_bytes),
+                      each.receives, format_bytes(each.received_bytes));
+    }
+  } catch (const std::bad_alloc&) {
+    // The comm must be closed all the same.
   }
 }
 

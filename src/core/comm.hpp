@@ -134,6 +134,9 @@ class Comm final : private Link::Listener {
   [[nodiscard]] Receiver& receiver() noexcept { return receiver_; }
   [[nodiscard]] const Peer& peer(int other) const noexcept { return parts_.peer(other); }
 
+  /// In the order of peers, and then of paths.
+  [[nodiscard]] std::vector<wpl_counter> counters() const;
+
   /// Null until it is attached.
   template <class Derived>
   [[nodiscard]] Derived* annex() const noexcept {
@@ -318,6 +321,7 @@ class Comm final : private Link::Listener {
                                  Link::Leaving leaving) noexcept;
   void leave(bool changed, Role role) noexcept;
   void serve_earlier_offers(int dest) noexcept;
+  void log_counters() const noexcept;
 
   const std::shared_ptr<Context> context_;
   const bool thread_safe_;

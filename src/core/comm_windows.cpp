@@ -40,6 +40,7 @@ Request* Comm::start(AccessOrder& order, Queue* queue, void* cookie, bool detach
   AccessRoute route = accesses_.try_now(order);
   const bool done = route.kind == AccessRoute::Kind::kOnHost && !order.change;
   if (done && queue == nullptr) {
+    parts_.peer(order.peer).counters.count_mapped_access(order.verb != Verb::kGet, route.bytes);
     return nullptr;
   }
   Request& request = parts_.requests.create(false, kUserSpace, order.peer, 0);

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "base/trace.hpp"
 #include "core/comm.hpp"
 #include "transport/verbs/nic.hpp"
 
@@ -10,6 +11,7 @@ namespace wpl {
 Context::Context(std::string_view settings)
     : settings_(read_settings(environ, settings)),
       mappings_(settings_.ipc_cache_mappings, settings_.ipc_cache_bytes) {
+  look_for_profiler();
   for (const std::string& warning : settings_.warnings) {
     Log(settings_.log).warn("{}", warning);
   }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/error.hpp"
+#include "core/counters.hpp"
 #include "core/frames.hpp"
 #include "core/request.hpp"
 #include "sys/secret.hpp"
@@ -47,6 +48,7 @@ struct Peer {
   std::uint64_t withdrawals_heard = 0;
   std::optional<Error> loss;
   Secret process;
+  Counters counters;
 
   /// It has taken back a buffer, and we have yet to hear which. `rank` is its own.
   [[nodiscard]] bool has_unheard_withdrawals(int rank) const noexcept {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/trace.hpp"
 #include "core/comm.hpp"
 #include "core/waiter.hpp"
 
@@ -134,6 +135,7 @@ Queue::Batch Queue::wait(std::span<wpl_completion> space, Duration timeout) {
       throw Error(WPL_ERR_TIMEOUT, "none of the queue's {} operations ended within {}", expected_,
                   deadline->describe());
     }
+    const TraceRange range("wait: a queue");
     Waiter waiter(visit.comms, deadline ? deadline->left() : timeout, visit.sleeper);
     if (!deadline) {
       deadline = waiter.deadline();

@@ -51,6 +51,7 @@ class Receiver {
       return nullptr;
     }
     flow.owed = owed;
+    peer.counters.count_inline_receive(bytes);
     posted_.pop_next();
     request->result = {WPL_OK, source, tag, bytes, bytes, nullptr, peer.link->traits.inline_path,
                        {}};

@@ -1,5 +1,6 @@
 #include "core/request.hpp"
 
+#include "base/trace.hpp"
 #include "core/comm.hpp"
 #include "core/queue.hpp"
 
@@ -25,6 +26,24 @@ void Requests::grow() {
   Request& request = all_.emplace_back();
   request.comm = &comm_;
   release(request);
+}
+
+void Requests::record(const Request& request) noexcept {
+  const wpl_completion& result = request.result;
+  if (request.failure) {
+    return;
+  }
+  const Verb verb = request.verb();
+  if (result.peer != WPL_ANY_SOURCE) {  // A collective has none, and its messages have counted.
+    comm_.parts()
+        .peer(result.peer)
+        .counters.count(result.path, verb != Verb::kReceive && verb != Verb::kGet, result.bytes);
+  }
+  trace_mark([&request] {
+    const wpl_completion& ended = request.result;
+    return fmt::format("{}: {} by {}", name_operation(request.verb(), ended.peer, ended.tag),
+                       format_bytes(ended.bytes), ended.path);
+  });
 }
 
 void Requests::fail(Request& request, const Error& error) noexcept {

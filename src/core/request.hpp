@@ -118,6 +118,7 @@ class Requests {
 
   /// Ends a request whose `result` has been filled in.
   void finish(Request& request) noexcept {
+    record(request);
     count_in_flight(-1);
     if (request.queue != nullptr || request.failure || request.shown_tag) [[unlikely]] {
       finish_fully(request);
@@ -126,7 +127,10 @@ class Requests {
     }
   }
 
-  /// The same, for one that is known to be simple.
+  /// Tells the counters and a profiler of its `result`, as finish() does.
+  void record(const Request& request) noexcept;
+
+  /// As finish(), for one that is known to be simple and that the caller has counted.
   void finish_simple(Request& request) noexcept {
     count_in_flight(-1);
     request.set_stage(Stage::kEnded);

@@ -36,7 +36,8 @@ bool Sender::try_start_from_gpu(Request& request) {
   if (!parts_.gdrcopy.try_read(gathered_.data(), request.buffer)) {
     return false;
   }
-  if (try_send_now(request.space, request.peer, request.tag, gathered_.data(), bytes)) {
+  if (try_send_uncounted(parts_.peer(request.peer), request.space, request.peer, request.tag,
+                         gathered_.data(), bytes)) {
     transmitted(request);
     return true;
   }

@@ -20,13 +20,11 @@ class Sender {
   [[nodiscard]] bool try_send_now(Space space, int dest, std::uint64_t tag, const void* data,
                                   std::size_t bytes) noexcept {
     Peer& peer = parts_.peer(dest);
-    Flow& flow = peer.flows[space];
-    return bytes <= peer.eager_limit_bytes && flow.queued.empty() &&
-           try_spend(peer, flow, bytes + kMessageOverheadBytes, [&] {
-             return peer.link->try_send(dest, in_space(kMessage, space), tag,
-                                        static_cast<const std::byte*>(data),
-                                        static_cast<std::uint32_t>(bytes));
-           });
+    if (!try_send_uncounted(peer, space, dest, tag, data, bytes)) [[unlikely]] {
+      return false;
+    }
+    peer.counters.count_eager_send(bytes);
+    return true;
   }
 
   /// If this throws, nothing was started. True if it joins other offers that are in flight.
@@ -57,6 +55,17 @@ class Sender {
     }
     flow.credit -= cost;
     return true;
+  }
+
+  [[nodiscard]] static bool try_send_uncounted(Peer& peer, Space space, int dest, std::uint64_t tag,
+                                               const void* data, std::size_t bytes) noexcept {
+    Flow& flow = peer.flows[space];
+    return bytes <= peer.eager_limit_bytes && flow.queued.empty() &&
+           try_spend(peer, flow, bytes + kMessageOverheadBytes, [&] {
+             return peer.link->try_send(dest, in_space(kMessage, space), tag,
+                                        static_cast<const std::byte*>(data),
+                                        static_cast<std::uint32_t>(bytes));
+           });
   }
 
   [[nodiscard]] bool try_start_from_gpu(Request& request);

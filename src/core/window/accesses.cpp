@@ -174,6 +174,9 @@ void Accesses::end(RemoteAccess& access) noexcept {
   request.result = {WPL_OK, access.peer, 0, bytes, bytes, request.result.cookie, access.path, {}};
   if (request.detached && request.queue == nullptr) {
     target.failure = target.failure ? target.failure : access.failure;
+    if (!access.failure) {
+      parts_.requests.record(request);
+    }
     parts_.requests.discard(request);
   } else {
     if (access.failure) {

@@ -9,7 +9,6 @@ namespace {
 /// three.
 constexpr std::uint64_t kShortSignalledBytes = 8000;
 
-constexpr const char* kMappedPath = "shm/mapped";
 constexpr const char* kGpuPath = "cuda_ipc/direct";
 
 class AccessChooser {

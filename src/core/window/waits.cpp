@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/trace.hpp"
 #include "core/waiter.hpp"
 
 namespace wpl {
@@ -82,6 +83,7 @@ std::uint64_t read_host_word(const std::uint64_t* word) noexcept {
 // A store by a peer wakes nobody, so a long wait looks again after an eighth of its length so far.
 bool wait_word_slowly(Comm& comm, const WordCondition& condition, Device device, Duration timeout,
                       std::uint64_t& seen) {
+  const TraceRange range("wait: a word");
   const Duration longest_pause = std::chrono::milliseconds(device == kHost ? 1 : 8);
   const Clock::time_point start = Clock::now();
   Comm* const only = &comm;
@@ -138,6 +140,7 @@ void flush(Window& window, std::optional<int> rank, Duration timeout) {
   std::optional<Comm::Pass> pass(std::in_place, comm);
   if (!all_ended()) {
     pass.reset();
+    const TraceRange range("wait: flush");
     Comm* const only = &comm;
     Sleeper sleeper;
     Waiter waiter({&only, 1}, timeout, sleeper);

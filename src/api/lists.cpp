@@ -1,0 +1,55 @@
+// The queries that fill an array of the caller's: settings and counters.
+#include "api/boundary.hpp"
+
+namespace wpl {
+namespace {
+
+static_assert(sizeof(wpl_counter) == 64 && sizeof(wpl_setting) == 352, "they come in arrays");
+
+template <class Entry>
+std::span<Entry> checked_room(Entry* entries, std::size_t capacity, std::string_view name) {
+  return {capacity == 0 ? entries : &required(entries, name), capacity};
+}
+
+template <class Entry>
+wpl_status hand_over(const std::vector<Entry>& list, std::span<Entry> room, std::size_t& count) {
+  std::copy_n(list.begin(), std::min(list.size(), room.size()), room.begin());
+  count = list.size();
+  return WPL_OK;
+}
+
+std::vector<wpl_setting> list_settings(const Settings& settings) {
+  std::vector<wpl_setting> list(setting_table().size());
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    const Setting& setting = setting_table()[i];
+    setting.variable().copy(list[i].name, sizeof list[i].name - 1);
+    settings.texts[i].copy(list[i].value, sizeof list[i].value - 1);
+    list[i].default_value = setting.default_value.data();
+    list[i].meaning = setting.meaning.data();
+  }
+  return list;
+}
+
+}  // namespace
+}  // namespace wpl
+
+using namespace wpl;
+
+wpl_status wpl_settings_query(wpl_context* context, wpl_setting* settings, size_t capacity,
+                              size_t* count) {
+  return guarded("query the settings", [&] {
+    const std::span room = checked_room(settings, capacity, "settings");
+    return hand_over(list_settings(shared(context)->settings()), room, required(count, "count"));
+  });
+}
+
+wpl_status wpl_counters_query(wpl_comm* comm, wpl_counter* counters, size_t capacity,
+                              size_t* count) {
+  return guarded("query the counters", [&] {
+    Comm& owner = required(unwrap(comm), "comm");
+    const std::span room = checked_room(counters, capacity, "counters");
+    Comm::Pass pass(owner);
+    pass.changed_nothing();
+    return hand_over(owner.counters(), room, required(count, "count"));
+  });
+}

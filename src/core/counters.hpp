@@ -1,0 +1,70 @@
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "transport/link.hpp"
+
+namespace wpl {
+
+/// That of a put or a get which the CPU does itself.
+inline constexpr const char* kMappedPath = "shm/mapped";
+
+/// What has gone to and come from one peer, on each path. The comm's gate protects it.
+class Counters {
+ public:
+  // The fast paths have a place each, which costs them no look-up.
+
+  void count_eager_send(std::uint64_t bytes) noexcept {
+    if (bytes <= WPL_MAX_INLINE_BYTES) [[likely]] {
+      add(kSentInline, bytes);
+    } else {
+      add(kSentBuffered, bytes);
+    }
+  }
+  void count_inline_receive(std::uint64_t bytes) noexcept { add(kReceivedInline, bytes); }
+  void count_mapped_access(bool is_sent, std::uint64_t bytes) noexcept {
+    add(is_sent ? kSentMapped : kReceivedMapped, bytes);
+  }
+
+  /// `path` is static text. Without memory for a new path, the operation goes uncounted.
+  void count(const char* path, bool is_sent, std::uint64_t bytes) noexcept {
+    for (wpl_counter& counter : others_) {
+      if (counter.path == path) {
+        ++(is_sent ? counter.sends : counter.receives);
+        (is_sent ? counter.sent_bytes : counter.received_bytes) += bytes;
+        return;
+      }
+    }
+    count_first(path, is_sent, bytes);
+  }
+
+  /// Appends a counter for each path that has been used, in the order of their names.
+  void append_to(std::vector<wpl_counter>& list, int peer, const Link& link) const;
+
+ private:
+  enum Fast {
+    kSentInline,
+    kReceivedInline,
+    kSentBuffered,
+    kSentMapped,
+    kReceivedMapped,
+    kFastPaths
+  };
+
+  void add(Fast path, std::uint64_t bytes) noexcept {
+    ++operations_[path];
+    bytes_[path] += bytes;
+  }
+  void count_first(const char* path, bool is_sent, std::uint64_t bytes) noexcept;
+
+  // Apart, since GCC would turn two additions to neighbours into six vector instructions.
+  std::array<std::uint64_t, kFastPaths> operations_{};
+  std::array<std::uint64_t, kFastPaths> bytes_{};
+  std::vector<wpl_counter> others_;  ///< By the address of the path, so one name may come twice.
+};
+
+}  // namespace wpl
