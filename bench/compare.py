@@ -19,6 +19,7 @@ import machine
 import mpi_peers
 import options as command_line
 import perftest
+import processes
 import summary
 import tables
 from warpline_tool import NAME as WARPLINE
@@ -27,6 +28,8 @@ from work import Contender, Job, RunFailed, Sample
 
 FORMAT_VERSION = 1
 SETTING_PREFIXES = ("WARPLINE_", "UCX_", "OMPI_MCA_", "MPIR_CVAR_", "FI_")
+MISSING = "Missing, since it failed: {contender} at {test}, {payload}"
+PAGE_DEADLINE_S = 60
 
 
 class Refused(Exception):
@@ -181,8 +184,47 @@ def print_report(document: dict[str, Any], rows: Sequence[summary.Row]) -> None:
     for origin in dict.fromkeys(entry["from"] for entry in document["contenders"].values()):
         print(origin)
     for failure in document["failures"]:
-        print("Missing, since it failed: {contender} at {test}, {payload}".format(**failure))
+        print(MISSING.format(**failure))
     print("\n" + tables.render(rows, list(document["contenders"])))
+
+
+def curve_point(name: str, row: summary.Row) -> dict[str, Any]:
+    """As a row of `warpline bench --json`."""
+    median = row.figures[name].median
+    median_us = {"M/s": 1 / median, "GB/s": row.size / median / 1e3}.get(row.unit, median)
+    apart = f"cores {row.placement_ns:.0f} ns apart" if row.placement_ns else ""
+    return {
+        "contender": name,
+        "test": row.test,
+        "bytes": row.size,
+        "median_us": median_us,
+        "bytes_per_s": row.size / median_us * 1e6,
+        "payload": row.payload,
+        "placement": apart,
+        "path": row.path if name == WARPLINE else "",
+    }
+
+
+def write_page(document: dict[str, Any], rows: Sequence[summary.Row], build: Path) -> None:
+    """Has Warpline's tool draw the tests that run over sizes."""
+    drawn = [row for row in rows if row.test not in ("startup", "resident", "crowded", "barrier")]
+    points = [curve_point(name, row) for row in drawn for name in row.figures]
+    if not points:
+        return
+    conditions = dict(document["conditions"])
+    # The page is for sharing, and a launcher's variables may hold secrets.
+    conditions["inherited_settings"] = ", ".join(conditions["inherited_settings"])
+    notes = [f"{name.replace('_', ' ')}: {value}" for name, value in conditions.items() if value]
+    notes += [f"{name}: {entry['from']}" for name, entry in document["contenders"].items()]
+    notes += [MISSING.format(**failure) for failure in document["failures"]]
+    folder = build.absolute() / "compare"
+    folder.mkdir(exist_ok=True)
+    page, lines = folder / "report.html", folder / "report.jsonl"
+    entries = [*({"note": note} for note in notes), *points]
+    lines.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    tool = document["contenders"][WARPLINE]["from"]
+    processes.run([tool, "bench", "--report", page, "--rows", lines], {}, PAGE_DEADLINE_S)
+    say(f"The curves are in {page}")
 
 
 def compare(options: argparse.Namespace) -> None:
@@ -197,10 +239,11 @@ def compare(options: argparse.Namespace) -> None:
     text = json.dumps(document | {"rows": [dataclasses.asdict(row) for row in rows]}, indent=1)
     if options.json == "-":
         print(text)
-        return
-    print_report(document, rows)
-    if options.json:
-        Path(options.json).write_text(text + "\n")
+    else:
+        print_report(document, rows)
+        if options.json:
+            Path(options.json).write_text(text + "\n")
+    write_page(document, rows, options.build)
 
 
 def main() -> int:

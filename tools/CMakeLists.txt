@@ -19,6 +19,20 @@ target_link_libraries(warpline_tool PRIVATE
   warpline::warpline CLI11::CLI11 nlohmann_json::nlohmann_json ${WARPLINE_FMT}
   ${CMAKE_DL_LIBS})
 
+# Nothing in these is timed. As one unit that is not optimised, they compile several times faster.
+file(GLOB untimed CONFIGURE_DEPENDS doctor/*.cpp selftest/*.cpp)
+add_library(warpline_untimed STATIC ${untimed} bench/chart.cpp bench/report.cpp)
+set_target_properties(warpline_untimed PROPERTIES
+  UNITY_BUILD ${WARPLINE_UNITY}
+  UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(warpline_untimed PRIVATE -O0)
+target_include_directories(warpline_untimed PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(warpline_untimed SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+target_link_libraries(warpline_untimed PRIVATE
+  warpline::warpline nlohmann_json::nlohmann_json ${WARPLINE_FMT} ${CMAKE_DL_LIBS}
+  $<TARGET_NAME_IF_EXISTS:warpline::cuda_headers>)
+target_link_libraries(warpline_tool PRIVATE warpline_untimed)
+
 add_subdirectory(bench)
 if(WARPLINE_HAS_CUDA)
   # A generated source must come from the folder that defines its target.

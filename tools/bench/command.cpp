@@ -4,9 +4,12 @@
 #include <cstdlib>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "bench/rank.hpp"
+#include "bench/report.hpp"
 #include "bench/settings.hpp"
 #include "bench/startup.hpp"
 #include "run/launcher.hpp"
@@ -29,8 +32,48 @@ constexpr const char* kTests = R"(Tests:
 The command starts its own ranks, or joins the job that it was started in.
 It exits with 1 if a rank fails, 2 on bad input, and 3 if there is no GPU for --memory cuda.)";
 
-int run_bench(const bench::Arguments& arguments) {
-  const bench::Settings settings = bench::interpret(arguments);
+/// A report that names no test has both of its curves.
+std::vector<bench::Settings> interpret_each_test(bench::Arguments arguments) {
+  if (!arguments.test.empty()) {
+    return {bench::interpret(arguments)};
+  }
+  if (!arguments.report) {
+    throw std::runtime_error("bench needs a test or --report; see --help");
+  }
+  std::vector<bench::Settings> tests;
+  for (const bench::Test test : {bench::Test::kLatency, bench::Test::kBandwidth}) {
+    arguments.test = bench::name_of(test);
+    tests.push_back(bench::interpret(arguments));
+  }
+  return tests;
+}
+
+int measure_here(const std::vector<bench::Settings>& tests, const bench::Arguments& arguments) {
+  std::string rows;
+  for (bench::Settings settings : tests) {
+    settings.kept_rows = arguments.report ? &rows : nullptr;
+    const int status =
+        settings.in_job ? bench::run_rank(settings) : bench::measure_startup(settings);
+    if (status != 0) {
+      return status;
+    }
+  }
+  if (!rows.empty()) {  // Only rank 0 has any.
+    bench::write_report(*arguments.report, bench::describe_this_run() + rows);
+  }
+  return 0;
+}
+
+int run_bench(const bench::Arguments& arguments, std::size_t options_given) {
+  if (arguments.rows) {
+    if (!arguments.report || options_given != 2) {
+      throw std::runtime_error("--rows measures nothing: it needs --report, and takes no more");
+    }
+    bench::write_report(*arguments.report, bench::read_rows(*arguments.rows));
+    return 0;
+  }
+  const std::vector<bench::Settings> tests = interpret_each_test(arguments);
+  const bench::Settings& settings = tests.back();
   std::optional<ScopedVariable> transport;
   if (arguments.transport) {
     transport.emplace("WARPLINE_TRANSPORT", *arguments.transport);
@@ -38,11 +81,11 @@ int run_bench(const bench::Arguments& arguments) {
   if (settings.cuda && !bench::find_cuda_driver()) {
     return bench::kNoGpuStatus;
   }
-  if (settings.in_job) {
-    return bench::run_rank(settings);
+  if (arguments.report && !settings.in_job) {
+    bench::require_writable(*arguments.report);
   }
-  if (settings.plan.test == bench::Test::kStartup && !settings.launched_s) {
-    return bench::measure_startup(settings);
+  if (settings.in_job || (settings.plan.test == bench::Test::kStartup && !settings.launched_s)) {
+    return measure_here(tests, arguments);
   }
   bench::require_host_memory(settings, settings.ranks.value_or(bench::kDefaultRanks));
   Launch job;
@@ -64,7 +107,7 @@ void add_bench_command(CLI::App& app, int& exit_code) {
             name, [&value](const std::string& text) { value = text; }, help)
         ->type_name(form);
   };
-  command->add_option("test", arguments->test, "One of the tests below")->required();
+  command->add_option("test", arguments->test, "One of the tests below");
   add("--sizes", arguments->sizes, "LIST", "Message sizes or queue depths, such as 8,64K,1M");
   add("--memory", arguments->memory, "KIND", "Where the buffers are: host (default) or cuda");
   add("--transport", arguments->transport, "NAME", "Sets WARPLINE_TRANSPORT");
@@ -84,8 +127,14 @@ void add_bench_command(CLI::App& app, int& exit_code) {
   command->add_flag("--touch", arguments->touch, "Write each message, and read it on arrival");
   command->add_flag("--validate", arguments->validate, "Check every byte of every message");
   command->add_flag("--json", arguments->json, "Print a JSON object for each row");
+  add("--report", arguments->report, "FILE",
+      "Write a page of curves in HTML; with no test, of latency and bandwidth");
+  add("--rows", arguments->rows, "FILE",
+      "Measure nothing, and report the rows that --json printed");
   command->footer(kTests);
-  command->callback([arguments, &exit_code] { exit_code = run_bench(*arguments); });
+  command->callback([arguments, command, &exit_code] {
+    exit_code = run_bench(*arguments, command->parse_order().size());
+  });
 }
 
 }  // namespace warpline::tool

@@ -84,6 +84,9 @@ void Output::print(const Row& row) {
     text.insert(0, heading());
     has_heading_ = true;
   }
+  if (settings_.kept_rows != nullptr) {
+    *settings_.kept_rows += json_line(row);
+  }
   if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot write the results");
   }

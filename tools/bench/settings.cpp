@@ -285,8 +285,10 @@ void require_host_memory(const Settings& settings, int ranks) {
 }
 
 std::vector<std::string> command_line(const Arguments& arguments) {
-  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe"), "bench",
-                                   folded(arguments.test)};
+  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe"), "bench"};
+  if (!arguments.test.empty()) {
+    command.push_back(folded(arguments.test));
+  }
   const auto add_option = [&command](const char* name, const std::optional<std::string>& value) {
     if (value) {
       command.insert(command.end(), {name, *value});
@@ -307,6 +309,7 @@ std::vector<std::string> command_line(const Arguments& arguments) {
   add_option("--from", arguments.from);
   add_option("--compute", arguments.compute);
   add_option("--steps", arguments.steps);
+  add_option("--report", arguments.report);
   add_flag("--channel", arguments.channel);
   add_flag("--touch", arguments.touch);
   add_flag("--validate", arguments.validate);

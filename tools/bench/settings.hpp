@@ -38,6 +38,8 @@ struct Arguments {
   std::optional<std::string> from;
   std::optional<std::string> compute;
   std::optional<std::string> steps;
+  std::optional<std::string> report;
+  std::optional<std::string> rows;
   bool channel = false;
   bool touch = false;
   bool validate = false;
@@ -55,7 +57,8 @@ struct Settings {
   std::optional<int> ranks;
   std::optional<double> launched_s;
   bool json = false;
-  bool in_job = false;  ///< A launcher started this process as a rank.
+  std::string* kept_rows = nullptr;  ///< If set, it gets each printed row as a line of JSON.
+  bool in_job = false;               ///< A launcher started this process as a rank.
 };
 
 /// Throws std::runtime_error, naming the option that is wrong.
