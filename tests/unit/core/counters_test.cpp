@@ -73,10 +73,10 @@ TEST(UnitCounters, AddUpTheFastPathsAndTheGeneralOnesForEachPeer) {
 
 TEST(UnitCounters, CountAccessesOnTheRankThatStartsThem) {
   run_on_every_link({}, [](Rank& self) {
-    const auto region = warpline::Region::allocate(kKiB);
+    const auto region = warpline::Region::allocate(kKiB, {self.context()});
     warpline::Window window(self.comm(), &region);
     Payload buffer(100);
-    const warpline::Region registered(buffer);
+    const warpline::Region registered(buffer, {self.context()});
     const std::string put_path = window.query_put(buffer, self.peer(), 0).path;
     const std::string get_path = window.query_get(buffer, self.peer(), 0).path;
     const Counts before = counts_of(self, self.peer(), put_path);
