@@ -27,6 +27,7 @@ class Machine:
         self.write("proc/self/uid_map", "         0          0 4294967295")
         self.write("sys/module/kernel/uevent", "")
         self.write("dev/null", "")
+        (root / "sys/kernel/iommu_groups").mkdir(parents=True)
         self.limit_locked_memory("unlimited")
         self.write("sys/devices/system/cpu/online", "0-3")
         for cpu in range(4):

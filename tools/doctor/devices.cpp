@@ -27,8 +27,11 @@ PciDevice read_pci_device(const Files& files, const std::string& bus_id) {
   device.driver = files.link_name(folder + "/driver").value_or("");
   device.lanes = to_number(files.line(folder + "/current_link_width"));
   device.most_lanes = to_number(files.line(folder + "/max_link_width"));
-  device.iommu = files.link_name(folder + "/iommu_group") ? files.line(folder + "/iommu_group/type")
-                                                          : Text("off");
+  if (files.link_name(folder + "/iommu_group")) {
+    device.iommu = files.line(folder + "/iommu_group/type");
+  } else if (files.exists("sys/kernel/iommu_groups")) {
+    device.iommu = "off";
+  }
   return device;
 }
 
@@ -133,8 +136,8 @@ Devices read_devices(const Files& files) {
     devices.nics.push_back(read_nic(files, name));
   }
   for (const std::string& bus_id : files.list(kPciFolder)) {
-    devices.has_pci_list = true;
     const Number vendor = to_number(files.line(kPciFolder + bus_id + "/vendor"), 16);
+    devices.has_pci_list |= vendor.has_value();
     const std::uint64_t base_class =
         to_number(files.line(kPciFolder + bus_id + "/class"), 16).value_or(0) >> 16;
     if (vendor == kNvidia && base_class == kDisplayClass) {

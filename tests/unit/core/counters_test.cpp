@@ -80,6 +80,7 @@ TEST(UnitCounters, CountAccessesOnTheRankThatStartsThem) {
     const std::string put_path = window.query_put(buffer, self.peer(), 0).path;
     const std::string get_path = window.query_get(buffer, self.peer(), 0).path;
     const Counts before = counts_of(self, self.peer(), put_path);
+    self.sync();
     if (self.rank() == 0) {
       window.put(buffer, 1, 0, {.memory = warpline::Memory::kHost});
       window.iput(buffer, 1, 100, {.memory = warpline::Memory::kHost}).wait();
