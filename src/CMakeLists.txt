@@ -24,10 +24,10 @@ else()
 endif()
 
 # NVTX is only headers, which come with the CUDA toolkit.
-option(WARPLINE_NVTX "Build NVTX ranges, if nvtx3/nvToolsExt.h is found" ON)
+option(WARPLINE_NVTX "Build NVTX ranges, if the CUDA toolkit has their headers" ON)
 find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 set(WARPLINE_HAS_NVTX OFF CACHE INTERNAL "")
-if(WARPLINE_NVTX AND NVTX_INCLUDE_DIR)
+if(WARPLINE_NVTX AND WARPLINE_HAS_CUDA AND NVTX_INCLUDE_DIR)
   set(WARPLINE_HAS_NVTX ON CACHE INTERNAL "")
 else()
   message(STATUS "Warpline: building without NVTX")

@@ -45,7 +45,11 @@ class ToolCase(unittest.TestCase):
         return str(library)
 
     def spoiling_readv(self, how: str) -> dict[str, str]:
-        return {"LD_PRELOAD": self.stand_in("readv.c", "readv.so"), "STAND_IN_READV": how}
+        return {
+            "LD_PRELOAD": self.stand_in("readv.c", "readv.so"),
+            "STAND_IN_READV": how,
+            "ASAN_OPTIONS": "verify_asan_link_order=0",  # It wants to be loaded first.
+        }
 
     def assert_refused(self, result: Result, cause: str) -> None:
         self.assertEqual((result.returncode, result.stdout), (BAD_INPUT, ""), result.stderr)
