@@ -33,7 +33,8 @@ warpline_suite_group(comms
   conformance/argument_test.cpp conformance/comm_test.cpp conformance/progress_test.cpp
   conformance/request_test.cpp conformance/scale_test.cpp)
 warpline_suite_group(paths
-  conformance/gdrcopy_test.cpp conformance/path_test.cpp doubles/test_gdrcopy.cpp)
+  conformance/gdrcopy_test.cpp conformance/path_test.cpp doubles/test_gdrcopy.cpp
+  unit/core/counters_test.cpp)
 warpline_suite_group(window window/access_test.cpp window/refusal_test.cpp)
 warpline_suite_group(stream
   doubles/test_streams.cpp stream/channel_test.cpp stream/collective_test.cpp stream/cuda_lane.cpp

@@ -26,6 +26,9 @@ template <Verb kVerb>
       target->may_live() && !comm.peer(rank).loss &&
       comm.locator().is_plain(data, bytes, kVerb == Verb::kPut ? Access::kRead : Access::kWrite,
                               WPL_MEMORY_AUTO);
+  if (plain) [[likely]] {
+    comm.parts().peer(rank).counters.count_mapped_access(kVerb == Verb::kPut, bytes);
+  }
   comm.gate().slip_out();
   if (!plain) [[unlikely]] {
     return false;
