@@ -61,11 +61,11 @@ if(WARPLINE_HAS_CUDA)
                          memory/cuda/burst_kernel.hpp memory/cuda/copy_kernel.hpp
                          memory/cuda/copying.cuh)
   warpline_embed_kernels(warpline_objects memory/cuda/step_kernel.cu warpline_step_kernels
-                         memory/cuda/step_kernel.hpp memory/steps.hpp ${WARPLINE_DEVICE_HEADERS})
+                         memory/cuda/step_kernel.hpp memory/steps.hpp memory/mark.hpp ${WARPLINE_DEVICE_HEADERS})
   warpline_embed_kernels(warpline_objects memory/cuda/fold_kernel.cu warpline_fold_kernel
                          memory/cuda/step_kernel.hpp memory/elements.hpp memory/folds.hpp
                          memory/workspace.hpp memory/attendant.hpp
-                         memory/steps.hpp ${WARPLINE_DEVICE_HEADERS})
+                         memory/steps.hpp memory/mark.hpp ${WARPLINE_DEVICE_HEADERS})
 endif()
 
 if(WARPLINE_HAS_VERBS)

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "memory/attendant.hpp"
+
 namespace wpl::coll {
 namespace {
 

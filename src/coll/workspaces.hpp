@@ -6,6 +6,7 @@
 
 #include "coll/call.hpp"
 #include "gpu/port.hpp"
+#include "memory/workspace.hpp"
 #include "transport/cuda_ipc/sharing.hpp"
 
 namespace wpl::coll {

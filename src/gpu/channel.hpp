@@ -10,6 +10,7 @@
 #include "gpu/nic_sender.hpp"
 #include "gpu/pool.hpp"
 #include "memory/launcher.hpp"
+#include "memory/steps.hpp"
 #include "transport/cuda_ipc/sharing.hpp"
 
 namespace wpl {

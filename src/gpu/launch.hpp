@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/port.hpp"
+#include "memory/attendant.hpp"
 
 namespace wpl {
 

@@ -1,11 +1,15 @@
 #pragma once
 
-#include "memory/attendant.hpp"
-#include "memory/steps.hpp"
+#include "memory/mark.hpp"
 
 namespace wpl {
 
 using Stream = wpl_stream;
+
+struct SingleLaunch;
+struct GroupLaunch;
+struct SweepLaunch;
+struct CollectiveLaunch;
 
 /// Puts the kernels of steps.hpp and attendant.hpp on one GPU's streams. Thread-safe. Any member may
 /// block in the driver, and those that are not noexcept throw Error.

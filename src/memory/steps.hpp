@@ -3,9 +3,9 @@
 
 #include <warpline/detail/firings.hpp>
 
-namespace wpl {
+#include "memory/mark.hpp"
 
-namespace on_gpu = warpline::device::detail;
+namespace wpl {
 
 /// An operation, or one block's share of it.
 struct Step {
@@ -20,13 +20,6 @@ struct Step {
   std::uint32_t shares;
   bool reports_to_host;    ///< It was the host that fired it.
   bool is_self_contained;  ///< It is not expected to need the progress thread.
-};
-
-/// Where a kernel says that it has run. Null for nowhere.
-struct Mark {
-  on_gpu::Word* word;
-  on_gpu::Word number;
-  on_gpu::Scratch* scratch;  ///< Where its blocks find out which is the last.
 };
 
 /// One operation, from start to end. Each block has a share.

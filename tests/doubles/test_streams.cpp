@@ -4,6 +4,7 @@
 
 #include "doubles/test_accelerator.hpp"
 #include "harness/where.hpp"
+#include "memory/attendant.hpp"
 
 namespace suite {
 namespace {

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "memory/launcher.hpp"
+#include "memory/steps.hpp"
 
 namespace suite {
 

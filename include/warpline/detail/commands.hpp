@@ -176,7 +176,7 @@ struct Answered {
     const Word bytes = Answer::unpack(packed).bytes;
     if (landing == nullptr) {
       Team::fence_gpu();  // Other blocks may have written the buffer.
-    } else if (bytes <= 8) {
+    } else if (bytes != 0 && bytes <= 8) {
       if ((first & second & Slot::kPresent) == 0) {
         return 0;
       }

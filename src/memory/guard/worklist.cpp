@@ -1,5 +1,7 @@
 #include "memory/guard/worklist.hpp"
 
+#include "memory/steps.hpp"
+
 namespace wpl {
 namespace {
 
