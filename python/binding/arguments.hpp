@@ -1,0 +1,48 @@
+// Arguments are taken as plain objects and converted here, so that an error names the one at fault.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "gil.hpp"
+
+namespace binding {
+
+using namespace nb::literals;
+
+inline bool accepts_anything(PyObject* /*object*/) { return true; }
+
+/// Any object, which signatures show as `shown`.
+#define WPL_ARGUMENT(Name, shown)                            \
+  class Name : public nb::object {                           \
+    NB_OBJECT_DEFAULT(Name, object, shown, accepts_anything) \
+  }
+
+WPL_ARGUMENT(IntArg, "int");
+WPL_ARGUMENT(TextArg, "str");
+WPL_ARGUMENT(SecondsArg, "float");
+WPL_ARGUMENT(BufferArg, "Buffer");
+WPL_ARGUMENT(StreamArg, "Stream");
+WPL_ARGUMENT(IntsArg, "Iterable[int]");
+
+#undef WPL_ARGUMENT
+
+std::string repr_of(nb::handle value);
+
+[[noreturn]] void refuse_type(const char* name, const char* expected, nb::handle value);
+
+int to_int(nb::handle value, const char* name);
+std::uint64_t to_unsigned(nb::handle value, const char* name);
+
+/// From any iterable of integers, or an array of them.
+std::vector<std::uint64_t> to_unsigned_list(nb::handle values, const char* name);
+
+constexpr int kAnyTag = -1;
+std::uint64_t to_tag(nb::handle value, bool may_be_any);
+
+/// The position of `value` among `choices`.
+std::uint32_t to_choice(nb::handle value, const char* name,
+                        std::initializer_list<const char*> choices);
+
+}  // namespace binding

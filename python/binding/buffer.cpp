@@ -1,0 +1,138 @@
+#include "buffer.hpp"
+
+#include <array>
+#include <bit>
+#include <string_view>
+
+#include "errors.hpp"
+
+namespace binding {
+namespace {
+
+/// By wpl_type.
+constexpr std::array<std::string_view, WPL_FLOAT64 + 1> kTypeNames{
+    "",       "int8",    "uint8",    "int32",   "uint32", "int64",
+    "uint64", "float16", "bfloat16", "float32", "float64"};
+
+[[noreturn]] void refuse_buffer(const char* name, const char* why) {
+  refuse(std::string("`") + name + "` " + why);
+}
+
+/// The format is that of the module struct, with the names of fields between colons.
+bool holds_objects(const char* format) {
+  for (bool is_name = false; format != nullptr && *format != '\0'; ++format) {
+    is_name ^= *format == ':';
+    if (*format == 'O' && !is_name) {
+      return true;
+    }
+  }
+  return false;
+}
+
+wpl_type type_of_format(std::string_view format, std::size_t bytes) {
+  constexpr std::string_view kNative = std::endian::native == std::endian::little ? "@=<" : "@=>!";
+  format.remove_prefix(std::min(format.find_first_not_of(kNative), format.size()));
+  const auto is_one_of = [&](std::string_view codes) {
+    return format.size() == 1 && codes.find(format[0]) != std::string_view::npos;
+  };
+  if (is_one_of("efd")) {
+    return bytes == 2 ? WPL_FLOAT16 : bytes == 4 ? WPL_FLOAT32 : WPL_FLOAT64;
+  }
+  if (is_one_of("bilqn")) {
+    return bytes == 1 ? WPL_INT8 : bytes == 4 ? WPL_INT32 : WPL_INT64;
+  }
+  if (is_one_of("BILQN")) {
+    return bytes == 1 ? WPL_UINT8 : bytes == 4 ? WPL_UINT32 : WPL_UINT64;
+  }
+  return WPL_BYTE;
+}
+
+/// Importing a module takes a microsecond even when it is loaded.
+nb::handle describer() {
+  static nb::handle function;
+  if (!function.is_valid()) {
+    function = nb::getattr(nb::module_::import_("warpline._arrays"), "describe").release();
+  }
+  return function;
+}
+
+}  // namespace
+
+wpl_stream handle_of_stream(nb::handle stream) {
+  const nb::object handle = nb::module_::import_("warpline._cuda").attr("handle_of")(stream);
+  return reinterpret_cast<wpl_stream>(to_unsigned(handle, "stream"));
+}
+
+void Buffer::acquire(nb::handle object, const char* name, Access access, Stream stream) {
+  if (!try_buffer_protocol(object, name)) {
+    describe_array(object, name, stream);
+  }
+  if (access == Access::kWrite && is_read_only_) [[unlikely]] {
+    refuse_buffer(name, "is read-only, and this operation writes to it");
+  }
+}
+
+bool Buffer::try_buffer_protocol(nb::handle object, const char* name) {
+  if (PyObject_CheckBuffer(object.ptr()) == 0) {
+    return false;
+  }
+  if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_FULL_RO) != 0) {
+    // It may be on a GPU, or have elements for which there is no format.
+    const nb::python_error failure;
+    if (nb::hasattr(object.type(), "__dlpack__") ||
+        nb::hasattr(object.type(), "__cuda_array_interface__")) {
+      return false;
+    }
+    refuse(std::string("`") + name + "` gives no buffer: " + nb::str(failure.value()).c_str());
+  }
+  has_view_ = true;
+  if (PyBuffer_IsContiguous(&view_, 'C') == 0) [[unlikely]] {
+    refuse_buffer(name, "is not contiguous in C order; pass a contiguous copy");
+  }
+  if (holds_objects(view_.format)) [[unlikely]] {
+    refuse_buffer(name, "holds Python objects, which mean nothing to another process");
+  }
+  data_ = view_.buf;
+  bytes_ = static_cast<std::size_t>(view_.len);
+  element_bytes_ = static_cast<std::size_t>(view_.itemsize);
+  is_read_only_ = view_.readonly != 0;
+  return true;
+}
+
+void Buffer::describe_array(nb::handle object, const char* name, Stream stream) {
+  memory_ = describer()(
+      object, name, stream ? nb::cast(reinterpret_cast<std::uintptr_t>(*stream)) : nb::none());
+  data_ = reinterpret_cast<void*>(to_unsigned(memory_[0], "address"));
+  bytes_ = to_unsigned(memory_[1], "nbytes");
+  element_bytes_ = to_unsigned(memory_[2], "itemsize");
+  is_read_only_ = nb::cast<bool>(memory_[4]);
+  is_on_gpu_ = nb::cast<bool>(memory_[5]);
+}
+
+void Buffer::release() noexcept {
+  if (std::exchange(has_view_, false)) {
+    PyBuffer_Release(&view_);
+  }
+  memory_.reset();
+}
+
+wpl_type Buffer::type() const {
+  if (has_view_) {
+    return type_of_format(view_.format != nullptr ? view_.format : "B", element_bytes_);
+  }
+  const auto* const found = std::find(kTypeNames.begin(), kTypeNames.end(), type_name());
+  return static_cast<wpl_type>(found != kTypeNames.end() ? found - kTypeNames.begin() : 0);
+}
+
+std::string Buffer::type_name() const {
+  if (!has_view_) {
+    return nb::str(nb::object(memory_[3])).c_str();
+  }
+  if (const wpl_type known = type(); known != WPL_BYTE) {
+    return std::string(kTypeNames[known]);
+  }
+  const nb::handle owner = view_.obj != nullptr ? view_.obj : Py_None;
+  return nb::str(nb::getattr(owner, "dtype", nb::str(view_.format))).c_str();
+}
+
+}  // namespace binding

@@ -1,0 +1,357 @@
+// Collectives. Each has a method that blocks or enqueues, and one that starts a request.
+#include <array>
+
+#include "module.hpp"
+#include "request.hpp"
+
+namespace binding {
+namespace {
+
+/// The arguments of any collective. Those that its kind lacks are null.
+struct Arguments {
+  wpl_collective_kind kind;
+  nb::handle buf;
+  nb::handle out;
+  nb::handle root;
+  nb::handle op;
+  std::array<nb::handle, 5> lists;  ///< As in kListNames.
+};
+
+constexpr std::array kListNames{"counts", "out_counts", "offsets", "out_offsets", "received"};
+
+bool is_given(nb::handle argument) { return argument.is_valid() && !argument.is_none(); }
+
+/// Turns the arguments into a description, and puts their buffers in the operation.
+class Description {
+ public:
+  Description(const Comm& comm, const Arguments& given, Operation& operation, Stream stream)
+      : comm_(comm), given_(given), operation_(operation), stream_(stream) {
+    described_.kind = given.kind;
+    described_.queue = operation.queue;
+    described_.cookie = operation.cookie;
+    if (given.root.is_valid()) {
+      described_.root = to_int(given.root, "root");
+    }
+    if (given.op.is_valid()) {
+      described_.reduction = to_choice(given.op, "op", {"sum", "product", "min", "max", "average"});
+    }
+    if (given.kind != WPL_BARRIER) {
+      is_given(given.out) && uses_input() && uses_output() ? describe_both() : describe_one();
+    }
+    if (given.kind == WPL_ALLTOALLV) {
+      described_.input_counts = list(0);
+      described_.output_counts = list(1);
+      described_.input_offsets = list(2);
+      described_.output_offsets = list(3);
+      described_.received_counts = list(4);
+    }
+  }
+
+  [[nodiscard]] wpl_collective& get() { return described_; }
+
+ private:
+  [[nodiscard]] bool is_any_of(std::initializer_list<wpl_collective_kind> kinds) const {
+    return std::find(kinds.begin(), kinds.end(), given_.kind) != kinds.end();
+  }
+  [[nodiscard]] bool uses_input() const {
+    return comm_.rank() == described_.root || !is_any_of({WPL_BROADCAST, WPL_SCATTER});
+  }
+  [[nodiscard]] bool uses_output() const {
+    return comm_.rank() == described_.root || !is_any_of({WPL_REDUCE, WPL_GATHER});
+  }
+
+  void describe_both() {
+    Buffer& input = operation_.input;
+    Buffer& output = operation_.output;
+    input.acquire(given_.buf, "buf", Access::kRead, stream_);
+    output.acquire(given_.out, "out", Access::kWrite, stream_);
+    if (input.type() != output.type() || input.element_bytes() != output.element_bytes()) {
+      refuse("`buf` has elements of " + input.type_name() + ", and `out` of " + output.type_name());
+    }
+    choose_type(input);
+    described_.input = input.data();
+    described_.input_count = count(input);
+    described_.output = output.data();
+    described_.output_count = count(output);
+  }
+
+  /// In place, or away from the root.
+  void describe_one() {
+    const bool is_out = is_given(given_.out) && !uses_input();
+    Buffer& buffer = operation_.output;
+    buffer.acquire(is_out ? given_.out : given_.buf, is_out ? "out" : "buf",
+                   uses_output() && !is_only_read() ? Access::kWrite : Access::kRead, stream_);
+    choose_type(buffer);
+    described_.flags = WPL_IN_PLACE;
+    described_.output = buffer.data();
+    described_.output_count = count(buffer);
+    if (is_only_read() && buffer.is_read_only()) {
+      give_the_root_an_output(buffer);
+    }
+  }
+
+  [[nodiscard]] bool is_only_read() const { return given_.kind == WPL_BROADCAST && uses_input(); }
+
+  /// The library wants a broadcast's output to be writable even at the root, where it is the
+  /// input. Read-only memory is therefore copied there.
+  void give_the_root_an_output(const Buffer& input) {
+    if (stream_) {
+      refuse("`buf` is read-only, and a broadcast on a stream needs a writable one");
+    }
+    const nb::object copy =
+        nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(input.bytes())));
+    if (!copy.is_valid()) {
+      throw nb::python_error();
+    }
+    operation_.input.acquire(copy, "buf", Access::kWrite);
+    described_.flags = 0;
+    described_.input = std::exchange(described_.output, operation_.input.data());
+    described_.input_count = described_.output_count;
+  }
+
+  void choose_type(const Buffer& buffer) {
+    described_.type = buffer.type();
+    unit_bytes_ = buffer.element_bytes();
+    if (described_.type != WPL_BYTE) {
+      return;
+    }
+    if (given_.op.is_valid()) {
+      refuse("elements of " + buffer.type_name() +
+             " cannot be reduced; the types are int8, int32, int64, their unsigned forms, "
+             "float16, bfloat16, float32 and float64");
+    }
+    if (given_.kind == WPL_ALLTOALLV) {
+      described_.type = stand_in_for(buffer);
+    } else {
+      check_whole_elements(buffer);
+      unit_bytes_ = 1;
+    }
+  }
+
+  /// Listed counts are in elements, so the library must know their size.
+  static wpl_type stand_in_for(const Buffer& buffer) {
+    switch (buffer.element_bytes()) {
+      case 1:
+        return WPL_BYTE;
+      case 2:
+        return WPL_FLOAT16;
+      case 4:
+        return WPL_UINT32;
+      case 8:
+        return WPL_UINT64;
+      default:
+        refuse("alltoallv takes elements of 1, 2, 4 or 8 bytes, not " + buffer.type_name() +
+               "; view the buffers as bytes");
+    }
+  }
+
+  /// The library sees only bytes, and would cut an element in two.
+  void check_whole_elements(const Buffer& buffer) const {
+    const bool has_all_parts = is_given(given_.out) ? is_any_of({WPL_SCATTER, WPL_ALLTOALL})
+                                                    : given_.kind != WPL_BROADCAST;
+    const std::size_t elements = buffer.bytes() / std::max<std::size_t>(buffer.element_bytes(), 1);
+    if (has_all_parts && uses_input() && uses_output() &&
+        elements % static_cast<std::size_t>(comm_.size()) != 0) {
+      refuse("`buf` has " + std::to_string(elements) + " elements, which is not one part for " +
+             "each of " + std::to_string(comm_.size()) + " ranks");
+    }
+  }
+
+  [[nodiscard]] std::size_t count(const Buffer& buffer) const {
+    return buffer.bytes() / unit_bytes_;
+  }
+
+  std::uint64_t* list(std::size_t which) {
+    const nb::handle given = given_.lists[which];
+    const std::string name = kListNames[which];
+    const bool is_written = which == kListNames.size() - 1;
+    if (given.is_none()) {
+      return nullptr;
+    }
+    if (!is_written && (nb::isinstance<nb::list>(given) || nb::isinstance<nb::tuple>(given))) {
+      copies_[which] = to_unsigned_list(given, name.c_str());
+      check_entries(name, copies_[which].size());
+      return copies_[which].data();
+    }
+    Buffer& array = operation_.lists.emplace_back();
+    array.acquire(given, name.c_str(), is_written ? Access::kWrite : Access::kRead, stream_);
+    if (array.type() != WPL_INT64 && array.type() != WPL_UINT64) {
+      refuse("`" + name + "` must be an array of int64 or uint64, not of " + array.type_name());
+    }
+    check_entries(name, array.bytes() / sizeof(std::uint64_t));
+    return static_cast<std::uint64_t*>(array.data());
+  }
+
+  void check_entries(const std::string& name, std::size_t entries) const {
+    if (entries != static_cast<std::size_t>(comm_.size())) {
+      refuse("`" + name + "` has " + std::to_string(entries) + " entries, and the comm has " +
+             std::to_string(comm_.size()) + " ranks");
+    }
+  }
+
+  const Comm& comm_;
+  const Arguments& given_;
+  Operation& operation_;
+  const Stream stream_;
+  wpl_collective described_{.struct_bytes = sizeof(wpl_collective)};
+  std::size_t unit_bytes_ = 1;
+  std::array<std::vector<std::uint64_t>, kListNames.size()> copies_;
+};
+
+void start_collective(Comm& comm, const Arguments& given, Operation& operation) {
+  Description described =
+      comm.or_forfeit({}, [&] { return Description(comm, given, operation, {}); });
+  const auto start = [&] {
+    return wpl_collective_start(comm.handle(), &described.get(), &operation.handle);
+  };
+  check(comm.call(start, operation.input.is_quick() && operation.output.is_quick() &&
+                             operation.lists.empty()));
+}
+
+void enqueue_collective(Comm& comm, const Arguments& given, std::int64_t timeout_us,
+                        wpl_stream stream) {
+  auto operation = std::make_unique<Operation>();
+  Description described =
+      comm.or_forfeit(stream, [&] { return Description(comm, given, *operation, stream); });
+  described.get().timeout_us = timeout_us;
+  check(comm.call([&] { return wpl_collective_enqueue(comm.handle(), &described.get(), stream); }));
+  comm.hold(std::move(operation), stream);
+}
+
+void run(Comm& comm, const Arguments& given, nb::handle timeout, nb::handle stream) {
+  const Stream on = to_stream(stream);
+  const std::int64_t timeout_us = comm.or_forfeit(on, [&] { return to_timeout_us(timeout); });
+  if (on) {
+    return enqueue_collective(comm, given, timeout_us, *on);
+  }
+  Operation operation;
+  start_collective(comm, given, operation);
+  comm.finish(operation, timeout_us);
+}
+
+Request start(Comm& comm, const Arguments& given) {
+  std::unique_ptr<Operation> operation = comm.make_operation();
+  start_collective(comm, given, *operation);
+  return {comm, std::move(operation)};
+}
+
+/// Binds `name` and "i" + `name`. `collect` puts their parameters in Arguments, and `shown` names
+/// them, up to and including a kw_only.
+template <class... Parameters, class Collect, class... Shown>
+void bind_pair(CommClass& comm, wpl_collective_kind kind, const std::string& name, const char* doc,
+               Collect collect, const Shown&... shown) {
+  comm.def(
+      name.c_str(),
+      [=](Comm& self, const Parameters&... values, const SecondsArg& timeout,
+          const StreamArg& stream) { run(self, collect(kind, values...), timeout, stream); },
+      shown..., timeout_arg(), stream_arg(), doc);
+  const std::string start_doc = "Starts " + name + "(), and returns its request.";
+  comm.def(("i" + name).c_str(),
+           [=](Comm& self, const Parameters&... values) {
+             return start(self, collect(kind, values...));
+           },
+           shown..., start_doc.c_str());
+}
+
+auto buf_arg() { return "buf"_a.none(); }  // None is refused later, where the other ranks hear.
+auto out_arg() { return "out"_a.none() = nb::none(); }
+
+void bind_rooted(CommClass& comm, wpl_collective_kind kind, const char* name, const char* doc) {
+  bind_pair<BufferArg, BufferArg, IntArg>(
+      comm, kind, name, doc,
+      [](auto own, auto& buf, auto& out, auto& root) { return Arguments{own, buf, out, root}; },
+      buf_arg(), out_arg(), nb::kw_only(), "root"_a = 0);
+}
+
+void bind_reducing(CommClass& comm, wpl_collective_kind kind, const char* name, const char* doc) {
+  bind_pair<BufferArg, BufferArg, TextArg>(
+      comm, kind, name, doc,
+      [](auto own, auto& buf, auto& out, auto& op) { return Arguments{own, buf, out, {}, op}; },
+      buf_arg(), out_arg(), nb::kw_only(), "op"_a = "sum");
+}
+
+/// Those whose starting method has no keyword-only parameter.
+void bind_plain(CommClass& comm, wpl_collective_kind kind, const std::string& name,
+                const char* doc) {
+  comm.def(
+      name.c_str(),
+      [=](Comm& self, const BufferArg& buf, const BufferArg& out, const SecondsArg& timeout,
+          const StreamArg& stream) {
+        run(self, {kind, buf, out}, timeout, stream);
+      },
+      buf_arg(), out_arg(), nb::kw_only(), timeout_arg(), stream_arg(), doc);
+  comm.def(("i" + name).c_str(),
+           [=](Comm& self, const BufferArg& buf, const BufferArg& out) {
+             return start(self, {kind, buf, out});
+           },
+           buf_arg(), out_arg(), ("Starts " + name + "(), and returns its request.").c_str());
+}
+
+void bind_barrier_and_broadcast(CommClass& comm) {
+  comm.def(
+          "barrier",
+          [](Comm& self, const SecondsArg& timeout, const StreamArg& stream) {
+            run(self, {WPL_BARRIER}, timeout, stream);
+          },
+          nb::kw_only(), timeout_arg(), stream_arg(), "Returns once every rank has called it.")
+      .def(
+          "ibarrier", [](Comm& self) { return start(self, {WPL_BARRIER}); },
+          "Starts barrier(), and returns its request.")
+      .def(
+          "broadcast",
+          [](Comm& self, const BufferArg& buf, const IntArg& root, const SecondsArg& timeout,
+             const StreamArg& stream) {
+            run(self, {WPL_BROADCAST, buf, {}, root}, timeout, stream);
+          },
+          buf_arg(), "root"_a = 0, nb::kw_only(), timeout_arg(), stream_arg(),
+          "Copies the root's `buf` into every other rank's.")
+      .def(
+          "ibroadcast",
+          [](Comm& self, const BufferArg& buf, const IntArg& root) {
+            return start(self, {WPL_BROADCAST, buf, {}, root});
+          },
+          buf_arg(), "root"_a = 0, "Starts broadcast(), and returns its request.");
+}
+
+}  // namespace
+
+void bind_collectives(CommClass& comm) {
+  bind_barrier_and_broadcast(comm);
+  bind_reducing(comm, WPL_ALLREDUCE, "allreduce",
+                "Combines the ranks' `buf`, element by element, into every rank's `out`, or in "
+                "place.\n\n`op` is 'sum', 'product', 'min', 'max' or 'average'.");
+  bind_reducing(comm, WPL_REDUCE_SCATTER, "reduce_scatter",
+                "As allreduce(), but `buf` has a part for each rank, and `out` gets only this "
+                "rank's. Without `out`, that part of `buf` does.");
+  bind_pair<BufferArg, BufferArg, IntArg, TextArg>(
+      comm, WPL_REDUCE, "reduce", "As allreduce(), but only the root gets the result.",
+      [](auto own, auto& buf, auto& out, auto& root, auto& op) {
+        return Arguments{own, buf, out, root, op};
+      },
+      buf_arg(), out_arg(), nb::kw_only(), "root"_a = 0, "op"_a = "sum");
+  bind_rooted(comm, WPL_GATHER, "gather",
+              "Puts each rank's `buf` in its part of the root's `out`. If the root gives no "
+              "`out`, its `buf` has all the parts, with its own in place.");
+  bind_rooted(comm, WPL_SCATTER, "scatter",
+              "Puts each part of the root's `buf` in that rank's `out`. Without `out`, the "
+              "root's part stays where it is, and another rank receives into `buf`.");
+  bind_plain(comm, WPL_ALLGATHER, "allgather",
+             "Puts each rank's `buf` in its part of every rank's `out`. Without `out`, `buf` has "
+             "all the parts, with this rank's in place.");
+  bind_plain(comm, WPL_ALLTOALL, "alltoall",
+             "Part j of rank i's `buf` becomes part i of rank j's `out`, or of its `buf`.");
+  bind_pair<BufferArg, BufferArg, IntsArg, IntsArg, IntsArg, IntsArg, BufferArg>(
+      comm, WPL_ALLTOALLV, "alltoallv",
+      "As alltoall(), with parts of listed lengths.\n\n"
+      "Counts and offsets are in elements, one for each rank, in a list or an array of int64, "
+      "which may be on the GPU. Without offsets, the parts follow each other. With the array "
+      "`received`, which gets the counts that came, `out_counts` are only the most that may come.",
+      [](auto own, auto& buf, auto& out, auto&... lists) {
+        return Arguments{own, buf, out, {}, {}, {lists...}};
+      },
+      buf_arg(), out_arg(), nb::kw_only(), "counts"_a, "out_counts"_a,
+      "offsets"_a.none() = nb::none(), "out_offsets"_a.none() = nb::none(),
+      "received"_a.none() = nb::none());
+}
+
+}  // namespace binding

@@ -1,0 +1,29 @@
+#include "errors.hpp"
+
+#include "gil.hpp"
+
+namespace binding {
+namespace {
+
+const char* class_for(wpl_status status) {
+  switch (status) {
+    case WPL_ERR_TRUNCATED:
+      return "TruncatedError";
+    case WPL_ERR_PEER_LOST:
+      return "PeerLostError";
+    case WPL_ERR_TIMEOUT:
+      return "TimeoutError";
+    default:
+      return "Error";
+  }
+}
+
+}  // namespace
+
+void fail(wpl_status status, const std::string& text) {
+  const nb::object type = nb::module_::import_("warpline._errors").attr(class_for(status));
+  PyErr_Format(type.ptr(), "%s", text.c_str());  // It repairs text that was cut within a character.
+  throw nb::python_error();
+}
+
+}  // namespace binding

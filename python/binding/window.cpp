@@ -1,0 +1,263 @@
+// Windows, and the operations on them.
+#include <cstring>
+
+#include "comm_part.hpp"
+#include "layout.hpp"
+#include "module.hpp"
+#include "region.hpp"
+#include "request.hpp"
+
+namespace binding {
+namespace {
+
+struct Window : CommPart<wpl_window, wpl_window_destroy> {
+  Window(Comm& comm, wpl_window* handle, nb::object region)
+      : CommPart(comm, handle, "window", std::move(region)) {}
+};
+
+struct Signal {
+  std::uint64_t offset;
+  std::uint64_t value;
+  bool swap;
+  nb::object window;  ///< Null for the operation's own.
+};
+
+void create_window(Window* self, Comm& comm, const BufferArg& buf, const SecondsArg& timeout) {
+  nb::object region = buf;
+  wpl_window* handle = nullptr;
+  comm.call_aside(comm.or_forfeit({}, [&]() -> std::function<wpl_status()> {
+    if (!buf.is_none() && !nb::isinstance<Region>(buf)) {
+      region = nb::type<Region>()(buf);
+    }
+    wpl_region* const own = buf.is_none() ? nullptr : nb::cast<Region&>(region).handle();
+    return [&, own, timeout_us = to_timeout_us(timeout)] {
+      return wpl_window_create(comm.handle(), own, timeout_us, &handle);
+    };
+  }));
+  new (self) Window(comm, handle, region);
+}
+
+nb::bytes key_of(Comm& comm, const Region& region) {
+  wpl_region_key key;
+  check(comm.call([&] { return wpl_region_key_create(region.handle(), comm.handle(), &key); }));
+  return nb::bytes(key.bytes, sizeof key.bytes);
+}
+
+Window* from_key(Comm& comm, const BufferArg& key) {
+  Buffer given;
+  given.acquire(key, "key", Access::kRead);
+  wpl_region_key copy;
+  if (given.is_on_gpu() || given.bytes() != sizeof copy) {
+    refuse("a key is " + std::to_string(sizeof copy) + " bytes of host memory, and `key` has " +
+           std::to_string(given.bytes()));
+  }
+  std::memcpy(&copy, given.data(), sizeof copy);
+  wpl_window* handle = nullptr;
+  check(comm.call([&] { return wpl_window_from_key(comm.handle(), &copy, &handle); }));
+  return new Window(comm, handle, {});
+}
+
+std::uint64_t bytes_of(Window& window, const IntArg& rank) {
+  const int peer = to_int(rank, "rank");
+  return wpl_window_bytes(Window::Use(window).handle, peer);
+}
+
+/// The arguments of a put or a get.
+struct Transfer {
+  [[nodiscard]] Window& signalled() const {
+    return signal != nullptr && signal->window.is_valid() ? nb::cast<Window&>(signal->window)
+                                                          : window;
+  }
+
+  Buffer& acquire(Operation& operation, Stream stream = {}) const {
+    operation.owner = nb::make_tuple(nb::find(&window), nb::find(&signalled()));
+    operation.input.acquire(buf, "buf", is_put ? Access::kRead : Access::kWrite, stream);
+    return operation.input;
+  }
+
+  /// `described` is a wpl_access_options or a wpl_operation.
+  void add_signal(auto& described, wpl_window* handle) const {
+    if (signal != nullptr) {
+      described.signal_window = handle;
+      described.signal_offset = signal->offset;
+      described.signal_value = signal->value;
+      described.signal_op = signal->swap ? WPL_ATOMIC_SWAP : WPL_ATOMIC_ADD;
+    }
+  }
+
+  void start(Operation& operation) const {
+    const Buffer& buffer = acquire(operation);
+    const Window::Use own(window);
+    const Window::Use other(signalled());
+    wpl_access_options options{.struct_bytes = sizeof options,
+                               .local_layout = local != nullptr ? &local->described : nullptr,
+                               .remote_layout = remote != nullptr ? &remote->described : nullptr,
+                               .queue = operation.queue,
+                               .cookie = operation.cookie};
+    add_signal(options, other.handle);
+    const bool is_plain = !local && !remote && !signal && !operation.queue;
+    const wpl_access_options* const how = is_plain ? nullptr : &options;
+    const auto begin = [&] {
+      return is_put ? wpl_put(own.handle, buffer.data(), buffer.bytes(), rank, offset, how,
+                              &operation.handle)
+                    : wpl_get(own.handle, buffer.data(), buffer.bytes(), rank, offset, how,
+                              &operation.handle);
+    };
+    check(window.comm().call(begin, is_plain && buffer.is_quick()));
+    operation.result.bytes = local != nullptr ? local->bytes() : buffer.bytes();
+  }
+
+  void enqueue(std::int64_t timeout_us, wpl_stream stream) const {
+    if (local != nullptr || remote != nullptr) {
+      refuse("a put or a get on a stream takes no layout");
+    }
+    auto operation = std::make_unique<Operation>();
+    const Buffer& buffer = acquire(*operation, stream);
+    wpl_operation described{.struct_bytes = sizeof described,
+                            .verb = is_put ? WPL_VERB_PUT : WPL_VERB_GET,
+                            .peer = rank,
+                            .data = buffer.data(),
+                            .bytes = buffer.bytes(),
+                            .offset = offset,
+                            .timeout_us = timeout_us};
+    Comm& comm = window.comm();
+    {
+      const Window::Use own(window);
+      const Window::Use other(signalled());
+      described.window = own.handle;
+      add_signal(described, other.handle);
+      check(comm.call([&] { return wpl_enqueue(comm.handle(), &described, stream); }));
+    }
+    comm.hold(std::move(operation), stream);
+  }
+
+  bool is_put;
+  Window& window;
+  nb::handle buf;
+  int rank;
+  std::uint64_t offset;
+  const Layout* local;
+  const Layout* remote;
+  const Signal* signal;
+};
+
+void bind_transfer(nb::class_<Window>& window, bool is_put, const char* doc) {
+  const auto run = [=](Window& self, const BufferArg& buf, const IntArg& rank, const IntArg& offset,
+                       const Layout* local, const Layout* remote, const Signal* signal,
+                       const SecondsArg& timeout, const StreamArg& stream) {
+    const Transfer transfer{is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
+                            local,  remote, signal};
+    const std::int64_t timeout_us = to_timeout_us(timeout);
+    if (const Stream on = to_stream(stream)) {
+      return transfer.enqueue(timeout_us, *on);
+    }
+    Operation operation;
+    transfer.start(operation);
+    self.comm().finish(operation, timeout_us);
+  };
+  const auto start = [=](Window& self, const BufferArg& buf, const IntArg& rank,
+                         const IntArg& offset, const Layout* local, const Layout* remote,
+                         const Signal* signal) {
+    const Transfer transfer{is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
+                            local,  remote, signal};
+    std::unique_ptr<Operation> operation = self.comm().make_operation();
+    transfer.start(*operation);
+    return Request(self.comm(), std::move(operation), is_put ? self.comm().rank() : transfer.rank);
+  };
+  const auto optional = [](const char* name) { return nb::arg(name).none() = nb::none(); };
+  window.def(is_put ? "put" : "get", run, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
+             optional("local"), optional("remote"), optional("signal"), timeout_arg(), stream_arg(),
+             doc);
+  window.def(is_put ? "iput" : "iget", start, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
+             optional("local"), optional("remote"), optional("signal"),
+             is_put ? "Starts put(), and returns its request."
+                    : "Starts get(), and returns its request.");
+}
+
+std::uint64_t change_word(Window& window, wpl_atomic_op op, std::uint64_t expected,
+                          nb::handle value, nb::handle rank, nb::handle offset,
+                          nb::handle timeout) {
+  const std::uint64_t operand = to_unsigned(value, "value");
+  const int peer = to_int(rank, "rank");
+  const std::uint64_t at = to_unsigned(offset, "offset");
+  const std::int64_t timeout_us = to_timeout_us(timeout);
+  std::uint64_t before = 0;
+  Operation operation;
+  {
+    const Window::Use own(window);
+    check(window.comm().call([&] {
+      return wpl_atomic(own.handle, op, operand, expected, &before, peer, at, nullptr,
+                        &operation.handle);
+    }));
+  }
+  window.comm().finish(operation, timeout_us);
+  return before;
+}
+
+void bind_atomics(nb::class_<Window>& window) {
+  const auto bind = [&](const char* name, wpl_atomic_op op, const char* doc) {
+    window.def(
+        name,
+        [=](Window& self, const IntArg& value, const IntArg& rank, const IntArg& offset,
+            const SecondsArg& timeout) {
+          return change_word(self, op, 0, value, rank, offset, timeout);
+        },
+        "value"_a, "rank"_a, "offset"_a = 0, nb::kw_only(), timeout_arg(), doc);
+  };
+  bind("fetch_add", WPL_ATOMIC_ADD,
+       "Adds to the unsigned 64-bit word at byte `offset`, atomically. Returns its old value.");
+  bind("exchange", WPL_ATOMIC_SWAP, "As fetch_add(), but stores `value`.");
+  window.def(
+      "compare_exchange",
+      [](Window& self, const IntArg& expected, const IntArg& value, const IntArg& rank,
+         const IntArg& offset, const SecondsArg& timeout) {
+        return change_word(self, WPL_ATOMIC_COMPARE_SWAP, to_unsigned(expected, "expected"), value,
+                           rank, offset, timeout);
+      },
+      "expected"_a, "value"_a, "rank"_a, "offset"_a = 0, nb::kw_only(), timeout_arg(),
+      "As exchange(), but only if the word is `expected`.");
+}
+
+void create_signal(Signal* self, const IntArg& offset, const IntArg& value, bool swap,
+                   const Window* window) {
+  new (self) Signal{to_unsigned(offset, "offset"), to_unsigned(value, "value"), swap,
+                    window != nullptr ? nb::find(window) : nb::object()};
+}
+
+}  // namespace
+
+void bind_windows(nb::module_& module, CommClass& comm) {
+  comm.def("key_of", key_of, "region"_a,
+           "Returns bytes with which any rank of this comm can make a window of `region`, for as "
+           "long as the region lives.");
+
+  nb::class_<Window> window(module, "Window", nb::is_final(),
+                            "Other ranks' memory, to read and write with no call by its owners.");
+  nb::class_<Signal>(module, "Signal", nb::is_final(),
+                     "A word that a put or a get changes once all its bytes have landed.")
+      .def("__init__", create_signal, "offset"_a, "value"_a = 1, nb::kw_only(), "swap"_a = false,
+           "window"_a.none() = nb::none(),
+           "Adds `value` to the 64-bit word at byte `offset`, or with `swap` stores it. The word "
+           "is the same rank's, in `window` or else in the operation's own.");
+
+  window
+      .def("__init__", create_window, "comm"_a, "buf"_a.none(), nb::kw_only(), timeout_arg(),
+           "A collective. Each rank gives a Region, any other buffer, or None, and the window "
+           "keeps it alive.")
+      .def_static("from_key", from_key, "comm"_a, "key"_a,
+                  "A window of the one region that Comm.key_of() named. No other rank takes part.")
+      .def("nbytes", bytes_of, "rank"_a, "The length of a rank's memory, or 0 if it gave none.");
+  bind_transfer(window, true,
+                "Writes `buf` at byte `offset` of a rank's memory, and returns when it is visible "
+                "there.\n\n"
+                "The layouts `local` and `remote` choose bytes of `buf` and of the window, and "
+                "must come to the same length. With `stream`, which takes no layout, the put runs "
+                "in that stream's order, and the call returns at once.");
+  bind_transfer(window, false, "As put(), but reads from the window into `buf`.");
+  bind_atomics(window);
+  bind_closing(window,
+               "Abandons this rank's operations on the window, and lets go of its memory. Close it "
+               "only when the other ranks have finished with that.");
+}
+
+}  // namespace binding

@@ -1,0 +1,54 @@
+// Waiting for a word that a peer changes.
+#include <nanobind/stl/optional.h>
+
+#include "module.hpp"
+
+namespace binding {
+namespace {
+
+std::uint64_t* word_in(const Buffer& buffer, std::uint64_t offset) {
+  if (offset > buffer.bytes() || buffer.bytes() - offset < sizeof(std::uint64_t)) {
+    refuse("`buf` has " + std::to_string(buffer.bytes()) + " bytes, so no word is at offset " +
+           std::to_string(offset));
+  }
+  return reinterpret_cast<std::uint64_t*>(static_cast<char*>(buffer.data()) + offset);
+}
+
+std::optional<std::uint64_t> wait_word(Comm& comm, const BufferArg& buf, const IntArg& value,
+                                       const IntArg& offset, const TextArg& comparison,
+                                       const IntArg& source, const SecondsArg& timeout,
+                                       const StreamArg& stream) {
+  wpl_operation wait{.verb = WPL_VERB_WAIT_WORD,
+                     .peer = to_int(source, "source"),
+                     .comparison = to_choice(comparison, "comparison", {">=", "==", "!="}),
+                     .value = to_unsigned(value, "value"),
+                     .timeout_us = to_timeout_us(timeout)};
+  const Stream on = to_stream(stream);
+  auto operation = std::make_unique<Operation>();
+  operation->input.acquire(buf, "buf", Access::kWrite, on);
+  std::uint64_t* const word = word_in(operation->input, to_unsigned(offset, "offset"));
+  if (on) {
+    wait.data = word;
+    comm.enqueue(std::move(operation), wait, *on);
+    return std::nullopt;
+  }
+  std::uint64_t seen = 0;
+  comm.wait(comm.deadline(wait.timeout_us), [&](std::int64_t slice_us) {
+    return wpl_wait_word(comm.handle(), word, wait.comparison, wait.value, wait.peer, slice_us,
+                         &seen);
+  });
+  return seen;
+}
+
+}  // namespace
+
+void bind_words(CommClass& comm) {
+  comm.def("wait_word", wait_word, "buf"_a, "value"_a, nb::kw_only(), "offset"_a = 0,
+           "comparison"_a = ">=", "source"_a = WPL_ANY_SOURCE, timeout_arg(), stream_arg(),
+           "Waits until the unsigned 64-bit word at byte `offset` of `buf` is '>=', '==' or '!=' "
+           "`value`, and returns the word. It fails if `source`, the rank that is to change the "
+           "word, is lost first.\n\n"
+           "With `stream`, that stream waits instead, and the call returns None at once.");
+}
+
+}  // namespace binding

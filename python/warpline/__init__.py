@@ -1,0 +1,51 @@
+"""Messages, one-sided access and collectives between processes, in host and GPU memory.
+
+    with warpline.init() as comm:
+        if comm.rank == 0:
+            comm.send(array, dest=1, tag=7)
+        else:
+            status = comm.recv(array, source=0, tag=7)
+
+A buffer is any object with the buffer protocol, DLPack or __cuda_array_interface__ that is
+contiguous in C order. Timeouts are in seconds. Waits release the GIL and answer Ctrl-C.
+"""
+
+from warpline._core import (
+    ANY_SOURCE,
+    ANY_TAG,
+    Channel,
+    Comm,
+    End,
+    Layout,
+    Region,
+    Request,
+    Signal,
+    Status,
+    Window,
+)
+from warpline._core import __version__ as __version__
+from warpline._errors import Error, PeerLostError, TimeoutError, TruncatedError
+from warpline._launchers import init
+
+__all__ = [
+    "ANY_SOURCE",
+    "ANY_TAG",
+    "Channel",
+    "Comm",
+    "End",
+    "Error",
+    "Layout",
+    "PeerLostError",
+    "Region",
+    "Request",
+    "Signal",
+    "Status",
+    "TimeoutError",
+    "TruncatedError",
+    "Window",
+    "init",
+]
+
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__

@@ -1,0 +1,160 @@
+"""Finds the memory of arrays that the buffer protocol does not serve."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from warpline import _cuda
+from warpline._core import _read_dlpack
+from warpline._errors import Error
+
+_DLPACK_HOST_DEVICES = (1, 3)  # Plain and pinned.
+_DLPACK_CUDA_DEVICES = (2, 13)  # Plain and managed.
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+_FOREIGN_BYTE_ORDER = ">" if sys.byteorder == "little" else "<"
+_NOT_CONTIGUOUS = "is not contiguous in C order; pass a contiguous copy"
+
+
+class Memory(NamedTuple):
+    """The binding reads these by position."""
+
+    address: int
+    nbytes: int
+    itemsize: int
+    dtype: str
+    is_read_only: bool
+    is_on_gpu: bool
+    owner: object
+
+
+class _Refusal(Exception):
+    """Its text follows the argument's name."""
+
+
+def describe(array: Any, name: str, stream: int | None) -> Memory:
+    """Without a stream, it also waits for the GPU work that uses the array."""
+    try:
+        if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+            return _of_torch(torch, array, stream)
+        if (jax := sys.modules.get("jax")) and isinstance(array, jax.Array):
+            return _of_jax(array)
+        if interface := getattr(array, "__array_interface__", None):
+            return _of_interface(array, interface, is_on_gpu=False)
+        has_dlpack = hasattr(array, "__dlpack__")
+        interface = getattr(array, "__cuda_array_interface__", None)
+        if interface and ("stream" in interface or not has_dlpack):
+            return _of_cuda_interface(array, interface, stream)
+        if has_dlpack:
+            return _of_dlpack(array, stream)
+    except _Refusal as refusal:
+        raise Error(f"`{name}` {refusal}") from None
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"`{name}` does not show its memory: {error!r}") from error
+    raise TypeError(
+        f"`{name}` must have the buffer protocol, __dlpack__ or __cuda_array_interface__, "
+        f"and {type(array).__name__} has none"
+    )
+
+
+def _count(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> int:
+    """Of the elements, which must be contiguous. `step` is one element in the strides' unit."""
+    count = math.prod(shape)
+    if count and strides is not None:
+        for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+            if length != 1 and stride != step:
+                raise _Refusal(_NOT_CONTIGUOUS)
+            step *= length
+    return count
+
+
+# Its DLPack export is many times slower, and refuses a tensor that requires a gradient.
+def _of_torch(torch: Any, tensor: Any, stream: int | None) -> Memory:
+    is_on_gpu = tensor.is_cuda
+    if not (is_on_gpu or tensor.is_cpu):
+        raise _Refusal(f"is on the device '{tensor.device}', not in host or CUDA memory")
+    if tensor.layout is not torch.strided:
+        raise _Refusal(f"has the layout {tensor.layout}; pass a dense tensor")
+    if not tensor.is_contiguous():
+        raise _Refusal(_NOT_CONTIGUOUS)
+    if tensor.is_conj() or tensor.is_neg():
+        raise _Refusal("is lazily conjugated or negated; call resolve_conj() or resolve_neg()")
+    storage = tensor.untyped_storage()
+    if tensor.nbytes > storage.nbytes():
+        raise _Refusal("is longer than its storage, which has been freed or resized")
+    if is_on_gpu and stream is None:
+        producer = torch.cuda.current_stream(tensor.device)
+        if not producer.query():
+            _cuda.poll(producer.record_event().query)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Memory(
+        tensor.data_ptr(), tensor.nbytes, tensor.itemsize, dtype, False, is_on_gpu, storage
+    )
+
+
+# Its streams are its own, and its DLPack export does not say that it is immutable.
+def _of_jax(array: Any) -> Memory:
+    _cuda.poll(array.is_ready)
+    is_on_gpu = _is_on_gpu(array)
+    return _of_capsule(array.__dlpack__(), is_on_gpu)._replace(is_read_only=True)
+
+
+def _of_interface(array: Any, interface: dict[str, Any], is_on_gpu: bool) -> Memory:
+    typestr, dtype = interface["typestr"], getattr(array, "dtype", None)
+    if typestr[1] == "O" or getattr(dtype, "hasobject", False):
+        raise _Refusal("holds Python objects, which mean nothing to another process")
+    if interface.get("mask") is not None:
+        raise _Refusal("has a mask, which would be lost")
+    if not isinstance(interface.get("data"), tuple):
+        raise _Refusal("does not give the address of its memory")
+    address, is_read_only = interface["data"]
+    itemsize = int(typestr[2:].partition("[")[0]) * (4 if typestr[1] == "U" else 1)
+    if typestr[1] in _TYPESTR_KINDS and typestr[0] != _FOREIGN_BYTE_ORDER:
+        name = f"{_TYPESTR_KINDS[typestr[1]]}{8 * itemsize}"
+    else:
+        name = str(typestr if dtype is None else dtype)
+    nbytes = itemsize * _count(interface["shape"], interface.get("strides"), itemsize)
+    return Memory(address or 0, nbytes, itemsize, name, bool(is_read_only), is_on_gpu, array)
+
+
+def _of_cuda_interface(array: Any, interface: dict[str, Any], stream: int | None) -> Memory:
+    memory = _of_interface(array, interface, is_on_gpu=True)
+    producer = interface.get("stream", _cuda.LEGACY_STREAM)  # None means that it is ready.
+    if stream is None and producer is not None and memory.nbytes:
+        _cuda.wait_for_stream(producer, memory.address)
+    return memory
+
+
+def _is_on_gpu(array: Any) -> bool:
+    device = int(array.__dlpack_device__()[0])
+    if device not in _DLPACK_HOST_DEVICES + _DLPACK_CUDA_DEVICES:
+        raise _Refusal(f"is on a device of DLPack's type {device}, not in host or CUDA memory")
+    return device in _DLPACK_CUDA_DEVICES
+
+
+def _of_dlpack(array: Any, stream: int | None) -> Memory:
+    is_on_gpu = _is_on_gpu(array)
+    # The array's library makes that stream wait for its work.
+    order = {"stream": stream or _cuda.LEGACY_STREAM} if is_on_gpu else {}
+    try:
+        capsule = array.__dlpack__(**order, max_version=(1, 0))
+    except TypeError:
+        capsule = array.__dlpack__(**order)
+    memory = _of_capsule(capsule, is_on_gpu)
+    if is_on_gpu and stream is None and memory.nbytes:
+        _cuda.wait_for_stream(_cuda.LEGACY_STREAM, memory.address)
+    return memory
+
+
+def _of_capsule(capsule: object, is_on_gpu: bool) -> Memory:
+    address, shape, strides, code, bits, lanes, is_read_only = _read_dlpack(capsule)
+    if bits * lanes % 8:
+        raise _Refusal(f"has elements of {bits * lanes} bits, which are not whole bytes")
+    itemsize = bits * lanes // 8
+    name = f"{_DLPACK_KINDS.get(code, f'DLPack kind {code}, bits ')}{bits}"
+    name += f"x{lanes}" if lanes != 1 else ""
+    nbytes = itemsize * _count(shape, strides, 1)
+    return Memory(address, nbytes, itemsize, name, is_read_only, is_on_gpu, capsule)

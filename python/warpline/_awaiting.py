@@ -1,0 +1,73 @@
+"""Awaiting requests in asyncio.
+
+A request that was started inside an event loop reports its end to its comm's completion queue, whose
+descriptor the loop watches. Any other can only be polled.
+"""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+from warpline._core import Comm, Request, Status
+
+_FIRST_PAUSE_SECONDS = 1e-4
+_LONGEST_PAUSE_SECONDS = 4e-3
+
+_sleepers: dict[tuple[Comm, int], set[asyncio.Future[None]]] = {}
+_watchers: Counter[tuple[asyncio.AbstractEventLoop, Comm]] = Counter()
+
+
+async def finish(request: Request) -> Status:
+    try:
+        if request._cookie:
+            await _sleep_until_ended(request)
+        pause = 0.0
+        while (status := request.test()) is None:
+            await asyncio.sleep(pause)
+            pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        return status
+    except asyncio.CancelledError:
+        request._ask_to_cancel()
+        raise
+
+
+def wake(comm: Comm) -> None:
+    """Empties the comm's queue. The sleepers may belong to other threads' loops."""
+    for cookie in comm._take_ended():
+        for future in tuple(_sleepers.get((comm, cookie), ())):
+            with suppress(RuntimeError):  # Its loop has been closed.
+                future.get_loop().call_soon_threadsafe(_resolve, future)
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+async def _sleep_until_ended(request: Request) -> None:
+    loop = asyncio.get_running_loop()
+    comm = request._comm
+    key = comm, request._cookie
+    future = loop.create_future()
+    _sleepers.setdefault(key, set()).add(future)
+    try:
+        # Only now, since another thread may empty the queue at any time.
+        if request.test() is None and not request._is_waited_for:
+            await _watch(loop, comm, future)
+    finally:
+        _sleepers[key].discard(future)
+        if not _sleepers[key]:
+            del _sleepers[key]
+
+
+async def _watch(loop: asyncio.AbstractEventLoop, comm: Comm, until: asyncio.Future[None]) -> None:
+    if not _watchers[loop, comm]:
+        loop.add_reader(comm._queue_fd, wake, comm)
+    _watchers[loop, comm] += 1
+    try:
+        await until
+    finally:
+        _watchers[loop, comm] -= 1
+        if not _watchers[loop, comm]:
+            del _watchers[loop, comm]
+            loop.remove_reader(comm._queue_fd)

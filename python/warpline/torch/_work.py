@@ -1,0 +1,148 @@
+"""An operation of the process group's, as torch.distributed sees it."""
+
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from warpline._core import Request
+from warpline._errors import Error
+
+# A tensor of the caller's, and the contiguous one that the library has written in its stead.
+Copy = tuple[torch.Tensor, torch.Tensor]
+
+
+class Completers:
+    """The threads that complete futures, which also advance their operations meanwhile.
+
+    Each future has one, since a callback may wait for another future.
+    """
+
+    def __init__(self) -> None:
+        self._threads: set[threading.Thread] = set()
+        self._latest: threading.Event | None = None
+
+    def start(self, work: "Work", ended: torch.futures.Future, is_collective: bool) -> None:
+        # Collectives end in order, so only the thread of the oldest need spin.
+        earlier, passed = self._latest if is_collective else None, threading.Event()
+        if is_collective:
+            self._latest = passed
+
+        def complete() -> None:
+            if earlier is not None and not work.is_completed():
+                earlier.wait()
+            failure = work.wait_quietly()
+            passed.set()
+            ended.set_result(failure)
+            self._threads.discard(thread)
+
+        thread = threading.Thread(target=complete, name="warpline future", daemon=True)
+        self._threads.add(thread)
+        thread.start()
+
+    def join(self) -> None:
+        for thread in list(self._threads):
+            if thread is not threading.current_thread() and thread.is_alive():
+                thread.join()
+
+
+class Work(dist.Work):
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        outputs: list[torch.Tensor],
+        copies: list[Copy],
+        timeout: timedelta,
+        completers: Completers,
+        is_collective: bool,
+    ) -> None:
+        super().__init__()
+        self._requests = requests
+        self._outputs = outputs
+        self._copies = copies
+        self._timeout = timeout
+        self._completers = completers
+        self._is_collective = is_collective
+        self._failure: Exception | None = None
+        self._future: torch.futures.Future | None = None
+        self._lock = threading.Lock()
+        on_gpu = bool(copies) and copies[0][0].is_cuda
+        self._stream = torch.cuda.current_stream(copies[0][0].device) if on_gpu else None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = (timeout or self._timeout).total_seconds()
+        for request in self._requests:
+            request.wait(seconds)
+        self._copy_out()
+        return True
+
+    def wait_quietly(self) -> Exception | None:
+        try:
+            self.wait()
+        except Exception as failure:
+            self._failure = failure
+        return self._failure
+
+    def is_completed(self) -> bool:
+        try:
+            if not all(request.test() for request in self._requests):
+                return False
+        except Error as failure:
+            self._failure = failure
+        else:
+            self._copy_out()
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        self.is_completed()
+        return self._failure
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def synchronize(self) -> None:
+        """Nothing is left on a stream once wait() has returned."""
+
+    def _source_rank(self) -> int:
+        return self._requests[0].wait(self._timeout.total_seconds()).source
+
+    def get_future(self) -> torch.futures.Future:
+        if self._future is None:
+            outputs = self._outputs
+
+            # C++ code, such as DDP's, sees an exception only if a callback raises it.
+            def outcome(ended: torch.futures.Future) -> list[torch.Tensor]:
+                if (failure := ended.value()) is not None:
+                    raise failure
+                return outputs
+
+            ended = torch.futures.Future()
+            self._future = ended.then(outcome)
+            if self.is_completed():
+                ended.set_result(self._failure)
+            else:
+                self._completers.start(self, ended, self._is_collective)
+        return self._future
+
+    def _copy_out(self) -> None:
+        with self._lock:
+            if not self._copies:
+                return
+            # This may be another thread than the one that made the tensors in inference mode.
+            with torch.inference_mode(self._copies[0][0].is_inference()), torch.no_grad():
+                if self._stream is None:
+                    self._copy_all()
+                else:
+                    with torch.cuda.stream(self._stream):
+                        self._copy_all()
+                    self._stream.synchronize()
+            self._copies = []
+
+    def _copy_all(self) -> None:
+        for tensor, written in self._copies:
+            tensor.copy_(written.view(tensor.shape))
