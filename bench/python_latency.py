@@ -130,7 +130,9 @@ def main() -> None:
     runs = [{name: measure(*job) for name, job in jobs.items()} for _ in range(arguments.runs)]
 
     width = max(map(len, jobs))
-    print(f"{arguments.bytes} B one way in microseconds: median (least to most) of {len(runs)} runs")
+    print(
+        f"{arguments.bytes} B one way in microseconds: median (least to most) of {len(runs)} runs"
+    )
     print(" " * width + "".join(f"{kind:>26}" for kind in BUFFERS))
     for name in jobs:
         samples = ([run[name][kind] for run in runs] for kind in BUFFERS)

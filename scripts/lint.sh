@@ -17,7 +17,7 @@ c_sources() { sources 'c|cpp|cu|cuh|h|hpp'; }
 # Debian 12 has no ruff, and the findings of both tools change with their versions.
 python_tool() {
   if ! cmp -s $requirements $environment/installed.txt; then
-    echo "Installing ruff and mypy into $environment/"
+    echo "Installing ruff, mypy and nanobind into $environment/" >&2
     python3 -m venv $environment
     $environment/bin/pip install --quiet --disable-pip-version-check -r $requirements
     cp $requirements $environment/installed.txt
@@ -46,6 +46,17 @@ step_python() {
 step_tidy() {
   cmake --preset release >/dev/null
   python3 scripts/tidy.py build
+  tidy_binding
+}
+
+# Only pip builds the binding, so build/ does not know of it. Its files are checked as one unit.
+tidy_binding() {
+  local nanobind python files=(python/binding/*.cpp)
+  nanobind=$(python_tool python -m nanobind --include_dir)
+  python=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')
+  local others=("${files[@]:1}")
+  clang-tidy --quiet --header-filter=python/binding/ "${files[0]}" -- -std=c++20 -Iinclude \
+    -isystem "$nanobind" -isystem "$python" "${others[@]/#/--include=}"
 }
 
 (($# > 0)) || set -- format layers shell python tidy

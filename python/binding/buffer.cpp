@@ -100,8 +100,8 @@ bool Buffer::try_buffer_protocol(nb::handle object, const char* name) {
 }
 
 void Buffer::describe_array(nb::handle object, const char* name, Stream stream) {
-  memory_ = describer()(
-      object, name, stream ? nb::cast(reinterpret_cast<std::uintptr_t>(*stream)) : nb::none());
+  memory_ = describer()(object, name,
+                        stream ? nb::cast(reinterpret_cast<std::uintptr_t>(*stream)) : nb::none());
   data_ = reinterpret_cast<void*>(to_unsigned(memory_[0], "address"));
   bytes_ = to_unsigned(memory_[1], "nbytes");
   element_bytes_ = to_unsigned(memory_[2], "itemsize");

@@ -101,7 +101,8 @@ nb::list create_channels(Comm& comm, const nb::iterable& ends, const SecondsArg&
     }
     const End& end = nb::cast<const End&>(given);
     auto* const memory = new EndMemory{end.buf};
-    memories.emplace_back(memory, [](void* gone) noexcept { delete static_cast<EndMemory*>(gone); });
+    memories.emplace_back(memory,
+                          [](void* gone) noexcept { delete static_cast<EndMemory*>(gone); });
     memory->buffer.acquire(end.buf, "buf", end.sends ? Access::kRead : Access::kWrite);
     options.push_back({.struct_bytes = sizeof(wpl_channel_options),
                        .flags = end.sends ? WPL_CHANNEL_SEND : WPL_CHANNEL_RECV,

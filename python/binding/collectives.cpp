@@ -204,8 +204,8 @@ void start_collective(Comm& comm, const Arguments& given, Operation& operation) 
   const auto start = [&] {
     return wpl_collective_start(comm.handle(), &described.get(), &operation.handle);
   };
-  check(comm.call(start, operation.input.is_quick() && operation.output.is_quick() &&
-                             operation.lists.empty()));
+  check(comm.call(
+      start, operation.input.is_quick() && operation.output.is_quick() && operation.lists.empty()));
 }
 
 void enqueue_collective(Comm& comm, const Arguments& given, std::int64_t timeout_us,
@@ -259,14 +259,18 @@ auto out_arg() { return "out"_a.none() = nb::none(); }
 void bind_rooted(CommClass& comm, wpl_collective_kind kind, const char* name, const char* doc) {
   bind_pair<BufferArg, BufferArg, IntArg>(
       comm, kind, name, doc,
-      [](auto own, auto& buf, auto& out, auto& root) { return Arguments{own, buf, out, root}; },
+      [](auto own, auto& buf, auto& out, auto& root) {
+        return Arguments{own, buf, out, root};
+      },
       buf_arg(), out_arg(), nb::kw_only(), "root"_a = 0);
 }
 
 void bind_reducing(CommClass& comm, wpl_collective_kind kind, const char* name, const char* doc) {
   bind_pair<BufferArg, BufferArg, TextArg>(
       comm, kind, name, doc,
-      [](auto own, auto& buf, auto& out, auto& op) { return Arguments{own, buf, out, {}, op}; },
+      [](auto own, auto& buf, auto& out, auto& op) {
+        return Arguments{own, buf, out, {}, op};
+      },
       buf_arg(), out_arg(), nb::kw_only(), "op"_a = "sum");
 }
 

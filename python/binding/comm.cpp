@@ -124,7 +124,8 @@ void Comm::call_aside(const std::function<wpl_status()>& function) {
       throw;
     }
     if (!has_returned && is_open()) {
-      call([&] { return wpl_comm_abort(handle_, "a call that cannot be resumed was interrupted"); });
+      call(
+          [&] { return wpl_comm_abort(handle_, "a call that cannot be resumed was interrupted"); });
     }
     aside->join();
     throw;

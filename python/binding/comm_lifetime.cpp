@@ -48,7 +48,8 @@ Comm* from_id(const TextArg& id, const IntArg& rank, const IntArg& size,
 
 nb::str create_id(bool network) {
   wpl_comm_id id;
-  check(without_gil([&] { return wpl_comm_id_create(nullptr, network ? WPL_ID_NETWORK : 0, &id); }));
+  check(
+      without_gil([&] { return wpl_comm_id_create(nullptr, network ? WPL_ID_NETWORK : 0, &id); }));
   return nb::str(id.text);
 }
 

@@ -145,8 +145,9 @@ void bind_transfer(nb::class_<Window>& window, bool is_put, const char* doc) {
   const auto run = [=](Window& self, const BufferArg& buf, const IntArg& rank, const IntArg& offset,
                        const Layout* local, const Layout* remote, const Signal* signal,
                        const SecondsArg& timeout, const StreamArg& stream) {
-    const Transfer transfer{is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
-                            local,  remote, signal};
+    const Transfer transfer{
+        is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
+        local,  remote, signal};
     const std::int64_t timeout_us = to_timeout_us(timeout);
     if (const Stream on = to_stream(stream)) {
       return transfer.enqueue(timeout_us, *on);
@@ -158,8 +159,9 @@ void bind_transfer(nb::class_<Window>& window, bool is_put, const char* doc) {
   const auto start = [=](Window& self, const BufferArg& buf, const IntArg& rank,
                          const IntArg& offset, const Layout* local, const Layout* remote,
                          const Signal* signal) {
-    const Transfer transfer{is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
-                            local,  remote, signal};
+    const Transfer transfer{
+        is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
+        local,  remote, signal};
     std::unique_ptr<Operation> operation = self.comm().make_operation();
     transfer.start(*operation);
     return Request(self.comm(), std::move(operation), is_put ? self.comm().rank() : transfer.rank);
@@ -168,10 +170,10 @@ void bind_transfer(nb::class_<Window>& window, bool is_put, const char* doc) {
   window.def(is_put ? "put" : "get", run, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
              optional("local"), optional("remote"), optional("signal"), timeout_arg(), stream_arg(),
              doc);
-  window.def(is_put ? "iput" : "iget", start, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
-             optional("local"), optional("remote"), optional("signal"),
-             is_put ? "Starts put(), and returns its request."
-                    : "Starts get(), and returns its request.");
+  window.def(
+      is_put ? "iput" : "iget", start, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
+      optional("local"), optional("remote"), optional("signal"),
+      is_put ? "Starts put(), and returns its request." : "Starts get(), and returns its request.");
 }
 
 std::uint64_t change_word(Window& window, wpl_atomic_op op, std::uint64_t expected,

@@ -1,6 +1,6 @@
 """Awaiting requests in asyncio.
 
-A request that was started inside an event loop reports its end to its comm's completion queue, whose
+A request that was started inside an event loop reports its end to its comm's queue, whose
 descriptor the loop watches. Any other can only be polled.
 """
 

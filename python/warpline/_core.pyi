@@ -17,7 +17,9 @@ ANY_SOURCE: int
 ANY_TAG: int
 
 def _from_environment(timeout: float | None = None) -> Comm: ...
-def _read_dlpack(capsule: object) -> tuple[int, list[int], list[int] | None, int, int, int, bool]: ...
+def _read_dlpack(
+    capsule: object,
+) -> tuple[int, list[int], list[int] | None, int, int, int, bool]: ...
 
 @final
 class Status:
@@ -62,40 +64,172 @@ class Comm:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *args: object) -> None: ...
-    def send(self, buf: Buffer, dest: Int, tag: Int = 0, *, timeout: float | None = None, stream: Stream | None = None) -> None: ...
+    def send(
+        self,
+        buf: Buffer,
+        dest: Int,
+        tag: Int = 0,
+        *,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
     @overload
-    def recv(self, buf: Buffer, source: Int, tag: Int = 0, *, timeout: float | None = None, stream: None = None) -> Status: ...
+    def recv(
+        self,
+        buf: Buffer,
+        source: Int,
+        tag: Int = 0,
+        *,
+        timeout: float | None = None,
+        stream: None = None,
+    ) -> Status: ...
     @overload
-    def recv(self, buf: Buffer, source: Int, tag: Int = 0, *, timeout: float | None = None, stream: Stream) -> None: ...
+    def recv(
+        self,
+        buf: Buffer,
+        source: Int,
+        tag: Int = 0,
+        *,
+        timeout: float | None = None,
+        stream: Stream,
+    ) -> None: ...
     def isend(self, buf: Buffer, dest: Int, tag: Int = 0) -> Request: ...
     def irecv(self, buf: Buffer, source: Int, tag: Int = 0) -> Request: ...
     def probe(self, source: Int, tag: Int = 0, *, timeout: float | None = None) -> Status: ...
     def try_probe(self, source: Int, tag: Int = 0) -> Status | None: ...
     def barrier(self, *, timeout: float | None = None, stream: Stream | None = None) -> None: ...
     def ibarrier(self) -> Request: ...
-    def broadcast(self, buf: Buffer, root: Int = 0, *, timeout: float | None = None, stream: Stream | None = None) -> None: ...
+    def broadcast(
+        self,
+        buf: Buffer,
+        root: Int = 0,
+        *,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
     def ibroadcast(self, buf: Buffer, root: Int = 0) -> Request: ...
-    def reduce(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, op: Op = "sum", timeout: float | None = None, stream: Stream | None = None) -> None: ...
-    def ireduce(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, op: Op = "sum") -> Request: ...
-    def allreduce(self, buf: Buffer, out: Buffer | None = None, *, op: Op = "sum", timeout: float | None = None, stream: Stream | None = None) -> None: ...
+    def reduce(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        root: Int = 0,
+        op: Op = "sum",
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def ireduce(
+        self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, op: Op = "sum"
+    ) -> Request: ...
+    def allreduce(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        op: Op = "sum",
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
     def iallreduce(self, buf: Buffer, out: Buffer | None = None, *, op: Op = "sum") -> Request: ...
-    def reduce_scatter(self, buf: Buffer, out: Buffer | None = None, *, op: Op = "sum", timeout: float | None = None, stream: Stream | None = None) -> None: ...
-    def ireduce_scatter(self, buf: Buffer, out: Buffer | None = None, *, op: Op = "sum") -> Request: ...
-    def gather(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, timeout: float | None = None, stream: Stream | None = None) -> None: ...
+    def reduce_scatter(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        op: Op = "sum",
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def ireduce_scatter(
+        self, buf: Buffer, out: Buffer | None = None, *, op: Op = "sum"
+    ) -> Request: ...
+    def gather(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        root: Int = 0,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
     def igather(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0) -> Request: ...
-    def allgather(self, buf: Buffer, out: Buffer | None = None, *, timeout: float | None = None, stream: Stream | None = None) -> None: ...
+    def allgather(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
     def iallgather(self, buf: Buffer, out: Buffer | None = None) -> Request: ...
-    def scatter(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, timeout: float | None = None, stream: Stream | None = None) -> None: ...
+    def scatter(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        root: Int = 0,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
     def iscatter(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0) -> Request: ...
-    def alltoall(self, buf: Buffer, out: Buffer | None = None, *, timeout: float | None = None, stream: Stream | None = None) -> None: ...
+    def alltoall(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
     def ialltoall(self, buf: Buffer, out: Buffer | None = None) -> Request: ...
-    def alltoallv(self, buf: Buffer, out: Buffer | None = None, *, counts: Iterable[Int] | Buffer, out_counts: Iterable[Int] | Buffer, offsets: Iterable[Int] | Buffer | None = None, out_offsets: Iterable[Int] | Buffer | None = None, received: Buffer | None = None, timeout: float | None = None, stream: Stream | None = None) -> None: ...
-    def ialltoallv(self, buf: Buffer, out: Buffer | None = None, *, counts: Iterable[Int] | Buffer, out_counts: Iterable[Int] | Buffer, offsets: Iterable[Int] | Buffer | None = None, out_offsets: Iterable[Int] | Buffer | None = None, received: Buffer | None = None) -> Request: ...
+    def alltoallv(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        counts: Iterable[Int] | Buffer,
+        out_counts: Iterable[Int] | Buffer,
+        offsets: Iterable[Int] | Buffer | None = None,
+        out_offsets: Iterable[Int] | Buffer | None = None,
+        received: Buffer | None = None,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def ialltoallv(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        counts: Iterable[Int] | Buffer,
+        out_counts: Iterable[Int] | Buffer,
+        offsets: Iterable[Int] | Buffer | None = None,
+        out_offsets: Iterable[Int] | Buffer | None = None,
+        received: Buffer | None = None,
+    ) -> Request: ...
     def key_of(self, region: Region) -> bytes: ...
     @overload
-    def wait_word(self, buf: Buffer, value: Int, *, offset: Int = 0, comparison: Literal[">=", "==", "!="] = ">=", source: Int = -1, timeout: float | None = None, stream: None = None) -> int: ...
+    def wait_word(
+        self,
+        buf: Buffer,
+        value: Int,
+        *,
+        offset: Int = 0,
+        comparison: Literal[">=", "==", "!="] = ">=",
+        source: Int = -1,
+        timeout: float | None = None,
+        stream: None = None,
+    ) -> int: ...
     @overload
-    def wait_word(self, buf: Buffer, value: Int, *, offset: Int = 0, comparison: Literal[">=", "==", "!="] = ">=", source: Int = -1, timeout: float | None = None, stream: Stream) -> None: ...
+    def wait_word(
+        self,
+        buf: Buffer,
+        value: Int,
+        *,
+        offset: Int = 0,
+        comparison: Literal[">=", "==", "!="] = ">=",
+        source: Int = -1,
+        timeout: float | None = None,
+        stream: Stream,
+    ) -> None: ...
     def open_port(self) -> None: ...
     def check_port(self) -> None: ...
     def synchronize_port(self) -> None: ...
@@ -126,7 +260,9 @@ class Layout:
 
 @final
 class Signal:
-    def __init__(self, offset: Int, value: Int = 1, *, swap: bool = False, window: Window | None = None) -> None: ...
+    def __init__(
+        self, offset: Int, value: Int = 1, *, swap: bool = False, window: Window | None = None
+    ) -> None: ...
 
 @final
 class Window:
@@ -134,13 +270,59 @@ class Window:
     @staticmethod
     def from_key(comm: Comm, key: Buffer) -> Window: ...
     def nbytes(self, rank: Int) -> int: ...
-    def put(self, buf: Buffer, rank: Int, offset: Int = 0, *, local: Layout | None = None, remote: Layout | None = None, signal: Signal | None = None, timeout: float | None = None, stream: Stream | None = None) -> None: ...
-    def iput(self, buf: Buffer, rank: Int, offset: Int = 0, *, local: Layout | None = None, remote: Layout | None = None, signal: Signal | None = None) -> Request: ...
-    def get(self, buf: Buffer, rank: Int, offset: Int = 0, *, local: Layout | None = None, remote: Layout | None = None, signal: Signal | None = None, timeout: float | None = None, stream: Stream | None = None) -> None: ...
-    def iget(self, buf: Buffer, rank: Int, offset: Int = 0, *, local: Layout | None = None, remote: Layout | None = None, signal: Signal | None = None) -> Request: ...
-    def fetch_add(self, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None) -> int: ...
-    def exchange(self, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None) -> int: ...
-    def compare_exchange(self, expected: Int, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None) -> int: ...
+    def put(
+        self,
+        buf: Buffer,
+        rank: Int,
+        offset: Int = 0,
+        *,
+        local: Layout | None = None,
+        remote: Layout | None = None,
+        signal: Signal | None = None,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def iput(
+        self,
+        buf: Buffer,
+        rank: Int,
+        offset: Int = 0,
+        *,
+        local: Layout | None = None,
+        remote: Layout | None = None,
+        signal: Signal | None = None,
+    ) -> Request: ...
+    def get(
+        self,
+        buf: Buffer,
+        rank: Int,
+        offset: Int = 0,
+        *,
+        local: Layout | None = None,
+        remote: Layout | None = None,
+        signal: Signal | None = None,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def iget(
+        self,
+        buf: Buffer,
+        rank: Int,
+        offset: Int = 0,
+        *,
+        local: Layout | None = None,
+        remote: Layout | None = None,
+        signal: Signal | None = None,
+    ) -> Request: ...
+    def fetch_add(
+        self, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None
+    ) -> int: ...
+    def exchange(
+        self, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None
+    ) -> int: ...
+    def compare_exchange(
+        self, expected: Int, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None
+    ) -> int: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *args: object) -> None: ...
@@ -155,7 +337,9 @@ class End:
 @final
 class Channel:
     @staticmethod
-    def create(comm: Comm, ends: Iterable[End], *, timeout: float | None = None) -> list[Channel]: ...
+    def create(
+        comm: Comm, ends: Iterable[End], *, timeout: float | None = None
+    ) -> list[Channel]: ...
     @overload
     def fire(self, *, timeout: float | None = None, stream: None = None) -> Status: ...
     @overload

@@ -1,4 +1,4 @@
-"""Streams and events, through the CUDA driver, which the owner of the GPU arrays has initialised."""
+"""Streams and events, through the CUDA driver, which the arrays' library has initialised."""
 
 import ctypes
 import functools

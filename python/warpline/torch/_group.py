@@ -104,7 +104,13 @@ class ProcessGroup(dist.ProcessGroup):
             requests, list(outputs), staging.copies, self._timeout, self._completers, is_collective
         )
 
-    # PyTorch keeps these in the C++ backends of a group, and this one has none.
+    # PyTorch looks for these in the C++ backends of a group, and this one has none.
+
+    supports_coalescing = False
+    supports_splitting = False
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
 
     def getBackendName(self) -> str:
         return "warpline"
@@ -120,6 +126,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
 
     def shutdown(self) -> None:
         self._comm.close()
@@ -201,6 +210,13 @@ class ProcessGroup(dist.ProcessGroup):
         request = self._comm.igather(staging.read(_only(inputs)), whole, root=root)
         return self._work([request], parts, staging)
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        staging, root = _Staging(), _root(opts)
+        whole = staging.write(output) if root == self._comm.rank else None
+        return self._work(
+            [self._comm.igather(staging.read(input), whole, root=root)], [output], staging
+        )
+
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
         staging, root = _Staging(), _root(opts)
         whole = staging.read_all(_only(inputs)) if root == self._comm.rank else None
@@ -262,6 +278,13 @@ class ProcessGroup(dist.ProcessGroup):
         if sum(rows) != len(tensor):
             raise Error(f"a tensor of {len(tensor)} rows cannot be split as {rows}")
         return [count * tensor.shape[1:].numel() for count in rows]
+
+    # Later versions of PyTorch call them by these names.
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    all_to_all_single = alltoall_base
 
 
 # A thread that is inside PyTorch when Python exits would abort the process.

@@ -1,0 +1,169 @@
+import numpy as np
+import pytest
+
+import warpline
+from ranks import together
+
+REDUCTIONS = {"sum": np.sum, "product": np.prod, "min": np.min, "max": np.max, "average": np.mean}
+TYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+
+
+@pytest.fixture(params=["blocking", "started"])
+def call(request):
+    if request.param == "blocking":
+        return lambda comm, name, *args, **options: getattr(comm, name)(*args, **options)
+    return lambda comm, name, *args, **options: getattr(comm, "i" + name)(*args, **options).wait()
+
+
+def values_of(rank, count, dtype=np.float32):
+    return (np.arange(count) % 97 + 100 * rank).astype(dtype)
+
+
+def test_every_type_and_reduction(trio):
+    def body(comm):
+        for dtype in TYPES:
+            # The sign tells a signed type from an unsigned one.
+            rows = np.array([[1, -1 if dtype[0] != "u" else 200], [2, 1], [3, 0]], dtype)
+            for op, reference in REDUCTIONS.items():
+                mine = rows[comm.rank].copy()
+                comm.allreduce(mine, op=op)
+                assert (mine == reference(rows, axis=0).astype(dtype)).all(), (dtype, op)
+
+    together(trio, body)
+
+
+@pytest.mark.parametrize("part", [2, 30_000])
+def test_reductions(trio, call, part):
+    total = sum(values_of(rank, 3 * part) for rank in range(3))
+
+    def body(comm):
+        mine, own = values_of(comm.rank, 3 * part), slice(comm.rank * part, (comm.rank + 1) * part)
+        mine.flags.writeable = False
+        out = np.zeros_like(mine)
+        call(comm, "allreduce", mine, out)
+        assert (out == total).all()
+
+        out = np.zeros_like(mine)
+        call(comm, "reduce", mine, out, root=1)
+        assert (out == (total if comm.rank == 1 else 0)).all()
+        both = mine.copy() if comm.rank == 2 else mine
+        call(comm, "reduce", both, root=2)
+        assert (both == (total if comm.rank == 2 else mine)).all()
+
+        out, both = np.zeros(part, np.float32), mine.copy()
+        call(comm, "reduce_scatter", mine, out)
+        call(comm, "reduce_scatter", both)
+        assert (out == total[own]).all() and (both[own] == total[own]).all()
+
+    together(trio, body)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int16, np.complex128])
+def test_those_that_only_move(trio, call, dtype):
+    rows = np.stack([values_of(rank, 6, dtype) for rank in range(3)])
+
+    def body(comm):
+        rank, mine = comm.rank, rows[comm.rank]
+        call(comm, "barrier")
+        buf = mine.copy()
+        call(comm, "broadcast", buf, root=2)
+        assert (buf == rows[2]).all()
+
+        out, both = np.zeros_like(rows), np.zeros_like(rows)
+        both[rank] = mine
+        call(comm, "allgather", mine, out)
+        call(comm, "allgather", both)
+        assert (out == rows).all() and (both == rows).all()
+
+        out = np.zeros_like(rows) if rank == 1 else None
+        call(comm, "gather", mine, out, root=1)
+        assert rank != 1 or (out == rows).all()
+
+        out = np.zeros_like(mine)
+        call(comm, "scatter", rows if rank == 1 else None, out, root=1)
+        assert (out == mine).all()
+        both = rows.copy() if rank == 0 else np.zeros_like(mine)
+        call(comm, "scatter", both)
+        assert (both == (rows if rank == 0 else mine)).all()
+
+        out, both = np.zeros_like(mine), mine.copy()
+        call(comm, "alltoall", mine, out)
+        call(comm, "alltoall", both)
+        assert out.tolist() == both.tolist() == rows[:, 2 * rank : 2 * rank + 2].ravel().tolist()
+
+    together(trio, body)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int16])
+def test_listed_lengths(trio, call, dtype):
+    def body(comm):
+        rank = comm.rank
+        mine, counts = np.full(3 * rank, rank, dtype), [rank] * 3
+        out = np.zeros(3, dtype)
+        call(comm, "alltoallv", mine, out, counts=counts, out_counts=np.arange(3))
+        assert out.tolist() == [1, 2, 2]
+
+        out, received = np.zeros(9, dtype), np.full(3, -1)
+        room = {"out_counts": (3, 3, 3), "out_offsets": [6, 3, 0], "received": received}
+        call(comm, "alltoallv", mine, out, counts=counts, offsets=[0] * 3, **room)
+        assert (out.tolist(), received.tolist()) == ([2, 2, 0, 1, 0, 0, 0, 0, 0], [0, 1, 2])
+
+    together(trio, body)
+
+
+def test_the_root_may_broadcast_read_only_memory(pair):
+    buffers = [b"hello", bytearray(5)]
+    together(pair, lambda comm: comm.broadcast(buffers[comm.rank]))
+    assert buffers[1] == b"hello"
+
+
+@pytest.mark.parametrize(
+    ("refused", "text"),
+    [
+        (lambda comm: comm.allreduce(np.ones(4)[::2]), "not contiguous"),
+        (lambda comm: comm.allreduce(np.ones(2), op="mean"), "`op` is 'mean'.*'average'"),
+        (lambda comm: comm.allreduce(np.ones(2, np.int16)), "int16 cannot be reduced"),
+        (lambda comm: comm.allreduce(np.ones(2, ">f8")), ">f8 cannot be reduced"),
+        (lambda comm: comm.iallreduce(np.ones(2), np.ones(2, "i8")), "float64.*int64"),
+        (lambda comm: comm.allreduce(np.ones(2), np.ones(3)), "has 2 elements"),
+        (lambda comm: comm.allreduce(np.ones(2), timeout=-1), "`timeout`"),
+        (lambda comm: comm.allreduce(np.ones(3)), "disagree"),
+        (lambda comm: comm.allgather(np.ones(3, np.int16)), "not one part for each"),
+        (lambda comm: comm.broadcast(bytearray(1), root=2), "root is 2"),
+        (lambda comm: comm.alltoallv(np.ones(2), counts=[1], out_counts=[1, 1]), "has 1 entries"),
+        (lambda comm: comm.alltoallv(np.ones(2), counts=np.ones(2), out_counts=[1, 1]), "int64"),
+        (lambda comm: comm.split(-1), "`color` is -1"),
+        (lambda comm: warpline.Window(comm, np.ones(4)[::2]), "not contiguous"),
+    ],
+)
+def test_a_refusal_fails_every_rank_and_keeps_them_in_step(pair, refused, text):
+    def body(comm):
+        with pytest.raises(warpline.Error, match=text if comm.rank == 0 else None):
+            refused(comm) if comm.rank == 0 else comm.allreduce(np.ones(2))
+        values = np.ones(2)
+        comm.allreduce(values)
+        assert values.tolist() == [2, 2]
+
+    together(pair, body)
+
+
+def test_the_ranks_stay_in_step_after_a_timeout(pair):
+    with pytest.raises(warpline.TimeoutError, match="barrier.*rank 1"):
+        pair[0].barrier(timeout=0.01)
+    pair[1].ibarrier()
+    values = [np.ones(1), np.ones(1)]
+    together(pair, lambda comm: comm.allreduce(values[comm.rank]))
+    assert values == [2, 2]
+
+
+def test_a_split_orders_by_key_and_may_leave_a_rank_out(trio):
+    def body(comm):
+        part = comm.split(None if comm.rank == 1 else 5, key=-comm.rank)
+        if part is None:
+            return None
+        with part:
+            ranks = np.zeros(part.size, np.int64)
+            part.allgather(np.array([comm.rank]), ranks)
+            return part.rank, ranks.tolist()
+
+    assert together(trio, body) == [(1, [2, 0]), None, (0, [2, 0])]

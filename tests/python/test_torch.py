@@ -1,0 +1,51 @@
+import importlib.util
+import sys
+
+import pytest
+
+import warpline
+from ranks import PROGRAMS, ROOT, has_gpu, run, torchrun
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("there is no GPU")
+    return request.param
+
+
+def test_tensors_are_buffers(alone):
+    import torch
+
+    values = torch.nn.Parameter(torch.arange(6, dtype=torch.bfloat16))
+    out = torch.zeros(8, dtype=torch.bfloat16)
+    alone.allreduce(values, out[2:])
+    assert out.tolist() == [0, 0, 0, 1, 2, 3, 4, 5]
+
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    for tensor, text in [
+        (torch.ones(2, 3).T, "not contiguous"),
+        (torch.ones(2, dtype=torch.cfloat).conj(), "conjugated"),
+        (torch.ones(2).to_sparse(), "sparse"),
+        (torch.ones(2, device="meta"), "'meta'"),
+        (freed, "freed"),
+    ]:
+        with pytest.raises(warpline.Error, match=text):
+            alone.send(tensor, 0)
+
+
+def test_the_backend_is_registered_whichever_module_comes_first():
+    code = "import warpline.torch, torch; print(torch.distributed.Backend.backend_list)"
+    assert run(sys.executable, "-c", code).count("warpline") == 1
+
+
+def test_the_backend(device):
+    assert torchrun(3, PROGRAMS / "backend.py", device).count("done") == 3
+
+
+def test_ddp_has_the_losses_of_gloo(device):
+    output = torchrun(2, ROOT / "examples/ddp.py", "--device", device, "--width=256", "--steps=5")
+    assert "The losses match." in output
