@@ -1,16 +1,11 @@
 #include "arguments.hpp"
 
-#include <climits>
-
 #include "errors.hpp"
 
 namespace binding {
 namespace {
 
 nb::object to_integer(nb::handle value, const char* name) {
-  if (PyLong_CheckExact(value.ptr())) [[likely]] {
-    return nb::borrow(value);
-  }
   nb::object integer = nb::steal(PyNumber_Index(value.ptr()));
   if (!integer.is_valid()) {
     PyErr_Clear();
@@ -33,7 +28,7 @@ void refuse_type(const char* name, const char* expected, nb::handle value) {
   throw nb::python_error();
 }
 
-int to_int(nb::handle value, const char* name) {
+int to_int_slowly(nb::handle value, const char* name) {
   int overflow = 0;
   const auto number = PyLong_AsLongAndOverflow(to_integer(value, name).ptr(), &overflow);
   if (overflow != 0 || number < INT_MIN || number > INT_MAX) [[unlikely]] {
@@ -66,10 +61,10 @@ std::vector<std::uint64_t> to_unsigned_list(nb::handle values, const char* name)
   return numbers;
 }
 
-std::uint64_t to_tag(nb::handle value, bool may_be_any) {
+std::uint64_t to_tag_slowly(nb::handle value, bool may_be_any) {
   int overflow = 0;
   const auto number = PyLong_AsLongLongAndOverflow(to_integer(value, "tag").ptr(), &overflow);
-  if (number >= 0) [[likely]] {
+  if (number >= 0) {
     return static_cast<std::uint64_t>(number);
   }
   if (overflow == 0 && number == kAnyTag) {

@@ -51,7 +51,7 @@ wpl_type type_of_format(std::string_view format, std::size_t bytes) {
 nb::handle describer() {
   static nb::handle function;
   if (!function.is_valid()) {
-    function = nb::getattr(nb::module_::import_("warpline._arrays"), "describe").release();
+    function = import_from("warpline._arrays", "describe").release();
   }
   return function;
 }
@@ -59,7 +59,7 @@ nb::handle describer() {
 }  // namespace
 
 wpl_stream handle_of_stream(nb::handle stream) {
-  const nb::object handle = nb::module_::import_("warpline._cuda").attr("handle_of")(stream);
+  const nb::object handle = call_package("warpline._cuda", "handle_of", stream);
   return reinterpret_cast<wpl_stream>(to_unsigned(handle, "stream"));
 }
 
@@ -86,7 +86,9 @@ bool Buffer::try_buffer_protocol(nb::handle object, const char* name) {
     refuse(std::string("`") + name + "` gives no buffer: " + nb::str(failure.value()).c_str());
   }
   has_view_ = true;
-  if (PyBuffer_IsContiguous(&view_, 'C') == 0) [[unlikely]] {
+  const bool is_plain_row = view_.ndim == 1 && view_.suboffsets == nullptr &&
+                            (view_.strides == nullptr || view_.strides[0] == view_.itemsize);
+  if (!is_plain_row && PyBuffer_IsContiguous(&view_, 'C') == 0) [[unlikely]] {
     refuse_buffer(name, "is not contiguous in C order; pass a contiguous copy");
   }
   if (holds_objects(view_.format)) [[unlikely]] {
@@ -100,7 +102,7 @@ bool Buffer::try_buffer_protocol(nb::handle object, const char* name) {
 }
 
 void Buffer::describe_array(nb::handle object, const char* name, Stream stream) {
-  memory_ = describer()(object, name,
+  memory_ = call_python(describer(), object, name,
                         stream ? nb::cast(reinterpret_cast<std::uintptr_t>(*stream)) : nb::none());
   data_ = reinterpret_cast<void*>(to_unsigned(memory_[0], "address"));
   bytes_ = to_unsigned(memory_[1], "nbytes");

@@ -190,7 +190,7 @@ void Comm::name_queue_in(Operation& operation) {
   // If none is ever awaited, nothing else empties the queue.
   constexpr std::uintptr_t kEmptyingPeriod = 256;
   if (cookies_ % kEmptyingPeriod == 0) {
-    nb::module_::import_("warpline._awaiting").attr("wake")(nb::find(this));
+    call_package("warpline._awaiting", "wake", nb::find(this));
   }
 }
 
@@ -228,10 +228,10 @@ void Comm::hold(std::unique_ptr<Operation> operation, wpl_stream stream) {
   const nb::capsule held(operation.release(),
                          [](void* gone) noexcept { delete static_cast<Operation*>(gone); });
   if (!holder_.is_valid()) {
-    nb::object made = nb::module_::import_("warpline._cuda").attr("Holder")();
+    nb::object made = call_package("warpline._cuda", "Holder");
     holder_ = holder_.is_valid() ? holder_ : made;  // Another thread may have been quicker.
   }
-  nb::getattr(holder_, "hold")(held, reinterpret_cast<std::uintptr_t>(stream));
+  call_python(nb::getattr(holder_, "hold"), held, reinterpret_cast<std::uintptr_t>(stream));
 }
 
 void Comm::enqueue(std::unique_ptr<Operation> operation, wpl_operation described,
@@ -243,7 +243,7 @@ void Comm::enqueue(std::unique_ptr<Operation> operation, wpl_operation described
 
 void Comm::release_what_streams_have_passed() {
   if (holder_.is_valid()) {
-    nb::getattr(holder_, "release_passed")();
+    call_python(nb::getattr(holder_, "release_passed"));
   }
 }
 

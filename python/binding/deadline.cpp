@@ -23,7 +23,7 @@ std::int64_t seconds_to_us(nb::handle seconds) {
 }
 
 std::int64_t default_timeout_us() {
-  return to_timeout_us(nb::module_::import_("warpline._settings").attr("seconds")("TIMEOUT"));
+  return to_timeout_us(call_package("warpline._settings", "seconds", "TIMEOUT"));
 }
 
 void Deadline::expire(std::string text) const {

@@ -21,7 +21,7 @@ const char* class_for(wpl_status status) {
 }  // namespace
 
 void fail(wpl_status status, const std::string& text) {
-  const nb::object type = nb::module_::import_("warpline._errors").attr(class_for(status));
+  const nb::object type = import_from("warpline._errors", class_for(status));
   PyErr_Format(type.ptr(), "%s", text.c_str());  // It repairs text that was cut within a character.
   throw nb::python_error();
 }

@@ -102,38 +102,13 @@ void Request::ask_to_cancel() {
 
 namespace {
 
-nb::int_ tag_of(const Status& status) {
-  const std::uint64_t tag = status.completion.tag;
-  return tag == WPL_ANY_TAG ? nb::int_(kAnyTag) : nb::int_(tag);
-}
-
-nb::str describe_status(const Status& status) {
-  return nb::str("Status(nbytes={}, source={}, tag={}, path={!r})")
-      .format(status.completion.bytes, status.completion.peer, tag_of(status),
-              status.completion.path);
-}
-
 nb::object await_request(nb::handle_t<Request> self) {
-  return nb::module_::import_("warpline._awaiting").attr("finish")(self).attr("__await__")();
+  return call_package("warpline._awaiting", "finish", self).attr("__await__")();
 }
 
 }  // namespace
 
 void bind_requests(nb::module_& module) {
-  nb::class_<Status>(module, "Status", nb::is_final(), "How an operation ended.")
-      .def_prop_ro(
-          "nbytes", [](const Status& self) { return self.completion.bytes; },
-          "How many bytes were sent or received.")
-      .def_prop_ro(
-          "source", [](const Status& self) { return self.completion.peer; },
-          "The rank that sent the message.")
-      .def_prop_ro("tag", tag_of, "The message's tag.")
-      .def_prop_ro(
-          "path", [](const Status& self) { return self.completion.path; },
-          "How the bytes went, such as 'shm/inline'. It is empty for an operation that ended in "
-          "the call that started it.")
-      .def("__repr__", describe_status);
-
   nb::class_<Request>(module, "Request", nb::is_final(),
                       "An operation in flight, which can also be awaited in asyncio.\n\n"
                       "It keeps its buffers alive. If it is dropped, the operation goes on.")

@@ -1,13 +1,9 @@
 #pragma once
 
 #include "comm.hpp"
+#include "status.hpp"
 
 namespace binding {
-
-/// How an operation ended.
-struct Status {
-  wpl_completion completion;
-};
 
 /// An operation that has been started. If it is dropped while in flight, its comm takes it over.
 class Request {

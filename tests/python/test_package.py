@@ -41,7 +41,7 @@ def test_the_stub_and_the_docstrings_cover_the_module(stub):
     assert real.__doc__
     for function in functions:
         member = getattr(real, function.name)
-        if isinstance(member, property):
+        if not callable(member):
             assert member.__doc__
             continue
         signature, doc, _ = member.__nb_signature__[0]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import warpline
 
@@ -47,16 +48,24 @@ def daemon_threads():
     """They are in the library, or about to leave it, as Python exits."""
     comm = warpline.init()
     comm.irecv(bytearray(1), 0, 1)
-    started = threading.Barrier(3)
+    started = threading.Barrier(4)
 
-    def wait(timeout):
+    class SlowArray:
+        def __dlpack_device__(self):
+            while True:
+                time.sleep(0)
+
+        __dlpack__ = None
+
+    def wait(buf, timeout):
         started.wait()
         while True:
-            raises(warpline.Error, "", lambda: comm.recv(bytearray(1), 0, timeout=timeout))
+            raises(warpline.Error, "", lambda: comm.recv(buf, 0, timeout=timeout))
 
-    for timeout in (None, 0):
-        threading.Thread(target=wait, args=[timeout], daemon=True).start()
+    for arguments in [(bytearray(1), None), (bytearray(1), 0), (SlowArray(), None)]:
+        threading.Thread(target=wait, args=arguments, daemon=True).start()
     started.wait()
+    time.sleep(0.02)
 
 
 def ctrl_c_in_init():
