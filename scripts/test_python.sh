@@ -19,7 +19,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 python=${PYTHON:-$scratch/venv/bin/python}
 if [[ -z ${PYTHON:-} ]]; then
   python3 -m venv "$scratch/venv"
-  "$python" -m pip install --quiet --no-compile scikit-build-core 'nanobind<4' pytest numpy
+  "$python" -m pip install --quiet --no-compile scikit-build-core 'nanobind<4' 'pytest>=9' numpy
 fi
 "$python" -m pip install --quiet --no-build-isolation --no-deps --no-index --no-cache-dir \
   --config-settings=cmake.define.WARPLINE_PREBUILT="$prebuilt" \

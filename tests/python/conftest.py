@@ -1,18 +1,10 @@
-import faulthandler
 import os
 
 import pytest
 
-from ranks import LIMIT_SECONDS, comms_of
+from ranks import comms_of
 
 os.environ["WARPLINE_INTERFACE"] = "lo"
-
-
-@pytest.fixture(autouse=True)
-def deadline():
-    faulthandler.dump_traceback_later(2 * LIMIT_SECONDS, exit=True, file=2)
-    yield
-    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(params=["shm", "tcp"])

@@ -34,7 +34,7 @@ def signalled_soon(handler=signal.default_int_handler):
 
     def handle_in_a_wait(number, frame):
         # A handler also runs as a function is entered, before it has made any call.
-        if frame.f_code in (wait.__code__ for wait in WAITS.values()) and frame.f_lasti > 4:
+        if frame.f_code in (wait.__code__ for wait in WAITS.values()) and frame.f_lasti > 2:
             signal.setitimer(signal.ITIMER_REAL, 0)
             handler(number, frame)
 
