@@ -6,6 +6,8 @@ export INSTALL_PACKAGES
 CMAKE_ARGS ?=
 # The preset that `make test` builds and tests: release, asan, tsan or no-cuda.
 PRESET ?= release
+# Where `make install` puts the library, its headers and the command.
+PREFIX ?= /usr/local
 # Options for ctest in `make test`, GoogleTest in `make test-rdma` and the script in `make compare`.
 ARGS ?=
 # The tests that `make test-rdma` runs, as a GoogleTest filter. Emulation is slow, so these are the
@@ -21,7 +23,7 @@ RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
 SOFTROCE_TIMEOUT ?= 900
 export SOFTROCE_TIMEOUT
 
-.PHONY: all demo test test-rdma compare format lint clean
+.PHONY: all demo install deb build-tests test test-rdma test-install compare format lint clean
 # The targets share build folders, and Ninja already uses every core.
 .NOTPARALLEL:
 
@@ -35,10 +37,19 @@ all:
 demo: all
 	@scripts/demo.sh build/bin/warpline
 
-test:
+install: all
+	cmake --install build --prefix '$(PREFIX)'
+
+deb: all
+	@scripts/install_packages.sh deb
+	cpack --config build/CPackConfig.cmake
+
+build-tests:
 	@scripts/install_packages.sh build test
 	cmake --preset $(PRESET) $(CMAKE_ARGS)
 	cmake --build --preset $(PRESET)
+
+test: build-tests
 	ctest --preset $(PRESET) $(ARGS)
 
 # Runs on Soft-RoCE in an emulated machine, so it needs neither a NIC nor a kernel module here.
@@ -48,6 +59,10 @@ test-rdma:
 	cmake --build --preset release
 	scripts/with_softroce.sh build/bin/warpline_tests --gtest_brief=1 \
 	  --gtest_filter='$(RDMA_TESTS)' $(ARGS)
+
+test-install: all
+	@scripts/install_packages.sh deb
+	tests/install/check.sh build
 
 compare: all
 	python3 bench/compare.py --build build $(ARGS)

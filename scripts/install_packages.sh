@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # install_packages.sh GROUP...: installs the Debian or Ubuntu packages that are missing for build,
-# test, rdma or lint. It looks for what a package provides, so a tool from elsewhere counts.
+# test, rdma, deb or lint. It looks for what a package provides, so a tool from elsewhere counts.
 set -euo pipefail
 
 missing=()
@@ -42,6 +42,10 @@ find_missing() {
       [[ -e /etc/libibverbs.d/rxe.driver ]] || missing+=(ibverbs-providers)
       "$(dirname "$0")/with_softroce.sh" --can-get-kernel || lists_are_missing=true
       ;;
+    deb)
+      need_command dpkg-dev dpkg-shlibdeps
+      need_command file file
+      ;;
     lint)
       need_command clang-format clang-format
       need_command clang-tidy clang-tidy
@@ -49,7 +53,7 @@ find_missing() {
       python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
       ;;
     *)
-      echo "install_packages.sh: '$1' is none of build, test, rdma and lint" >&2
+      echo "install_packages.sh: '$1' is none of build, test, rdma, deb and lint" >&2
       exit 2
       ;;
   esac
