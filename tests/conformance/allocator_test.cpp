@@ -6,23 +6,19 @@
 #include <thread>
 
 #include "doubles/cuda_memory.hpp"
-#include "doubles/test_accelerator.hpp"
 #include "harness/checks.hpp"
+#include "harness/gpu.hpp"
 #include "harness/job.hpp"
 
 namespace suite {
 namespace {
 
-constexpr const char* kDirect = "cuda_ipc/direct";
-constexpr const char* kStaged = "shm/staged";
 constexpr std::size_t kSmall = 100 * kKiB + 1;
 constexpr std::size_t kThreeChunks = 2 * kChunkBytes + 3;
 
-TestAccelerator& gpu() { return TestAccelerator::current(); }
-
 /// Rank 0 sends its range to rank 1's, and both check the path. It is forced, or else a short
 /// message might be taken in before its receive.
-void pass(Rank& self, std::span<std::byte> range, const char* path) {
+void carry(Rank& self, std::span<std::byte> range, const char* path) {
   const With direct = With().protocol(Protocol::kDirect);
   wpl_request* request = nullptr;
   expect_ok(self.rank() == 0
@@ -33,18 +29,18 @@ void pass(Rank& self, std::span<std::byte> range, const char* path) {
   EXPECT_STREQ(completion.path, path);
 }
 
-void pass(Rank& self, Payload& payload, std::uint64_t number, const char* path) {
+void carry(Rank& self, Payload& payload, std::uint64_t number, const char* path) {
   if (self.rank() == 0) {
     payload.fill(number);
   }
-  pass(self, {payload.data(), payload.size()}, path);
+  carry(self, {payload.data(), payload.size()}, path);
   payload.expect(number);
 }
 
-void pass(Rank& self, Kind from, Kind to, std::size_t bytes, const char* path) {
+void carry(Rank& self, Kind from, Kind to, std::size_t bytes, const char* path) {
   const Step step(self, fmt::format("{} bytes, {} to {}", bytes, name(from), name(to)));
   Payload payload(bytes, self.rank() == 0 ? from : to, self.rank() == 0 ? 3 : 19);
-  pass(self, payload, bytes, path);
+  carry(self, payload, bytes, path);
 }
 
 /// The start of one of the chunks of a payload.
@@ -71,7 +67,7 @@ void pass_every_pair(Layout layout, Gpu gpu, const std::vector<Allocator>& alloc
         const bool readable = layout == Layout::kThreads ? from.on_gpu : from.maps;
         const bool managed = from.kind == Kind::kCudaManaged || to.kind == Kind::kCudaManaged;
         for (const std::size_t bytes : {std::size_t{5}, managed ? kSmall : kThreeChunks}) {
-          pass(self, from.kind, to.kind, bytes, readable && to.reachable ? kDirect : kStaged);
+          carry(self, from.kind, to.kind, bytes, readable && to.reachable ? kDirect : kStaged);
         }
       }
     }
@@ -115,7 +111,7 @@ TEST(Allocators, ThoseOfCudaThatAreStagedSayWhy) {
         for (const Kind kind :
              {Kind::kCudaChunks, Kind::kCudaPool, Kind::kCudaExportablePool, Kind::kCudaManaged}) {
           self.reconnect("log = warn");
-          pass(self, kind, Kind::kCuda, kSmall, kStaged);
+          carry(self, kind, Kind::kCuda, kSmall, kStaged);
         }
       });
   if (!testing::Test::IsSkipped()) {
@@ -148,12 +144,12 @@ TEST(Allocators, AListIsFilledInPlaceOnlyIfAllOfItIsPinned) {
 
 void remap_each_chunk(Rank& self, Kind kind) {
   Payload payload(kThreeChunks, kind, 7);
-  pass(self, payload, 9, kDirect);
+  carry(self, payload, 9, kDirect);
   for (std::size_t i = 0; i < 3; ++i) {
     memory(kind).unmap_chunk(chunk(payload, i));
     memory(kind).map_chunk(chunk(payload, i));
     payload.blank();
-    pass(self, payload, i, kDirect);
+    carry(self, payload, i, kDirect);
   }
 }
 
@@ -163,7 +159,7 @@ void pass_overlapping_parts(Rank& self, Kind kind) {
   for (const std::size_t offset : {std::size_t{1}, kChunkBytes - 999, kChunkBytes + 1}) {
     for (const std::size_t bytes : {kSmall, kChunkBytes}) {
       const Payload part(bytes, kind);
-      pass(self, {self.rank() == 0 ? source.data() + offset : part.data(), bytes}, kDirect);
+      carry(self, {self.rank() == 0 ? source.data() + offset : part.data(), bytes}, kDirect);
       part.expect_part(1, self.rank() == 0 ? 0 : bytes, offset);
     }
   }
@@ -176,7 +172,7 @@ void refuse_a_hole(Rank& self, Kind kind) {
   expect_invalid(recv(self, payload, self.peer(), 0), {"mapped", "writable"});
   expect_invalid(wpl_send(self.handle(), chunk(payload, 1), 8, self.peer(), 0, nullptr),
                  {"live GPU memory"});
-  pass(self, {chunk(payload, 0), kChunkBytes}, kDirect);
+  carry(self, {chunk(payload, 0), kChunkBytes}, kDirect);
   memory(kind).map_chunk(chunk(payload, 1));
 }
 
@@ -213,7 +209,7 @@ void pass_uneven(Rank& self, std::size_t pairs, bool exportable, const char* pat
   const std::span range = uneven_chunks(pairs, exportable);
   const std::span contents(gpu().contents(range.data()), range.size());
   write_pattern(contents, self.rank());
-  pass(self, range, path);
+  carry(self, range, path);
   EXPECT_EQ(match_pattern(contents, 0), contents.size());
   gpu().release(range.data());
 }
@@ -262,8 +258,8 @@ TEST(Chunks, AreExportedAndMappedOnceAndLetGoWhenReplaced) {
     const Kind kind = self.rank() == 0 ? Kind::kDoubleChunks : Kind::kDouble;
     for (std::size_t round = 1; round <= 3; ++round) {
       Payload payload(kThreeChunks, kind);
-      pass(self, payload, 1, kDirect);
-      pass(self, payload, 2, kDirect);
+      carry(self, payload, 1, kDirect);
+      carry(self, payload, 2, kDirect);
       const TestAccelerator::Counts counts = gpu().counts();
       EXPECT_EQ(self.rank() == 0 ? counts.chunk_exports : 3 * counts.opens, 3 * round);
       EXPECT_EQ(chunk_descriptors(), self.rank() == 0 ? 6U : 3U);
@@ -284,7 +280,7 @@ TEST(Chunks, StayExportedOnlyWithinTheSettingsAndTheLimitOnDescriptors) {
                                   ? memory(Kind::kDoubleChunks).allocate(kChunks * kChunkBytes)
                                   : gpu().allocate(0, 8, true);
       for (std::size_t i = 0; i < kChunks; ++i) {
-        pass(self, {self.rank() == 0 ? base + i * kChunkBytes : base, 8}, kDirect);
+        carry(self, {self.rank() == 0 ? base + i * kChunkBytes : base, 8}, kDirect);
       }
       if (self.rank() == 0) {
         EXPECT_EQ(chunk_descriptors(), kChunks + bound.second);
@@ -342,7 +338,7 @@ TEST(SeveralGpus, CopyDirectlyInOneProcessOnlyWithPeerAccess) {
       gpu().allow_peer_access(peer_access);
       self.sync();
       for (const Kind kind : {Kind::kDouble, Kind::kDoubleChunks}) {
-        pass(self, kind, Kind::kDoubleSecond, kThreeChunks, peer_access ? kDirect : kStaged);
+        carry(self, kind, Kind::kDoubleSecond, kThreeChunks, peer_access ? kDirect : kStaged);
       }
       self.sync();
     }
@@ -356,8 +352,8 @@ TEST(SeveralGpus, TwoCudaContextsOnOneGpuCopyDirectly) {
       start_another_cuda_context();
     }
     for (const Kind kind : {Kind::kCuda, Kind::kCudaChunks, Kind::kCudaPool, Kind::kCudaManaged}) {
-      pass(self, kind, Kind::kCuda, kSmall, kDirect);
-      pass(self, kind, Kind::kCudaPinned, kSmall, kDirect);
+      carry(self, kind, Kind::kCuda, kSmall, kDirect);
+      carry(self, kind, Kind::kCudaPinned, kSmall, kDirect);
     }
   });
 }
@@ -368,7 +364,7 @@ TEST(Allocators, ThoseOfCudaWorkOnAThreadWithNoContext) {
       const Payload payload =
           Payload::of(self.rank(), kThreeChunks, self.rank() == 0 ? Kind::kCudaExportable : to);
       std::jthread([&] {
-        pass(self, {payload.data(), payload.size()}, kDirect);
+        carry(self, {payload.data(), payload.size()}, kDirect);
         EXPECT_EQ(cuda_state(), CudaState::kNoCurrentContext);
       }).join();
       payload.expect(0);

@@ -1,4 +1,6 @@
 // What is particular to GPU memory: mappings, reused addresses, slow copies and CUDA itself.
+#include "harness/gpu.hpp"
+
 #include <gtest/gtest.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -7,17 +9,12 @@
 #include <thread>
 
 #include "doubles/cuda_memory.hpp"
-#include "doubles/test_accelerator.hpp"
 #include "harness/routes.hpp"
 
 namespace suite {
 namespace {
 
 constexpr std::size_t kMedium = 100 * kKiB;
-constexpr const char* kDirect = "cuda_ipc/direct";
-constexpr const char* kStaged = "shm/staged";
-
-TestAccelerator& gpu() { return TestAccelerator::current(); }
 
 /// Rank 0 sends each of `count` live allocations in each round. Rank 1 calls `after_each`.
 void cycle_through(Rank& self, std::size_t count, std::size_t rounds,

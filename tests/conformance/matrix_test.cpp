@@ -86,9 +86,9 @@ struct Sweep {
   bool late;
 };
 
-using Paths = std::set<std::string>;
+using PathSet = std::set<std::string>;
 
-Paths host_paths(Rank& self, const Cell& cell, Protocol protocol, std::size_t bytes) {
+PathSet host_paths(Rank& self, const Cell& cell, Protocol protocol, std::size_t bytes) {
   const std::string link = cell.transport.link;
   const bool automatic = protocol == Protocol::kAuto;
   if (protocol != Protocol::kDirect && bytes <= WPL_MAX_INLINE_BYTES) {
@@ -107,7 +107,7 @@ Paths host_paths(Rank& self, const Cell& cell, Protocol protocol, std::size_t by
   return {link + (readable && cell.single_copy != "off" ? "/direct" : "/buffered")};
 }
 
-Paths rdma_paths(const Transport& transport, const Sweep& sweep, std::size_t bytes) {
+PathSet rdma_paths(const Transport& transport, const Sweep& sweep, std::size_t bytes) {
   const auto [from, to] = sweep.ends;
   const bool on_host = bytes == 0 || (from == Kind::kHost && to == Kind::kHost);
   const bool is_short = sweep.protocol != Protocol::kDirect && bytes <= transport.eager_bytes;
@@ -129,7 +129,7 @@ Paths rdma_paths(const Transport& transport, const Sweep& sweep, std::size_t byt
   return {transport.rdma_path()};
 }
 
-Paths allowed_paths(Rank& self, const Cell& cell, const Sweep& sweep, std::size_t bytes) {
+PathSet allowed_paths(Rank& self, const Cell& cell, const Sweep& sweep, std::size_t bytes) {
   if (cell.transport.is_rdma()) {
     return rdma_paths(cell.transport, sweep, bytes);
   }
@@ -239,7 +239,7 @@ class Side {
     const Completion completion = finish();
     payload.expect(first_number_ + tag);
     expect_message(completion, 0, tag, payload.size());
-    const Paths allowed = allowed_paths(self_, cell_, sweep, payload.size());
+    const PathSet allowed = allowed_paths(self_, cell_, sweep, payload.size());
     EXPECT_TRUE(allowed.contains(completion.path))
         << completion.path << " is not in " << testing::PrintToString(allowed);
   }

@@ -10,7 +10,7 @@
 namespace suite {
 namespace {
 
-constexpr std::size_t kLarge = 3 * kMiB;
+constexpr std::size_t kPastTheRing = 3 * kMiB;
 
 /// Calls that block for ever while the peer stays out of the library.
 std::vector<std::pair<const char*, std::function<wpl_status(Rank&)>>> blocking_calls() {
@@ -249,7 +249,7 @@ TEST(FaultKilledPeer, LeavesNothingForARestartUnderTheSameId) {
     const std::string mine = self.agree_on_id();
     fmt::print(stderr, "{}", self.rank() == 0 ? mine : "");
     warpline::Comm comm = warpline::Comm::from_id(mine, self.rank(), 2);
-    const Payload old = Payload::of(1, kLarge);
+    const Payload old = Payload::of(1, kPastTheRing);
     comm.send({old.data(), 8}, self.peer());
     const Request unfinished = comm.isend(old, self.peer(), 0, {.protocol = Protocol::kBuffered});
     self.sync();
@@ -402,7 +402,8 @@ TEST(FaultAbort, ReachesPeersWhileTheOwnerIsBusyAndSparesOtherComms) {
       expect_status(await(pending), WPL_ERR_ABORTED);
       expect_status(send(self, in, 0, 0), WPL_ERR_ABORTED);
     } else {
-      expect_status(send(self, Payload(kLarge), 2, 1), WPL_ERR_PEER_LOST, {"rank 2", "abort"});
+      expect_status(send(self, Payload(kPastTheRing), 2, 1), WPL_ERR_PEER_LOST,
+                    {"rank 2", "abort"});
       expect_usable(self);
       self.signal(2);
     }

@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "doubles/test_accelerator.hpp"
+#include "harness/gpu.hpp"
 #include "harness/job.hpp"
 #include "harness/payload.hpp"
 
@@ -64,8 +64,6 @@ TEST(Harness, PayloadsShowWrongMisplacedAndStrayBytes) {
     payload.expect(1);
   });
 }
-
-TestAccelerator& gpu() { return TestAccelerator::current(); }
 
 TEST(Harness, DoubleCopiesLateAndReusesAddressesUnderNewIds) {
   run({.ranks = 1, .gpu = Gpu::kDouble, .connected = false}, [](Rank& /*self*/) {
