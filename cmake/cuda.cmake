@@ -31,6 +31,13 @@ endforeach()
 # For the tool, the tests and the examples, in one pass. Other GPUs compile it when they load it.
 set(WARPLINE_PROGRAM_GENCODE -gencode=arch=compute_75,code=[compute_75,sm_90])
 
+# Optimising is most of nvcc's time, and is wasted on a kernel that no GPU will run.
+option(WARPLINE_QUICK_KERNELS "Leave the tests' kernels unoptimised" OFF)
+set(WARPLINE_TEST_GENCODE ${WARPLINE_PROGRAM_GENCODE})
+if(WARPLINE_QUICK_KERNELS AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13.0)
+  list(APPEND WARPLINE_TEST_GENCODE --Ofast-compile=max)
+endif()
+
 file(GLOB WARPLINE_DEVICE_HEADERS ${PROJECT_SOURCE_DIR}/include/warpline/detail/*
      ${PROJECT_SOURCE_DIR}/include/warpline/device.cuh ${PROJECT_SOURCE_DIR}/include/warpline/*.h)
 

@@ -5,10 +5,19 @@ add_executable(warpline_tests harness/payload.cpp ${unit_tests})
 target_include_directories(warpline_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(warpline_tests PRIVATE warpline_objects fmt::fmt GTest::gtest_main)
 
-# The tests spend their time in the library and on payloads. Optimising the rest would cost more
-# time than it saves, and so would compiling fmt.
-target_compile_options(warpline_tests PRIVATE -O0 -UFMT_HEADER_ONLY)
-set_source_files_properties(harness/payload.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# The tests spend their time in the library and on payloads. Optimising the rest further would cost
+# more time than it saves, and so would compiling fmt.
+target_compile_options(warpline_tests PRIVATE -Og -UFMT_HEADER_ONLY)
+set_source_files_properties(harness/payload.cpp PROPERTIES
+  COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+
+# None of our own, since warnings are off in a precompiled header.
+set(common_headers
+  algorithm array atomic chrono condition_variable deque filesystem fstream functional list map
+  memory_resource mutex numeric optional random set span thread unordered_map vector
+  fmt/format.h gtest/gtest.h)
+list(TRANSFORM common_headers REPLACE .+ "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+target_precompile_headers(warpline_tests PRIVATE ${common_headers})
 
 # Most of a file's compile time goes on headers, so each group of files is compiled as one. Their
 # private names must differ.
@@ -19,7 +28,8 @@ function(warpline_suite_group name)
 endfunction()
 warpline_suite_group(harness
   doubles/cuda_memory.cpp doubles/test_accelerator.cpp doubles/test_chunks.cpp
-  harness/checks.cpp harness/harness_test.cpp harness/job.cpp harness/rank.cpp)
+  harness/checks.cpp harness/harness_test.cpp harness/job.cpp harness/quick_memmove.cpp
+  harness/rank.cpp)
 warpline_suite_group(units
   unit/base/containers_test.cpp unit/base/settings_test.cpp unit/core/frames_test.cpp
   unit/sys/gate_test.cpp unit/sys/handshake_test.cpp unit/sys/siphash_test.cpp
@@ -60,6 +70,8 @@ if(WARPLINE_HAS_MLX5)
   warpline_suite_group(stream stream/mlx5_test.cpp)
 endif()
 
+target_link_options(warpline_tests PRIVATE LINKER:--wrap=memmove)  # See quick_memmove.cpp.
+
 add_executable(warpline_comms_in_a_row network/comms_in_a_row.cpp)
 target_link_libraries(warpline_comms_in_a_row PRIVATE warpline::warpline)
 add_dependencies(warpline_tests warpline_comms_in_a_row)
@@ -70,7 +82,7 @@ endif()
 if(WARPLINE_HAS_CUDA)
   target_link_libraries(warpline_tests PRIVATE warpline::cuda_headers)
 
-  set(WARPLINE_GENCODE ${WARPLINE_PROGRAM_GENCODE})
+  set(WARPLINE_GENCODE ${WARPLINE_TEST_GENCODE})
   warpline_embed_kernels(warpline_tests stream/actor.cu suite_actor_kernels
                          stream/actor.hpp ${WARPLINE_DEVICE_HEADERS})
 
@@ -93,14 +105,19 @@ function(warpline_test_group name filter)
   add_test(NAME ${name} COMMAND warpline_tests --gtest_brief=1 --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
-# The longest come first, since two run at a time.
-warpline_test_group(conformance "-Matrix*:Fault*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
-warpline_test_group(window "Window*-*Cuda*")
-warpline_test_group(fault "Fault*-*Cuda*")
-warpline_test_group(matrix "Matrix*-*Cuda*")
-warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
-warpline_test_group(collective "Collective*-*Cuda*")
+# Several run at a time. The longest come first, with the one that mostly waits among them.
 warpline_test_group(network "Network*")
+warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
+foreach(shard 0 1)
+  warpline_test_group(conformance.${shard}
+                      "-Matrix*:Fault*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
+  set_tests_properties(conformance.${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
+endforeach()
+warpline_test_group(fault "Fault*-*Cuda*")
+warpline_test_group(window "Window*-*Cuda*")
+warpline_test_group(matrix "Matrix*-*Cuda*")
+warpline_test_group(collective "Collective*-*Cuda*")
 add_test(NAME cuda COMMAND warpline_tests --gtest_filter=*Cuda*)
 set_tests_properties(cuda PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION "needs a GPU")
 

@@ -11,7 +11,7 @@
 
 namespace suite {
 
-/// Sanitized builds are unoptimised too, so the longest loops are cut short in them.
+/// Sanitized builds are barely optimised too, so the longest loops are cut short in them.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 inline constexpr bool kSanitized = true;
 #else

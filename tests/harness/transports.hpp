@@ -40,6 +40,9 @@ inline constexpr std::array kTransports{
     Transport{"tcp", "tcp", "tcp", 256 * kKiB, "tcp/stream", false, nullptr},
 };
 
+/// The row "shm" only sends more GPU messages down the staged path, which "auto" takes too.
+inline constexpr std::array kSanitizedTransports{kTransports[0], kTransports[2]};
+
 /// Soft-RoCE cannot reach a GPU.
 inline constexpr std::array kSoftRoceTransports{
     Transport{"verbs", "verbs", "verbs", 32 * kKiB, "verbs/stream", false, nullptr},
@@ -59,7 +62,10 @@ inline std::span<const Transport> transports(const NicFeatures* nic = nullptr) {
   if (nic != nullptr) {
     return kTestNicTransports;
   }
-  return is_soft_roce_guest() ? std::span<const Transport>(kSoftRoceTransports) : kTransports;
+  if (is_soft_roce_guest()) {
+    return kSoftRoceTransports;
+  }
+  return kSanitized ? std::span<const Transport>(kSanitizedTransports) : kTransports;
 }
 
 /// Runs the job once for each link, with the first row that uses it.

@@ -16,6 +16,11 @@ using warpline::Window;
 using Bytes = std::vector<std::byte>;
 using Shape = warpline::Layout;
 
+/// The standard library's would compare a byte at a time.
+inline bool operator==(const Bytes& a, const Bytes& b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), a.size()) == 0);
+}
+
 inline Bytes pattern(std::uint64_t number, std::size_t bytes) {
   Bytes made(bytes);
   write_pattern(made, number);
