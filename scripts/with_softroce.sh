@@ -160,11 +160,14 @@ EOF
 
 start_guest() {
   local share=security_model=none,multidevs=remap
+  # Emulated, these are slower than what the guest does without them: copying with `rep movsb`,
+  # five levels of page tables, and checksums by carry-less multiplication.
+  local cpu=max,-erms,-la57,-pclmulqdq
   timeout -k 5 "$timeout_s" qemu-system-x86_64 -nodefaults -no-reboot -display none -nic none \
-    -accel "${SOFTROCE_ACCEL:-tcg}" -cpu max -smp "${SOFTROCE_CPUS:-2}" \
+    -accel "${SOFTROCE_ACCEL:-tcg}" -cpu "$cpu" -smp "${SOFTROCE_CPUS:-2}" \
     -m "${SOFTROCE_MEMORY:-2G}" \
     -kernel "$cache/vmlinuz" -initrd "$run/initrd.cpio" -serial "file:$run/console" \
-    -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests" \
+    -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0" \
     -virtfs "local,mount_tag=host,path=/,readonly=on,$share" \
     -virtfs "local,mount_tag=modules,path=$cache/lib/modules,readonly=on,$share" \
     -virtfs "local,mount_tag=job,path=$run/job,$share" </dev/null &
