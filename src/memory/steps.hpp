@@ -66,6 +66,19 @@ struct StepWork {
   WPL_ON_GPU StepWork(const Step& of, std::uint32_t index)
       : step(of), share{index, of.shares, of.shares > 1 ? &of.scratch->arrivals : nullptr} {}
 
+  /// For a team that has no other step. Does all of it and reports it, or returns false.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_quickly(Team team) const {
+    const on_gpu::ChannelHandle& end = step.channel;
+    const on_gpu::QuickFiring quick(end);
+    if (step.selection != nullptr ||
+        !(step.shares == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share))) {
+      return false;
+    }
+    report(team, {WPL_OK, end.peer, end.tag, end.bytes, end.bytes});
+    return true;
+  }
+
   template <class Team>
   [[nodiscard]] WPL_ON_GPU on_gpu::Flight start(Team team, const on_gpu::PortHandle& port,
                                                 bool stays) const {
@@ -111,8 +124,7 @@ struct StepWork {
 
   /// The last share to end writes the completion, with any other's failure.
   template <class Team>
-  WPL_ON_GPU void report(Team team, const on_gpu::Flight& flight) const {
-    wpl_device_completion result = flight.result;
+  WPL_ON_GPU void report(Team team, wpl_device_completion result) const {
     if (step.completion == nullptr || !team.is_leader() ||
         (step.shares > 1 && !try_combine<Team>(result))) {
       return;
@@ -176,9 +188,11 @@ WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
 template <class Team>
 WPL_ON_GPU void run(Team team, const SingleLaunch& launch, BlockPlace block) {
   const StepWork work(launch.step, block.index);
-  on_gpu::Flight flight = work.start(team, launch.port, true);
-  on_gpu::wait(team, launch.port, flight, work);
-  work.report(team, flight);
+  if (!work.try_quickly(team)) {
+    on_gpu::Flight flight = work.start(team, launch.port, true);
+    on_gpu::wait(team, launch.port, flight, work);
+    work.report(team, flight.result);
+  }
   leave_mark(team, launch.mark, block);
 }
 
@@ -202,12 +216,15 @@ WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
     for (unsigned i = block.index; i < launch.count; i += block.count) {
       const Step& step = Team::read(&launch.steps[i]);
       const StepWork work(step, step.share);
+      if (starts && waits && has_one && work.try_quickly(team)) {
+        break;
+      }
       on_gpu::Flight flight =
           starts ? work.start(team, launch.port, waits) : Team::read(&launch.flights[i]);
       if (waits && (has_one || !starts) && flight.verb != on_gpu::Verb::kSkip) {
         on_gpu::wait(team, launch.port, flight, work, /*once*/ !has_one);
         if (on_gpu::has_ended(flight)) {
-          work.report(team, flight);
+          work.report(team, flight.result);
           flight.verb = on_gpu::Verb::kSkip;
         }
       }

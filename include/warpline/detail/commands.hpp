@@ -12,6 +12,7 @@ WPL_ON_GPU Word try_take_slot(const PortHandle& port, bool receives) {
   constexpr Word kHalf = kSlots / 2;
   constexpr unsigned kProbes = 16;
   Word probe = Team::spread();
+  WPL_ROLLED
   for (unsigned i = 0; i < kProbes; ++i) {
     const Word slot = probe % kHalf + (receives ? 0 : kHalf);
     if (Team::compare_swap(&port.counters->taken[slot], 0, 1) == 0) {
@@ -79,27 +80,40 @@ WPL_ON_GPU void post(Team team, const PortHandle& port, Flight& flight, Command 
     fail(team, port, flight, WPL_ERR_INVALID, Cause::kBadArgument);
     return;
   }
+  // The shortest are loaded while the slot is being taken.
+  const bool is_tiny = in_slot && reads && source.regions == nullptr && source.bytes - 1 < 8 &&
+                       (reinterpret_cast<Word>(source.data) | source.bytes) % 4 == 0;
+  team.sync();
+  const bool loads = is_tiny && team.is_leader();
+  const Word first = loads ? Team::read_four(source.data) : 0;
+  const Word last = loads ? Team::read_four(source.data + source.bytes - 4) : 0;
   if (!take_slot(team, port, flight, command.verb == Verb::kReceive)) {
     return;
   }
   Slot* const slot = &port.board->slots[flight.slot];
   command.bytes = source.bytes;
   command.flags |= in_slot ? std::uint32_t{Command::kInSlot} : 0;
-  if (in_slot && reads) {
+  if (loads) {
+    Team::store(reinterpret_cast<Word*>(slot->payload), last << 32 | first);
+  } else if (in_slot && reads && !is_tiny) {
     source.gather(team, slot->payload, 0, source.bytes);
   } else if (source.regions != nullptr) {
     list_pieces(team, slot, command, source);
   }
+  flight.landing = in_slot && !reads ? command.data : nullptr;
   team.sync();
   if (team.is_leader()) {
+    const Word ticket = Team::add(&port.counters->tickets, 1);
     Team::write(&slot->command, command);
     Team::store(&slot->answer, 0);
-    const Word ticket = Team::add(&port.counters->tickets, 1);
+    if (flight.landing != nullptr) {
+      Team::store(&slot->first, 0);
+      Team::store(&slot->second, 0);
+    }
     Team::fence_system();  // The acquire is in the host's Port::take_commands.
     Team::store(&port.board->commands[ticket % kSlots], (ticket + 1) << 16 | flight.slot);
   }
   flight.deadline_ns += flight.deadline_ns != 0 ? kGraceNs : 0;
-  flight.landing = in_slot && !reads ? command.data : nullptr;
   flight.needs_jobs = !in_slot || command.verb == Verb::kWaitRequest;
 }
 
@@ -113,25 +127,27 @@ struct Answered {
   template <class Team>
   WPL_ON_GPU bool attempt(Team team, const PortHandle& port, Flight& flight) const {
     const Slot* const slot = &port.board->slots[flight.slot];
-    const Word packed = team.share(team.is_leader() ? Team::load(&slot->answer) : 0);
+    const Word packed = team.share(team.is_leader() ? open<Team>(slot, flight.landing) : 0);
     if (packed == 0) {
       return false;
     }
     const Answer answer = Answer::unpack(packed);
-    wpl_device_completion result{answer.status, answer.peer, 0, 0, 0};
-    if (team.is_leader()) {
-      if (flight.landing == nullptr) {
-        Team::fence_gpu();  // Other blocks may have written the buffer.
-      }
+    wpl_device_completion result{answer.status, answer.peer, flight.result.tag, answer.bytes,
+                                 answer.bytes};
+    if (answer.has_details && team.is_leader()) {
       result.tag = Team::load(&slot->tag);
       result.bytes = Team::load(&slot->bytes);
       result.message_bytes = Team::load(&slot->message_bytes);
     }
-    if (flight.landing != nullptr) {
-      team.copy_fresh(flight.landing, slot->payload, answer.bytes_in_slot);
+    if (flight.landing != nullptr && answer.bytes > 8) {
+      team.copy_fresh(flight.landing, slot->payload, answer.bytes);
+      team.sync();
     }
-    flight.result = {result.status, result.peer, team.share(result.tag), team.share(result.bytes),
-                     team.share(result.message_bytes)};
+    if (answer.has_details) {
+      result = {result.status, result.peer, team.share(result.tag), team.share(result.bytes),
+                team.share(result.message_bytes)};
+    }
+    flight.result = result;
     if (team.is_leader()) {
       Team::store(&port.counters->taken[flight.slot], 0);
     }
@@ -146,6 +162,29 @@ struct Answered {
   /// The slot stays taken, since the host may yet write to it.
   template <class Team>
   WPL_ON_GPU void leave(Team /*team*/, const Flight& /*flight*/, wpl_status /*why*/) const {}
+
+ private:
+  /// For the leader. Returns the answer or 0, and lands up to 8 bytes, in one trip over the bus.
+  template <class Team>
+  static WPL_ON_GPU Word open(const Slot* slot, char* landing) {
+    const Word first = landing != nullptr ? Team::load(&slot->first) : 0;
+    const Word second = landing != nullptr ? Team::load(&slot->second) : 0;
+    const Word packed = Team::load(&slot->answer);
+    if (packed == 0) {
+      return 0;
+    }
+    const Word bytes = Answer::unpack(packed).bytes;
+    if (landing == nullptr) {
+      Team::fence_gpu();  // Other blocks may have written the buffer.
+    } else if (bytes <= 8) {
+      if ((first & second & Slot::kPresent) == 0) {
+        return 0;
+      }
+      write_up_to_four<Team>(landing, first, bytes);
+      write_up_to_four<Team>(landing + 4, second, bytes > 4 ? bytes - 4 : 0);
+    }
+    return packed;
+  }
 };
 
 }  // namespace warpline::device::detail

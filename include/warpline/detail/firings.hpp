@@ -7,6 +7,7 @@
 
 #include <warpline/detail/accesses.hpp>
 #include <warpline/detail/nic_firings.hpp>
+#include <warpline/detail/quick_firings.hpp>
 
 namespace warpline::device::detail {
 
@@ -36,7 +37,7 @@ struct Firing {
       return;
     }
     if (is_mapped && !sends()) {
-      flight.number = team.share(team.is_leader() ? begin_receive<Team>() : 0);
+      flight.number = team.share(team.is_leader() ? begin_receive<Team>(channel) : 0);
       return;
     }
     if (is_mapped ? needs_host_after_trying(team, flight, bytes, stays)
@@ -56,7 +57,13 @@ struct Firing {
       return try_by_nic(team, port, flight);
     }
     if (!sends()) {
-      return try_receive(team, port, flight);
+      const Word bytes = try_receive(team, flight.number);
+      if (bytes <= channel.bytes) {
+        succeed(flight, bytes);
+      } else if (bytes != kNothing) {
+        fail(team, port, flight, WPL_ERR_PROTOCOL, Cause::kTooLong);
+      }
+      return bytes != kNothing;
     }
     const Word begun = team.is_leader() ? Team::load(&channel.own->receives_begun) : 0;
     if (team.share(has_credit(begun, flight.number, flight.result.message_bytes)) == 0) {
@@ -172,16 +179,6 @@ struct Firing {
   }
 
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU Word begin_receive() const {
-    const Word number = Team::load(&channel.own->fired);
-    if (channel.bytes > kLetterBytes) {
-      fence_for<Team>(is_same_gpu());  // Our use of the buffer comes before the sender's.
-    }
-    Team::store(&channel.other->receives_begun, number + 1);
-    return number;
-  }
-
-  template <class Team>
   WPL_ON_GPU bool needs_host_after_trying(Team team, Flight& flight, Word bytes, bool stays) const {
     // Both loads are in flight at once.
     const Word fired = team.is_leader() ? Team::load(&channel.own->fired) : 0;
@@ -216,27 +213,26 @@ struct Firing {
 
   template <class Team>
   WPL_ON_GPU void write_letter(Team team, const Source& source, Word number) const {
-    // Now and then all the words are stamped, so that none is old enough for its stamp to return.
-    constexpr Word kLapsBetweenScrubs = Word{1} << 20;
     Letter* const letter = &channel.other->letters[number % kLetters];
     const Word stamp = stamp_of(number);
     const bool is_short = source.bytes <= kLetterBytes;
-    const bool scrubs = (number / kLetters + 1) % kLapsBetweenScrubs == 0;
     const Word words = is_short ? (source.bytes + 3) / 4 : 2;
     if (is_short) {
+      WPL_ROLLED
       for (Word i = team.thread(); i < words; i += team.threads()) {
         Team::store(&letter->words[i], stamp | source.four_bytes<Team>(4 * i));
       }
     } else if (team.is_leader()) {
-      fence_for<Team>(is_same_gpu());  // The acquire is in try_receive.
+      fence_for<Team>(is_same_gpu());  // The acquire is in open_letter.
       Team::store(&letter->words[0], stamp | (source.bytes & 0xffffffff));
       Team::store(&letter->words[1], stamp | source.bytes >> 32);
     }
-    for (Word i = words + team.thread(); scrubs && i < kLetterBytes / 4; i += team.threads()) {
+    WPL_ROLLED
+    for (Word i = words + team.thread(); scrubs(number) && i < kLetterBytes / 4; i += team.threads()) {
       Team::store(&letter->words[i], stamp);
     }
     if (team.is_leader()) {
-      Team::store(&letter->bytes, stamp | (is_short ? source.bytes : Letter::kLanded));
+      Team::store(&letter->bytes, stamp | (source.bytes < Letter::kLanded ? source.bytes : Letter::kLanded));
       Team::store(&channel.own->fired, number + 1);
     }
     team.sync();
@@ -251,14 +247,7 @@ struct Firing {
     if (!has_stamp(word, number)) {
       return false;
     }
-    char* const to = channel.data + 4 * i;
-    if (4 * i + 4 <= bytes && reinterpret_cast<Word>(to) % 4 == 0) {
-      Team::write_four(to, static_cast<std::uint32_t>(word));
-      return true;
-    }
-    for (Word k = 0; k < 4 && 4 * i + k < bytes; ++k) {
-      Team::write(to + k, static_cast<char>(word >> 8 * k));
-    }
+    write_up_to_four<Team>(channel.data + 4 * i, word, bytes - 4 * i);
     return true;
   }
 
@@ -272,45 +261,41 @@ struct Firing {
       return kNothing;
     }
     const Word bytes = header & 0xffffffff;
-    if (bytes != Letter::kLanded) {
+    if (bytes <= kLetterBytes) {
       return bytes > channel.bytes || (try_unpack<Team>(first, number, 0, bytes) &&
                                        try_unpack<Team>(second, number, 1, bytes))
                  ? bytes
                  : kNothing;
     }
-    if (!has_stamp(first, number) || !has_stamp(second, number)) {
+    if (bytes == Letter::kLanded && !(has_stamp(first, number) && has_stamp(second, number))) {
       return kNothing;
     }
     fence_for<Team>(is_same_gpu());
-    return second << 32 | (first & 0xffffffff);
+    return bytes == Letter::kLanded ? second << 32 | (first & 0xffffffff) : bytes;
   }
 
+  /// Returns the message's length, or kNothing. If that is too long, nothing has been received.
   template <class Team>
-  WPL_ON_GPU bool try_receive(Team team, const PortHandle& port, Flight& flight) const {
-    const Word number = flight.number;
+  [[nodiscard]] WPL_ON_GPU Word try_receive(Team team, Word number) const {
     const Letter* const letter = &channel.own->letters[number % kLetters];
     const Word bytes = team.share(team.is_leader() ? open_letter<Team>(letter, number) : 0);
-    if (bytes == kNothing) {
-      return false;
-    }
     if (bytes > channel.bytes) {
-      fail(team, port, flight, WPL_ERR_PROTOCOL, Cause::kTooLong);
-      return true;
+      return bytes;
     }
     if (bytes > 8 && bytes <= kLetterBytes) {
       bool whole = true;
+      WPL_ROLLED
       for (Word i = 2 + team.thread(); 4 * i < bytes; i += team.threads()) {
         whole &= try_unpack<Team>(Team::load(&letter->words[i]), number, i, bytes);
       }
       if (!team.all(whole)) {
-        return false;
+        return kNothing;
       }
     }
     if (team.is_leader()) {
       Team::store(&channel.own->fired, number + 1);
     }
-    succeed(flight, bytes);
-    return true;
+    return bytes;
   }
 };
 

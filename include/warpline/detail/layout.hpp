@@ -10,10 +10,14 @@
 #define WPL_ON_GPU __device__ __forceinline__
 #define WPL_ON_BOTH __host__ __device__ __forceinline__
 #define WPL_OUT_OF_LINE __device__ __noinline__
+#define WPL_ROLLED _Pragma("unroll 1")
+#define WPL_UNROLLED _Pragma("unroll")
 #else
 #define WPL_ON_GPU inline
 #define WPL_ON_BOTH inline
 #define WPL_OUT_OF_LINE
+#define WPL_ROLLED
+#define WPL_UNROLLED
 #endif
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
@@ -22,17 +26,20 @@ namespace warpline::device::detail {
 /// All that one side changes while the other looks is in these, and is read and written whole.
 using Word = std::uint64_t;
 
+/// A GPU's loads of host memory take turns if they fall in one sector, each for a trip over the bus,
+/// and whichever block makes them. So words that are wanted in one trip lie this far apart.
+inline constexpr unsigned kSectorBytes = 32;
+
 // ---- The worklist: copies that the host wants done, and any waiting team may do ----------------
 
 struct Job {
   enum Kind : Word { kCopy, kAdd, kSwap, kCompareSwap };
 
-  Word kind;
-  Word to;     ///< Or the word to change.
-  Word from;   ///< Or where its old value goes, if anywhere.
-  Word bytes;  ///< Or the operand.
-  Word expected;
-  Word unused[3];
+  alignas(kSectorBytes) Word kind;
+  alignas(kSectorBytes) Word to;     ///< Or the word to change.
+  alignas(kSectorBytes) Word from;   ///< Or where its old value goes, if anywhere.
+  alignas(kSectorBytes) Word bytes;  ///< Or the operand.
+  alignas(kSectorBytes) Word expected;
 };
 
 inline constexpr Word kJobs = 1024;
@@ -56,9 +63,15 @@ struct Scratch {
 };
 
 /// In GPU memory.
-struct JobCounters {
+struct Tally {
+  Word known;  ///< Twice the jobs that are known to be posted, plus 1 while a team asks the host.
   Word tried;
   Word taken;
+};
+
+/// In GPU memory.
+struct JobCounters {
+  Tally tally;
   alignas(128) Scratch scratch[kMarks];  ///< For the launches on one stream, which take turns.
 };
 
@@ -113,7 +126,7 @@ struct Command {
   Word channel;
   Chain chain;
   Word pieces;
-  Word unused;
+  Word waited_us;  ///< Of the timeout, before it was posted.
 };
 static_assert(sizeof(Command) == 128);
 
@@ -123,27 +136,35 @@ inline constexpr Word kSlotBytes = 4096;
 inline constexpr Word kSlots = 1024;
 
 struct Slot {
+  /// The first bytes that land in the slot are also in these, four in each, and this marks them.
+  static constexpr Word kPresent = Word{1} << 32;
+
   alignas(128) Command command;
-  alignas(128) Word answer;  ///< An Answer, or 0 until then. Stored after the three below.
-  Word tag;
-  Word bytes;
-  Word message_bytes;
+  alignas(128) Word answer;  ///< An Answer, or 0 until then. Stored after all that follows.
+  alignas(kSectorBytes) Word first;
+  alignas(kSectorBytes) Word second;
+  alignas(128) Word tag;
+  alignas(kSectorBytes) Word bytes;
+  alignas(kSectorBytes) Word message_bytes;
   alignas(128) char payload[kSlotBytes];
 };
 
-/// What a team needs to know first, in one word.
+/// All that a team usually needs to know, in one word.
 struct Answer {
+  static constexpr Word kMostBytes = (Word{1} << 22) - 1;
+
   wpl_status status;
   std::int32_t peer;
-  Word bytes_in_slot;
+  Word bytes;
+  bool has_details;  ///< The slot has another tag than the command's, or other lengths than that.
 
   [[nodiscard]] WPL_ON_BOTH Word pack() const {
-    return Word{1} << 63 | bytes_in_slot << 40 | Word{static_cast<std::uint8_t>(status)} << 32 |
-           static_cast<std::uint32_t>(peer);
+    return Word{has_details ? 3U : 2U} << 62 | bytes << 40 |
+           Word{static_cast<std::uint8_t>(status)} << 32 | static_cast<std::uint32_t>(peer);
   }
   static WPL_ON_BOTH Answer unpack(Word word) {
     return {static_cast<std::int8_t>(word >> 32), static_cast<std::int32_t>(word),
-            word >> 40 & 0xffff};
+            word >> 40 & kMostBytes, word >> 62 == 3};
   }
 };
 
@@ -193,6 +214,8 @@ struct PortBoard {
 struct PortCounters {
   Word tickets;
   Word probes;
+  Word collectives_begun;
+  Word collectives_ended;
   Word taken[kSlots];
 };
 
@@ -235,7 +258,9 @@ inline constexpr Word kLetters = 4;
 
 /// Each word has the firing's stamp in its upper half, so none needs a fence to be trusted.
 struct Letter {
-  static constexpr Word kLanded = 0xffffffff;  ///< It is in the buffer, and this has its length.
+  /// A message that is too long for a letter is in the buffer. If this stands for its length, that
+  /// is in the first two words.
+  static constexpr Word kLanded = 0xffffffff;
 
   alignas(128) Word bytes;
   Word words[kLetterBytes / 4];
@@ -245,12 +270,18 @@ WPL_ON_BOTH Word stamp_of(Word number) { return (number + 1) << 32; }
 
 WPL_ON_GPU bool has_stamp(Word word, Word number) { return (word ^ stamp_of(number)) >> 32 == 0; }
 
+/// Now and then all a letter's words are stamped, so that none is old enough for its stamp to return.
+WPL_ON_GPU bool scrubs(Word number) {
+  constexpr std::uint32_t kPeriod = kLetters << 20;
+  return static_cast<std::uint32_t>(number) % kPeriod >= kPeriod - kLetters;
+}
+
 /// Whether the firing with this number may send so many bytes.
 WPL_ON_BOTH bool has_credit(Word receives_begun, Word number, Word bytes) {
   return receives_begun + (bytes <= kLetterBytes ? kLetters - 1 : 0) > number;
 }
 
-/// In place of the length of a message that has not come.
+/// In place of the length of a message that has not come, or of a time that is not yet set.
 inline constexpr Word kNothing = ~Word{0};
 
 /// One end's. In GPU memory, which the other end maps.
@@ -265,7 +296,14 @@ struct Mailbox {
 struct NicPlan;
 
 struct ChannelHandle {
-  enum Flag : std::uint32_t { kSends = 1, kSameGpu = 2, kOnHost = 4 };
+  enum Flag : std::uint32_t {
+    kSends = 1,
+    kSameGpu = 2,
+    kOnHost = 4,
+    kQuick = 8,  ///< This and the rest are from quick_flags().
+    kTinySend = 16,
+    kTinyReceive = 32,
+  };
 
   Mailbox* own;
   Mailbox* other;  ///< Null unless it is mapped.

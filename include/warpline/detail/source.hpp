@@ -29,6 +29,7 @@ struct Source {
       return true;
     }
     Word at = 0;
+    WPL_ROLLED
     for (Word i = 0; i < count; ++i) {
       const wpl_slice slice = Team::read(&slices[i]);
       if (slice.region >= region_count) {
@@ -67,6 +68,7 @@ struct Source {
         four = Team::read_four(run + (first - at));
         return;
       }
+      WPL_ROLLED
       for (Word i = at > first ? at : first; i < first + 4 && i < at + length; ++i) {
         const auto byte = static_cast<unsigned char>(Team::read(run + (i - at)));
         four |= std::uint32_t{byte} << 8 * (i - first);
@@ -76,12 +78,25 @@ struct Source {
   }
 };
 
+/// Writes four bytes that are in the order of memory, or as many as there is `room` for.
+template <class Team>
+WPL_ON_GPU void write_up_to_four(char* to, Word four, Word room) {
+  if (room >= 4 && reinterpret_cast<Word>(to) % 4 == 0) {
+    Team::write_four(to, static_cast<std::uint32_t>(four));
+    return;
+  }
+  WPL_ROLLED
+  for (Word k = 0; k < 4 && k < room; ++k) {
+    Team::write(to + k, static_cast<char>(four >> 8 * k));
+  }
+}
+
 /// The part of `bytes` that falls to one team.
 struct Portion {
   WPL_ON_GPU Portion(const Share& share, Word bytes) : end(bytes) {
-    if (share.count > 1) {
+    if (share.count > 1 && bytes != 0) {
       constexpr Word kGrainBytes = 512;
-      const Word each = (bytes / share.count / kGrainBytes + 1) * kGrainBytes;
+      const Word each = ((bytes - 1) / kGrainBytes / share.count + 1) * kGrainBytes;
       first = share.index * each < bytes ? share.index * each : bytes;
       end = each < bytes - first ? first + each : bytes;
     }

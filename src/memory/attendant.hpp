@@ -1,0 +1,190 @@
+// The kernel of a collective, for any kind of Team. It uses the workspaces if it can. If not, one
+// block has the port run the collective, and all do its copies and folds until it has ended.
+#pragma once
+
+#include "memory/steps.hpp"
+#include "memory/workspace.hpp"
+
+namespace wpl {
+
+/// With no port, its blocks only fold, until so many `tiles` have been taken.
+struct CollectiveLaunch {
+  on_gpu::PortHandle port;
+  Mark mark;
+  on_gpu::Command command;  ///< The GPU adds its number as `offset`, and a Setback as `how`.
+  WorkspacePlan plan;
+  FoldDesk desk;             ///< Null if it has no folds.
+  on_gpu::Scratch* scratch;  ///< If there are several blocks.
+  on_gpu::Word tiles;
+};
+
+/// A block's part in a collective on a stream.
+class Attendant {
+  using Word = on_gpu::Word;
+
+ public:
+  // Lanes go to blocks as they start, so those that run on one rank have their match on another.
+  template <class Team>
+  WPL_ON_GPU Attendant(Team team, const CollectiveLaunch& launch, BlockPlace block)
+      : launch_(launch),
+        block_(block),
+        started_ns_(Team::now_ns()),
+        lane_(static_cast<unsigned>(
+            block.count == 1
+                ? 0
+                : team.share(team.is_leader() ? Team::add(&launch.scratch->arrivals, 1) : 0))),
+        leads_(lane_ == 0) {}
+
+  template <class Team>
+  WPL_ON_GPU void run(Team team) {
+    Setback setback = leads_ ? open(team) : await_opening(team);
+    bool has_reported = block_.count == 1;
+    if (setback == kNoSetback) {
+      setback = lane().exchange(team, lane_, block_.count);
+      setback = has_reported ? setback : combine(team, setback);
+      has_reported = true;
+    }
+    if (setback != kNoSetback) {
+      attend_port(team, *this, setback);
+    }
+    if (team.is_leader() && !has_reported) {
+      if (leads_) {
+        Team::store(&launch_.scratch->ending, kOver);
+      }
+      report<Team>(false);
+    }
+    if (team.is_leader() && leads_) {
+      Team::store(&launch_.port.counters->collectives_ended, number_ + 1);
+    }
+    leave_mark(team, launch_.mark, block_);
+  }
+
+ private:
+  /// What the leader tells the other blocks. The collective's number is added to the last.
+  enum News : Word { kNone, kOver, kByPort, kByWorkspace };
+
+  [[nodiscard]] WPL_ON_GPU Word deadline_ns() const {
+    return launch_.command.timeout_us != 0 ? started_ns_ + launch_.command.timeout_us * 1000 : 0;
+  }
+
+  [[nodiscard]] WPL_ON_GPU WorkspaceLane lane() const {
+    return {launch_.plan, launch_.port, number_, deadline_ns()};
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Setback open(Team team) {
+    on_gpu::PortCounters* const counters = launch_.port.counters;
+    number_ = team.is_leader() ? Team::add(&counters->collectives_begun, 1) : 0;
+    Word ended = team.is_leader() ? Team::load(&counters->collectives_ended) : 0;
+    WorkspaceLane::fetch_head(team, launch_.plan);
+    WPL_ROLLED
+    while (ended != number_) {  // The last is on another stream, and under way.
+      Team::pause();
+      ended = Team::load(&counters->collectives_ended);
+    }
+    number_ = team.share(number_);
+    const Setback setback = lane().open(team);
+    if (block_.count > 1 && team.is_leader()) {
+      Team::store(&launch_.scratch->ending,
+                  setback == kNoSetback ? kByWorkspace + number_ : Word{kByPort});
+    }
+    return setback;
+  }
+
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Setback await_opening(Team team) {
+    Word news = kNone;
+    WPL_ROLLED
+    while (team.is_leader() && (news = Team::load(&launch_.scratch->ending)) == kNone) {
+      Team::pause();
+    }
+    if ((news = team.share(news)) < kByWorkspace) {
+      return kNotByWorkspace;
+    }
+    number_ = news - kByWorkspace;
+    WorkspaceLane::fetch_head(team, launch_.plan);
+    team.sync();
+    return kNoSetback;
+  }
+
+  /// For the leader of each block, once. The last leaves the scratch at zero.
+  template <class Team>
+  WPL_ON_GPU on_gpu::Arrival report(bool has_failed) const {
+    on_gpu::Scratch* const scratch = launch_.scratch;
+    const on_gpu::Arrival turn =
+        on_gpu::arrive<Team>({block_.index, block_.count, &scratch->reports}, has_failed);
+    if (turn != on_gpu::kEarly) {
+      Team::store(&scratch->ending, kNone);
+      Team::store(&scratch->arrivals, 0);
+    }
+    return turn;
+  }
+
+  /// The last block to end its lane takes the lead, and the worst of all their setbacks.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU Setback combine(Team team, Setback own) {
+    Word* const lateness = &launch_.plan.own->lateness;
+    if (team.is_leader() && own >= kFirstRankIsLate) {
+      Team::store(lateness, own);
+    }
+    team.sync();
+    const Word turn =
+        team.share(team.is_leader() ? report<Team>(own != kNoSetback) : on_gpu::kEarly);
+    leads_ = turn != on_gpu::kEarly;
+    if (turn != on_gpu::kLastAfterFailure) {
+      return kNoSetback;
+    }
+    const Word late = team.share(team.is_leader() ? Team::swap(lateness, 0) : 0);
+    return late != 0 ? static_cast<Setback>(late) : kNotByWorkspace;
+  }
+
+  /// Not inlined, so that it takes no registers from the rest.
+  template <class Team>
+  static WPL_SELDOM void attend_port(Team team, Attendant self, Setback setback) {
+    const CollectiveLaunch& launch = self.launch_;
+    on_gpu::Command command = launch.command;
+    on_gpu::Flight flight = on_gpu::take_off<Team>(command.verb, command.peer, command.tag, 0);
+    if (self.leads_) {
+      flight.deadline_ns = self.deadline_ns();
+      command.offset = self.number_;
+      command.how = setback;
+      command.waited_us = (Team::now_ns() - self.started_ns_) / 1000;
+      on_gpu::post(team, launch.port, flight, command);
+    }
+    for (bool stays = true; stays; Team::pause()) {
+      if (launch.desk.board != nullptr && try_fold(team, launch.desk)) {
+        continue;
+      }
+      if (self.leads_) {
+        on_gpu::wait(team, launch.port, flight, on_gpu::Answered(), /*once*/ true);
+        stays = !on_gpu::has_ended(flight);
+      } else {
+        on_gpu::try_do_job(team, launch.port.worklist);
+        stays = team.share(team.is_leader() ? Team::load(&launch.scratch->ending) : 0) != kOver;
+      }
+    }
+  }
+
+  const CollectiveLaunch& launch_;
+  const BlockPlace block_;
+  const Word started_ns_;
+  const unsigned lane_;
+  bool leads_;
+  Word number_ = 0;
+};
+
+template <class Team>
+WPL_SELDOM void fold_posted(Team team, FoldDesk desk, on_gpu::Word tiles) {
+  while (team.share(team.is_leader() && Team::load(&desk.counters->tally.taken) < tiles) != 0) {
+    try_fold(team, desk);
+    Team::pause();
+  }
+}
+
+template <class Team>
+WPL_ON_GPU void run(Team team, const CollectiveLaunch& launch, BlockPlace block) {
+  launch.port.board == nullptr ? fold_posted(team, launch.desk, launch.tiles)
+                               : Attendant(team, launch, block).run(team);
+}
+
+}  // namespace wpl
