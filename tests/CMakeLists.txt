@@ -46,6 +46,7 @@ warpline_suite_group(paths
   conformance/gdrcopy_test.cpp conformance/path_test.cpp doubles/test_gdrcopy.cpp
   unit/core/counters_test.cpp)
 warpline_suite_group(window window/access_test.cpp window/refusal_test.cpp)
+warpline_suite_group(workspace stream/workspace_test.cpp)
 warpline_suite_group(stream
   doubles/test_streams.cpp stream/channel_test.cpp stream/collective_test.cpp stream/cuda_lane.cpp
   stream/ending_test.cpp stream/lane.cpp stream/message_test.cpp stream/refusal_test.cpp)

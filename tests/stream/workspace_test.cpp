@@ -9,7 +9,7 @@
 namespace suite {
 namespace {
 
-class MappedCollectives : public StageTest {
+class StreamMappedCollectives : public StageTest {
  protected:
   /// `play` starts when they are mapped, or else at once.
   static void among(int ranks, const Play& play, bool waits = true) {
@@ -72,11 +72,11 @@ class MappedCollectives : public StageTest {
     expect_status(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR), status, words, where);
   }
 };
-INSTANTIATE_TEST_SUITE_P(, MappedCollectives,
+INSTANTIATE_TEST_SUITE_P(, StreamMappedCollectives,
                          testing::ValuesIn(kStagePlatforms.begin(), kStagePlatforms.begin() + 3),
                          testing::PrintToStringParamName());
 
-TEST_P(MappedCollectives, OfEveryKindNeedNoHost) {
+TEST_P(StreamMappedCollectives, OfEveryKindNeedNoHost) {
   for (const int ranks : {2, 3, 5, 8}) {
     among(ranks, [&](Stage& stage) {
       // None, one that goes with the signature, one for several lanes, and one for several laps.
@@ -91,7 +91,7 @@ TEST_P(MappedCollectives, OfEveryKindNeedNoHost) {
           }
           cases.push_back({.kind = kind,
                            .count = count,
-                           .type = is_long ? WPL_FLOAT32 : static_cast<wpl_type>(1 + turn * 7 % 10),
+                           .type = static_cast<wpl_type>(is_long ? +WPL_FLOAT32 : 1 + turn * 7 % 10),
                            .reduction = static_cast<wpl_reduction>(is_long ? 0 : turn / 3 % 5),
                            .root = turn / 5,
                            .memory = stage.gpu,
@@ -104,7 +104,7 @@ TEST_P(MappedCollectives, OfEveryKindNeedNoHost) {
   }
 }
 
-TEST_P(MappedCollectives, ReduceEveryTypeEveryWay) {
+TEST_P(StreamMappedCollectives, ReduceEveryTypeEveryWay) {
   among(3, [](Stage& stage) {
     std::vector<Case> cases;
     for (wpl_type type = WPL_INT8; type <= WPL_FLOAT64; ++type) {
@@ -119,7 +119,7 @@ TEST_P(MappedCollectives, ReduceEveryTypeEveryWay) {
   });
 }
 
-TEST_P(MappedCollectives, GiveTheSameBitsAsThePort) {
+TEST_P(StreamMappedCollectives, GiveTheSameBitsAsThePort) {
   among(5, [](Stage& stage) {
     constexpr std::size_t kCount = 20'001;
     using Values = std::array<float, kCount + 3>;
@@ -147,7 +147,7 @@ TEST_P(MappedCollectives, GiveTheSameBitsAsThePort) {
   });
 }
 
-TEST_P(MappedCollectives, TakeTurnsWithThoseThatNeedThePort) {
+TEST_P(StreamMappedCollectives, TakeTurnsWithThoseThatNeedThePort) {
   among(3, [](Stage& stage) {
     const Case plain{.count = 20'000, .memory = stage.gpu};
     const Case tiny{.count = 2, .type = WPL_FLOAT32, .memory = stage.gpu};
@@ -157,29 +157,30 @@ TEST_P(MappedCollectives, TakeTurnsWithThoseThatNeedThePort) {
   });
 }
 
-TEST_P(MappedCollectives, StartInAGraphThatWasCapturedBeforeThem) {
+TEST_P(StreamMappedCollectives, StartInAGraphThatWasCapturedBeforeThem) {
   among(
       2,
       [](Stage& stage) {
         Trial trial({.count = 20'000, .memory = stage.gpu}, stage.self.rank(), 2);
         const Lane::Graph replay =
             stage.lane.capture([&] { stage.stream.run(trial.collective()); });
-        std::uint64_t before = UINT64_MAX;
-        for (int tries = 0; tries < 1000 && std::exchange(before, commands(stage)) != before;
-             ++tries) {
+        bool is_mapped = false;
+        for (int tries = 0; tries < 1000 && !is_mapped; ++tries) {
+          const std::uint64_t before = commands(stage);
           trial.reset();
           stage.self.sync();
           replay();
           stage.finish_well();
           stage.self.sync();
           trial.check();
+          is_mapped = commands(stage) == before;
         }
-        EXPECT_EQ(commands(stage), before);
+        EXPECT_TRUE(is_mapped);
       },
       false);
 }
 
-TEST_P(MappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
+TEST_P(StreamMappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
   among(3, [](Stage& stage) {
     const int rank = stage.self.rank();
     for (const std::uint64_t count : {5, 50'000}) {
@@ -211,7 +212,7 @@ TEST_P(MappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
   });
 }
 
-TEST_P(MappedCollectives, EndWhenARankLeavesOrTheCommIsAborted) {
+TEST_P(StreamMappedCollectives, EndWhenARankLeavesOrTheCommIsAborted) {
   among(3, [](Stage& stage) {
     const Trial trial({.count = 50'000, .memory = stage.gpu}, stage.self.rank(), 3);
     stage.self.sync();
