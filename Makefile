@@ -23,7 +23,8 @@ RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
 SOFTROCE_TIMEOUT ?= 900
 export SOFTROCE_TIMEOUT
 
-.PHONY: all demo install deb build-tests test test-rdma test-install compare format lint clean
+.PHONY: all demo install deb build-tests test test-rdma test-install test-python compare format \
+  lint clean
 # The targets share build folders, and Ninja already uses every core.
 .NOTPARALLEL:
 
@@ -63,6 +64,10 @@ test-rdma:
 test-install: all
 	@scripts/install_packages.sh deb
 	tests/install/check.sh build
+
+test-python: all
+	@scripts/install_packages.sh python
+	scripts/test_python.sh -q $(ARGS)
 
 compare: all
 	python3 bench/compare.py --build build $(ARGS)

@@ -301,7 +301,8 @@ Starter read_starter(const std::vector<std::string>& words) {
   const auto found =
       words.size() < 4 ? names.end() : std::find(names.begin(), names.end(), words[1]);
   if (found == names.end()) {
-    throw std::runtime_error("the form is: nvshmem_bench stream|graph|kernel|allreduce SECONDS SIZE...");
+    throw std::runtime_error(
+        "the form is: nvshmem_bench stream|graph|kernel|allreduce SECONDS SIZE...");
   }
   return static_cast<Starter>(found - names.begin());
 }

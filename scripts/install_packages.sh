@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # install_packages.sh GROUP...: installs the Debian or Ubuntu packages that are missing for build,
-# test, rdma, deb or lint. It looks for what a package provides, so a tool from elsewhere counts.
+# test, rdma, python, deb or lint. It looks for what a package provides, so a tool from elsewhere
+# counts.
 set -euo pipefail
 
 missing=()
@@ -42,6 +43,11 @@ find_missing() {
       [[ -e /etc/libibverbs.d/rxe.driver ]] || missing+=(ibverbs-providers)
       "$(dirname "$0")/with_softroce.sh" --can-get-kernel || lists_are_missing=true
       ;;
+    python)
+      python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+      python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+        2>/dev/null || missing+=(python3-dev)
+      ;;
     deb)
       need_command dpkg-dev dpkg-shlibdeps
       need_command file file
@@ -50,10 +56,10 @@ find_missing() {
       need_command clang-format clang-format
       need_command clang-tidy clang-tidy
       need_command shellcheck shellcheck
-      python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+      find_missing python
       ;;
     *)
-      echo "install_packages.sh: '$1' is none of build, test, rdma, deb and lint" >&2
+      echo "install_packages.sh: '$1' is none of build, test, rdma, python, deb and lint" >&2
       exit 2
       ;;
   esac

@@ -35,7 +35,7 @@ struct Part {
 
 #ifdef __CUDACC__
 using Thread = detail::CudaThread;
-using Warp = detail::CudaWarp;    ///< All 32 lanes.
+using Warp = detail::CudaWarp;       ///< All 32 lanes.
 using Block = detail::CudaBlock<0>;  ///< It uses __syncthreads.
 
 /// Every block of the grid, each for its part. They need not run at the same time, but all that is
@@ -371,8 +371,10 @@ class Channel : public detail::Handle {
   WPL_ON_GPU Completion run(Team team, const detail::Share& share,
                             const detail::Choice& choice) const {
     const detail::QuickFiring quick(channel_);
-    if (__builtin_expect(is_usable() && !choice.is_made && share.index < share.count &&
-                             (share.count == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share)), 1)) {
+    if (__builtin_expect(
+            is_usable() && !choice.is_made && share.index < share.count &&
+                (share.count == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share)),
+            1)) {
       return {WPL_OK, channel_.peer, channel_.tag, channel_.bytes, channel_.bytes};
     }
     return run_at_length(*this, team, share, choice);

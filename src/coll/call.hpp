@@ -35,8 +35,8 @@ struct Signature {
 static_assert(sizeof(Signature) == 16);
 
 /// Names the first difference.
-[[nodiscard, gnu::noinline]] Error disagreement(const Signature& ours, int rank, const Signature& theirs,
-                                 int other);
+[[nodiscard, gnu::noinline]] Error disagreement(const Signature& ours, int rank,
+                                                const Signature& theirs, int other);
 
 /// A checked buffer.
 struct Range {

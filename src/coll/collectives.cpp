@@ -149,15 +149,18 @@ void Collectives::forfeit(Comm& comm, const Error& why) noexcept {
 void Collectives::forfeit_on(Stream stream, Comm& comm, const Error& why) noexcept {
   try {
     Port& port = Port::of(comm);
-    WorkspacePlan plan{};
+    Collectives* self = nullptr;
     {
       const Comm::Pass pass(comm);
-      const Collectives& self = of(comm);
-      plan = self.workspaces_ ? self.workspaces_->plan(nullptr, 1) : plan;
+      self = &of(comm);
     }
+    // A graph may replay it once the other ranks wait in their workspaces.
+    const WorkspacePlan plan = Workspaces::are_of_use(comm)
+                                   ? self->add_workspaces(port)->plan(nullptr, 1)
+                                   : WorkspacePlan{};
     enqueue_collective(port, stream, {0, plan, {}, 1, Duration(WPL_NO_TIMEOUT), false},
-                       [&comm, why](const on_gpu::Command& command) -> Request& {
-                         Sequence& sequence = of(comm).from_streams_;
+                       [self, why](const on_gpu::Command& command) -> Request& {
+                         Sequence& sequence = self->from_streams_;
                          sequence.skip_to(command.offset);
                          return sequence.forfeit(why, false);
                        });
@@ -195,7 +198,8 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
     workspaces = self->add_workspaces(port);
   }
   const unsigned lanes = lanes_for(call, port);
-  const WorkspacePlan plan = workspaces != nullptr ? workspaces->plan(&call, lanes) : WorkspacePlan{};
+  const WorkspacePlan plan =
+      workspaces != nullptr ? workspaces->plan(&call, lanes) : WorkspacePlan{};
   const bool is_mappable = plan.signature != 0;
   enqueue_collective(port, stream,
                      {given.kind, plan, folder != nullptr ? folder->desk() : FoldDesk{}, lanes,
@@ -205,13 +209,14 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
                      });
 }
 
-Request& Collectives::take_over(const on_gpu::Command& command, const Call& call,
-                                GpuFolder* folder, bool is_mappable) {
+Request& Collectives::take_over(const on_gpu::Command& command, const Call& call, GpuFolder* folder,
+                                bool is_mappable) {
   from_streams_.skip_to(command.offset);
   std::optional<Error> failure = is_mappable ? workspaces_->refusal() : std::nullopt;
   if (command.how >= kFirstRankIsLate) {
-    failure = Error(WPL_ERR_TIMEOUT, "timed out after {}: rank {} has not started it, or has stalled",
-                    format_duration(Duration(command.timeout_us)), command.how - kFirstRankIsLate);
+    failure =
+        Error(WPL_ERR_TIMEOUT, "timed out after {}: rank {} has not started it, or has stalled",
+              format_duration(Duration(command.timeout_us)), command.how - kFirstRankIsLate);
   }
   if (workspaces_) {
     workspaces_->tend(Clock::now());

@@ -62,8 +62,8 @@ void Folding::on_machine(int owners, const std::function<Span(int place)>& span_
     const Place first = plan_.take_scratch(stride * (ranks.size() - 1));
     const std::size_t first_receive = plan_.receives.size();
     for (int distance = 1; distance < size; ++distance) {
-      const int source = is_on_gpu ? distance - (distance <= place ? 1 : 0)
-                                   : (place + size - distance) % size;
+      const int source =
+          is_on_gpu ? distance - (distance <= place ? 1 : 0) : (place + size - distance) % size;
       plan_.receive(ranks[source], first + (distance - 1) * stride, bytes(segment.count));
     }
     plan_.fold({at(to, segment.first - own.first),

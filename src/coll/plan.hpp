@@ -44,7 +44,7 @@ struct Fold {
   std::size_t first_receive;
   std::size_t receives;
   std::uint64_t count;
-  Place between;  ///< Has room for the partial results, if `to` does not.
+  Place between;                ///< Has room for the partial results, if `to` does not.
   std::uint64_t own_place = 0;  ///< On a GPU, so many of the receives come before `own`.
 };
 

@@ -17,7 +17,8 @@ constexpr std::uint64_t kGrainBytes = 256;
 /// The count has so many bits of a signature, and a lane's steps then fit in theirs.
 constexpr unsigned kCountBits = 36;
 
-/// The driver may be held up for a while, as by a kernel's first launch. Each pause is twice the last.
+/// The driver may be held up for a while, as by a kernel's first launch. Each pause is twice the
+/// last.
 constexpr int kMostFailures = 8;
 constexpr Duration kFirstPause = std::chrono::milliseconds(20);
 
@@ -63,9 +64,10 @@ unsigned Workspaces::most_lanes(const Port& port) noexcept {
 
 unsigned lanes_for(const Call& call, const Port& port) noexcept {
   const auto size = static_cast<std::uint64_t>(port.comm().size());
-  const std::uint64_t bytes = call.signature.kind == WPL_ALLTOALLV
-                                  ? std::max(call.input.bytes, call.output.bytes)
-                                  : part_bytes_of(call, size) * std::max<std::uint64_t>(size - 1, 1);
+  const std::uint64_t bytes =
+      call.signature.kind == WPL_ALLTOALLV
+          ? std::max(call.input.bytes, call.output.bytes)
+          : part_bytes_of(call, size) * std::max<std::uint64_t>(size - 1, 1);
   const bool is_on_gpu = (call.signature.flags & Signature::kOnGpu) != 0;
   return static_cast<unsigned>(std::clamp<std::uint64_t>(is_on_gpu ? bytes / kLaneBytes : 0, 1,
                                                          Workspaces::most_lanes(port)));
@@ -241,13 +243,16 @@ void Workspaces::settle(const Error* obstacle) {
   is_settled_ = true;
   if (obstacle != nullptr) {
     refusal_ = comm_.parts().judge_fallback(
-        comm_.rank(), "collectives on streams go through the port, not collective/mapped", *obstacle);
+        comm_.rank(), "collectives on streams go through the port, not collective/mapped",
+        *obstacle);
     obstacle_ = *obstacle;
     return;
   }
   auto* const directory = directory_.as<Workspace::Directory>();
-  directory->is_one_gpu = std::ranges::all_of(
-      cards_, [&](const Card& card) { return card.gpu == cards_.front().gpu; }) ? 1 : 0;
+  directory->is_one_gpu =
+      std::ranges::all_of(cards_, [&](const Card& card) { return card.gpu == cards_.front().gpu; })
+          ? 1
+          : 0;
   // Released to the team in WorkspaceLane::try_fetch_directory.
   std::atomic_ref(directory->is_ready).store(1, std::memory_order_release);
 }

@@ -27,7 +27,8 @@ class Workspaces {
   Workspaces(const Workspaces&) = delete;
   Workspaces& operator=(const Workspaces&) = delete;
 
-  /// For a kernel of so many blocks. With no call, it is for one that needs the port. Needs no Pass.
+  /// For a kernel of so many blocks. With no call, it is for one that needs the port. Needs no
+  /// Pass.
   [[nodiscard]] WorkspacePlan plan(const Call* call, unsigned lanes) const noexcept;
 
   // The others need a Pass.

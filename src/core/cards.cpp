@@ -12,7 +12,7 @@
 namespace wpl {
 namespace {
 
-cpu_set_t allowed_processors() {
+cpu_set_t own_affinity() {
   cpu_set_t set;
   if (::sched_getaffinity(0, sizeof set, &set) != 0) {
     std::memset(&set, 0xff, sizeof set);  // There are more than the set holds.
@@ -34,7 +34,7 @@ Cards::Cards(Bootstrap& bootstrap, const Settings& settings, const shm::Address&
                   host_identity(),
                   process_identity(),
                   address,
-                  allowed_processors()};
+                  own_affinity()};
   bootstrap.allgather(bytes_of(mine), std::as_writable_bytes(std::span(cards_)), deadline);
   check_order();
   check_transports();

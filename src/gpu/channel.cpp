@@ -138,20 +138,20 @@ on_gpu::ChannelHandle Channel::handle(const Port& port) const {
   const Piece& buffer = regions_.front();
   const bool on_host = port_ != &port && buffer.bytes != 0;
   Handle made{mailbox_.as<on_gpu::Mailbox>(),
-          is_mapped() ? reinterpret_cast<on_gpu::Mailbox*>(other_mailbox_->data()) : nullptr,
-          reinterpret_cast<char*>(buffer.data),
-          buffer.bytes,
-          landing_ ? reinterpret_cast<char*>(landing_->data()) : nullptr,
-          capacity_,
-          port_ != nullptr ? &board_.as<Board>()->ending : nullptr,
-          id_,
-          tag_,
-          peer_,
-          (sends_ ? Handle::kSends : 0U) | (is_same_gpu_ ? Handle::kSameGpu : 0U) |
-              (on_host ? Handle::kOnHost : 0U),
-          static_cast<std::uint32_t>(regions_.size()),
-          max_slices_,
-          nic_ ? nic_->plan_on_gpu() : nullptr};
+              is_mapped() ? reinterpret_cast<on_gpu::Mailbox*>(other_mailbox_->data()) : nullptr,
+              reinterpret_cast<char*>(buffer.data),
+              buffer.bytes,
+              landing_ ? reinterpret_cast<char*>(landing_->data()) : nullptr,
+              capacity_,
+              port_ != nullptr ? &board_.as<Board>()->ending : nullptr,
+              id_,
+              tag_,
+              peer_,
+              (sends_ ? Handle::kSends : 0U) | (is_same_gpu_ ? Handle::kSameGpu : 0U) |
+                  (on_host ? Handle::kOnHost : 0U),
+              static_cast<std::uint32_t>(regions_.size()),
+              max_slices_,
+              nic_ ? nic_->plan_on_gpu() : nullptr};
   made.flags |= on_gpu::quick_flags(made);
   return made;
 }

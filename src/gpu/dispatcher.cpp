@@ -193,7 +193,8 @@ void Dispatcher::start(const Taken& taken) {
   }
   outstanding_.push_back({request, taken.slot, lands_in_slot, std::nullopt});
   if (command.timeout_us != 0 && !request->ended()) {
-    outstanding_.back().deadline.emplace(Duration(command.timeout_us), Duration(std::min(command.waited_us, command.timeout_us)));
+    outstanding_.back().deadline.emplace(Duration(command.timeout_us),
+                                         Duration(std::min(command.waited_us, command.timeout_us)));
   }
 }
 
@@ -343,8 +344,10 @@ void Dispatcher::answer(std::uint32_t slot, const wpl_completion& result,
   if (lands_in_slot) {
     std::array<std::uint32_t, 2> halves{};
     std::memcpy(halves.data(), place.payload, sizeof halves);
-    std::atomic_ref(place.first).store(on_gpu::Slot::kPresent | halves[0], std::memory_order_relaxed);
-    std::atomic_ref(place.second).store(on_gpu::Slot::kPresent | halves[1], std::memory_order_relaxed);
+    std::atomic_ref(place.first)
+        .store(on_gpu::Slot::kPresent | halves[0], std::memory_order_relaxed);
+    std::atomic_ref(place.second)
+        .store(on_gpu::Slot::kPresent | halves[1], std::memory_order_relaxed);
   }
   const std::uint64_t bytes = std::min(result.bytes, on_gpu::Answer::kMostBytes);
   const on_gpu::Answer answer{

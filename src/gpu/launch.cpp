@@ -10,7 +10,8 @@ void launch_on(Port& port, Stream stream, bool commands_come, Launch launch) {
   if (!is_captured) {
     port.comm().context().accelerator()->catch_up_if_quiet();
   }
-  const Mark mark = is_captured ? Mark{} : worklist.begin_launch(stream);
+  std::unique_lock<std::mutex> turn;
+  const Mark mark = is_captured ? Mark{} : worklist.begin_launch(stream, turn);
   if (is_captured) {
     worklist.expect_strangers();
   }

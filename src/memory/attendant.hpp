@@ -1,5 +1,8 @@
 // The kernel of a collective, for any kind of Team. It uses the workspaces if it can. If not, one
 // block has the port run the collective, and all do its copies and folds until it has ended.
+//
+// Blocks that wait may be what keeps a peer's kernel off a shared GPU. So all but one leave after a
+// second with nothing to do, and that one does their work.
 #pragma once
 
 #include "memory/steps.hpp"
@@ -40,9 +43,15 @@ class Attendant {
     Setback setback = leads_ ? open(team) : await_opening(team);
     bool has_reported = block_.count == 1;
     if (setback == kNoSetback) {
-      setback = lane().exchange(team, lane_, block_.count);
-      setback = has_reported ? setback : combine(team, setback);
-      has_reported = true;
+      const unsigned end = is_alone_ ? block_.count : lane_ + 1;
+      WPL_ROLLED
+      for (unsigned each = lane_; each < end && setback == kNoSetback; ++each) {
+        setback = lane().exchange(team, each, block_.count);
+      }
+      if (!has_reported && !is_alone_) {
+        setback = combine(team, setback);
+        has_reported = true;
+      }
     }
     if (setback != kNoSetback) {
       attend_port(team, *this, setback);
@@ -62,6 +71,9 @@ class Attendant {
  private:
   /// What the leader tells the other blocks. The collective's number is added to the last.
   enum News : Word { kNone, kOver, kByPort, kByWorkspace };
+  static_assert(kOver == 1, "an Alarm stores it");
+
+  static constexpr Word kPatienceNs = 1000 * 1000 * 1000;
 
   [[nodiscard]] WPL_ON_GPU Word deadline_ns() const {
     return launch_.command.timeout_us != 0 ? started_ns_ + launch_.command.timeout_us * 1000 : 0;
@@ -77,16 +89,22 @@ class Attendant {
     number_ = team.is_leader() ? Team::add(&counters->collectives_begun, 1) : 0;
     Word ended = team.is_leader() ? Team::load(&counters->collectives_ended) : 0;
     WorkspaceLane::fetch_head(team, launch_.plan);
-    WPL_ROLLED
-    while (ended != number_) {  // The last is on another stream, and under way.
+    // The last may be on another stream, and under way.
+    while (!team.all(ended == number_)) {
       Team::pause();
-      ended = Team::load(&counters->collectives_ended);
+      ended = team.is_leader() ? Team::load_acquire(&counters->collectives_ended) : 0;
+      team.sync();
+      WorkspaceLane::fetch_head(team, launch_.plan);
     }
     number_ = team.share(number_);
-    const Setback setback = lane().open(team);
-    if (block_.count > 1 && team.is_leader()) {
-      Team::store(&launch_.scratch->ending,
-                  setback == kNoSetback ? kByWorkspace + number_ : Word{kByPort});
+    Word* const news = block_.count > 1 ? &launch_.scratch->ending : nullptr;
+    const Setback setback = lane().open(team, {news, started_ns_ + kPatienceNs});
+    is_alone_ = news != nullptr &&
+                !team.all(!team.is_leader() || Team::now_ns() <= started_ns_ + kPatienceNs);
+    if (news != nullptr && team.is_leader()) {
+      Team::fence_gpu();  // The acquire is in await_opening.
+      const Word way = setback == kNoSetback ? kByWorkspace + number_ : Word{kByPort};
+      Team::store(news, is_alone_ ? Word{kOver} : way);
     }
     return setback;
   }
@@ -95,7 +113,7 @@ class Attendant {
   [[nodiscard]] WPL_ON_GPU Setback await_opening(Team team) {
     Word news = kNone;
     WPL_ROLLED
-    while (team.is_leader() && (news = Team::load(&launch_.scratch->ending)) == kNone) {
+    while (team.is_leader() && (news = Team::load_acquire(&launch_.scratch->ending)) == kNone) {
       Team::pause();
     }
     if ((news = team.share(news)) < kByWorkspace) {
@@ -151,16 +169,17 @@ class Attendant {
       command.waited_us = (Team::now_ns() - self.started_ns_) / 1000;
       on_gpu::post(team, launch.port, flight, command);
     }
+    Word busy_ns = self.started_ns_;
     for (bool stays = true; stays; Team::pause()) {
-      if (launch.desk.board != nullptr && try_fold(team, launch.desk)) {
-        continue;
-      }
-      if (self.leads_) {
+      if ((launch.desk.board != nullptr && try_fold(team, launch.desk)) ||
+          (!self.leads_ && on_gpu::try_do_job(team, launch.port.worklist))) {
+        busy_ns = Team::now_ns();
+      } else if (self.leads_) {
         on_gpu::wait(team, launch.port, flight, on_gpu::Answered(), /*once*/ true);
         stays = !on_gpu::has_ended(flight);
       } else {
-        on_gpu::try_do_job(team, launch.port.worklist);
-        stays = team.share(team.is_leader() ? Team::load(&launch.scratch->ending) : 0) != kOver;
+        stays = team.all(!team.is_leader() || (Team::load(&launch.scratch->ending) != kOver &&
+                                               Team::now_ns() - busy_ns < kPatienceNs));
       }
     }
   }
@@ -170,6 +189,7 @@ class Attendant {
   const Word started_ns_;
   const unsigned lane_;
   bool leads_;
+  bool is_alone_ = false;
   Word number_ = 0;
 };
 

@@ -147,8 +147,8 @@ WPL_ON_GPU void load_values(Value (&values)[kCount], const char* from, on_gpu::W
   WPL_UNROLLED
   for (unsigned at = 0; at < sizeof values; at += 16) {
     const on_gpu::Word left = at < bytes ? bytes - at : 0;
-    loaded[at / 16] =
-        is_whole(from + at, left) ? load_whole(from + at) : load_odd(from + at, up_to_sixteen(left));
+    loaded[at / 16] = is_whole(from + at, left) ? load_whole(from + at)
+                                                : load_odd(from + at, up_to_sixteen(left));
   }
   memcpy(values, loaded, sizeof values);
 }

@@ -11,8 +11,8 @@ struct GroupLaunch;
 struct SweepLaunch;
 struct CollectiveLaunch;
 
-/// Puts the kernels of steps.hpp and attendant.hpp on one GPU's streams. Thread-safe. Any member may
-/// block in the driver, and those that are not noexcept throw Error.
+/// Puts the kernels of steps.hpp and attendant.hpp on one GPU's streams. Thread-safe. Any member
+/// may block in the driver, and those that are not noexcept throw Error.
 class Launcher {
  public:
   virtual ~Launcher() = default;

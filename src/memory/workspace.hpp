@@ -43,7 +43,7 @@ struct Workspace {
   /// One peer stores it. The first two are one more than a collective's number, or 0.
   struct Seat {
     on_gpu::Word opened;
-    on_gpu::Word left;           ///< For the port.
+    on_gpu::Word left;              ///< For the port.
     on_gpu::Word signatures[2][2];  ///< They take turns. Each half is under that count.
   };
 
@@ -85,7 +85,8 @@ enum Setback : std::uint32_t { kNoSetback, kNotByWorkspace, kFirstRankIsLate };
 
 // ---- Moving and summing ------------------------------------------------------------------------
 
-/// A thread's units of 16 bytes, which start `team.threads()` units apart and are in flight at once.
+/// A thread's units of 16 bytes, which start `team.threads()` units apart and are in flight at
+/// once.
 template <class Team, unsigned kMost>
 struct Batch {
   /// Calls `visit` with each of this thread's.
@@ -239,6 +240,12 @@ WPL_ON_GPU unsigned try_sum(Team team, unsigned bytes) {
 
 // ---- A block's part ----------------------------------------------------------------------------
 
+/// When a wait stores 1 in a word, if it lasts that long.
+struct Alarm {
+  on_gpu::Word* word;
+  on_gpu::Word at_ns;
+};
+
 class WorkspaceLane {
   using Word = on_gpu::Word;
 
@@ -251,15 +258,16 @@ class WorkspaceLane {
   template <class Team>
   static WPL_ON_GPU void fetch_head(Team team, const WorkspacePlan& plan) {
     WPL_ROLLED
-    for (unsigned i = team.thread(); plan.own != nullptr && i < sizeof(Workspace::Head) / sizeof(Word);
-         i += team.threads()) {
-      reinterpret_cast<Word*>(&head<Team>())[i] = Team::load(reinterpret_cast<const Word*>(plan.own) + i);
+    for (unsigned i = team.thread();
+         plan.own != nullptr && i < sizeof(Workspace::Head) / sizeof(Word); i += team.threads()) {
+      reinterpret_cast<Word*>(&head<Team>())[i] =
+          Team::load(reinterpret_cast<const Word*>(plan.own) + i);
     }
   }
 
   /// For one block.
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU Setback open(Team team) const {
+  [[nodiscard]] WPL_ON_GPU Setback open(Team team, Alarm alarm) const {
     Workspace* const own = plan_.own;
     if (own == nullptr) {
       return kNotByWorkspace;
@@ -271,7 +279,8 @@ class WorkspaceLane {
       const Word opened = head<Team>().seats[peer].opened;
       is_able &= opened != 0 && count_ - opened <= 1;
     });
-    if (is_able = team.all(is_able); !is_ready && !try_fetch_directory(team, plan_.own, plan_.directory)) {
+    if (is_able = team.all(is_able);
+        !is_ready && !try_fetch_directory(team, plan_.own, plan_.directory)) {
       return kNotByWorkspace;
     }
     const bool deposits = is_able && plan_.is_early;
@@ -309,7 +318,8 @@ class WorkspaceLane {
     if (holds_for_all(team, kQuickLooks, agrees)) {
       return kNoSetback;
     }
-    if (const Setback setback = await_at_length(team, *this, signatures); setback != kNoSetback) {
+    if (const Setback setback = await_at_length(team, *this, signatures, alarm);
+        setback != kNoSetback) {
       return setback;
     }
     return holds_for_all(team, 1, agrees) ? kNoSetback : leave_for_port(team, kNotByWorkspace);
@@ -331,7 +341,7 @@ class WorkspaceLane {
     const auto await_peers = [&] {
       const Awaited steps{plan_.own->steps[lane], 1, step, 2, false};
       return have_all_come(team, steps, kQuickLooks) ? kNoSetback
-                                                     : await_at_length(team, *this, steps);
+                                                     : await_at_length(team, *this, steps, {});
     };
     const Word lap_bytes = lanes * plan_.piece_bytes;
     const bool collects = plan_.shared_bytes != 0;
@@ -383,6 +393,7 @@ class WorkspaceLane {
   struct Waiting {
     const WorkspaceLane& lane;
     const Awaited& awaited;
+    Alarm alarm;
 
     template <class Team>
     WPL_ON_GPU bool attempt(Team team, const on_gpu::PortHandle& /*port*/,
@@ -403,6 +414,9 @@ class WorkspaceLane {
     template <class Team>
     [[nodiscard]] WPL_ON_GPU Word ending(const on_gpu::PortHandle& port,
                                          const on_gpu::Flight& /*flight*/) const {
+      if (alarm.word != nullptr && Team::now_ns() > alarm.at_ns) {
+        Team::store(alarm.word, 1);
+      }
       WPL_ROLLED
       for (int peer = 0; peer < port.size; ++peer) {
         const bool is_own = peer == port.rank;
@@ -493,11 +507,11 @@ class WorkspaceLane {
 
   template <class Team>
   [[nodiscard]] static WPL_SELDOM Setback await_at_length(Team team, WorkspaceLane lane,
-                                                          Awaited awaited) {
+                                                          Awaited awaited, Alarm alarm) {
     on_gpu::Flight flight = on_gpu::take_off<Team>(on_gpu::Verb::kCollective, 0, 0, 0);
     flight.deadline_ns = lane.deadline_ns_;
     flight.is_hosts = true;
-    on_gpu::wait(team, lane.port_, flight, Waiting{lane, awaited});
+    on_gpu::wait(team, lane.port_, flight, Waiting{lane, awaited, alarm});
     if (flight.result.status != WPL_ERR_TIMEOUT) {
       return flight.result.status == WPL_OK ? kNoSetback
                                             : lane.leave_for_port(team, kNotByWorkspace);
@@ -526,10 +540,10 @@ class WorkspaceLane {
   /// Where one rank's deposit with another is. A lane's lie side by side, in the order of ranks.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU char* deposit_of(int giver, int owner, unsigned lane) const {
-    const unsigned first =
-        plan_.is_early ? Workspace::kEarlyOffset + static_cast<unsigned>(count_ % 2) *
-                                                       Workspace::kMostRanks * Workspace::kEarlyBytes
-                       : Workspace::kDepositsOffset;
+    const unsigned first = plan_.is_early ? Workspace::kEarlyOffset +
+                                                static_cast<unsigned>(count_ % 2) *
+                                                    Workspace::kMostRanks * Workspace::kEarlyBytes
+                                          : Workspace::kDepositsOffset;
     const unsigned place = lane * (port_.size - 1) + giver - (giver > owner ? 1 : 0);
     const unsigned offset = first + place * plan_.piece_bytes;
     return reinterpret_cast<char*>(workspace_of<Team>(owner)) + offset;

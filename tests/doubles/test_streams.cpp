@@ -73,7 +73,8 @@ void TestTeam::copy_fresh(char* to, const char* from, Word bytes) const {
   copy(to, from, bytes);
 }
 
-bool TestTeam::copy_if(char* to, const char* from, unsigned bytes, const std::function<bool()>& may) const {
+bool TestTeam::copy_if(char* to, const char* from, unsigned bytes,
+                       const std::function<bool()>& may) const {
   if ((as_number(to) | as_number(from) | bytes) % 16 != 0) {
     Where().fail("a kernel makes misaligned loads or stores");
   }

@@ -334,6 +334,28 @@ TEST_P(StreamAccesses, LandBeforeTheirSignals) {
   });
 }
 
+// The GPU does the put itself, and leaves the signal to the port.
+TEST_P(StreamAccesses, SignalAWordThatIsNotMapped) {
+  on_one_transport([](Stage& stage) {
+    const Place place(stage.self, 1000, stage.gpu, false);
+    const Place flag(stage.self, 8, Kind::kHost, false);
+    Window window = window_on_rank_1(stage.self, place);
+    Window flags = window_on_rank_1(stage.self, flag);
+    Payload out = Payload::of(6, 1000, stage.gpu);
+    Payload back(1000, stage.gpu);
+    if (stage.is_first()) {
+      stage.stream.put(window, out, 1, 0,
+                       stage.noted({.timeout = 5s, .signal = warpline::Signal{.window = &flags}}));
+    } else {
+      EXPECT_EQ(stage.comm.wait_word(flag.word(0), 1), 1);
+      stage.copy(back, place.span(0));
+    }
+    stage.finish_well();
+    stage.is_first() ? out.expect(6) : back.expect(6);
+    stage.self.sync();
+  });
+}
+
 TEST_P(StreamAccesses, ReachHostMemoryAndAreReachedFromIt) {
   on_every_transport([](Stage& stage) {
     const Place place(stage.self, 8 + kLongBytes, stage.is_first() ? stage.gpu : Kind::kHost, true);

@@ -1,4 +1,5 @@
-// Collectives on streams among ranks that map each other's workspace, and their way back to the port.
+// Collectives on streams among ranks that map each other's workspace, and their way back to the
+// port.
 #include <deque>
 #include <random>
 #include <thread>
@@ -89,14 +90,15 @@ TEST_P(StreamMappedCollectives, OfEveryKindNeedNoHost) {
           if (is_long && is_slow() && kind != WPL_ALLREDUCE && turn % 4 != ranks % 4) {
             continue;
           }
-          cases.push_back({.kind = kind,
-                           .count = count,
-                           .type = static_cast<wpl_type>(is_long ? +WPL_FLOAT32 : 1 + turn * 7 % 10),
-                           .reduction = static_cast<wpl_reduction>(is_long ? 0 : turn / 3 % 5),
-                           .root = turn / 5,
-                           .memory = stage.gpu,
-                           .in_place = (turn + stage.self.rank()) % 2 == 0,
-                           .misalignment = turn % 3 == 0 && !is_long ? 1UL : 0UL});
+          cases.push_back(
+              {.kind = kind,
+               .count = count,
+               .type = static_cast<wpl_type>(is_long ? +WPL_FLOAT32 : 1 + turn * 7 % 10),
+               .reduction = static_cast<wpl_reduction>(is_long ? 0 : turn / 3 % 5),
+               .root = turn / 5,
+               .memory = stage.gpu,
+               .in_place = (turn + stage.self.rank()) % 2 == 0,
+               .misalignment = turn % 3 == 0 && !is_long ? 1UL : 0UL});
         }
       }
       EXPECT_EQ(run_all(stage, cases), 0U);
@@ -113,7 +115,8 @@ TEST_P(StreamMappedCollectives, ReduceEveryTypeEveryWay) {
       }
     }
     for (const wpl_type type : {WPL_FLOAT16, WPL_BFLOAT16, WPL_INT32}) {  // These are shared out.
-      cases.push_back({.count = 140'001, .type = type, .reduction = WPL_AVERAGE, .memory = stage.gpu});
+      cases.push_back(
+          {.count = 140'001, .type = type, .reduction = WPL_AVERAGE, .memory = stage.gpu});
     }
     EXPECT_EQ(run_all(stage, cases), 0U);
   });
@@ -203,12 +206,51 @@ TEST_P(StreamMappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
       for (const bool is_late : {false, true}) {
         for (int i = 0; i < 3 && is_late == (rank == 2); ++i) {
           stage.stream.run(trial.collective(), rank == 0 ? 5ms : 10s);
-          expect_failure(stage, WPL_ERR_TIMEOUT, {"allreduce", "timed out after 5 ms", "not started"});
+          expect_failure(stage, WPL_ERR_TIMEOUT,
+                         {"allreduce", "timed out after 5 ms", "not started"});
         }
         stage.self.sync();
       }
       EXPECT_EQ(run_all(stage, {good, good}), 0U);
     }
+  });
+}
+
+// The first ranks of two comms fill a real GPU. On the double, their partners are as late.
+TEST_P(StreamMappedCollectives, MakeRoomForRanksThatShareTheGpu) {
+  among(
+      4,
+      [](Stage& stage) {
+        warpline::Comm pair = stage.comm.split(stage.self.rank() / 2, 0).value();
+        warpline::Stream stream(pair, stage.lane.handle());
+        for (int i = 0; i < 20; ++i) {
+          stream.run(warpline::barrier());
+          stage.lane.synchronize();
+          std::this_thread::sleep_for(2ms);
+        }
+        Trial trial({.count = 600'000, .memory = stage.gpu}, pair.rank(), 2);
+        for (const bool is_late : {false, pair.rank() == 1}) {
+          trial.reset();
+          stage.self.sync();
+          std::this_thread::sleep_for(!is_late ? 0ms : stage.gpu == Kind::kCuda ? 100ms : 1100ms);
+          stream.run(trial.collective());
+          stage.lane.synchronize();
+          expect_ok(wpl_port_status(pair.handle(), 0));
+          stage.self.sync();
+          trial.check();
+        }
+      },
+      false);
+}
+
+TEST_P(StreamMappedCollectives, EndWellAfterARankThatHasFinishedHasGone) {
+  among(2, [](Stage& stage) {
+    const Trial trial({.count = 600'000, .memory = stage.gpu}, stage.self.rank(), 2);
+    stage.self.sync();
+    stage.stream.run(trial.collective());
+    stage.finish_well();
+    stage.self.reconnect("");
+    trial.check();
   });
 }
 

@@ -93,7 +93,7 @@ __device__ __forceinline__ bool receive_leg(const KernelLoop& loop) {
   return true;
 }
 
-/// With nothing else to do between two firings, the loop's own branches would be a third of the time.
+/// With nothing to do between two firings, the general loop's branches would be much of the time.
 template <class Team>
 __device__ __forceinline__ void bounce(const KernelLoop& loop) {
   bool is_well = loop.leads || loop.in.channel.fire(Team()).status == WPL_OK;

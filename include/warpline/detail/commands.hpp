@@ -100,7 +100,7 @@ WPL_ON_GPU void post(Team team, const PortHandle& port, Flight& flight, Command 
   } else if (source.regions != nullptr) {
     list_pieces(team, slot, command, source);
   }
-  flight.landing = in_slot && !reads ? command.data : nullptr;
+  flight.landing = in_slot && !reads && source.bytes != 0 ? command.data : nullptr;
   team.sync();
   if (team.is_leader()) {
     const Word ticket = Team::add(&port.counters->tickets, 1);

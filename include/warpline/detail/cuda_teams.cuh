@@ -146,7 +146,8 @@ struct CudaTeam : CudaMemory {
   }
 
   template <bool kFresh, class Unit, class Index>
-  static WPL_ON_GPU void load_units(Unit (&units)[kLoads], const Unit* from, Index at, Index count) {
+  static WPL_ON_GPU void load_units(Unit (&units)[kLoads], const Unit* from, Index at,
+                                    Index count) {
     WPL_UNROLLED
     for (unsigned i = 0; i < kLoads; ++i, at += Team::threads()) {
       if (at < count) {

@@ -228,11 +228,13 @@ struct Firing {
       Team::store(&letter->words[1], stamp | source.bytes >> 32);
     }
     WPL_ROLLED
-    for (Word i = words + team.thread(); scrubs(number) && i < kLetterBytes / 4; i += team.threads()) {
+    for (Word i = words + team.thread(); scrubs(number) && i < kLetterBytes / 4;
+         i += team.threads()) {
       Team::store(&letter->words[i], stamp);
     }
     if (team.is_leader()) {
-      Team::store(&letter->bytes, stamp | (source.bytes < Letter::kLanded ? source.bytes : Letter::kLanded));
+      Team::store(&letter->bytes,
+                  stamp | (source.bytes < Letter::kLanded ? source.bytes : Letter::kLanded));
       Team::store(&channel.own->fired, number + 1);
     }
     team.sync();

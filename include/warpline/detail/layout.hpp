@@ -26,8 +26,8 @@ namespace warpline::device::detail {
 /// All that one side changes while the other looks is in these, and is read and written whole.
 using Word = std::uint64_t;
 
-/// A GPU's loads of host memory take turns if they fall in one sector, each for a trip over the bus,
-/// and whichever block makes them. So words that are wanted in one trip lie this far apart.
+/// A GPU's loads of host memory take turns if they fall in one sector, each for a trip over the
+/// bus, and whichever block makes them. So words that are wanted in one trip lie this far apart.
 inline constexpr unsigned kSectorBytes = 32;
 
 // ---- The worklist: copies that the host wants done, and any waiting team may do ----------------
@@ -270,7 +270,8 @@ WPL_ON_BOTH Word stamp_of(Word number) { return (number + 1) << 32; }
 
 WPL_ON_GPU bool has_stamp(Word word, Word number) { return (word ^ stamp_of(number)) >> 32 == 0; }
 
-/// Now and then all a letter's words are stamped, so that none is old enough for its stamp to return.
+/// Now and then all a letter's words are stamped, so that none is old enough for its stamp to
+/// return.
 WPL_ON_GPU bool scrubs(Word number) {
   constexpr std::uint32_t kPeriod = kLetters << 20;
   return static_cast<std::uint32_t>(number) % kPeriod >= kPeriod - kLetters;

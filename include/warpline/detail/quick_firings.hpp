@@ -66,7 +66,8 @@ class QuickFiring {
       return false;
     }
     if (bytes() > kLetterBytes) {
-      return has(ChannelHandle::kSends) ? try_copy(team, 0, bytes(), {0, 1, nullptr}) : try_await_copy(team);
+      return has(ChannelHandle::kSends) ? try_copy(team, 0, bytes(), {0, 1, nullptr})
+                                        : try_await_copy(team);
     }
     return has(ChannelHandle::kSends) ? try_send_letter(team) : try_receive_letter(team);
   }

@@ -25,7 +25,8 @@ WPL_ON_GPU Word change_word(Word* word, Word kind, Word operand, Word expected =
 /// takes the jobs that the host has added to `posted`.
 ///
 /// One team at a time asks the host, since their loads would queue up. Counting in two steps never
-/// takes a job that is yet to be posted, and unlike compare-and-swap it lets many teams win at once.
+/// takes a job that is yet to be posted, and unlike compare-and-swap it lets many teams win at
+/// once.
 template <class Team, class OnNews>
 WPL_ON_GPU Word try_take_job(Tally* tally, const Word* posted, OnNews on_news) {
   const Word tried = Team::load(&tally->tried);
@@ -60,7 +61,7 @@ WPL_ON_GPU void do_job(Team team, const Worklist& worklist, Word taken) {
   const Job* const job = &worklist.ring->jobs[(taken - 1) % kJobs];
   Job mine{};
   if (team.is_leader()) {
-    mine = {Team::load(&job->kind),  Team::load(&job->to),       Team::load(&job->from),
+    mine = {Team::load(&job->kind), Team::load(&job->to), Team::load(&job->from),
             Team::load(&job->bytes), Team::load(&job->expected)};
   }
   if (team.share(mine.kind) == Job::kCopy) {

@@ -130,11 +130,8 @@ class GuardedEngine final : public CopyEngine {
   bool try_post(const WordUpdate& update) {
     constexpr std::array kKinds{on_gpu::Job::kAdd, on_gpu::Job::kSwap, on_gpu::Job::kCompareSwap};
     return worklist_->retired() >= last_job_ &&
-           try_post({kKinds[static_cast<std::size_t>(update.kind)],
-                     word_for(update.word),
-                     word_for(update.before),
-                     update.operand,
-                     update.expected});
+           try_post({kKinds[static_cast<std::size_t>(update.kind)], word_for(update.word),
+                     word_for(update.before), update.operand, update.expected});
   }
 
   bool try_post(Batch& batch) {

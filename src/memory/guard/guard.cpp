@@ -9,7 +9,8 @@
 namespace wpl {
 namespace {
 
-/// Staging for four peers on TCP, or sixteen on other links, in both directions at once.
+/// Staging for four peers on TCP, or sixteen on other links, in both directions at once. Half of it
+/// is kept for when the driver is held up.
 constexpr std::size_t kReserveBytes = std::size_t{32} << 20;
 
 /// A call that takes longer is taken to be blocked. Mapping or pinning takes a hundredth of it.
@@ -134,8 +135,8 @@ auto Guard::ask(Call call, Undo undo) {
   return std::move(*result);
 }
 
-// Half of the reserve goes first. That is quicker, and compute-sanitizer takes memory that is pinned
-// after a kernel has started to be outside that kernel's bounds.
+// Half of the reserve goes first. That is quicker, and compute-sanitizer takes memory that is
+// pinned after a kernel has started to be outside that kernel's bounds.
 std::byte* Guard::allocate_pinned(Device device, std::size_t bytes) {
   if (std::byte* const memory =
           forbids_calls() ? try_take_from_reserve(device, bytes, kReserveBytes / 2) : nullptr) {
@@ -182,7 +183,11 @@ std::byte* Guard::try_take_from_reserve(Device device, std::size_t bytes, std::s
   }
   Prepared& prepared = found->second;
   std::byte* memory = prepared.reserve.data() + prepared.used_bytes;
-  if (const auto spare = prepared.returned.find(whole); spare != prepared.returned.end()) {
+  const auto [first, last] = prepared.returned.equal_range(whole);
+  const auto spare = std::find_if(first, last, [&](const auto& each) {
+    return each.second + whole <= prepared.reserve.data() + most_used;
+  });
+  if (spare != last) {
     memory = prepared.returned.extract(spare).mapped();
   } else if (prepared.used_bytes + whole <= most_used) {
     prepared.used_bytes += whole;

@@ -121,7 +121,8 @@ class Guard final : public Accelerator {
   auto query(Call call);
   void put_off(std::function<void()> release) noexcept;
   void check_room_to_map();
-  [[nodiscard]] std::byte* try_take_from_reserve(Device device, std::size_t bytes, std::size_t most_used);
+  [[nodiscard]] std::byte* try_take_from_reserve(Device device, std::size_t bytes,
+                                                 std::size_t most_used);
   [[nodiscard]] bool try_return_to_reserve(Device device, std::byte* memory) noexcept;
 
   // NOLINTNEXTLINE(readability-identifier-naming)

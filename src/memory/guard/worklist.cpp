@@ -155,9 +155,9 @@ void Worklist::check() {
 
 // ---- The application's streams -----------------------------------------------------------------
 
-Mark Worklist::begin_launch(Stream stream) {
+Mark Worklist::begin_launch(Stream stream, std::unique_lock<std::mutex>& turn) {
   const std::uint64_t identity = launcher_->identify(stream);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   auto line = lines_.find(identity);
   if (line == lines_.end()) {
     const std::size_t mark = sweepers_.size() + lines_.size();
@@ -165,7 +165,14 @@ Mark Worklist::begin_launch(Stream stream) {
       expect_strangers();
       return {};
     }
-    line = lines_.emplace(identity, Line{mark, 0}).first;
+    line = lines_.try_emplace(identity).first;
+    line->second.mark = mark;
+  }
+  turn = std::unique_lock(line->second.launching, std::try_to_lock);
+  if (!turn) {
+    lock.unlock();
+    turn.lock();
+    lock.lock();
   }
   const std::size_t mark = line->second.mark;
   return {&handle_.ring->marks[mark], ++line->second.launched, &handle_.counters->scratch[mark]};

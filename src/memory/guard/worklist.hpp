@@ -44,8 +44,9 @@ class Worklist {
   void launch_later(Stream stream, const SingleLaunch& launch,
                     std::shared_ptr<void> until_launched);
 
-  /// For a launch on a stream of the application's. Null once there are too many streams.
-  [[nodiscard]] Mark begin_launch(Stream stream);
+  /// For a launch on a stream of the application's. Null once there are too many streams. `turn` is
+  /// held until it is launched, so that a stream's marks only go up.
+  [[nodiscard]] Mark begin_launch(Stream stream, std::unique_lock<std::mutex>& turn);
   void undo_launch(const Mark& mark) noexcept;
 
   /// From now on, graphs or the application's kernels may wait at any time.
@@ -60,8 +61,9 @@ class Worklist {
     std::uint64_t launched = 0;
   };
   struct Line {
-    std::size_t mark;
-    std::uint64_t launched;
+    std::size_t mark = 0;
+    std::uint64_t launched = 0;
+    std::mutex launching;
   };
 
   void release() noexcept;

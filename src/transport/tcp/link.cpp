@@ -36,7 +36,6 @@ TcpLink::TcpLink(int rank, NetworkPort port, std::vector<NetworkAddress> address
                  const std::vector<bool>& served, const Settings& settings, ChoreRunner& chores,
                  Link::Listener& listener)
     : Link(kTraits),
-      rank_(rank),
       settings_(settings),
       chores_(chores),
       listener_(listener),

@@ -94,7 +94,6 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   void on_unreachable(int peer, const Error& why, bool has_left) override;
   void announce(Connection& connection) noexcept;
 
-  const int rank_;
   const Settings& settings_;
   ChoreRunner& chores_;
   Link::Listener& listener_;
