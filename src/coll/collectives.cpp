@@ -25,17 +25,16 @@ Device folding_device(const Call& call, int size) noexcept {
 }
 
 void check_devices(const Call& call, Device port) {
-  std::vector<const Range*> ranges{&call.input, &call.output};
-  if (call.lists) {
-    ranges.push_back(&call.lists->received);
-    for (const Range& list : call.lists->given) {
-      ranges.push_back(&list);
-    }
-  }
-  for (const Range* range : ranges) {
-    if (range->is_on_gpu() && range->allocation.device != port) {
+  const auto check = [&](const Range& range) {
+    if (range.is_on_gpu() && range.allocation.device != port) {
       throw Error(WPL_ERR_INVALID, "a buffer or a list is on another GPU than the comm's port");
     }
+  };
+  check(call.input);
+  check(call.output);
+  if (call.lists) {
+    check(call.lists->received);
+    std::ranges::for_each(call.lists->given, check);
   }
 }
 

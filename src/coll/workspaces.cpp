@@ -243,8 +243,7 @@ void Workspaces::settle(const Error* obstacle) {
   is_settled_ = true;
   if (obstacle != nullptr) {
     refusal_ = comm_.parts().judge_fallback(
-        comm_.rank(), "collectives on streams go through the port, not collective/mapped",
-        *obstacle);
+        comm_.rank(), "collectives on streams go through the port, not by workspace", *obstacle);
     obstacle_ = *obstacle;
     return;
   }
