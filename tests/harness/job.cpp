@@ -85,9 +85,6 @@ void report_exceptions(const std::function<void()>& work) {
 
 void start_and_run(const Job& job, const Body& body, Rank& self) {
   if (job.gpu == Gpu::kCuda) {
-    // The ranks' streams and the test NIC's wait for each other, so each needs a queue of its own.
-    static const int kSet = job.nic != nullptr ? setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1) : 0;
-    checked(kSet, "setenv");
     if (const std::string obstacle = start_cuda(); !obstacle.empty()) {
       GTEST_SKIP() << obstacle;
     }
