@@ -94,6 +94,7 @@ Port::Port(Comm& comm, Guard& guard, Device device)
               comm.rank(),
               comm.size()},
       locator_(&guard, /*peeks*/ true),
+      callers_locator_(&guard, /*peeks*/ true),
       windows_(*this),
       dispatcher_(*this),
       latest_(Clock::now()) {
@@ -121,6 +122,19 @@ void Port::close() noexcept {
 void Port::drain() noexcept {
   launcher().synchronize();
   opening_.guard.catch_up();
+}
+
+bool Port::is_aborted() const noexcept {
+  return std::atomic_ref(losses_.as<Word>()[comm_.rank() + 1]).load() != 0;
+}
+
+Piece Port::locate(const void* data, std::size_t bytes, Access access) {
+  const std::lock_guard lock(callers_mutex_);
+  Buffer buffer = callers_locator_.locate(data, bytes, access, WPL_MEMORY_AUTO);
+  const Piece found{buffer.data, bytes, 0,
+                    buffer.device != kHost ? buffer.pieces.front().allocation : Allocation{}};
+  callers_locator_.recycle(buffer);
+  return found;
 }
 
 Pool::Lease Port::upload(std::span<const std::byte> content) {
@@ -153,7 +167,8 @@ bool Port::poll(Clock::time_point now) {
 
 void Port::expect_commands() {
   const Clock::time_point now = Clock::now();
-  if (now - latest_.exchange(now) > kVigil / 2) {
+  if (now - latest_.load(std::memory_order_relaxed) > kVigil / 16 &&
+      now - latest_.exchange(now) > kVigil / 2) {
     const Comm::Pass wake_the_progress_thread(comm_);
   }
 }

@@ -35,6 +35,10 @@ class Port final : public Annex {
   [[nodiscard]] Launcher& launcher() const noexcept { return worklist().launcher(); }
   [[nodiscard]] Pool& gpu_memory() noexcept { return gpu_memory_; }
   [[nodiscard]] Pool& pinned_memory() noexcept { return pinned_memory_; }
+  [[nodiscard]] bool is_aborted() const noexcept;
+
+  /// For a caller's buffer. Its allocation says kHost if it is empty.
+  [[nodiscard]] Piece locate(const void* data, std::size_t bytes, Access access);
 
   /// Copies to the GPU, and waits for that. The caller holds no Pass.
   [[nodiscard]] Pool::Lease upload(std::span<const std::byte> content);
@@ -97,6 +101,8 @@ class Port final : public Annex {
   const Pool::Lease losses_;
   const on_gpu::PortHandle handle_;
   Locator locator_;
+  std::mutex callers_mutex_;
+  Locator callers_locator_;
   WindowTables windows_;
   Dispatcher dispatcher_;
   /// When a command last came, was answered or was announced.

@@ -43,10 +43,14 @@ class StepMaker {
     command_.timeout_us = operation_.timeout_us > 0
                               ? timeout_for_gpu(Duration(operation_.timeout_us))
                               : port_.handle().timeout_us;
-    Comm::Pass pass(comm_);
-    pass.changed_nothing();
-    if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
-      throw Error(*aborted);
+    // Getting one from a progress thread that polls takes half a microsecond.
+    std::optional<Comm::Pass> pass;
+    if (!is_any_of({WPL_VERB_SEND, WPL_VERB_RECV, WPL_VERB_FIRE}) ||
+        operation_.bytes > on_gpu::kSlotBytes || port_.is_aborted()) {
+      pass.emplace(comm_).changed_nothing();
+      if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
+        throw Error(*aborted);
+      }
     }
     step_.completion = for_gpu(operation_.completion, Access::kWrite, "`completion`");
     step_.selection = for_gpu(operation_.selection, Access::kRead, "`selection`");
@@ -112,11 +116,11 @@ class StepMaker {
     if (reinterpret_cast<std::uintptr_t>(address) % sizeof(std::uint64_t) != 0) {
       throw Error(WPL_ERR_INVALID, "{} is not aligned to 8 bytes", name);
     }
-    const Buffer found = port_.locator().locate(address, sizeof *address, access, WPL_MEMORY_AUTO);
+    const Piece found = port_.locate(address, sizeof *address, access);
+    const Device device = found.allocation.device;
     const Pinned pinned =
-        found.device == kHost
-            ? comm_.context().accelerator()->find_pinned({found.data, sizeof *address})
-            : Pinned{found.device, found.data};
+        device == kHost ? comm_.context().accelerator()->find_pinned({found.data, sizeof *address})
+                        : Pinned{device, found.data};
     if (pinned.device != port_.device()) {
       throw Error(WPL_ERR_INVALID, "{} is neither on the port's GPU nor pinned for it", name);
     }
@@ -172,22 +176,22 @@ class StepMaker {
 
   void describe_buffer() {
     const bool reads = is_any_of({WPL_VERB_SEND, WPL_VERB_PUT});
-    Buffer buffer = port_.locator().locate(operation_.data, operation_.bytes,
-                                           reads ? Access::kRead : Access::kWrite, WPL_MEMORY_AUTO);
+    const Allocation allocation =
+        port_.locate(operation_.data, operation_.bytes, reads ? Access::kRead : Access::kWrite)
+            .allocation;
     command_.data = static_cast<char*>(operation_.data);
     command_.bytes = operation_.bytes;
-    if (buffer.device == kHost) {
-      command_.flags = buffer.bytes != 0 ? on_gpu::Command::kOnHost : 0U;
+    if (allocation.device == kHost) {
+      command_.flags = operation_.bytes != 0 ? on_gpu::Command::kOnHost : 0U;
       return;
     }
-    if (buffer.device != port_.device()) {
+    if (allocation.device != port_.device()) {
       throw Error(WPL_ERR_INVALID, "the buffer is on another GPU than the comm's port");
     }
-    if (buffer.bytes > on_gpu::kSlotBytes) {
-      port_.dispatcher().remember(buffer.pieces.front().allocation);
-      command_.allocation = buffer.pieces.front().allocation.id;
+    if (operation_.bytes > on_gpu::kSlotBytes) {
+      port_.dispatcher().remember(allocation);
+      command_.allocation = allocation.id;
     }
-    port_.locator().recycle(buffer);
   }
 
   void check_targets() {

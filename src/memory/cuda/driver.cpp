@@ -38,19 +38,24 @@ CUstream Driver::create_stream() const {
 }
 
 // If the context is gone, the calls made in the scope say so.
-ContextScope::ContextScope(const Driver& driver, CUcontext context) noexcept : driver_(driver) {
+CurrentContext::CurrentContext(const Driver& driver, CUcontext context) noexcept : driver_(driver) {
   CUcontext current = nullptr;
   driver.cuCtxGetCurrent(&current);
   pushed_ = current != context && driver.cuCtxPushCurrent(context) == CUDA_SUCCESS;
-  driver.cuThreadExchangeStreamCaptureMode(&capture_mode_);
 }
 
-ContextScope::~ContextScope() {
-  driver_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
+CurrentContext::~CurrentContext() {
   if (pushed_) {
     CUcontext popped = nullptr;
     driver_.cuCtxPopCurrent(&popped);
   }
 }
+
+ContextScope::ContextScope(const Driver& driver, CUcontext context) noexcept
+    : driver_(driver), current_(driver, context) {
+  driver.cuThreadExchangeStreamCaptureMode(&capture_mode_);
+}
+
+ContextScope::~ContextScope() { driver_.cuThreadExchangeStreamCaptureMode(&capture_mode_); }
 
 }  // namespace wpl::cuda

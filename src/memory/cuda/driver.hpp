@@ -90,8 +90,21 @@ struct Driver {
   [[noreturn]] void fail(CUresult result, std::string_view action) const;
 };
 
-/// Makes a context current on this thread, whatever the thread had, and keeps our calls from
-/// breaking a graph capture that the application has under way.
+/// Makes a context current on this thread, whatever the thread had.
+class CurrentContext {
+ public:
+  CurrentContext(const Driver& driver, CUcontext context) noexcept;
+  CurrentContext(const CurrentContext&) = delete;
+  CurrentContext& operator=(const CurrentContext&) = delete;
+  ~CurrentContext();
+
+ private:
+  const Driver& driver_;
+  bool pushed_ = false;
+};
+
+/// The same, and keeps our calls from breaking a graph capture that the application has under way.
+/// A launch never does.
 class ContextScope {
  public:
   ContextScope(const Driver& driver, CUcontext context) noexcept;
@@ -101,7 +114,7 @@ class ContextScope {
 
  private:
   const Driver& driver_;
-  bool pushed_ = false;
+  const CurrentContext current_;
   CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "memory/attendant.hpp"
 #include "memory/cuda/step_kernel.hpp"
 
 extern "C" const unsigned char warpline_step_kernels[];  // NOLINT: made by the build.
@@ -16,16 +17,16 @@ class StepLauncher final : public Launcher {
       : driver_(driver), kernels_(kernels) {}
 
   void launch(Stream stream, const SingleLaunch& launch, unsigned blocks) override {
-    launch_kernel(kernels_.single, stream, &launch, blocks);
+    launch_kernel(kernels_.single, stream, launch, blocks);
   }
   void launch(Stream stream, const GroupLaunch& launch, unsigned blocks) override {
-    launch_kernel(kernels_.group, stream, &launch, blocks);
+    launch_kernel(kernels_.group, stream, launch, blocks);
   }
   void launch(Stream stream, const SweepLaunch& launch, unsigned blocks) override {
-    launch_kernel(kernels_.sweep, stream, &launch, blocks);
+    launch_kernel(kernels_.sweep, stream, launch, blocks);
   }
   void launch(Stream stream, const CollectiveLaunch& launch, unsigned blocks) override {
-    launch_kernel(kernels_.collective, stream, &launch, blocks, kCollectiveThreads);
+    launch_kernel(kernels_.collective, stream, launch, blocks, kCollectiveThreads);
   }
 
   [[nodiscard]] unsigned most_blocks() const noexcept override {
@@ -33,7 +34,7 @@ class StepLauncher final : public Launcher {
   }
 
   bool is_capturing(Stream stream) override {
-    const ContextScope scope(driver_, kernels_.context);
+    const CurrentContext current(driver_, kernels_.context);
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     driver_.check(driver_.cuStreamIsCapturing(stream, &status), "use the stream");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
@@ -70,16 +71,17 @@ class StepLauncher final : public Launcher {
 
  private:
   // An overlap saves a microsecond on the GPU, and half of one here. In a graph it would make an
-  // edge that older calls refuse to list.
-  void launch_kernel(CUfunction kernel, Stream stream, const void* argument, unsigned blocks,
+  // edge that older calls refuse to list, and a launch with a mark is in none.
+  template <class Launch>
+  void launch_kernel(CUfunction kernel, Stream stream, const Launch& launch, unsigned blocks,
                      unsigned threads = kStepThreads) {
     CUlaunchAttribute overlap{};
     overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     overlap.value.programmaticStreamSerializationAllowed = 1;
-    const unsigned attributes = kernels_.may_overlap && !is_capturing(stream) ? 1 : 0;
+    const unsigned attributes = kernels_.may_overlap && launch.mark.word != nullptr ? 1 : 0;
     const CUlaunchConfig how{blocks, 1, 1, threads, 1, 1, 0, stream, &overlap, attributes};
-    const ContextScope scope(driver_, kernels_.context);
-    void* parameter = const_cast<void*>(argument);
+    const CurrentContext current(driver_, kernels_.context);
+    void* parameter = const_cast<Launch*>(&launch);
     driver_.check(driver_.cuLaunchKernelEx(&how, kernel, &parameter, nullptr),
                   "launch a kernel on the stream, which must be of the port's GPU");
   }
