@@ -208,6 +208,11 @@ TEST_P(StreamMappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
           stage.stream.run(trial.collective(), rank == 0 ? 5ms : 10s);
           expect_failure(stage, WPL_ERR_TIMEOUT,
                          {"allreduce", "timed out after 5 ms", "not started"});
+          if (rank == 1) {  // It is sure to hear at once only while rank 0 is at the same one.
+            stage.self.signal(0);
+          } else if (rank == 0) {
+            stage.self.await_signal(1);
+          }
         }
         stage.self.sync();
       }
