@@ -9,12 +9,14 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import processes
+from work import RunFailed
 
 BUFFERS = ("bytearray", "numpy")
 BATCHES = 9
@@ -82,18 +84,12 @@ def mpi_launch(launcher: Path) -> tuple[list[str], dict[str, str]]:
 
 def measure(command: list[str], environment: dict[str, str]) -> dict[str, float]:
     try:
-        result = subprocess.run(
-            command,
-            env=os.environ | environment,
-            capture_output=True,
-            text=True,
-            timeout=RUN_LIMIT_SECONDS,
-        )
-    except subprocess.TimeoutExpired as error:
-        sys.exit(str(error))
-    lines = [line for line in result.stdout.splitlines() if line.startswith("{")]
-    if result.returncode != 0 or not lines:
-        sys.exit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
+        output = processes.run(command, environment, RUN_LIMIT_SECONDS)
+    except RunFailed as failure:
+        sys.exit(f"{' '.join(command)} failed: {failure}")
+    lines = [line for line in output.splitlines() if line.startswith("{")]
+    if not lines:
+        sys.exit(f"{' '.join(command)} failed:\n{output}")
     return dict(json.loads(lines[-1]))
 
 
