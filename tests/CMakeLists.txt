@@ -53,9 +53,10 @@ warpline_suite_group(stream
 warpline_suite_group(collective
   collective/failure_test.cpp collective/reference.cpp collective/result_test.cpp
   collective/split_test.cpp collective/trial.cpp unit/coll/arithmetic_test.cpp)
-warpline_suite_group(fault
-  fault/failing_gpu_test.cpp fault/hardship_test.cpp fault/leftovers_test.cpp
-  fault/lost_peer_test.cpp)
+file(GLOB fault_tests CONFIGURE_DEPENDS fault/*.cpp)
+warpline_suite_group(fault ${fault_tests})
+file(GLOB chaos_tests CONFIGURE_DEPENDS chaos/*.cpp)
+warpline_suite_group(chaos ${chaos_tests})
 warpline_suite_group(network
   harness/hosts.cpp network/delivery_test.cpp network/reach_test.cpp network/start_test.cpp)
 if(WARPLINE_HAS_VERBS)
@@ -112,11 +113,12 @@ warpline_test_group(network "Network*")
 warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
 foreach(shard 0 1)
   warpline_test_group(conformance.${shard}
-                      "-Matrix*:Fault*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
+                      "-Matrix*:Fault*:Chaos*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
   set_tests_properties(conformance.${shard} PROPERTIES
     ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
 endforeach()
 warpline_test_group(fault "Fault*-*Cuda*")
+warpline_test_group(chaos "Chaos*-*Cuda*")
 warpline_test_group(window "Window*-*Cuda*")
 warpline_test_group(matrix "Matrix*-*Cuda*")
 warpline_test_group(collective "Collective*-*Cuda*")
