@@ -154,9 +154,11 @@ void Collectives::forfeit_on(Stream stream, Comm& comm, const Error& why) noexce
       self = &of(comm);
     }
     // A graph may replay it once the other ranks wait in their workspaces.
-    const WorkspacePlan plan = Workspaces::are_of_use(comm)
-                                   ? self->add_workspaces(port)->plan(nullptr, 1)
-                                   : WorkspacePlan{};
+    WorkspacePlan plan{};
+    try {
+      plan = Workspaces::are_of_use(comm) ? self->add_workspaces(port)->plan(nullptr, 1) : plan;
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then no rank has any.
+    }
     enqueue_collective(port, stream, {0, plan, {}, 1, Duration(WPL_NO_TIMEOUT), false},
                        [self, why](const on_gpu::Command& command) -> Request& {
                          Sequence& sequence = self->from_streams_;

@@ -106,6 +106,9 @@ Request& Comm::start(Operation operation) {
   }
   if (waiting == nullptr) {
     if (const std::optional<Error> loss = receiver_.why_hopeless(operation.peer)) {
+      if (!operation.is_send) {
+        receiver_.pass_gap(operation.space, operation.peer, operation.tag);
+      }
       throw Error(*loss);
     }
   }

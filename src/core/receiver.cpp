@@ -55,6 +55,14 @@ void Receiver::consume(std::unique_ptr<Arrival> arrival) {
   arrivals_.recycle(std::move(arrival));
 }
 
+void Receiver::discard(std::unique_ptr<Arrival> offer) {
+  const bool is_aborted = parts_.peer(parts_.rank).loss.has_value();
+  if (parts_.peer(offer->source).loss && !is_aborted) {
+    gaps_.add(*offer);
+  }
+  consume(std::move(offer));
+}
+
 // ---- Matching ----------------------------------------------------------------------------------
 
 std::unique_ptr<Arrival> Receiver::admit(int source, Space space, std::uint64_t tag,
@@ -150,7 +158,9 @@ void Receiver::post(Request& request, Arrival* waiting) {
 
 void Receiver::repost(Request& request) {
   request.transfer = 0;
-  if (Arrival* waiting = find(request.space, request.peer, request.tag)) {
+  const bool has_lost_source = request.peer != WPL_ANY_SOURCE && parts_.peer(request.peer).loss;
+  if (Arrival* waiting =
+          has_lost_source ? nullptr : find(request.space, request.peer, request.tag)) {
     receive(request, take(*waiting));
   } else if (const std::optional<Error> loss = why_hopeless(request.peer)) {
     parts_.requests.fail(request, *loss);
@@ -309,7 +319,7 @@ void Receiver::on_peer_lost(int peer) {
   ++lost_peers_;
   arrivals_.all().for_each([&](Arrival& arrival) {
     if (arrival.source == peer && arrival.offer) {
-      consume(take(arrival));
+      discard(take(arrival));
     }
   });
   intake_.on_peer_lost(peer);

@@ -8,6 +8,7 @@
 
 #include "base/small_copy.hpp"
 #include "core/arrivals.hpp"
+#include "core/gaps.hpp"
 #include "core/intake.hpp"
 #include "core/outbox.hpp"
 #include "core/parts.hpp"
@@ -30,7 +31,15 @@ class Receiver {
   void post(Request& request, Arrival* waiting);
 
   [[nodiscard]] Arrival* find(Space space, int source, std::uint64_t tag) {
-    return arrivals_.find(space, source, tag);
+    Arrival* const found = arrivals_.find(space, source, tag);
+    const bool is_hidden = !gaps_.empty() && found != nullptr && source != WPL_ANY_SOURCE &&
+                           gaps_.precede(*found, tag);
+    return is_hidden ? nullptr : found;
+  }
+
+  /// A receive has found nothing, and has failed since its source is lost.
+  void pass_gap(Space space, int source, std::uint64_t tag) noexcept {
+    gaps_.pass(space, source, tag);
   }
 
   [[nodiscard]] bool has_lost_any() const noexcept { return lost_peers_ != 0; }
@@ -96,6 +105,8 @@ class Receiver {
   void consume(std::unique_ptr<Arrival> arrival);
   void match_or_keep(std::unique_ptr<Arrival> arrival);
   void repost(Request& request);
+  /// As consume(), for an offer that is void and that no receive has failed for.
+  void discard(std::unique_ptr<Arrival> offer);
 
   [[nodiscard]] std::unique_ptr<Arrival> admit(int source, Space space, std::uint64_t tag,
                                                std::span<const std::byte> payload);
@@ -126,6 +137,7 @@ class Receiver {
   PostedReceives posted_;
   int lost_peers_ = 0;
   Arrivals arrivals_;
+  Gaps gaps_;
   Outbox& outbox_;
   Intake intake_;
   bool may_have_pulls_ = false;

@@ -194,20 +194,24 @@ class StepMaker {
     }
   }
 
+  // A loss fails the operation on the GPU. Refusing it here would take a group's others with it.
+  [[nodiscard]] Target& target_in(std::uint64_t window_id, bool writes) const {
+    Window& window = port_.windows().find(window_id);
+    Target* const target = window.find(command_.peer);
+    const bool is_lost =
+        target != nullptr && target->key.magic != 0 && comm_.peer(command_.peer).loss;
+    return is_lost ? *target : window.require(command_.peer, writes);
+  }
+
   void check_targets() {
     bool is_mapped = command_.window != 0 || command_.signal_window != 0;
     if (command_.signal_window != 0) {
-      check_word({&port_.windows().find(command_.signal_window).require(command_.peer, true),
-                  command_.signal_offset,
-                  {},
-                  0});
+      check_word({&target_in(command_.signal_window, true), command_.signal_offset, {}, 0});
       is_mapped = port_.windows().is_mapped(command_.signal_window, command_.peer);
     }
     if (command_.window != 0) {
-      const std::uint64_t room = port_.windows()
-                                     .find(command_.window)
-                                     .require(command_.peer, operation_.verb == WPL_VERB_PUT)
-                                     .key.bytes;
+      const std::uint64_t room =
+          target_in(command_.window, operation_.verb == WPL_VERB_PUT).key.bytes;
       if (command_.offset > room || command_.bytes > room - command_.offset) {
         throw Error(WPL_ERR_INVALID,
                     "the {} bytes at offset {} are outside the window, which has {} bytes",

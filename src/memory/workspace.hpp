@@ -55,6 +55,8 @@ struct Workspace {
 
   Head head;
   on_gpu::Word lateness;  ///< A Setback, for the last block to find.
+  /// By peer, which stores it: all from this one to the Seat's `left` went to the port.
+  on_gpu::Word left_since[kMostRanks];
   alignas(128) on_gpu::Word steps[kMostLanes][kMostRanks];  ///< How far each peer's block has got.
 };
 static_assert(sizeof(Workspace) <= Workspace::kEarlyOffset);
@@ -244,8 +246,9 @@ class WorkspaceLane {
                             on_gpu::Flight& flight) const {
       bool stays = true;
       lane.for_each_peer(team, [&](int peer) {
-        const Word left = Team::load_acquire(&lane.plan_.own->head.seats[peer].left);
-        stays &= left < lane.count_ || (left > lane.count_ && awaited.has_come<Team>(peer));
+        const Workspace* const own = lane.plan_.own;
+        stays &= Team::load_acquire(&own->head.seats[peer].left) < lane.count_ ||
+                 (Team::load(&own->left_since[peer]) > lane.count_ && awaited.has_come<Team>(peer));
       });
       if (lane.have_all_come(team, awaited)) {
         on_gpu::succeed(flight, 0);
@@ -322,8 +325,13 @@ class WorkspaceLane {
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Setback leave_for_port(Team team, Setback why) const {
     for_each_peer(team, [&](int peer) {
-      Team::fence_system();  // What this rank did for earlier ones comes first.
-      Team::store(&workspace_of<Team>(peer)->head.seats[port_.rank].left, count_);
+      Workspace* const theirs = workspace_of<Team>(peer);
+      Word* const left = &theirs->head.seats[port_.rank].left;
+      if (Team::load(left) + 1 < count_) {
+        Team::store(&theirs->left_since[port_.rank], count_);
+      }
+      Team::fence_system();  // That, and what this rank did for earlier ones, comes first.
+      Team::store(left, count_);
     });
     return why;
   }

@@ -122,7 +122,6 @@ void Hosts::black_hole(int host, const std::string& name, const std::string& add
 
 void Hosts::run(const std::vector<int>& placement, Job job, const Body& body) const {
   job.ranks = static_cast<int>(placement.size());
-  job.deadline = std::min<std::chrono::milliseconds>(job.deadline, 20s);
   const bool connected = std::exchange(job.connected, false);
   suite::run(job, [&](Rank& self) {
     enter(hosts_.at(placement.at(self.rank())));

@@ -202,17 +202,12 @@ TEST_P(StreamMappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
       expect_failure(stage, WPL_ERR_INVALID, {"no reduction 9"});
       EXPECT_EQ(run_all(stage, {good}), 0U);
 
-      // Rank 0 gives up three before rank 2 comes, and takes rank 1 with it.
-      for (const bool is_late : {false, true}) {
-        for (int i = 0; i < 3 && is_late == (rank == 2); ++i) {
+      // Rank 0 gives up three before the others come. Rank 1 hears of each without rank 2.
+      for (int turn = 0; turn < 3; ++turn) {
+        for (int i = 0; i < 3 && turn == rank; ++i) {
           stage.stream.run(trial.collective(), rank == 0 ? 5ms : 10s);
           expect_failure(stage, WPL_ERR_TIMEOUT,
                          {"allreduce", "timed out after 5 ms", "not started"});
-          if (rank == 1) {  // It is sure to hear at once only while rank 0 is at the same one.
-            stage.self.signal(0);
-          } else if (rank == 0) {
-            stage.self.await_signal(1);
-          }
         }
         stage.self.sync();
       }

@@ -51,15 +51,12 @@ class Introductions {
     adopt(peer, std::move(socket));
   }
 
-  void answer(Lobby& lobby) {
-    std::optional<Lobby::Guest> guest = lobby.admit(deadline_);
-    if (!guest) {
-      int missing = place_ + 1;
-      while (neighbour(missing).socket) {
-        ++missing;
-      }
-      check(missing, Exchange::kTimedOut);
-      return;
+  void answer(Lobby& lobby, std::span<const Member> members) {
+    // Each rank of a crowded machine waits longer, and must not keep the others off their cores.
+    const Duration quiet = std::chrono::microseconds(250) * std::max(size_, 8);
+    std::optional<Lobby::Guest> guest;
+    while (!(guest = lobby.admit(Deadline(std::min(quiet, deadline_.left()))))) {
+      check_first_missing(members);
     }
     const int peer = guest->greeting.rank;
     if (peer <= place_ || peer >= size_ || neighbour(peer).socket) {
@@ -73,6 +70,20 @@ class Introductions {
   std::vector<Neighbour> finish() { return std::move(neighbours_); }
 
  private:
+  /// A rank listens until we have answered it, so its name is free only if it has failed.
+  void check_first_missing(std::span<const Member> members) {
+    int missing = place_ + 1;
+    while (neighbour(missing).socket) {
+      ++missing;
+    }
+    if (deadline_.passed()) {
+      check(missing, Exchange::kTimedOut);
+    }
+    if (try_listen_local(socket_name(members[static_cast<std::size_t>(missing)].address))) {
+      check(missing, Exchange::kClosed);
+    }
+  }
+
   Neighbour& neighbour(int peer) { return neighbours_[static_cast<std::size_t>(peer)]; }
 
   void check(int peer, Exchange result) {
@@ -139,7 +150,7 @@ std::vector<Neighbour> Mesh::connect(int rank, std::span<const Member> members,
   }
   Lobby lobby(std::move(listener_), address_.password, members.size());
   for (int answered = place + 1; answered < size; ++answered) {
-    introductions.answer(lobby);
+    introductions.answer(lobby, members);
   }
   return introductions.finish();
 }

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+
+#include "core/arrivals.hpp"
+
+namespace wpl {
+
+/// The places in the order of arrival where lost peers had offered messages that will never come.
+/// A receive that names the peer fails there, and so never takes a later message for the lost one.
+class Gaps {
+ public:
+  [[nodiscard]] bool empty() const noexcept { return all_.empty(); }
+
+  void add(const Arrival& offer) {
+    all_.insert({offer.source, offer.space, offer.tag, offer.number});
+  }
+
+  /// Whether a receive from its source, with `tag`, meets a gap before it.
+  [[nodiscard]] bool precede(const Arrival& arrival, std::uint64_t tag) const noexcept;
+
+  /// A receive has failed, in place of the earliest that it matches.
+  void pass(Space space, int source, std::uint64_t tag) noexcept;
+
+ private:
+  struct Gap {
+    int source;
+    Space space;
+    std::uint64_t tag;
+    std::uint64_t number;
+
+    auto operator<=>(const Gap&) const = default;
+  };
+
+  [[nodiscard]] std::set<Gap>::const_iterator earliest(Space space, int source,
+                                                       std::uint64_t tag) const noexcept;
+
+  std::set<Gap> all_;
+};
+
+}  // namespace wpl

@@ -1,0 +1,126 @@
+// What streams, graphs and kernels do in a round.
+#include "chaos/player.hpp"
+#include "stream/stage.hpp"
+
+namespace suite::chaos {
+namespace {
+
+constexpr std::uint64_t kBounces = 3;
+
+wpl_channel_options channel_end(std::uint64_t flags, int peer, Tag tag, const Payload& buffer) {
+  wpl_channel_options end{};
+  end.struct_bytes = sizeof end;
+  end.flags = flags;
+  end.tag = tag;
+  end.peer = peer;
+  end.data = buffer.data();
+  end.bytes = buffer.size();
+  return end;
+}
+
+template <class Handle, class Opaque>
+Handle as_handle(const Opaque& opaque) {
+  Handle handle{};
+  static_assert(sizeof handle <= sizeof opaque);
+  std::memcpy(static_cast<void*>(&handle), &opaque, sizeof handle);
+  return handle;
+}
+
+}  // namespace
+
+Kind Player::gpu() const { return theatre_.gpu == Gpu::kCuda ? Kind::kCuda : Kind::kDouble; }
+
+void Player::run_on_stream(const std::vector<Task*>& tasks, bool in_graph, Batch& meanwhile) {
+  const OnGpu<DeviceCompletion> results(gpu(), tasks.size());
+  std::vector<wpl_operation> operations;
+  for (const Task* task : tasks) {
+    wpl_device_completion* const result = results.at(operations.size());
+    operations.emplace_back(task->operation).completion = result;
+    saboteur_.step();
+  }
+  wpl_group* group = nullptr;
+  wpl_status status = wpl_group_create(comm_, operations.data(), operations.size(), &group);
+  Lane::Graph replay;
+  const auto enqueue = [&] {
+    status = wpl_group_enqueue(group, WPL_GROUP_START | WPL_GROUP_WAIT, lane_->handle());
+  };
+  if (status == WPL_OK) {
+    in_graph ? (replay = lane_->capture(enqueue))() : enqueue();
+  }
+  {
+    const Saboteur::During waiting(saboteur_, kStreamWaits);
+    await_all(meanwhile);
+    lane_->synchronize();
+  }
+  if (status == WPL_OK) {
+    wpl_port_status(comm_, WPL_PORT_CLEAR);
+  }
+  for (std::size_t i = 0; i < tasks.size(); ++i) {
+    judge(*tasks[i], status != WPL_OK ? status : results.get(i).status);
+  }
+  wpl_group_destroy(group);
+}
+
+void Player::run_on_stream(const Trial& trial) {
+  saboteur_.step();
+  const Saboteur::During waiting(saboteur_, kStreamWaits);
+  const Saboteur::During collecting(saboteur_, kInCollective);
+  const wpl_status refusal = wpl_collective_enqueue(comm_, &trial.collective(), lane_->handle());
+  lane_->synchronize();
+  const wpl_status status = wpl_port_status(comm_, WPL_PORT_CLEAR);
+  if (judge("a collective on a stream", refusal != WPL_OK ? refusal : status, kAnySource)) {
+    trial.check();
+  }
+}
+
+wpl_status Player::run_kernel(Act act) {
+  const OnGpu<DeviceCompletion> result(gpu(), 1);
+  wpl_device_port port{};
+  if (const wpl_status status = wpl_port_open(comm_, WPL_DEVICE_VERSION, &port); status != WPL_OK) {
+    return status;
+  }
+  act.port = as_handle<warpline::device::Port>(port);
+  act.out = result.at();
+  saboteur_.step();
+  const Saboteur::During waiting(saboteur_, kKernelWaits);
+  lane_->launch(act);
+  lane_->synchronize();
+  wpl_port_status(comm_, WPL_PORT_CLEAR);
+  return result.get().status;
+}
+
+void Player::play(const Duet& duet) {
+  const bool leads = duet.first == rank_;
+  const int peer = leads ? duet.second : duet.first;
+  const Payload& out = buffers_.emplace_back(Payload::of(duet.number + rank_, duet.bytes, gpu()));
+  Payload& in = buffers_.emplace_back(duet.bytes, gpu());
+  Act act{.kind = duet.is_by_channel ? Act::kBounce : Act::kExchange,
+          .data = chars(in),
+          .bytes = duet.bytes,
+          .from = chars(out),
+          .peer = peer,
+          .tag = duet.number,
+          .value = kBounces};
+  std::array<wpl_channel*, 2> channels{};
+  std::array<wpl_device_channel, 2> handles{};
+  wpl_status status = WPL_OK;
+  if (duet.is_by_channel) {
+    saboteur_.step();
+    const Saboteur::During pairing(saboteur_, kPairingChannels);
+    const std::array ends{channel_end(WPL_CHANNEL_SEND, peer, duet.number, out),
+                          channel_end(WPL_CHANNEL_RECV, peer, duet.number, in)};
+    status = wpl_channels_create(comm_, ends.data(), 2, WPL_NO_TIMEOUT, channels.data());
+    for (std::size_t i = 0; i < 2 && status == WPL_OK; ++i) {
+      status = wpl_channel_device_handle(channels.at(i), WPL_DEVICE_VERSION, &handles.at(i));
+    }
+    act.channel = as_handle<warpline::device::Channel>(handles.at(leads ? 0 : 1));
+    act.second = as_handle<warpline::device::Channel>(handles.at(leads ? 1 : 0));
+  }
+  const char* const what = duet.is_by_channel ? "a kernel's channels" : "a kernel's messages";
+  if (judge(what, status == WPL_OK ? run_kernel(act) : status, peer)) {
+    in.expect(duet.number + peer);
+  }
+  std::ranges::for_each(channels, wpl_channel_destroy);
+}
+
+}  // namespace suite::chaos
