@@ -11,6 +11,11 @@ namespace {
 constexpr const char* kAlltoallPath = "collective/direct";
 constexpr std::uint64_t kListingStages = 2;
 
+/// A rank keeps within so many long parts of those that send to it. Each one in flight takes a
+/// buffer of the link's, so this keeps the memory from growing with the number of ranks.
+constexpr int kMostAhead = 16;
+constexpr std::uint64_t kLongPartBytes = 4096;
+
 /// In bytes.
 struct Exchange {
   Span out;
@@ -38,11 +43,17 @@ bool plan_exchanges(const Task& task, std::uint64_t stage, Plan& plan, ExchangeW
   const std::size_t first_receive = plan.receives.size();
   for (int distance = 1; distance < size; ++distance) {
     const int other = (rank + distance) % size;
-    const Exchange exchange = exchange_with(other);
-    const Span out = segment_of(exchange.out);
-    const Span in = segment_of(exchange.in);
-    plan.send(other, input + out.first, out.count);
+    const Span in = segment_of(exchange_with(other).in);
     plan.receive(other, in_place ? plan.take_scratch(in.count) : output + in.first, in.count);
+  }
+  for (int distance = 1; distance < size; ++distance) {
+    const int other = (rank + distance) % size;
+    const Span out = segment_of(exchange_with(other).out);
+    if (const int behind = distance - kMostAhead; behind > 0 && out.count > kLongPartBytes) {
+      plan.await_send(first_send + behind - 1);
+      plan.await_receive(first_receive + size - behind - 1);
+    }
+    plan.send(other, input + out.first, out.count);
   }
   for (int distance = 1; in_place && distance < size; ++distance) {
     const Span in = segment_of(exchange_with((rank + distance) % size).in);

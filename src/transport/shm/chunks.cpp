@@ -5,15 +5,15 @@
 namespace wpl::shm {
 
 Chunks::Chunks(const std::vector<const std::atomic<std::uint32_t>*>& consumed)
-    : chunks_(kSharedChunks + consumed.size()), holders_(consumed.size()) {
+    : chunks_(shared_chunks(consumed.size()) + consumed.size()),
+      holders_(consumed.size()),
+      shared_bytes_(shared_chunks(consumed.size()) * kChunkBytes) {
   for (std::uint32_t i = 0; i < chunks_.size(); ++i) {
     chunks_[i].offset = i * kChunkBytes;
-    if (i < kSharedChunks) {
-      free_.push_back(chunks_[i]);
-    } else {
-      holders_[i - kSharedChunks].consumed = consumed[i - kSharedChunks];
-      holders_[i - kSharedChunks].reserve = &chunks_[i];
-    }
+    (chunks_[i].offset < shared_bytes_ ? free_ : reserve_).push_back(chunks_[i]);
+  }
+  for (std::size_t peer = 0; peer < consumed.size(); ++peer) {
+    holders_[peer].consumed = consumed[peer];
   }
 }
 
@@ -29,10 +29,10 @@ bool Chunks::try_open(Holder& holder) noexcept {
       reclaim(other);
     }
   }
-  Chunk* chunk = free_.empty() ? std::exchange(holder.reserve, nullptr) : free_.pop_front();
-  if (chunk == nullptr) {
+  if (free_.empty() && std::exchange(holder.has_reserve, true)) {
     return false;
   }
+  Chunk* const chunk = (free_.empty() ? reserve_ : free_).pop_front();
   holder.held.push_back(*chunk);
   ++holder.count;
   holder.open = chunk;
@@ -58,10 +58,11 @@ void Chunks::give_back_oldest(Holder& holder) noexcept {
   if (--holder.count == 0) {
     holder.room = 0;
   }
-  if (chunk.offset < kSharedChunks * kChunkBytes) {
+  if (chunk.offset < shared_bytes_) {
     free_.push_back(chunk);
   } else {
-    holder.reserve = &chunk;
+    reserve_.push_front(chunk);
+    holder.has_reserve = false;
   }
 }
 

@@ -11,7 +11,7 @@ namespace wpl::shm {
 
 /// Hands out room for payloads in a sender's chunks. A chunk serves one peer at a time, and is free
 /// again when that peer has consumed the last frame in it. Peers that do not read can hold all the
-/// shared chunks, but never stop another's traffic, because each peer has one in reserve.
+/// shared chunks, but never stop another's traffic, because there is a reserve of one for each.
 class Chunks {
  public:
   static constexpr std::uint32_t kNoRoom = UINT32_MAX;
@@ -53,7 +53,7 @@ class Chunks {
     std::uint32_t count = 0;
     Chunk* open = nullptr;
     std::uint32_t room = 0;    ///< Left in `open`.
-    Chunk* reserve = nullptr;  ///< Null while it is in use.
+    bool has_reserve = false;  ///< Among `held`.
   };
 
   bool try_open(Holder& holder) noexcept;
@@ -62,7 +62,9 @@ class Chunks {
 
   std::vector<Chunk> chunks_;
   std::vector<Holder> holders_;
+  std::uint32_t shared_bytes_;
   ChunkList free_;
+  ChunkList reserve_;  ///< The last one back is the next one out, so that few are ever touched.
 };
 
 }  // namespace wpl::shm

@@ -23,7 +23,9 @@ namespace wpl::shm {
 inline constexpr int kMostRanks = 1024;
 
 inline constexpr std::uint32_t kChunkBytes = kFrameBytes;
-inline constexpr std::uint32_t kSharedChunks = 64;
+
+/// Among many ranks, the rings take their place in a rank's memory.
+constexpr std::uint32_t shared_chunks(std::size_t ranks) noexcept { return ranks <= 128 ? 64 : 32; }
 
 /// One cache line, which only the sender writes. The control word is always in the same place, so
 /// that old payload can never pass for it.
@@ -88,7 +90,7 @@ class Layout {
 
   /// The shared chunks, then one in reserve for each peer.
   [[nodiscard]] std::size_t chunk_bytes() const noexcept {
-    return (kSharedChunks + ranks_) * kChunkBytes;
+    return (shared_chunks(ranks_) + ranks_) * kChunkBytes;
   }
   [[nodiscard]] std::size_t bytes() const noexcept { return chunks_at() + chunk_bytes(); }
 

@@ -29,7 +29,7 @@ TEST(UnitChunks, PeersThatDoNotReadCannotStarveAnother) {
   Peers peers;
   std::set<std::uint32_t> held = peers.fill(0);
   held.merge(peers.fill(1));
-  ASSERT_EQ(held.size(), kSharedChunks);
+  ASSERT_EQ(held.size(), shared_chunks(3));
   for (int round = 0; round < 3; ++round) {
     const std::set<std::uint32_t> reserve = peers.fill(2);
     ASSERT_EQ(reserve.size(), 1U);

@@ -1,0 +1,35 @@
+// The measurements of `warpline_load`. Each checks what it receives, and throws if that is wrong.
+#pragma once
+
+#include <chrono>
+#include <stdexcept>
+#include <warpline/collectives.hpp>
+
+namespace load {
+
+using Clock = std::chrono::steady_clock;
+
+[[nodiscard]] inline double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+inline void require(bool holds, const char* what) {
+  if (!holds) {
+    throw std::runtime_error(what);
+  }
+}
+
+/// The library's memory on each rank after all-to-alls with parts of so many bytes.
+void alltoall(std::size_t part_bytes);
+
+/// On two ranks: the cost of each of many receives, regions and comms, at `factor` times the usual
+/// number.
+void growth(std::size_t factor);
+
+/// With no launcher: how soon a wait ends after its peer, which holds so much memory, is killed.
+void death(std::size_t mebibytes);
+
+/// What rank 0's process holds, now and then, under traffic with comms and regions that come and go.
+void soak(std::size_t seconds);
+
+}  // namespace load
