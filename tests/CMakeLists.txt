@@ -54,7 +54,7 @@ warpline_suite_group(collective
   collective/failure_test.cpp collective/reference.cpp collective/result_test.cpp
   collective/split_test.cpp collective/trial.cpp unit/coll/arithmetic_test.cpp)
 file(GLOB fault_tests CONFIGURE_DEPENDS fault/*.cpp)
-warpline_suite_group(fault ${fault_tests})
+warpline_suite_group(fault harness/famine.cpp ${fault_tests})
 file(GLOB chaos_tests CONFIGURE_DEPENDS chaos/*.cpp)
 warpline_suite_group(chaos ${chaos_tests})
 warpline_suite_group(network

@@ -29,7 +29,8 @@ void growth(std::size_t factor);
 /// With no launcher: how soon a wait ends after its peer, which holds so much memory, is killed.
 void death(std::size_t mebibytes);
 
-/// What rank 0's process holds, now and then, under traffic with comms and regions that come and go.
+/// What rank 0's process holds, now and then, under traffic with comms and regions that come and
+/// go.
 void soak(std::size_t seconds);
 
 }  // namespace load

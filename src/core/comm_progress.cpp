@@ -155,6 +155,9 @@ bool Comm::tend(Clock::time_point now, bool now_or_never) noexcept {
       attendance.tended.store(now, std::memory_order_relaxed);
       local_->tend();
       parts_.copier.check_devices();
+      if (context_->progress_thread().is_starved()) {
+        throw std::bad_alloc();
+      }
     }
     const bool active = events_.dispatch();
     return (due && tend_annexes(now)) || active;

@@ -106,6 +106,7 @@ void ProgressThread::run() noexcept {
       }
       serve();
     } catch (const std::exception&) {  // Out of memory.
+      ++failures_in_a_row_;
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
@@ -147,6 +148,7 @@ void ProgressThread::serve() {
       run_chores(waiter, unsure);
       chores_due = Deadline(kChorePeriod);
     }
+    failures_in_a_row_.store(0, std::memory_order_relaxed);
     static_cast<void>(waiter.step());
     release_unneeded(waiter.is_about_to_sleep());
   }

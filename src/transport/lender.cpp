@@ -63,6 +63,7 @@ Lender::~Lender() {
 }
 
 void Lender::listen() {
+  auto& all = listening();  // Its first use allocates, which the destructor must not.
   latest_ = {Secret::random(), Secret::random(), 0, 0};
   Fd listener = try_listen_local(socket_name(latest_));
   if (!listener) {
@@ -71,8 +72,8 @@ void Lender::listen() {
   lobby_.emplace(std::move(listener), latest_.password, 0);
   process_ = ::getpid();
   chores_.add(*this);
-  const std::lock_guard lock(listening().mutex);
-  listening().lenders.push_back(this);
+  const std::lock_guard lock(all.mutex);
+  all.lenders.push_back(this);
 }
 
 Duration Lender::run(bool events, std::vector<pollfd>& fds) {

@@ -198,6 +198,9 @@ TestAccelerator::TestAccelerator()
 }
 
 wpl::Allocation TestAccelerator::allocate_shareable(wpl::Device device, std::size_t bytes) {
+  if (allocation_refused_) {
+    throw wpl::Error(WPL_ERR_RESOURCE, "the test GPU has no memory left");
+  }
   wpl::Allocation made;
   locate(allocate(device, bytes, true), made);
   return made;

@@ -66,6 +66,7 @@ class TestAccelerator : public wpl::Accelerator {
   void hold_copies(bool held) { held_ = held; }
   void refuse_open(bool refused) { open_refused_ = refused; }
   void refuse_pinned(bool refused) { pinned_refused_ = refused; }
+  void refuse_allocation(bool refused) { allocation_refused_ = refused; }
   void allow_peer_access(bool allowed) { peer_access_ = allowed; }
   /// The next batch is accepted but never completes, and the GPU refuses all work after it.
   void fail_gpu_at_next_batch() { doomed_ = true; }
@@ -200,6 +201,7 @@ class TestAccelerator : public wpl::Accelerator {
   std::atomic<bool> held_ = false;
   std::atomic<bool> open_refused_ = false;
   std::atomic<bool> pinned_refused_ = false;
+  std::atomic<bool> allocation_refused_ = false;
   std::atomic<bool> nic_access_refused_ = false;
   std::atomic<bool> dma_buf_refused_ = false;
   std::atomic<bool> flush_required_ = false;

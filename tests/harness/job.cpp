@@ -147,6 +147,9 @@ void run_ranks(const Job& job, const Body& body, Board& board, const std::vector
   if (!job.transport.empty()) {
     setenv("WARPLINE_TRANSPORT", job.transport.c_str(), 1);
   }
+  if (job.work_queues != nullptr) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", job.work_queues, 1);
+  }
   testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
   // A rank may launch a job of its own, whose ranks report to that job alone.

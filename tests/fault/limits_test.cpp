@@ -1,0 +1,50 @@
+// Limits and edges that no one part of the library owns.
+#include "core/cards.hpp"
+#include "window/places.hpp"
+
+namespace suite {
+namespace {
+
+// The allgather stands in for the other ranks, and gives each the card of this one.
+TEST(FaultLimits, TooManyRanksOnOneMachineAreRefusedBeforeAnyIsCalled) {
+  run({.ranks = 1, .transport = "shm", .connected = false}, [](Rank& /*self*/) {
+    constexpr int kRanks = 1025;
+    const auto allgather = [](std::span<const std::byte> mine, std::span<std::byte> all) {
+      wpl::Card card{};
+      ASSERT_EQ(mine.size(), sizeof card);
+      std::memcpy(&card, mine.data(), sizeof card);
+      for (card.rank = 0; card.rank < kRanks; ++card.rank) {
+        std::memcpy(&all[card.rank * sizeof card], &card, sizeof card);
+      }
+    };
+    expect_refusal([&] { warpline::Comm::from_allgather(allgather, 0, kRanks); }, WPL_ERR_RESOURCE,
+                   {"1025", "1024"});
+  });
+}
+
+TEST(FaultLimits, EmptyOperationsWithNoBufferEachEndOnce) {
+  run_on_every_link({}, [](Rank& self) {
+    for (const bool is_allocated : {false, true}) {
+      const Place place(self, 64, Kind::kHost, is_allocated);
+      Window window(self.comm(), place.region());
+      warpline::Queue queue;
+      for (const int other : {self.rank(), self.peer()}) {
+        window.put({nullptr, 0}, other, 0, {.queue = &queue});
+        window.get({nullptr, 0}, other, 64, {.queue = &queue});
+        self.comm().irecv({nullptr, 0}, other, 0, queue, nullptr);
+        self.comm().isend({nullptr, 0}, other, 0, queue, nullptr);
+      }
+      std::array<Completion, 1> ended{};
+      for (int i = 0; i < 8; ++i) {
+        expect_ok(queue.wait(ended)[0].status);
+        EXPECT_EQ(ended[0].bytes, 0);
+      }
+      self.comm().barrier();
+      std::size_t count = 0;
+      EXPECT_EQ(wpl_queue_wait(queue.handle(), ended.data(), 1, 0, &count), WPL_PENDING);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace suite
