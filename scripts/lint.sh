@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# lint.sh [STEP...]: runs the named checks, or all of format, layers, shell, python and tidy. The
-# step `fix` rewrites the files in the project's format.
+# lint.sh [STEP...]: runs the named checks, or all of format, layers, reference, shell, python and
+# tidy. The step `fix` rewrites the files in the project's format, and the C reference.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -29,11 +29,14 @@ step_fix() {
   c_sources | xargs clang-format -i
   python_tool ruff check --quiet --select I --fix
   python_tool ruff format
+  python3 scripts/reference.py .
 }
 
 step_format() { c_sources | xargs clang-format --dry-run --Werror; }
 
 step_layers() { python3 scripts/check_layers.py .; }
+
+step_reference() { python3 scripts/reference.py --check .; }
 
 step_shell() { sources sh | xargs shellcheck .ci/run; }
 
@@ -59,10 +62,10 @@ tidy_binding() {
     -isystem "$nanobind" -isystem "$python" "${others[@]/#/--include=}"
 }
 
-(($# > 0)) || set -- format layers shell python tidy
+(($# > 0)) || set -- format layers reference shell python tidy
 for step in "$@"; do
   if ! declare -F "step_$step" >/dev/null; then
-    echo "lint.sh: '$step' is none of format, layers, shell, python, tidy and fix" >&2
+    echo "lint.sh: '$step' is none of format, layers, reference, shell, python, tidy and fix" >&2
     exit 2
   fi
   echo "lint: $step"
