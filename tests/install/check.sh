@@ -8,7 +8,16 @@ checkout=$(realpath "$(dirname "$0")/../..")
 scratch=$(realpath "$(mktemp -d)")
 version=$(sed -n 's/^CMAKE_PROJECT_VERSION:STATIC=//p' "$build/CMakeCache.txt")
 readonly build checkout scratch version log=$scratch/log
-trap 'rm -rf "$scratch"' EXIT
+
+# Installing and packing both rewrite the list of what the user last installed.
+readonly manifest=$build/install_manifest.txt
+[[ ! -e $manifest ]] || mv "$manifest" "$scratch/manifest"
+clean_up() {
+  rm -f "$manifest"
+  [[ ! -e $scratch/manifest ]] || mv "$scratch/manifest" "$manifest"
+  rm -rf "$scratch"
+}
+trap clean_up EXIT
 unset LD_LIBRARY_PATH DESTDIR PKG_CONFIG_PATH
 
 fail() {
