@@ -22,7 +22,14 @@ if(WARPLINE_TOOL)
   set_target_properties(warpline_tool PROPERTIES EXPORT_NAME tool)
 endif()
 
-# The library's interface needs no other package, so the exported targets are the whole of ours.
+# Its headers have libmp's names, so they get a folder that only its users search.
+if(WARPLINE_LIBMP)
+  set(mp_headers ${CMAKE_INSTALL_INCLUDEDIR}/warpline-mp)
+  install(TARGETS warpline_mp EXPORT warpline INCLUDES DESTINATION ${mp_headers})
+  install(DIRECTORY compat/libmp/include/ DESTINATION ${mp_headers})
+endif()
+
+# The libraries link no other package, so the exported targets are the whole of ours.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/warpline)
 install(EXPORT warpline NAMESPACE warpline:: FILE warpline-config.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(${generated}/warpline-config-version.cmake
@@ -33,6 +40,10 @@ file(RELATIVE_PATH pc_to_include
      ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(cmake/warpline.pc.in ${generated}/warpline.pc @ONLY)
 install(FILES ${generated}/warpline.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+if(WARPLINE_LIBMP)
+  configure_file(cmake/warpline-mp.pc.in ${generated}/warpline-mp.pc @ONLY)
+  install(FILES ${generated}/warpline-mp.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()
 
 if(NOT PROJECT_IS_TOP_LEVEL)
   return()

@@ -1,0 +1,50 @@
+# Open MPI's, since the tests lose a rank and tell mpirun to bear that.
+find_package(PkgConfig QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(OPEN_MPI QUIET IMPORTED_TARGET ompi-c)
+endif()
+find_program(MPIRUN NAMES mpirun.openmpi mpirun)
+if(NOT OPEN_MPI_FOUND OR NOT MPIRUN)
+  add_test(NAME libmp COMMAND ${CMAKE_COMMAND} -E echo "skipped: it needs Open MPI")
+  set_tests_properties(libmp PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: it needs")
+  return()
+endif()
+
+function(warpline_mp_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE warpline::mp PkgConfig::OPEN_MPI)
+  target_compile_definitions(${name} PRIVATE OMPI_SKIP_MPICXX)
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+endfunction()
+
+set(mpi_environment
+  OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  OMPI_MCA_orte_allowed_exit_without_sync=1 PRTE_MCA_prte_allowed_exit_without_sync=1
+  OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo HWLOC_COMPONENTS=-gl,-opencl
+  WARPLINE_INTERFACE=lo
+  ASAN_OPTIONS=detect_leaks=0)  # Open MPI leaks.
+
+# Further arguments are the program and its own.
+function(warpline_mp_test name ranks environment program)
+  add_test(NAME libmp.${name}
+           COMMAND ${MPIRUN} --oversubscribe --bind-to none -n ${ranks} $<TARGET_FILE:${program}>
+                   ${ARGN})
+  set_tests_properties(libmp.${name} PROPERTIES TIMEOUT 120
+                       ENVIRONMENT "${mpi_environment};${environment}"
+                       SKIP_REGULAR_EXPRESSION "skipped: it needs")
+endfunction()
+
+warpline_mp_program(mp_host_test host_test.cpp from_c.c)
+warpline_mp_test(host 3 WARPLINE_TIMEOUT=30s mp_host_test)
+warpline_mp_test(tcp 3 "WARPLINE_TIMEOUT=30s;WARPLINE_TRANSPORT=tcp" mp_host_test)
+warpline_mp_test(deadlines 3 WARPLINE_TIMEOUT=500ms mp_host_test deadlines)
+
+if(WARPLINE_HAS_CUDA)
+  warpline_mp_program(mp_gpu_test)
+  warpline_mp_add_kernels(mp_gpu_test gpu_test.cu -DOMPI_SKIP_MPICXX ${WARPLINE_TEST_GENCODE})
+  warpline_mp_test(cuda 2 WARPLINE_TIMEOUT=30s mp_gpu_test)
+  warpline_mp_test(cuda_deadlines 2 WARPLINE_TIMEOUT=1s mp_gpu_test deadlines)
+  # It makes a kernel fault, which under MPS can fail other clients too.
+  set_tests_properties(libmp.cuda_deadlines PROPERTIES RUN_SERIAL ON)
+endif()
