@@ -210,7 +210,8 @@ enum mp_wait_flags {
 };
 
 /* The word is aligned, in host or GPU memory. Host memory that the GPU is given is pinned if it is
- * not yet, and must then stay mapped until mp_finalize. */
+ * not yet, and must then stay mapped until mp_finalize. A wait reads the aligned 8 bytes around the
+ * word, and its deadline counts from their latest change. */
 int mp_wait32(uint32_t* ptr, uint32_t value, int flags);
 int mp_wait32_on_stream(uint32_t* ptr, uint32_t value, int flags, cudaStream_t stream);
 int mp_wait_dword_geq_on_stream(uint32_t* ptr, uint32_t value, cudaStream_t stream);

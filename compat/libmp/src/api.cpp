@@ -38,7 +38,8 @@ int guarded(const char* call, Body body) noexcept {
 // ---- Describing work ---------------------------------------------------------------------------
 
 Work blank(wpl_verb verb, int peer, const mp_reg_t* reg) {
-  return {.verb = verb, .peer = peer, .key = session().registrations().key_of(required(reg, "reg"))};
+  return {
+      .verb = verb, .peer = peer, .key = session().registrations().key_of(required(reg, "reg"))};
 }
 
 Work transfer(wpl_verb verb, void* data, int size, int peer, const mp_reg_t* reg) {
@@ -119,6 +120,7 @@ mp_request_t add(Work work, bool is_prepared) {
       [&](Queues& queues) { return queues.add(std::move(work), is_prepared); });
 }
 
+// `req` is checked first, so that a refused call adds nothing.
 void start(Work work, mp_request_t* req) {
   mp_request_t& request = required(req, "req");
   request = add(std::move(work), false);
@@ -489,9 +491,8 @@ int mp_desc_queue_add_wait_recv(mp_desc_queue_t* dq, mp_request_t* req) {
 }
 
 int mp_desc_queue_add_wait_value32(mp_desc_queue_t* dq, uint32_t* ptr, uint32_t value, int flags) {
-  return guarded(__func__, [&] {
-    orders_of(dq).push_back(word_order(Action::kWaitWord, ptr, value, flags));
-  });
+  return guarded(
+      __func__, [&] { orders_of(dq).push_back(word_order(Action::kWaitWord, ptr, value, flags)); });
 }
 
 int mp_desc_queue_add_write_value32(mp_desc_queue_t* dq, uint32_t* ptr, uint32_t value) {

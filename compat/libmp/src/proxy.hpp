@@ -19,7 +19,7 @@ class Proxy {
   Proxy& operator=(const Proxy&) = delete;
   ~Proxy() { stop(); }
 
-  /// Calls `use` with the queues, even after a failure. It must make no call of CUDA that can block.
+  /// Calls `use` with the queues, even after a failure. It makes no call of CUDA that can block.
   template <class Use>
   auto look(Use use) {
     const Turn turn(*this);

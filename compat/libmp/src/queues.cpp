@@ -21,6 +21,10 @@ constexpr uint64_t kHandleMark = uint64_t{1} << 63;
 /// Each count has a cache line, so that the GPU's polling of one does not slow the others.
 constexpr size_t kCountBytes = 64;
 
+/// As through the port, a message this short is staged and so never depends on a mapping. Those of
+/// freed memory stay open while kernels may be waiting, and each attempt to map behind one is slow.
+constexpr size_t kStagedBytes = 4096;
+
 const char* name_of(wpl_verb verb) {
   constexpr std::array kNames{"send to", "receive from", "put to", "get from"};
   return kNames.at(verb - WPL_VERB_SEND);
@@ -41,6 +45,9 @@ wpl_status start_message(wpl_comm* comm, const Work& work, wpl_queue* queue, voi
   options.queue = queue;
   options.cookie = cookie;
   const auto [data, bytes] = work.buffer;
+  if (work.verb == WPL_VERB_SEND && work.pieces.empty() && bytes <= kStagedBytes) {
+    options.protocol = WPL_PROTOCOL_BUFFERED;
+  }
   return work.verb == WPL_VERB_SEND
              ? wpl_isend(comm, data, bytes, work.peer, kMessageTag, &options, nullptr)
              : wpl_irecv(comm, data, bytes, work.peer, kMessageTag, &options, nullptr);
@@ -194,7 +201,7 @@ std::string Queues::describe(mp_request_t request) const {
                 peer_of(request));
   }
   const Stage stage = operation->stage;
-  return name_of(operation->work) + (stage == Stage::kArmed ? ", which the GPU has not started"
+  return name_of(operation->work) + (stage == Stage::kArmed     ? ", which the GPU has not started"
                                      : stage == Stage::kStarted ? ""
                                                                 : ", behind an earlier operation");
 }

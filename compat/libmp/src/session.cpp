@@ -236,7 +236,8 @@ void Session::await(const Queues::Awaited& awaited, mp_request_t request) {
   if (proxy_->try_hasten(awaited)) {
     return;
   }
-  const wpl_status status = wait_watchfully(awaited.word, WPL_WORD_AT_LEAST, awaited.value, nullptr);
+  const wpl_status status =
+      wait_watchfully(awaited.word, WPL_WORD_AT_LEAST, awaited.value, nullptr);
   if (status != WPL_OK) {
     const auto name = proxy_->look([&](Queues& queues) { return queues.describe(request); });
     proxy_->fail(name + ": " + cause_of(status));
@@ -258,7 +259,8 @@ void Session::wait_word(const uint32_t* word, int condition, uint32_t value) {
     status = wait_watchfully(pair, WPL_WORD_NOT_EQUAL, seen, &seen);
   }
   if (status != WPL_OK) {
-    proxy_->fail(text("wait for the word at %p: %s", static_cast<const void*>(word), cause_of(status)));
+    proxy_->fail(
+        text("wait for the word at %p: %s", static_cast<const void*>(word), cause_of(status)));
   }
 }
 

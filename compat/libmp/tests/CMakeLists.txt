@@ -21,11 +21,13 @@ endfunction()
 set(mpi_environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   OMPI_MCA_orte_allowed_exit_without_sync=1 PRTE_MCA_prte_allowed_exit_without_sync=1
-  OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo HWLOC_COMPONENTS=-gl,-opencl
-  WARPLINE_INTERFACE=lo
-  ASAN_OPTIONS=detect_leaks=0)  # Open MPI leaks.
+  OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo WARPLINE_INTERFACE=lo
+  HWLOC_COMPONENTS=-gl,-opencl
+  # Open MPI leaks, and the tests take stderr for themselves.
+  ASAN_OPTIONS=detect_leaks=0:log_path=stdout UBSAN_OPTIONS=log_path=stdout
+  TSAN_OPTIONS=log_path=stdout)
 
-# Further arguments are the program and its own.
+# Further arguments are the program's.
 function(warpline_mp_test name ranks environment program)
   add_test(NAME libmp.${name}
            COMMAND ${MPIRUN} --oversubscribe --bind-to none -n ${ranks} $<TARGET_FILE:${program}>

@@ -9,7 +9,7 @@ namespace {
 namespace on_gpu = mp::device::mlx5;
 using mp::mlx5::get_descriptors;
 
-/// Through a frame, staged, and from buffer to buffer.
+/// Staged, from buffer to buffer, and in many pieces.
 constexpr int kSizes[] = {1, 4099, 1 << 20};
 
 /// Long enough for work that is wrongly let go to end.
@@ -296,6 +296,15 @@ void a_capture_is_refused() {
   CHECK(in.read() == pattern(previous, 4, 8));
 }
 
+void finalizing_releases_a_stream() {
+  results[0] = 0;
+  OK(mp_wait32_on_stream(reinterpret_cast<uint32_t*>(results), 1, MP_WAIT_GEQ, stream));
+  CHECK(is_held());
+  mp_finalize();
+  OK(cudaStreamQuery(stream));
+  OK(mp_init(MPI_COMM_WORLD, nullptr, 0, MP_INIT_DEFAULT, 0));
+}
+
 /// A kernel, and then the stream, wait for a message and a word that never come.
 void expect_waits_to_fail(bool loses_a_rank, const char* words) {
   Buffer buffer(8);
@@ -322,7 +331,7 @@ void expect_waits_to_fail(bool loses_a_rank, const char* words) {
 
 void a_dead_rank_ends_the_gpus_waits() { expect_waits_to_fail(true, "rank 1"); }
 
-// Rank 1 must not get the send that is behind the waits.
+// Rank 1's receive fails too, so the send that was behind the waits has not gone out.
 void the_gpus_waits_time_out() { expect_waits_to_fail(false, "timed out"); }
 
 void a_fault_ends_the_hosts_wait() {
@@ -370,5 +379,6 @@ int main(int argc, char** /*argv*/) {
   RUN(a_kernel_chooses_what_is_sent);
   RUN(a_stream_goes_on_during_cuda_free);
   RUN(a_capture_is_refused);
+  RUN(finalizing_releases_a_stream);
   RUN(a_dead_rank_ends_the_gpus_waits);
 }
