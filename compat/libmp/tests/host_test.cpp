@@ -299,6 +299,7 @@ void a_choice_outside_its_registration_fails() {
 }
 
 void a_dead_rank_ends_a_wait_for_a_word() {
+  connect_the_ring();
   alignas(8) uint32_t words[2] = {};
   lose_the_last_rank();
   FAILS(mp_wait32(words, 1, MP_WAIT_GEQ), "rank 2");
