@@ -42,4 +42,7 @@ target_compile_options(_core PRIVATE -O2 -Wall -Wextra -Wshadow -Wno-missing-fie
                        $<$<BOOL:${WARPLINE_WERROR}>:-Werror>)
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                       INSTALL_RPATH $ORIGIN/lib)
+# A RUNPATH would hide the interpreter's own search path. Under conda the system's libstdc++ would
+# then be loaded, and a PyTorch that is imported afterwards needs conda's newer one.
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 install(TARGETS _core DESTINATION warpline COMPONENT python)
