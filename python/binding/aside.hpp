@@ -20,10 +20,11 @@ class Aside {
   /// Waits whatever happens.
   void join() const;
 
+  /// True if the call has returned.
+  [[nodiscard]] bool wait_for_a_slice() const;
+
  private:
   struct Outcome;
-
-  [[nodiscard]] bool wait_for_a_slice() const;
 
   std::shared_ptr<Outcome> outcome_;
 };

@@ -3,6 +3,7 @@
 
 #include "comm_part.hpp"
 #include "module.hpp"
+#include "queries.hpp"
 #include "request.hpp"
 
 namespace binding {
@@ -48,11 +49,13 @@ class Channel : public CommPart<wpl_channel, wpl_channel_destroy> {
     return {comm(), std::move(operation), sends_ ? std::optional(comm().rank()) : std::nullopt};
   }
 
-  nb::str path() {
+  nb::object query_path() {
     wpl_path_info info{.struct_bytes = sizeof info};
-    const Use own(*this);
-    check(comm().call([&] { return wpl_channel_path_query(own.handle, &info); }));
-    return nb::str(info.path);
+    {
+      const Use own(*this);
+      check(comm().call([&] { return wpl_channel_path_query(own.handle, &info); }));
+    }
+    return to_python(info);
   }
 
  private:
@@ -161,7 +164,7 @@ void bind_channels(nb::module_& module) {
            "Sends or receives once, and returns the status. With `stream`, it runs in that "
            "stream's order, and the call returns None at once.")
       .def("start", &Channel::start, "Starts a firing, and returns its request.")
-      .def_prop_ro("path", &Channel::path, "How its bytes go, such as 'cuda_ipc/channel'.");
+      .def("query_path", &Channel::query_path, "Returns the PathInfo of its firings.");
   bind_closing(channel, "Ends the firings that wait. The other end's then raise PeerLostError.");
 }
 

@@ -95,9 +95,6 @@ class Description {
   /// The library wants a broadcast's output to be writable even at the root, where it is the
   /// input. Read-only memory is therefore copied there.
   void give_the_root_an_output(const Buffer& input) {
-    if (stream_) {
-      refuse("`buf` is read-only, and a broadcast on a stream needs a writable one");
-    }
     const nb::object copy =
         nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(input.bytes())));
     if (!copy.is_valid()) {
@@ -218,8 +215,21 @@ void enqueue_collective(Comm& comm, const Arguments& given, std::int64_t timeout
   comm.hold(std::move(operation), stream);
 }
 
+/// Streams have an order of their own, so a collective that names none properly has no place to
+/// forfeit. Only an abort is then sure to reach the ranks that wait for it.
+Stream stream_or_abort(Comm& comm, nb::handle stream) {
+  try {
+    return to_stream(stream);
+  } catch (...) {
+    if (comm.is_open() && comm.size() > 1) {
+      comm.call([&] { return wpl_comm_abort(comm.handle(), "a collective had a bad `stream`"); });
+    }
+    throw;
+  }
+}
+
 void run(Comm& comm, const Arguments& given, nb::handle timeout, nb::handle stream) {
-  const Stream on = to_stream(stream);
+  const Stream on = stream_or_abort(comm, stream);
   const std::int64_t timeout_us = comm.or_forfeit(on, [&] { return to_timeout_us(timeout); });
   if (on) {
     return enqueue_collective(comm, given, timeout_us, *on);
@@ -230,7 +240,7 @@ void run(Comm& comm, const Arguments& given, nb::handle timeout, nb::handle stre
 }
 
 Request start(Comm& comm, const Arguments& given) {
-  std::unique_ptr<Operation> operation = comm.make_operation();
+  auto operation = comm.or_forfeit({}, [&] { return comm.make_operation(); });
   start_collective(comm, given, *operation);
   return {comm, std::move(operation)};
 }

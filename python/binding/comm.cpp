@@ -2,8 +2,7 @@
 
 #include <array>
 #include <set>
-
-#include "aside.hpp"
+#include <thread>
 
 namespace binding {
 namespace {
@@ -13,6 +12,9 @@ std::set<Comm*>& all_comms() {
   static auto& comms = *new std::set<Comm*>;
   return comms;
 }
+
+/// The thread that closes the comms, once Python has begun to exit.
+std::optional<std::thread::id> exiting_thread;
 
 /// It does not import asyncio, which takes longer than making a comm.
 bool is_in_event_loop() {
@@ -43,59 +45,90 @@ Comm::Comm(wpl_comm* handle)
 
 Comm::~Comm() {
   all_comms().erase(this);
-  static_cast<void>(destroy());
+  if (is_open()) {
+    state_ = State::kClosed;
+    without_gil([&] { wpl_comm_destroy(handle_); });
+  }
   if (state_ != State::kInherited) {
     wpl_queue_destroy(queue_);
   }
 }
 
-void Comm::wait_until_closed() const {
-  while (state_ == State::kClosing) {
-    nap();
-  }
-}
-
 void Comm::refuse_use() {
   wait_until_closed();
+  if (exiting_thread && *exiting_thread != std::this_thread::get_id()) {
+    PyErr_SetNone(PyExc_SystemExit);  // It ends a daemon thread with no traceback.
+    throw nb::python_error();
+  }
   refuse(state_ == State::kClosed ? "the comm is closed"
                                   : "a forked child cannot use its parent's comm");
 }
 
-wpl_status Comm::destroy() noexcept {
+void Comm::begin_closing() {
   if (!is_open()) {
-    wait_until_closed();
-    return WPL_OK;
+    return;
   }
+  closer_.emplace([this] {
+    if (asides_ != 0) {
+      wpl_comm_abort(handle_, "another thread closed it");
+    }
+    while (callers_ != 0 || asides_ != 0) {
+      ::usleep(kNapUs);
+    }
+    return wpl_comm_destroy(handle_);
+  });
   state_ = State::kClosing;
-  if (asides_ != 0) {
-    without_gil([&] { wpl_comm_abort(handle_, "another thread closed it"); });
+  self_ = nb::find(this);
+}
+
+bool Comm::is_still_closing() {
+  // It waits on a copy, since another thread may finish the closing meanwhile.
+  if (state_ == State::kClosing && Aside(closer_.value()).wait_for_a_slice()) {
+    state_ = State::kClosed;
+    // Dropping these runs Python code, so they are taken out first.
+    const nb::object self = std::move(self_);
+    const auto orphans = std::exchange(orphans_, {});
+    const nb::object holder = std::move(holder_);
   }
-  while (callers_ != 0 || asides_ != 0) {
-    nap();
+  return state_ == State::kClosing;
+}
+
+void Comm::wait_until_closed() {
+  while (is_still_closing()) {
+    handle_signals();
   }
-  const wpl_status status = without_gil([&] { return wpl_comm_destroy(handle_); });
-  state_ = State::kClosed;
-  return status;
 }
 
 void Comm::close() {
-  const wpl_status status = destroy();
-  // Dropping these runs Python code, so they are taken out first, and go after the error is read.
-  const auto orphans = std::exchange(orphans_, {});
-  const nb::object holder = std::move(holder_);
-  check(status);
+  begin_closing();
+  try {
+    wait_until_closed();
+  } catch (...) {
+    was_given_up_ = true;
+    throw;
+  }
+  if (state_ != State::kClosed) {
+    return;
+  }
+  if (const std::optional<Aside> closer = std::exchange(closer_, std::nullopt)) {
+    closer->wait();
+  }
 }
 
 void Comm::close_all_at_exit() {
-  std::vector<nb::object> comms;
+  exiting_thread = std::this_thread::get_id();
+  std::vector<nb::object> closing;
   for (Comm* comm : all_comms()) {
-    comms.push_back(nb::find(comm));
-  }
-  for (const nb::object& each : comms) {
-    // A daemon thread that waits on a comm would wake only to print an error.
-    if (Comm& comm = nb::cast<Comm&>(each); comm.callers_ == 0 && comm.asides_ == 0) {
-      static_cast<void>(comm.destroy());
+    // One with an aside would have to be aborted, which delivers no more than exiting does.
+    if (comm->asides_ == 0) {
+      comm->begin_closing();
     }
+    if (comm->state_ == State::kClosing && !comm->was_given_up_) {
+      closing.push_back(comm->self_);
+    }
+  }
+  for (const nb::object& comm : closing) {
+    nb::cast<Comm&>(comm).wait_until_closed();
   }
 }
 
@@ -150,8 +183,8 @@ void Comm::finish_slowly(Operation& operation, std::int64_t timeout_us) {
   } catch (...) {
     if (is_open()) {
       call([&] { return wpl_abandon(operation.handle); });
-    } else {
-      wait_until_closed();
+    }
+    while (is_still_closing()) {  // The buffers go with the caller's frame, so Ctrl-C must wait.
     }
     throw;
   }
@@ -211,6 +244,12 @@ void Comm::adopt(std::unique_ptr<Operation> orphan) {
   if (state_ == State::kOpen || state_ == State::kClosing) {
     orphans_.push_back(std::move(orphan));
   }
+}
+
+void Comm::keep_until_closed(nb::object memory) {
+  auto keeper = std::make_unique<Operation>();
+  keeper->owner = std::move(memory);
+  adopt(std::move(keeper));
 }
 
 // It stops at the first that is still in flight, and starts after that one the next time.

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 
+#include "aside.hpp"
 #include "deadline.hpp"
 #include "errors.hpp"
 #include "operation.hpp"
@@ -26,16 +27,15 @@ class Comm {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool is_open() const { return state_ == State::kOpen; }
 
-  /// When it throws, the library has let go of all the comm's buffers.
+  /// When it raises Error, the library has let go of all the comm's buffers.
   void require_open() {
     if (!is_open()) [[unlikely]] {
       refuse_use();
     }
   }
 
+  /// If a signal handler raises, the closing goes on in the background.
   void close();
-  /// Returns at once unless another thread is closing it.
-  void wait_until_closed() const;
   static void close_all_at_exit();
   static void after_fork_in_child() noexcept;
 
@@ -90,6 +90,9 @@ class Comm {
   /// Keeps an operation whose request was dropped, until it ends.
   void adopt(std::unique_ptr<Operation> orphan);
 
+  /// For a comm that is no longer open: keeps `memory` until the library has let go of it.
+  void keep_until_closed(nb::object memory);
+
   /// Keeps an operation that has been enqueued, until the stream has passed it.
   void hold(std::unique_ptr<Operation> operation, wpl_stream stream);
   void enqueue(std::unique_ptr<Operation> operation, wpl_operation described, wpl_stream stream);
@@ -99,7 +102,10 @@ class Comm {
   [[nodiscard]] int queue_fd() const { return queue_fd_; }
   [[nodiscard]] nb::list take_ended();
 
-  /// Runs `prepare`. If that throws, this rank's next collective fails on the others too.
+  /// Fails this rank's next collective, of the host's or of a stream's, on the others too.
+  void forfeit(const Stream& stream);
+
+  /// Runs `prepare`. If that throws, it forfeits.
   template <class Prepare>
   auto or_forfeit(const Stream& stream, Prepare prepare) {
     try {
@@ -114,19 +120,24 @@ class Comm {
   enum class State { kOpen, kClosing, kClosed, kInherited };
 
   [[noreturn]] void refuse_use();
-  [[nodiscard]] wpl_status destroy() noexcept;
+  void begin_closing();
+  /// Waits for up to a slice.
+  [[nodiscard]] bool is_still_closing();
+  void wait_until_closed();
   void finish_slowly(Operation& operation, std::int64_t timeout_us);
   [[nodiscard]] bool arrived_after_all(Operation& receive);
   void release_orphans();
-  void forfeit(const Stream& stream);
   void name_queue_in(Operation& operation);
 
   wpl_comm* handle_;
   int rank_;
   int size_;
   State state_ = State::kOpen;
-  int callers_ = 0;             ///< Threads that are in the library without the GIL,
-  std::atomic<int> asides_{0};  ///< and calls on threads of their own, which count themselves out.
+  std::atomic<int> callers_{0};  ///< Threads that are in the library without the GIL,
+  std::atomic<int> asides_{0};   ///< and calls on threads of their own, which count themselves out.
+  std::optional<Aside> closer_;  ///< From when closing begins until close() has its outcome.
+  nb::object self_;              ///< While it is closing, since `closer_` uses it.
+  bool was_given_up_ = false;    ///< Ctrl-C has ended a close(), so exiting does not wait for it.
   std::int64_t default_timeout_us_ = WPL_NO_TIMEOUT;
   std::deque<std::unique_ptr<Operation>> orphans_;
   nb::object holder_;  ///< A warpline._cuda.Holder.

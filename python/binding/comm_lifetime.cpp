@@ -107,6 +107,7 @@ void bind_comm_lifetime(nb::module_& module, CommClass& comm) {
       .def("__enter__", [](nb::handle_t<Comm> self) { return nb::borrow(self); })
       .def("__exit__", [](Comm& self, const nb::args& /*exception*/) { self.close(); })
       .def("__repr__", describe_comm)
+      .def("_forfeit", [](Comm& self) { self.forfeit({}); })
       .def_prop_ro("_queue_fd", &Comm::queue_fd)
       .def("_take_ended", &Comm::take_ended);
 }

@@ -56,7 +56,9 @@ class CommPart {
         return WPL_OK;
       });
     }
-    comm_.wait_until_closed();
+    if (!comm_.is_open()) {
+      comm_.keep_until_closed(std::move(memory_));
+    }
     memory_.reset();
   }
 

@@ -22,7 +22,6 @@ inline std::int64_t to_timeout_us(nb::handle timeout) {
 }
 
 /// WARPLINE_TIMEOUT, which the library does not apply to a wait that has a timeout, as slices do.
-/// The library must have accepted its value.
 std::int64_t default_timeout_us();
 
 class Deadline {

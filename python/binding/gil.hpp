@@ -70,8 +70,9 @@ auto without_gil(Call call) {
 }
 
 /// While another thread finishes with something.
+constexpr useconds_t kNapUs = 500;
+
 inline void nap() {
-  constexpr useconds_t kNapUs = 500;
   without_gil([] { ::usleep(kNapUs); });
 }
 

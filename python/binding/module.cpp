@@ -22,6 +22,7 @@ NB_MODULE(_core, module) {
   bind_collectives(comm);
   bind_words(comm);
   bind_port(comm);
+  bind_queries(module, comm);
   bind_windows(module, comm);
   bind_channels(module);
 }

@@ -21,6 +21,7 @@ void bind_messages(CommClass& comm);
 void bind_collectives(CommClass& comm);
 void bind_words(CommClass& comm);
 void bind_port(CommClass& comm);
+void bind_queries(nb::module_& module, CommClass& comm);
 void bind_windows(nb::module_& module, CommClass& comm);
 void bind_channels(nb::module_& module);
 

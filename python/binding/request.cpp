@@ -27,13 +27,13 @@ bool Request::step(std::int64_t slice_us) {
   if (has_ended_) {
     return true;
   }
+  comm_.require_open();
   if (is_in_library_) {
     if (slice_us != 0) {
       nap();
     }
     return has_ended_;
   }
-  comm_.require_open();
   Operation& operation = *operation_;
   const bool cancels = std::exchange(wants_cancelling_, false);
   is_in_library_ = true;

@@ -4,6 +4,7 @@
 #include "comm_part.hpp"
 #include "layout.hpp"
 #include "module.hpp"
+#include "queries.hpp"
 #include "region.hpp"
 #include "request.hpp"
 
@@ -85,16 +86,36 @@ struct Transfer {
     }
   }
 
-  void start(Operation& operation) const {
-    const Buffer& buffer = acquire(operation);
-    const Window::Use own(window);
-    const Window::Use other(signalled());
+  [[nodiscard]] wpl_access_options options_for(const Operation& operation,
+                                               wpl_window* signal_window) const {
     wpl_access_options options{.struct_bytes = sizeof options,
                                .local_layout = local != nullptr ? &local->described : nullptr,
                                .remote_layout = remote != nullptr ? &remote->described : nullptr,
                                .queue = operation.queue,
                                .cookie = operation.cookie};
-    add_signal(options, other.handle);
+    add_signal(options, signal_window);
+    return options;
+  }
+
+  [[nodiscard]] wpl_path_info query_path() const {
+    Operation operation;
+    const Buffer& buffer = acquire(operation);
+    const Window::Use own(window);
+    const Window::Use other(signalled());
+    const wpl_access_options options = options_for(operation, other.handle);
+    wpl_path_info info{.struct_bytes = sizeof info};
+    check(window.comm().call([&] {
+      return wpl_window_path_query(own.handle, is_put ? WPL_DIRECTION_PUT : WPL_DIRECTION_GET,
+                                   buffer.data(), buffer.bytes(), rank, offset, &options, &info);
+    }));
+    return info;
+  }
+
+  void start(Operation& operation) const {
+    const Buffer& buffer = acquire(operation);
+    const Window::Use own(window);
+    const Window::Use other(signalled());
+    const wpl_access_options options = options_for(operation, other.handle);
     const bool is_plain = !local && !remote && !signal && !operation.queue;
     const wpl_access_options* const how = is_plain ? nullptr : &options;
     const auto begin = [&] {
@@ -141,39 +162,48 @@ struct Transfer {
   const Signal* signal;
 };
 
+void run_transfer(const Transfer& transfer, const SecondsArg& timeout, const StreamArg& stream) {
+  const std::int64_t timeout_us = to_timeout_us(timeout);
+  if (const Stream on = to_stream(stream)) {
+    return transfer.enqueue(timeout_us, *on);
+  }
+  Operation operation;
+  transfer.start(operation);
+  transfer.window.comm().finish(operation, timeout_us);
+}
+
+Request start_transfer(const Transfer& transfer) {
+  Comm& comm = transfer.window.comm();
+  std::unique_ptr<Operation> operation = comm.make_operation();
+  transfer.start(*operation);
+  return {comm, std::move(operation), transfer.is_put ? comm.rank() : transfer.rank};
+}
+
+nb::object query_transfer(const Transfer& transfer) { return to_python(transfer.query_path()); }
+
+/// Binds a method that takes the arguments of a Transfer, and then those that `shown` names.
+template <class Result, class... More, class... Shown>
+void bind_method(nb::class_<Window>& window, bool is_put, const std::string& name,
+                 Result (*function)(const Transfer&, More...), const Shown&... shown) {
+  const auto method = [=](Window& self, const BufferArg& buf, const IntArg& rank,
+                          const IntArg& offset, const Layout* local, const Layout* remote,
+                          const Signal* signal, More... more) {
+    return function({is_put, self, buf, to_int(rank, "rank"), to_unsigned(offset, "offset"), local,
+                     remote, signal},
+                    more...);
+  };
+  const auto optional = [](const char* keyword) { return nb::arg(keyword).none() = nb::none(); };
+  window.def(name.c_str(), method, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
+             optional("local"), optional("remote"), optional("signal"), shown...);
+}
+
 void bind_transfer(nb::class_<Window>& window, bool is_put, const char* doc) {
-  const auto run = [=](Window& self, const BufferArg& buf, const IntArg& rank, const IntArg& offset,
-                       const Layout* local, const Layout* remote, const Signal* signal,
-                       const SecondsArg& timeout, const StreamArg& stream) {
-    const Transfer transfer{
-        is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
-        local,  remote, signal};
-    const std::int64_t timeout_us = to_timeout_us(timeout);
-    if (const Stream on = to_stream(stream)) {
-      return transfer.enqueue(timeout_us, *on);
-    }
-    Operation operation;
-    transfer.start(operation);
-    self.comm().finish(operation, timeout_us);
-  };
-  const auto start = [=](Window& self, const BufferArg& buf, const IntArg& rank,
-                         const IntArg& offset, const Layout* local, const Layout* remote,
-                         const Signal* signal) {
-    const Transfer transfer{
-        is_put, self,   buf,   to_int(rank, "rank"), to_unsigned(offset, "offset"),
-        local,  remote, signal};
-    std::unique_ptr<Operation> operation = self.comm().make_operation();
-    transfer.start(*operation);
-    return Request(self.comm(), std::move(operation), is_put ? self.comm().rank() : transfer.rank);
-  };
-  const auto optional = [](const char* name) { return nb::arg(name).none() = nb::none(); };
-  window.def(is_put ? "put" : "get", run, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
-             optional("local"), optional("remote"), optional("signal"), timeout_arg(), stream_arg(),
-             doc);
-  window.def(
-      is_put ? "iput" : "iget", start, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
-      optional("local"), optional("remote"), optional("signal"),
-      is_put ? "Starts put(), and returns its request." : "Starts get(), and returns its request.");
+  const std::string name = is_put ? "put" : "get";
+  bind_method(window, is_put, name, run_transfer, timeout_arg(), stream_arg(), doc);
+  bind_method(window, is_put, "i" + name, start_transfer,
+              ("Starts " + name + "(), and returns its request.").c_str());
+  bind_method(window, is_put, "query_" + name, query_transfer,
+              ("Returns the PathInfo of that " + name + "(), and moves nothing.").c_str());
 }
 
 std::uint64_t change_word(Window& window, wpl_atomic_op op, std::uint64_t expected,

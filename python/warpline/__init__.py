@@ -26,15 +26,18 @@ from warpline._core import (
 from warpline._core import __version__ as __version__
 from warpline._errors import Error, PeerLostError, TimeoutError, TruncatedError
 from warpline._launchers import init
+from warpline._queries import Counter, PathInfo
 
 __all__ = [
     "ANY_SOURCE",
     "ANY_TAG",
     "Channel",
     "Comm",
+    "Counter",
     "End",
     "Error",
     "Layout",
+    "PathInfo",
     "PeerLostError",
     "Region",
     "Request",

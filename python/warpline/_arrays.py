@@ -83,16 +83,19 @@ def _of_torch(torch: Any, tensor: Any, stream: int | None) -> Memory:
     if tensor.is_conj() or tensor.is_neg():
         raise _Refusal("is lazily conjugated or negated; call resolve_conj() or resolve_neg()")
     storage = tensor.untyped_storage()
-    if tensor.nbytes > storage.nbytes():
+    address, nbytes, itemsize = tensor.data_ptr(), tensor.nbytes, tensor.itemsize
+    if nbytes and tensor.storage_offset() * itemsize + nbytes > storage.nbytes():
         raise _Refusal("is longer than its storage, which has been freed or resized")
+    if nbytes and not address:
+        raise _Refusal(f"is a {type(tensor).__name__} that has no memory of its own")
     if is_on_gpu and stream is None:
         producer = torch.cuda.current_stream(tensor.device)
+        if torch.cuda.is_current_stream_capturing():
+            raise Error(_cuda.CAPTURING)
         if not producer.query():
             _cuda.poll(producer.record_event().query)
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return Memory(
-        tensor.data_ptr(), tensor.nbytes, tensor.itemsize, dtype, False, is_on_gpu, storage
-    )
+    return Memory(address, nbytes, itemsize, dtype, False, is_on_gpu, storage)
 
 
 # Its streams are its own, and its DLPack export does not say that it is immutable.
@@ -117,7 +120,8 @@ def _of_interface(array: Any, interface: dict[str, Any], is_on_gpu: bool) -> Mem
     else:
         name = str(typestr if dtype is None else dtype)
     nbytes = itemsize * _count(interface["shape"], interface.get("strides"), itemsize)
-    return Memory(address or 0, nbytes, itemsize, name, bool(is_read_only), is_on_gpu, array)
+    owner = array, interface  # An array that was made for the occasion lives in the interface.
+    return Memory(address or 0, nbytes, itemsize, name, bool(is_read_only), is_on_gpu, owner)
 
 
 def _of_cuda_interface(array: Any, interface: dict[str, Any], stream: int | None) -> Memory:

@@ -9,8 +9,8 @@ from collections import Counter
 from contextlib import suppress
 
 from warpline._core import Comm, Request, Status
+from warpline._polling import pauses
 
-_FIRST_PAUSE_SECONDS = 1e-4
 _LONGEST_PAUSE_SECONDS = 4e-3
 
 _sleepers: dict[tuple[Comm, int], set[asyncio.Future[None]]] = {}
@@ -21,10 +21,9 @@ async def finish(request: Request) -> Status:
     try:
         if request._cookie:
             await _sleep_until_ended(request)
-        pause = 0.0
+        pause = pauses(_LONGEST_PAUSE_SECONDS)
         while (status := request.test()) is None:
-            await asyncio.sleep(pause)
-            pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(next(pause))
         return status
     except asyncio.CancelledError:
         request._ask_to_cancel()

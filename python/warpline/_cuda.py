@@ -12,13 +12,15 @@ from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 from warpline._errors import Error
+from warpline._polling import pauses
 
 LEGACY_STREAM = 1
+CAPTURING = "a graph is being captured, and only a call with `stream=` can be part of it"
 
 _NOT_READY = 600
 _EVENT_WITHOUT_TIMING = 2
 _POINTER_DEVICE_ORDINAL = 9
-_SPIN_SECONDS = 1e-3
+_LONGEST_PAUSE_SECONDS = 1e-3
 
 
 def handle_of(stream: Any) -> int:
@@ -34,19 +36,21 @@ def handle_of(stream: Any) -> int:
 
 
 def poll(is_done: Callable[[], bool]) -> None:
-    """The driver's own waits do not answer Ctrl-C. This one is late by an eighth at most."""
-    start = time.monotonic()
-    while not is_done():
-        waited = time.monotonic() - start
-        if waited < _SPIN_SECONDS:
-            os.sched_yield()
+    """The driver's own waits do not answer Ctrl-C."""
+    for pause in pauses(_LONGEST_PAUSE_SECONDS):
+        if is_done():
+            return
+        if pause:
+            time.sleep(pause)
         else:
-            time.sleep(min(waited / 8, _SPIN_SECONDS))
+            os.sched_yield()
 
 
 def wait_for_stream(stream: int, address: int) -> None:
     """Waits for the work that is on the stream now. It belongs to the GPU that has `address`."""
-    with _context_of(address):
+    with _current(_context_of(address)):
+        if _is_capturing(stream):
+            raise Error(CAPTURING)
         if not _has_passed("cuStreamQuery", stream):
             event = _record_event(stream)
             try:
@@ -62,16 +66,24 @@ class Holder:
         self._lock = threading.RLock()
         self._by_stream: dict[int, deque[tuple[int, object]]] = {}
         self._for_good: list[object] = []
+        self._context = c_void_p()  # The port's, which the calling thread need not have.
 
     def hold(self, held: object, stream: int) -> None:
         with self._lock:
             # It stays here if no event can be recorded, and for a graph, which may be replayed.
             self._for_good.append(held)
-            if not _is_capturing(stream):
-                event = _record_event(stream)
-                self._by_stream.setdefault(stream, deque()).append((event, held))
-                self._for_good.pop()
-                self.release_passed()
+            if not self._context and not self._learn_context(stream):
+                return
+            with _current(self._context):
+                if not _is_capturing(stream):
+                    event = _record_event(stream)
+                    self._by_stream.setdefault(stream, deque()).append((event, held))
+                    self._for_good.pop()
+                    self.release_passed()
+
+    def _learn_context(self, stream: int) -> bool:
+        """It fails for a default stream in a thread that has no GPU."""
+        return bool(_driver().cuStreamGetCtx(c_void_p(stream), byref(self._context)) == 0)
 
     def release_passed(self) -> None:
         with self._lock:
@@ -135,12 +147,16 @@ def _primary_context(ordinal: int) -> c_void_p:
     return context
 
 
-@contextmanager
-def _context_of(address: int) -> Iterator[None]:
-    """A default stream is the current context's, and this thread may have another, or none."""
+def _context_of(address: int) -> c_void_p:
     ordinal = c_int()
     _call("cuPointerGetAttribute", byref(ordinal), _POINTER_DEVICE_ORDINAL, c_void_p(address))
-    _call("cuCtxPushCurrent_v2", _primary_context(ordinal.value))
+    return _primary_context(ordinal.value)
+
+
+@contextmanager
+def _current(context: c_void_p) -> Iterator[None]:
+    """Events and default streams are the current context's, and a thread may have any, or none."""
+    _call("cuCtxPushCurrent_v2", context)
     try:
         yield
     finally:

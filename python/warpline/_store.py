@@ -4,7 +4,7 @@ import os
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, SupportsFloat
 
 from warpline import _settings
 from warpline._core import Comm
@@ -23,10 +23,14 @@ class Store(Protocol):
 
 def start_timeout(seconds: float | None) -> timedelta:
     if seconds is None:
-        seconds = _settings.seconds("START_TIMEOUT", "60") or _NEVER.total_seconds()
+        seconds = _settings.seconds("START_TIMEOUT") or _NEVER.total_seconds()
+    if not isinstance(seconds, SupportsFloat):
+        raise TypeError(
+            f"`timeout` must be a number of seconds or None, not {type(seconds).__name__}"
+        )
     if not seconds >= 0:
         raise Error(f"`timeout` is {seconds}; give 0 or more seconds, or None")
-    return timedelta(seconds=min(seconds, _NEVER.total_seconds()))
+    return timedelta(seconds=min(float(seconds), _NEVER.total_seconds()))
 
 
 def join(store: Store, rank: int, size: int, timeout: timedelta) -> Comm:

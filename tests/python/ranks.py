@@ -12,7 +12,7 @@ from pathlib import Path
 
 import warpline
 
-LIMIT_SECONDS = 300
+LIMIT_SECONDS = float(os.environ.get("TEST_LIMIT_SECONDS", 300))
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(__file__).parent / "programs"
 

@@ -10,7 +10,7 @@ def test_each_firing_sends_what_is_then_in_the_buffer(pair):
     def body(comm):
         other, mine, theirs = 1 - comm.rank, np.zeros(50_000), np.zeros(50_000)
         out, into = Channel.create(comm, [End.send(mine, other, 3), End.recv(theirs, other, 3)])
-        assert out.path == "messages"
+        assert out.query_path().path == "messages"
         for step in range(3):
             mine[:] = 10 * step + comm.rank
             sent = out.start()

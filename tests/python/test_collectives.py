@@ -147,6 +147,14 @@ def test_a_refusal_fails_every_rank_and_keeps_them_in_step(pair, refused, text):
     together(pair, body)
 
 
+def test_a_bad_stream_does_not_leave_the_others_waiting(pair):
+    request = pair[1].ibarrier()
+    with pytest.raises(TypeError, match="`stream` must be"):
+        pair[0].barrier(stream="default")
+    with pytest.raises(warpline.PeerLostError, match="bad `stream`"):
+        request.wait(60)
+
+
 def test_the_ranks_stay_in_step_after_a_timeout(pair):
     with pytest.raises(warpline.TimeoutError, match="barrier.*rank 1"):
         pair[0].barrier(timeout=0.01)

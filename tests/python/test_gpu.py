@@ -14,13 +14,15 @@ CASES = [
     "stream_collectives",
     "channels",
     "failure",
+    "graph",
+    "other_threads",
+    "queries",
 ]
 
 
 @pytest.mark.parametrize(
     ("library", "case"),
-    [(library, case) for library in ("torch", "cupy") for case in CASES]
-    + [("torch", "graph"), ("jax", "jax_sends")],
+    [(library, case) for library in ("torch", "cupy") for case in CASES] + [("jax", "jax_sends")],
 )
 def test_on_the_gpu(library, case):
     if not has_gpu():

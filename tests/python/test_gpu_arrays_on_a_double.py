@@ -8,11 +8,12 @@ import pytest
 import warpline
 from warpline import _cuda
 
+INVALID_CONTEXT = 201
 NOT_READY = 600
 
 
 class Driver:
-    """Its streams are busy, until events have been queried `busy_queries` times."""
+    """No context is current, and streams are busy for `busy_queries` queries of events."""
 
     def __init__(self):
         self.busy_queries = 3
@@ -26,6 +27,7 @@ class Driver:
         return NOT_READY
 
     def cuEventCreate(self, event, flags):
+        assert self.contexts
         event._obj.value = len(self.recorded) + 1
         return 0
 
@@ -48,6 +50,12 @@ class Driver:
 
     def cuStreamIsCapturing(self, stream, status):
         status._obj.value = self.capturing
+        return 0
+
+    def cuStreamGetCtx(self, stream, context):
+        if not stream.value:
+            return INVALID_CONTEXT
+        context._obj.value = 0x70
         return 0
 
     def cuCtxPushCurrent_v2(self, context):
@@ -102,6 +110,13 @@ def test_an_array_is_read_after_its_producer_has_finished(alone, driver, wrap, s
     assert driver.recorded == [stream]
 
 
+def test_a_call_without_a_stream_is_refused_during_a_capture(alone, driver):
+    driver.capturing = 1
+    with pytest.raises(warpline.Error, match="being captured"):
+        alone.send(CudaArray(np.zeros(4), stream=0x50), 0)
+    assert driver.recorded == []
+
+
 def test_an_array_that_names_no_stream_is_not_waited_for(alone, driver):
     out = np.zeros(3, np.float32)
     alone.allreduce(CudaArray(np.ones(3, np.float32), stream=None), CudaArray(out, stream=None))
@@ -122,17 +137,21 @@ def test_an_unusable_interface_is_refused(alone, driver, entries, text):
         alone.irecv(CudaArray(np.zeros(4), **entries), 0)
 
 
-@pytest.mark.parametrize("capturing", [0, 1])
-def test_a_buffer_is_held_until_its_stream_has_passed_or_for_good_in_a_graph(driver, capturing):
+@pytest.mark.parametrize(
+    ("stream", "capturing", "stays"), [(0x50, 0, False), (0x50, 1, True), (0, 0, True)]
+)
+def test_a_buffer_is_held_until_its_stream_is_known_to_have_passed(
+    driver, stream, capturing, stays
+):
     holder, values = _cuda.Holder(), np.zeros(1)
     alive = weakref.ref(values)
     driver.capturing = capturing
-    holder.hold(values, 0x50)
+    holder.hold(values, stream)
     del values
     assert alive() is not None
     driver.busy_queries = 0
     holder.release_passed()
-    assert (alive() is not None) == bool(capturing)
+    assert (alive() is not None) == stays
 
 
 @pytest.mark.parametrize(

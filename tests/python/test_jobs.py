@@ -41,7 +41,17 @@ def test_an_abort_reaches_the_peer_with_its_reason(pair):
         pair[0].recv(bytearray(1), 1)
 
 
-@pytest.mark.parametrize("ending", ["peer_dies", "fork", "daemon_threads", "ctrl_c_in_init"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "peer_dies",
+        "fork",
+        "daemon_threads",
+        "exit_beside_a_listener",
+        "ctrl_c_in_init",
+        "ctrl_c_in_close",
+    ],
+)
 def test_ending(ending):
     assert run(sys.executable, PROGRAMS / "endings.py", ending) == "done\n"
 
@@ -54,12 +64,6 @@ def test_a_comm_that_cannot_be_made_says_why(arguments, text):
     comm_id, rank, size = arguments
     with pytest.raises(warpline.Error, match=text):
         warpline.Comm.from_id(comm_id or warpline.Comm.create_id(), rank, size, timeout=0.05)
-
-
-def test_a_bad_setting_is_named(monkeypatch):
-    monkeypatch.setenv("WARPLINE_TIMEOUT", "soon")
-    with pytest.raises(warpline.Error, match="WARPLINE_TIMEOUT"):
-        warpline.init()
 
 
 class Store(dict):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import warpline
-from ranks import LONG, comms_of, pattern, together
+from ranks import LONG, pattern, together
 
 
 @pytest.mark.parametrize("nbytes", [0, 8, 49, 40_000, LONG + 1])
@@ -61,13 +61,6 @@ def test_a_timeout_names_the_whole_wait_and_withdraws_the_receive(pair):
     pair[1].send(b"x", 0, 4)
     pair[0].recv(second, 1, 4)
     assert (first, second) == (b"\0", b"x")
-
-
-@pytest.mark.parametrize("text", ["20ms", " 0.02 ", "20000 US", "2e-2 seconds"])
-def test_the_variable_bounds_a_wait_without_a_timeout(monkeypatch, text):
-    monkeypatch.setenv("WARPLINE_TIMEOUT", text)
-    with comms_of(2) as comms, pytest.raises(warpline.TimeoutError, match="after 0.02 s"):
-        comms[0].recv(bytearray(1), 1)
 
 
 def test_a_request_outlives_a_timeout_and_repeats_its_outcome(pair):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager, suppress
 
 import warpline
 
@@ -18,15 +19,38 @@ def raises(error, text, call):
     return False
 
 
-def peer_dies():
+@contextmanager
+def with_peer(code, **options):
+    """Yields the comm of rank 0, and the process that runs `code` with that of rank 1."""
     comm_id = warpline.Comm.create_id()
-    peer = "import warpline; warpline.Comm.from_id(input(), 1, 2).recv(bytearray(1), 0)"
-    with subprocess.Popen([sys.executable, "-c", peer], stdin=subprocess.PIPE) as process:
+    start = "import threading, time, warpline; comm = warpline.Comm.from_id(input(), 1, 2); "
+    command = [sys.executable, "-c", start + code]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, **options) as process:
         process.stdin.write(comm_id.encode() + b"\n")
         process.stdin.close()
-        comm = warpline.Comm.from_id(comm_id, 0, 2)
+        try:
+            yield warpline.Comm.from_id(comm_id, 0, 2), process
+        finally:
+            process.kill()
+
+
+def ctrl_c_soon():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
+def peer_dies():
+    with with_peer("comm.recv(bytearray(1), 0)") as (comm, process):
         process.kill()
         assert raises(warpline.PeerLostError, "rank 1", lambda: comm.recv(bytearray(1), 1))
+
+
+def exit_beside_a_listener():
+    """The peer exits while a daemon thread waits on its comm, which must be closed all the same."""
+    listen = "threading.Thread(target=comm.recv, args=(bytearray(1), 0), daemon=True).start()"
+    with with_peer(listen + "; time.sleep(0.05)", stderr=subprocess.PIPE) as (comm, process):
+        assert raises(warpline.PeerLostError, "closed the comm", lambda: comm.probe(1))
+        assert process.stderr.read() == b""
 
 
 def fork():
@@ -70,11 +94,30 @@ def daemon_threads():
 
 def ctrl_c_in_init():
     def join():
-        threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+        ctrl_c_soon()
         warpline.Comm.from_id(warpline.Comm.create_id(), 0, 2, timeout=float("inf"))
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     assert raises(KeyboardInterrupt, "", join)
+
+
+def ctrl_c_in_close():
+    """The peer is stopped with more on its way than a socket holds, so closing has to wait."""
+    os.environ.update(WARPLINE_TRANSPORT="tcp", WARPLINE_NETWORK_TIMEOUT="1h")
+    with with_peer("comm.recv(bytearray(1), 0); comm.send(b'', 0); comm.probe(0, 9)") as both:
+        comm, process = both
+        comm.send(b"x", 1)
+        comm.recv(bytearray(0), 1)
+        memory = bytearray(1)
+        comm.irecv(memory, 1)
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        for _ in range(30):
+            comm.isend(bytes(200_000), 1)
+        assert raises(KeyboardInterrupt, "", lambda: (ctrl_c_soon(), comm.close()))
+        assert raises(BufferError, "", memory.clear)
+    with suppress(warpline.Error):  # It says that the messages were not delivered.
+        comm.close()
+    memory.clear()
 
 
 globals()[sys.argv[1]]()

@@ -1,8 +1,12 @@
 """Runs one case on two ranks. The arguments are the array library and the case."""
 
+import asyncio
+import faulthandler
 import gc
 import os
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import numpy as np
@@ -25,6 +29,12 @@ class Torch:
         self.of = lambda values: torch.as_tensor(values, device="cuda")
         self.to_host = lambda array: array.cpu().numpy()
 
+    def capture(self, body):
+        graph = self.torch.cuda.CUDAGraph()
+        with self.torch.cuda.graph(graph):
+            body(self.torch.cuda.current_stream())
+        return graph.replay
+
 
 class Cupy:
     def __init__(self, rank):
@@ -40,6 +50,12 @@ class Cupy:
         self.using = lambda stream: stream
         self.delay = lambda: spin((1,), (1,), (np.int64(DELAY_CYCLES),))
         self.of, self.to_host = cupy.asarray, cupy.asnumpy
+
+    def capture(self, body):
+        with self.new_stream() as stream:
+            stream.begin_capture()
+            body(stream)
+            return stream.end_capture().launch
 
 
 def full(count, value):
@@ -99,8 +115,8 @@ def windows():
     region, word = warpline.Region.allocate(4096, gpu=True), np.zeros(1, np.uint64)
     with warpline.Window(comm, region) as window, warpline.Window(comm, word) as words:
         pages = warpline.Layout.pages([3, 1], 1024)
-        signal = warpline.Signal(0, window=words)
-        window.put(gpu.of(np.full(2048, RANK + 1, np.uint8)), OTHER, remote=pages, signal=signal)
+        landed = warpline.Signal(0, window=words)
+        window.put(gpu.of(np.full(2048, RANK + 1, np.uint8)), OTHER, remote=pages, signal=landed)
         comm.wait_word(word, 1, source=OTHER)
         assert holds(gpu.of(region), np.repeat([0, OTHER + 1] * 2, 1024))
         comm.barrier()
@@ -154,17 +170,50 @@ def failure():
 
 
 def graph():
-    cuda, values = gpu.torch.cuda, full(100, 0)
-    values += 0
+    short, long, total = full(100, 0), full(COUNTS[1], 0), full(100, 0)
+    short += 0
     comm.open_port()
-    captured = cuda.CUDAGraph()
-    with cuda.graph(captured):
-        if RANK == 0:
-            values += 1
-        (comm.recv if RANK else comm.send)(values, OTHER, stream=cuda.current_stream())
-    for step in range(1, 4):
-        captured.replay()
-        assert holds(values, step)
+
+    def step(stream):
+        for values in (short, long):
+            if RANK == 0:
+                values += 1
+            (comm.recv if RANK else comm.send)(values, OTHER, stream=stream)
+        comm.allreduce(short, total, stream=stream)
+        with pytest.raises(warpline.Error, match="being captured"):
+            comm.send(short, OTHER)
+
+    replay = gpu.capture(step)
+    for count in range(1, 9):
+        replay()
+        assert holds(short, count) and holds(long, count) and holds(total, 2 * count)
+
+
+def other_threads():
+    """Neither a new thread nor the library's own has chosen a GPU."""
+
+    async def exchange(mine, out):
+        await asyncio.gather(comm.isend(mine, OTHER), comm.irecv(out, OTHER))
+        await comm.iallreduce(mine)
+
+    for count in COUNTS:
+        mine, out = late(count, RANK + 1), full(count, 0)
+        asyncio.run(exchange(mine, out))
+        assert holds(out, OTHER + 1) and holds(mine, 3)
+    comm.open_port()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(comm.allreduce, mine, stream=gpu.new_stream()).result()
+    comm.synchronize_port()
+    assert holds(mine, 6)
+
+
+def queries():
+    values = full(COUNTS[1], 1)
+    info = comm.query_path(values, OTHER)
+    assert "host memory" in comm.query_path(values, OTHER, receiver="host").rejected
+    (comm.recv if RANK else comm.send)(values, OTHER)
+    assert info.path == "cuda_ipc/direct"
+    assert [each.path for each in comm.counters()] == [info.path]
 
 
 def jax_sends():
@@ -184,7 +233,14 @@ def jax_sends():
     with pytest.raises(warpline.Error, match="read-only"):
         comm.recv(values, OTHER)
 
+    comm.open_port()
+    for stream, expected in [(None, 3), (0, 4)]:
+        comm.broadcast(out if RANK else values + (expected - 2), stream=stream)
+        comm.synchronize_port()
+        assert RANK == 0 or (out == expected).all()
 
+
+faulthandler.register(signal.SIGTERM, chain=True)  # A rank that hangs then shows where.
 with warpline.init() as comm:
     RANK, OTHER = comm.rank, 1 - comm.rank
     gpu = {"torch": Torch, "cupy": Cupy, "jax": lambda rank: None}[sys.argv[1]](RANK)
