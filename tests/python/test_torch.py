@@ -10,7 +10,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request):
+def device(request, monkeypatch):
+    if request.param == "cpu":  # PyTorch's PowerSGD hook fails on CPU tensors if it sees a GPU.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if request.param == "cuda" and not has_gpu():
         pytest.skip("there is no GPU")
     return request.param
@@ -24,14 +26,17 @@ def test_tensors_are_buffers(alone):
     alone.allreduce(values, out[2:])
     assert out.tolist() == [0, 0, 0, 1, 2, 3, 4, 5]
 
-    freed = torch.ones(4)
+    freed, shrunk = torch.ones(4), torch.ones(4)[2:]
     freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(8)
     for tensor, text in [
         (torch.ones(2, 3).T, "not contiguous"),
         (torch.ones(2, dtype=torch.cfloat).conj(), "conjugated"),
         (torch.ones(2).to_sparse(), "sparse"),
         (torch.ones(2, device="meta"), "'meta'"),
         (freed, "freed"),
+        (shrunk, "resized"),
+        (torch._efficientzerotensor(2), "no memory of its own"),
     ]:
         with pytest.raises(warpline.Error, match=text):
             alone.send(tensor, 0)

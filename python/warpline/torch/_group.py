@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from warpline import _store
-from warpline._core import ANY_SOURCE, Request
+from warpline._core import ANY_SOURCE
 from warpline._errors import Error
-from warpline.torch._work import Completers, Copy, Work
+from warpline.torch._call import Call, counts_of
+from warpline.torch._work import Completers, Work
 
 if TYPE_CHECKING:
     from warpline._core import Op
@@ -30,41 +31,16 @@ _BOOL_OPS: "dict[str, Op]" = {"SUM": "max", "PRODUCT": "min", "MIN": "min", "MAX
 _groups: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 
 
-class _Staging:
-    """Gives contiguous tensors to the library, and notes what must be copied back."""
-
-    def __init__(self) -> None:
-        self.copies: list[Copy] = []
-
-    def read(self, tensor: Tensor) -> Tensor:
-        if tensor.layout is torch.strided:  # Any other is for the library to refuse.
-            tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
-
-    def write(self, tensor: Tensor) -> Tensor:
-        staged = self.read(tensor)
-        if tensor.layout is torch.strided and staged.data_ptr() != tensor.data_ptr():
-            self.copies.append((tensor, staged.view(tensor.dtype)))
-        return staged
-
-    def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.cat([self.read(tensor).view(-1) for tensor in tensors])
-
-    def write_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        counts = _counts(tensors)
-        whole = tensors[0].new_empty(sum(counts))
-        self.copies += zip(tensors, whole.split(counts), strict=True)
-        return self.read(whole)
-
-
-def _counts(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor.numel() for tensor in tensors]
-
-
 def _only(items: Sequence[Any]) -> Any:
     if len(items) != 1:
         raise Error(f"the warpline backend takes one tensor from each rank, not {len(items)}")
     return items[0]
+
+
+def _of_one_size(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if len(set(counts := counts_of(tensors))) != 1:
+        raise Error(f"this collective needs tensors of one size, and these have {counts}")
+    return tensors
 
 
 def _op(options: Any, tensor: Tensor) -> "Op":
@@ -93,16 +69,11 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
         _groups.add(self)
 
-    def _work(
-        self,
-        requests: Sequence[Request],
-        outputs: Sequence[Tensor],
-        staging: _Staging,
-        is_collective: bool = True,
-    ) -> Work:
-        return Work(
-            requests, list(outputs), staging.copies, self._timeout, self._completers, is_collective
-        )
+    def _call(self, collectives: int = 1) -> Call:
+        return Call(self._comm, collectives)
+
+    def _work(self, call: Call, outputs: Sequence[Tensor]) -> Work:
+        return Work(call, list(outputs), self._timeout, self._completers)
 
     # PyTorch looks for these in the C++ backends of a group, and this one has none.
 
@@ -138,122 +109,125 @@ class ProcessGroup(dist.ProcessGroup):
         self._comm.abort("its process group was aborted")
 
     def send(self, tensors: list[Tensor], dest: int, tag: int) -> Work:
-        staging = _Staging()
-        request = self._comm.isend(staging.read(_only(tensors)), dest, tag)
-        return self._work([request], tensors, staging, is_collective=False)
+        call = self._call(collectives=0)
+        call.start(self._comm.isend, call.read(_only(tensors)), dest, tag)
+        return self._work(call, tensors)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
-        staging = _Staging()
-        request = self._comm.irecv(staging.write(_only(tensors)), source, tag)
-        return self._work([request], tensors, staging, is_collective=False)
+        call = self._call(collectives=0)
+        call.start(self._comm.irecv, call.write(_only(tensors)), source, tag)
+        return self._work(call, tensors)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, ANY_SOURCE, tag)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._work([self._comm.ibarrier()], [], _Staging())
+        with self._call() as call:
+            call.start(self._comm.ibarrier)
+        return self._work(call, [])
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        staging, root = _Staging(), _root(opts)
-        stage = staging.read if root == self._comm.rank else staging.write
-        return self._work([self._comm.ibroadcast(stage(_only(tensors)), root)], tensors, staging)
+        with self._call() as call:
+            root = _root(opts)
+            stage = call.read if root == self._comm.rank else call.write
+            call.start(self._comm.ibroadcast, stage(_only(tensors)), root)
+        return self._work(call, tensors)
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Work:
-        tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
-        return self.allreduce_coalesced([tensor], opts)
+        with self._call() as call:
+            tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
+            call.start(self._comm.iallreduce, call.write(tensor), op=_op(opts, tensor))
+        return self._work(call, [tensor])
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        staging = _Staging()
-        requests = [
-            self._comm.iallreduce(staging.write(tensor), op=_op(opts, tensor)) for tensor in tensors
-        ]
-        return self._work(requests, tensors, staging)
+        with self._call(len(tensors)) as call:
+            for tensor in tensors:
+                call.start(self._comm.iallreduce, call.write(tensor), op=_op(opts, tensor))
+        return self._work(call, tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        staging, root, tensor = _Staging(), _root(opts), _only(tensors)
-        stage = staging.write if root == self._comm.rank else staging.read
-        request = self._comm.ireduce(stage(tensor), root=root, op=_op(opts, tensor))
-        return self._work([request], tensors, staging)
+        with self._call() as call:
+            root, tensor = _root(opts), _only(tensors)
+            stage = call.write if root == self._comm.rank else call.read
+            call.start(self._comm.ireduce, stage(tensor), root=root, op=_op(opts, tensor))
+        return self._work(call, tensors)
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        staging, parts = _Staging(), _only(outputs)
-        mine, counts = staging.read(_only(inputs)), _counts(parts)
-        whole = staging.write_all(parts)
-        if len(set(counts)) == 1:
-            request = self._comm.iallgather(mine, whole)
-        else:
-            size = self._comm.size
-            request = self._comm.ialltoallv(
-                mine, whole, counts=[mine.numel()] * size, offsets=[0] * size, out_counts=counts
-            )
-        return self._work([request], parts, staging)
+        with self._call() as call:
+            parts, mine = _only(outputs), call.read(_only(inputs))
+            whole, counts, size = call.write_all(parts), counts_of(parts), self._comm.size
+            if len(set(counts)) == 1:
+                call.start(self._comm.iallgather, mine, whole)
+            else:
+                to_all = {"counts": [mine.numel()] * size, "offsets": [0] * size}
+                call.start(self._comm.ialltoallv, mine, whole, **to_all, out_counts=counts)
+        return self._work(call, parts)
 
     def allgather_into_tensor_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        staging = _Staging()
-        requests = [
-            self._comm.iallgather(staging.read(mine), staging.write(whole))
-            for whole, mine in zip(outputs, inputs, strict=True)
-        ]
-        return self._work(requests, outputs, staging)
+        with self._call(len(inputs)) as call:
+            for whole, mine in zip(outputs, inputs, strict=True):
+                call.start(self._comm.iallgather, call.read(mine), call.write(whole))
+        return self._work(call, outputs)
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.allgather_into_tensor_coalesced([output], [input], opts)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
-        staging, root = _Staging(), _root(opts)
-        parts = _only(outputs) if root == self._comm.rank else []
-        whole = staging.write_all(parts) if parts else None
-        request = self._comm.igather(staging.read(_only(inputs)), whole, root=root)
-        return self._work([request], parts, staging)
+        with self._call() as call:
+            root = _root(opts)
+            parts = _of_one_size(_only(outputs)) if root == self._comm.rank else []
+            whole = call.write_all(parts) if parts else None
+            call.start(self._comm.igather, call.read(_only(inputs)), whole, root=root)
+        return self._work(call, parts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        staging, root = _Staging(), _root(opts)
-        whole = staging.write(output) if root == self._comm.rank else None
-        return self._work(
-            [self._comm.igather(staging.read(input), whole, root=root)], [output], staging
-        )
+        with self._call() as call:
+            root = _root(opts)
+            whole = call.write(output) if root == self._comm.rank else None
+            call.start(self._comm.igather, call.read(input), whole, root=root)
+        return self._work(call, [output])
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
-        staging, root = _Staging(), _root(opts)
-        whole = staging.read_all(_only(inputs)) if root == self._comm.rank else None
-        request = self._comm.iscatter(whole, staging.write(_only(outputs)), root=root)
-        return self._work([request], outputs, staging)
+        with self._call() as call:
+            root = _root(opts)
+            whole = call.read_all(_of_one_size(_only(inputs))) if root == self._comm.rank else None
+            call.start(self._comm.iscatter, whole, call.write(_only(outputs)), root=root)
+        return self._work(call, outputs)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Work:
-        counts = _counts(_only(inputs))
-        if len(set(counts)) != 1:
-            raise Error(f"reduce_scatter needs tensors of one size, and these have {counts}")
-        whole = _Staging().read_all(_only(inputs)).view(_only(outputs).dtype)
-        return self.reduce_scatter_tensor_coalesced(outputs, [whole], opts)
+        with self._call() as call:
+            mine, whole = _only(outputs), call.read_all(_of_one_size(_only(inputs)))
+            call.start(self._comm.ireduce_scatter, whole, call.write(mine), op=_op(opts, mine))
+        return self._work(call, outputs)
 
     def reduce_scatter_tensor_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        staging = _Staging()
-        requests = [
-            self._comm.ireduce_scatter(staging.read(whole), staging.write(mine), op=_op(opts, mine))
-            for mine, whole in zip(outputs, inputs, strict=True)
-        ]
-        return self._work(requests, outputs, staging)
+        with self._call(len(inputs)) as call:
+            for mine, whole in zip(outputs, inputs, strict=True):
+                op = _op(opts, mine)
+                call.start(self._comm.ireduce_scatter, call.read(whole), call.write(mine), op=op)
+        return self._work(call, outputs)
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_tensor_coalesced([output], [input], opts)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        staging = _Staging()
-        request = self._comm.ialltoallv(
-            staging.read_all(inputs),
-            staging.write_all(outputs),
-            counts=_counts(inputs),
-            out_counts=_counts(outputs),
-        )
-        return self._work([request], outputs, staging)
+        with self._call() as call:
+            call.start(
+                self._comm.ialltoallv,
+                call.read_all(inputs),
+                call.write_all(outputs),
+                counts=counts_of(inputs),
+                out_counts=counts_of(outputs),
+            )
+        return self._work(call, outputs)
 
     def alltoall_base(
         self,
@@ -263,14 +237,15 @@ class ProcessGroup(dist.ProcessGroup):
         input_rows: list[int],
         opts: Any = None,
     ) -> Work:
-        staging = _Staging()
-        request = self._comm.ialltoallv(
-            staging.read(input),
-            staging.write(output),
-            counts=self._counts_of_rows(input, input_rows),
-            out_counts=self._counts_of_rows(output, output_rows),
-        )
-        return self._work([request], [output], staging)
+        with self._call() as call:
+            call.start(
+                self._comm.ialltoallv,
+                call.read(input),
+                call.write(output),
+                counts=self._counts_of_rows(input, input_rows),
+                out_counts=self._counts_of_rows(output, output_rows),
+            )
+        return self._work(call, [output])
 
     def _counts_of_rows(self, tensor: Tensor, rows: list[int]) -> list[int]:
         size = self._comm.size

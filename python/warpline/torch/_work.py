@@ -1,17 +1,13 @@
 """An operation of the process group's, as torch.distributed sees it."""
 
 import threading
-from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from warpline._core import Request
-from warpline._errors import Error
-
-# A tensor of the caller's, and the contiguous one that the library has written in its stead.
-Copy = tuple[torch.Tensor, torch.Tensor]
+from warpline._errors import Error, TimeoutError
+from warpline.torch._call import Call
 
 
 class Completers:
@@ -50,21 +46,15 @@ class Completers:
 
 class Work(dist.Work):
     def __init__(
-        self,
-        requests: Sequence[Request],
-        outputs: list[torch.Tensor],
-        copies: list[Copy],
-        timeout: timedelta,
-        completers: Completers,
-        is_collective: bool,
+        self, call: Call, outputs: list[torch.Tensor], timeout: timedelta, completers: Completers
     ) -> None:
         super().__init__()
-        self._requests = requests
+        self._requests = call.requests
         self._outputs = outputs
-        self._copies = copies
+        self._copies = copies = call.copies
         self._timeout = timeout
         self._completers = completers
-        self._is_collective = is_collective
+        self._is_collective = call.collectives != 0
         self._failure: Exception | None = None
         self._future: torch.futures.Future | None = None
         self._lock = threading.Lock()
@@ -73,8 +63,15 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = (timeout or self._timeout).total_seconds()
-        for request in self._requests:
-            request.wait(seconds)
+        try:
+            for request in self._requests:
+                request.wait(seconds)
+        except TimeoutError:
+            # The group's timeout is final. Left in flight, a receive would take a later message.
+            if not timeout:
+                for request in self._requests:
+                    request._ask_to_cancel()
+            raise
         self._copy_out()
         return True
 
@@ -121,7 +118,9 @@ class Work(dist.Work):
                     raise failure
                 return outputs
 
-            ended = torch.futures.Future()
+            # With its devices, a future orders the GPU work of its callbacks before its waiters'.
+            gpus = list({tensor.device for tensor in outputs if tensor.is_cuda})
+            ended = torch.futures.Future(devices=gpus)
             self._future = ended.then(outcome)
             if self.is_completed():
                 ended.set_result(self._failure)

@@ -1,7 +1,9 @@
 """Checks each call of torch.distributed's on three ranks. The argument is the device."""
 
 import copy
+import faulthandler
 import os
+import signal
 import sys
 from datetime import timedelta
 
@@ -12,13 +14,15 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-dist.init_process_group("warpline", timeout=timedelta(seconds=120))
-RANK, SIZE = dist.get_rank(), dist.get_world_size()
+faulthandler.register(signal.SIGTERM, chain=True)  # A rank that hangs then shows where.
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
 DEVICE = torch.device(sys.argv[1])
 if DEVICE.type == "cuda":
     DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
     torch.cuda.set_device(DEVICE)
+BOUND = DEVICE if DEVICE.type == "cuda" else None
+dist.init_process_group("warpline", timeout=timedelta(seconds=120), device_id=BOUND)
 
 
 def full(count, value, dtype=torch.float32):
@@ -45,8 +49,6 @@ def check_reductions():
     flags = torch.tensor([RANK == 1, False], device=DEVICE)
     dist.all_reduce(flags)
     assert flags.tolist() == [True, False]
-    with pytest.raises(RuntimeError, match="no reduction BXOR"):
-        dist.all_reduce(full(1, 1, torch.int32), ops.BXOR)
 
     values = full(6, 1)
     assert dist.all_reduce(values[::2], async_op=True).get_future().wait()[0].tolist() == [3] * 3
@@ -120,6 +122,63 @@ def check_groups():
         assert values.item() == 4
         dist.destroy_process_group(pair)
     assert functional.all_reduce(full(2, 1), "sum", dist.group.WORLD).tolist() == [3, 3]
+
+
+def check_a_refusal_on_one_rank_fails_the_others():
+    unequal = [full(count, 0) for count in (1, 2, 3)]
+    for bad, good, text in [
+        (
+            lambda: dist.all_reduce(full(1, 1, torch.int32), dist.ReduceOp.BXOR),
+            lambda: dist.all_reduce(full(1, 1, torch.int32)),
+            "no reduction BXOR",
+        ),
+        (lambda: dist.gather(full(2, 1), unequal), lambda: dist.gather(full(2, 1)), "one size"),
+        (
+            lambda: dist.group.WORLD.allreduce_coalesced([full(1, 1, torch.int16), full(1, 1)]),
+            lambda: dist.group.WORLD.allreduce_coalesced([full(1, 1), full(1, 1)]).wait(),
+            "int16",
+        ),
+    ]:
+        with pytest.raises(RuntimeError, match=text if RANK == 0 else "rank 0 gave it up"):
+            (bad if RANK == 0 else good)()
+        values = full(1, 1)
+        dist.all_reduce(values)
+        assert values.item() == 3
+
+
+def check_a_receive_that_timed_out_takes_no_later_message():
+    group, stale, out = dist.new_group(), full(1, 0), full(1, 0)
+    group.set_timeout(timedelta(milliseconds=10))
+    with pytest.raises(RuntimeError, match="timed out"):
+        dist.recv(stale, PREVIOUS, group)
+    group.set_timeout(timedelta(seconds=120))
+    dist.barrier()
+    sent = dist.isend(full(1, 5), NEXT, group)
+    dist.recv(out, PREVIOUS, group)
+    assert sent.wait() and (stale.item(), out.item()) == (0, 5)
+
+
+def check_an_operation_advances_while_another_group_waits():
+    group, values = dist.new_group(), full(1 << 20, 1)
+    work = dist.all_reduce(values, async_op=True)
+    if RANK != 0:
+        work.wait()
+    dist.barrier(group)
+    assert work.wait() and bool((values == 3).all())
+
+
+def check_the_order_of_streams():
+    if DEVICE.type != "cuda":
+        return
+
+    def add_late(values):
+        torch.cuda._sleep(100_000_000)
+        return values.add_(1)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        values = add_late(add_late(full(1 << 20, 0)))
+        future = dist.all_reduce(values, async_op=True).get_future()
+        assert future.then(lambda done: add_late(done.value()[0])).wait().sum().item() == 7 << 20
 
 
 def check_ddp():

@@ -1,0 +1,62 @@
+"""Turns one call of the process group's into requests."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpline._core import Comm, Request
+
+# A tensor of the caller's, and the contiguous one that the library has written in its stead.
+Copy = tuple[Tensor, Tensor]
+
+
+class Call:
+    """Gives contiguous tensors to the library, and notes what must be copied back.
+
+    The other ranks will start `collectives` collectives for it. As a context manager it fails those
+    that an exception has kept from starting here, so that no rank waits for them.
+    """
+
+    def __init__(self, comm: Comm, collectives: int) -> None:
+        self.collectives = collectives
+        self.requests: list[Request] = []
+        self.copies: list[Copy] = []
+        self._comm = comm
+        self._attempts = 0
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for _ in range(self._attempts, self.collectives):
+            self._comm._forfeit()
+
+    def start(self, method: Callable[..., Request], *arguments: Any, **options: Any) -> None:
+        self._attempts += 1  # The comm itself forfeits one that it refuses.
+        self.requests.append(method(*arguments, **options))
+
+    def read(self, tensor: Tensor) -> Tensor:
+        if tensor.layout is torch.strided:  # Any other is for the library to refuse.
+            tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
+
+    def write(self, tensor: Tensor) -> Tensor:
+        staged = self.read(tensor)
+        if tensor.layout is torch.strided and staged.data_ptr() != tensor.data_ptr():
+            self.copies.append((tensor, staged.view(tensor.dtype)))
+        return staged
+
+    def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([self.read(tensor).view(-1) for tensor in tensors])
+
+    def write_all(self, tensors: Sequence[Tensor]) -> Tensor:
+        counts = counts_of(tensors)
+        whole = tensors[0].new_empty(sum(counts))
+        self.copies += zip(tensors, whole.split(counts), strict=True)
+        return self.read(whole)
+
+
+def counts_of(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
