@@ -18,13 +18,14 @@ rdma_tests := *SoftRoce* Matrix.*/HostProcesses* Matrix.*/DoubleProcesses_verbs_
   FaultStoppedPeer.* FaultAbort.* StreamMessages.Go*/DoubleProcesses \
   StreamAccesses.*/DoubleProcesses Channels.SendWhat*/DoubleProcesses \
   StreamWaits.EndWhenThePeer*/DoubleProcesses CollectiveResults.AreRightOnEvery*/3
+tests_program = build$(if $(filter release,$(PRESET)),,-$(PRESET))/bin/warpline_tests
 space := $() $()
 RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
 SOFTROCE_TIMEOUT ?= 900
 export SOFTROCE_TIMEOUT
 
-.PHONY: all demo install deb build-tests test test-rdma test-install test-python compare format \
-  lint clean
+.PHONY: all demo install deb build-tests test test-rdma test-install test-python chaos load \
+  compare format lint clean
 # The targets share build folders, and Ninja already uses every core.
 .NOTPARALLEL:
 
@@ -68,6 +69,14 @@ test-install: all
 test-python: all
 	@scripts/install_packages.sh python
 	scripts/test_python.sh -q $(ARGS)
+
+# Each of its tests waits for CHAOS_FAULTS faults. Every run has other scripts, unless CHAOS_SEED is set.
+chaos: build-tests
+	CHAOS_FAULTS=$${CHAOS_FAULTS:-1000} CHAOS_SEED=$${CHAOS_SEED:-$$(date +%s)} \
+	  $(tests_program) --gtest_filter='Chaos.*' $(ARGS)
+
+load: build-tests
+	bench/load/run.sh build $(ARGS)
 
 compare: all
 	python3 bench/compare.py --build build $(ARGS)

@@ -65,8 +65,9 @@ set(CPACK_DEBIAN_PACKAGE_SECTION libs)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)  # It also has the package run ldconfig.
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
-# These are loaded at run time, if they are there.
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libhwloc15, libibverbs1, ibverbs-providers")
+# These are loaded at run time. Without the first, `warpline run` and `warpline bench` cannot bind.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS libhwloc15)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libibverbs1, ibverbs-providers")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libpmix2 | libpmix2t64")
 set(CPACK_VERBATIM_VARIABLES ON)
 include(CPack)

@@ -1,4 +1,4 @@
-"""Checks the includes of a source tree against the layering rules in docs/contributing.md."""
+"""Checks the includes of a source tree against the layering rules in docs/architecture.md."""
 
 import argparse
 import re

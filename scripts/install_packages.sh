@@ -29,6 +29,7 @@ find_missing() {
       need_command python3 python3
       need_header libgtest-dev gtest/gtest.h
       need_command openmpi-bin mpirun
+      pkg-config --exists ompi-c 2>/dev/null || missing+=(libopenmpi-dev)
       PATH=$PATH:/usr/sbin:/sbin need_command iproute2 ip
       ;;
     rdma)

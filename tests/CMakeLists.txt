@@ -108,7 +108,8 @@ function(warpline_test_group name filter)
   add_test(NAME ${name} COMMAND warpline_tests --gtest_brief=1 --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
-# Several run at a time. The longest come first, with the one that mostly waits among them.
+# Several run at a time. The longest come first, with those that mostly wait among them.
+warpline_test_group(exhaustion "FaultExhaustion*-*Cuda*")
 warpline_test_group(network "Network*")
 warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
 foreach(shard 0 1)
@@ -117,7 +118,7 @@ foreach(shard 0 1)
   set_tests_properties(conformance.${shard} PROPERTIES
     ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
 endforeach()
-warpline_test_group(fault "Fault*-*Cuda*")
+warpline_test_group(fault "Fault*-*Cuda*:FaultExhaustion*")
 warpline_test_group(chaos "Chaos*-*Cuda*")
 warpline_test_group(window "Window*-*Cuda*")
 warpline_test_group(matrix "Matrix*-*Cuda*")

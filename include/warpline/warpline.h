@@ -723,7 +723,7 @@ WPL_API wpl_status wpl_group_enqueue(wpl_group* group, uint64_t phases, wpl_stre
  * the reduction, the root or the length of a part all get WPL_ERR_INVALID. One that fails, times
  * out, is cancelled or has an argument refused fails on the ranks that wait for it, and leaves its
  * output undefined. It keeps its place in the order, so that the ranks stay in step, and later ones
- * can succeed. */
+ * can succeed. A caller that refuses the arguments itself passes NULL for the description. */
 
 /* Each has its input and its output, in parts of one length. N is the comm's size. */
 typedef uint32_t wpl_collective_kind;

@@ -33,7 +33,11 @@ auto or_forfeit(Comm& comm, Prepare prepare) {
 }
 
 const wpl_collective& checked_collective(const wpl_collective* collective) {
-  if (required(collective, "collective").struct_bytes != sizeof *collective) [[unlikely]] {
+  if (collective == nullptr) [[unlikely]] {
+    throw Error(WPL_ERR_INVALID,
+                "`collective` is NULL, which means that its caller has refused the arguments");
+  }
+  if (collective->struct_bytes != sizeof *collective) [[unlikely]] {
     check_struct_bytes(collective, collective->struct_bytes, sizeof *collective);
   }
   return *collective;

@@ -61,7 +61,8 @@ void Player::run_on_stream(const std::vector<Task*>& tasks, bool in_graph, Batch
   wpl_group_destroy(group);
 }
 
-void Player::run_on_stream(const Trial& trial) {
+void Player::run_on_stream(Trial& trial) {
+  trial.reset();
   saboteur_.step();
   const Saboteur::During waiting(saboteur_, kStreamWaits);
   const Saboteur::During collecting(saboteur_, kInCollective);

@@ -67,7 +67,7 @@ class Player {
 
   // on_gpu.cpp
   void run_on_stream(const std::vector<Task*>& tasks, bool in_graph, Batch& meanwhile);
-  void run_on_stream(const Trial& trial);
+  void run_on_stream(Trial& trial);
   void play(const Duet& duet);
   [[nodiscard]] wpl_status run_kernel(Act act);
   [[nodiscard]] Kind gpu() const;

@@ -113,12 +113,12 @@ std::vector<Player::Task*> Player::list_tasks(const Round& round) {
 void Player::play(const Round& round) {
   const Round::Manner manner = round.manners[rank_];
   const std::vector<Task*> tasks = list_tasks(round);
-  const Trial* const trial =
+  Trial* const trial =
       round.collective ? &trials_.emplace_back(*round.collective, rank_, era_.size()) : nullptr;
   Batch batch;
   batch.requests.reserve(tasks.size() + 1);
   saboteur_.watch(&batch.requests);
-  if (trial != nullptr && !round.is_collective_on_stream) {
+  if (trial != nullptr && round.runs_on_stream == 0) {
     start(tasks_.emplace_back(Task{.name = round.collective->name(),
                                    .check = [trial] { trial->check(); },
                                    .is_collective = true}),
@@ -144,7 +144,7 @@ void Player::play(const Round& round) {
   for_gpu.empty() ? await_all(batch)
                   : run_on_stream(for_gpu, manner.starter == Starter::kGraph, batch);
   saboteur_.watch(nullptr);
-  if (trial != nullptr && round.is_collective_on_stream) {
+  for (int run = 0; run < round.runs_on_stream; ++run) {
     run_on_stream(*trial);
   }
   for (const Duet& duet : round.duets) {

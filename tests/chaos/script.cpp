@@ -101,7 +101,8 @@ class Author {
                               .root = below(era_.size()),
                               .memory = choose_memory(),
                               .in_place = one_in(2)};
-      round.is_collective_on_stream = has_gpu() && !one_in(3);
+      // The first few go by the port, and the later ones by workspace.
+      round.runs_on_stream = has_gpu() && !one_in(3) ? 1 + below(8) : 0;
     }
     if (has_gpu()) {
       add_duets(round);

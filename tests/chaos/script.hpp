@@ -73,7 +73,7 @@ struct Round {
   std::vector<Message> messages;
   std::vector<Access> accesses;
   std::optional<Case> collective;
-  bool is_collective_on_stream = false;
+  int runs_on_stream = 0;  ///< Of that collective, or 0 if the host runs it.
   std::vector<Duet> duets;
 };
 

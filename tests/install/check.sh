@@ -45,6 +45,7 @@ pack_and_unpack() {
   local deb=("$scratch"/deb/warpline_"$version"_*.deb)
   dpkg-deb --raw-extract "${deb[0]}" "$scratch/root"
   grep '^Depends: .*libstdc++6' "$scratch/root/DEBIAN/control" || fail "it lacks its dependencies"
+  grep '^Depends: .*libhwloc' "$scratch/root/DEBIAN/control" || fail "the launcher needs hwloc"
   grep -r ldconfig "$scratch/root/DEBIAN" || fail "it does not run ldconfig"
 }
 
@@ -80,6 +81,16 @@ build_with_pkg_config() {
   timeout 60 "$prefix/bin/warpline" run -n 4 ./hello
 }
 
+build_for_libmp() {
+  local -x PKG_CONFIG_LIBDIR=$libdir/pkgconfig
+  local flags
+  diff -r "$checkout/compat/libmp/include" "$prefix/include/warpline-mp"
+  read -ra flags < <(pkg-config --cflags --libs warpline-mp)
+  printf '#include <mp.h>\nint main(void) { int v; return mp_query_param(MP_PARAM_VERSION, &v); }\n' >mp.c
+  mpicc -std=c99 mp.c "${flags[@]}" -Wl,-rpath,"$libdir" -o mp
+  ./mp
+}
+
 build_with_cmake() {
   cp -r "$checkout/tests/install/project" .
   cp "$checkout/examples/ping.cpp" project
@@ -96,10 +107,13 @@ use() {
   libdir=$(find "$prefix" -name libwarpline.so -printf %h)
   cd "$(mktemp -d -p "$scratch")"
   step "  it needs nothing from the checkout" stands_alone
-  step "  it has every public header" diff -r "$checkout/include" "$prefix/include"
+  step "  it has every public header" diff -r "$checkout/include/warpline" "$prefix/include/warpline"
   step "  it exports what they declare, with versions" exports_match_the_headers
   step "  warpline bench" run_main_job
   step "  a C program, through pkg-config" build_with_pkg_config
+  if [[ -e $libdir/libwarpline_mp.so ]] && pkg-config --exists ompi-c; then
+    step "  a program for libmp" build_for_libmp
+  fi
   step "  a CMake project${2:+, with a kernel}" build_with_cmake "${@:2}"
 }
 

@@ -245,6 +245,10 @@ class ThisMachine(DoctorCase):
         self.examine(WARPLINE_TRANSPORT="shm", WARPLINE_SINGLE_COPY="off")
         self.assertEqual(self.paths("message, 3 MiB, direct"), (["shm/buffered"], None))
 
+    def test_says_why_the_network_was_not_tried(self) -> None:
+        text = tool("doctor", WARPLINE_TRANSPORT="shm").stdout
+        self.assertIn("The network was not tried: WARPLINE_TRANSPORT", text)
+
     def test_bad_setting_is_a_problem(self) -> None:
         self.assertIsNone(self.examine(WARPLINE_SPIN="soon")["paths"])
         self.assert_found("settings", "problem", 'WARPLINE_SPIN="soon"')
@@ -306,6 +310,7 @@ class Settings(ToolCase):
         self.assertIn("WARPLINE_LOG = off\n", result.stdout)
         self.assertEqual(result.stderr.count("did you mean WARPLINE_STRICT"), 1)
         self.assertNotIn("hush", result.stdout + result.stderr)
+        self.assertIn("did you mean", tool("settings", WARPLINE_STRIKT="1", WARPLINE_LOG="").stderr)
 
     def test_bad_value_is_named(self) -> None:
         self.assert_refused(tool("settings", WARPLINE_EAGER_LIMIT="1G"), "WARPLINE_EAGER_LIMIT")

@@ -109,6 +109,27 @@ class Report(ToolCase):
         self.assertIn("Missing, since it failed: peer at match, validated", page.text_in("div"))
         self.assertNotIn("hush", str(page.texts))
 
+    def test_a_second_run_is_a_second_curve(self) -> None:
+        page = self.page(self.draw(latency(8, 1, path="shm"), latency(8, 9, path="tcp")))
+        for title in ("warpline, 8 B: 1 µs shm", "warpline (2), 8 B: 9 µs tcp"):
+            self.assertIn(title, page.text_in("title"))
+
+    def test_the_rows_are_not_overwritten(self) -> None:
+        rows = json.dumps(latency(8, 1))
+        self.file.write_text(rows)
+        self.assert_refused(tool("bench", "--report", self.file, "--rows", self.file), "overwrite")
+        self.assertEqual(self.file.read_text(), rows)
+
+    def test_limits_and_odd_fields_are_named(self) -> None:
+        self.page(self.draw(*[latency(8, 1)] * 64))
+        self.assert_refused(self.draw(*[latency(8, 1)] * 65), "at most 64")
+        self.assert_refused(self.draw(*(latency(8, 1, ranks=n) for n in range(257))), "256 charts")
+        self.assert_refused(self.draw(latency(8, 1, format_version=2)), "format_version")
+        self.assert_refused(self.draw({"note": 5}), '"note"')
+        deep = self.folder / "deep"
+        deep.write_text('{"test": "latency", "memory": ' + "[" * 300_000 + "]" * 300_000 + "}")
+        self.assert_refused(tool("bench", "--report", self.file, "--rows", deep), '"memory"')
+
     def test_bad_input_is_named_and_leaves_no_page(self) -> None:
         for row in (latency(8, "soon"), latency(-8, 1), latency(8, 1e300), [], {"bytes": 8}):
             self.assert_refused(self.draw(latency(8, 1), row), "line 2")

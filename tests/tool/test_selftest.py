@@ -44,6 +44,13 @@ class Selftest(SelftestCase):
         result = tool("run", "-n", "3", TOOL, "selftest", "--json", **WITHOUT_RDMA)
         self.assertLessEqual(HOST_PATHS, self.paths(result))
 
+    def test_a_launcher_without_pmix_is_refused(self) -> None:
+        for variable in ("SLURM_STEP_NUM_TASKS", "PMI_SIZE"):
+            self.assert_refused(tool("selftest", **{variable: "4"}, **WITHOUT_RDMA), "no PMIx")
+        self.assertTrue(
+            self.paths(tool("selftest", "--json", "--quick", PMI_SIZE="1", **WITHOUT_RDMA))
+        )
+
     def test_ranks_agree_on_what_to_skip(self) -> None:
         command = f"exec {shlex.quote(str(TOOL))} selftest --json --quick"
         script = f"[ $WARPLINE_RANK = 0 ] || export WARPLINE_TRANSPORT=shm; {command}"

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -68,6 +69,10 @@ int run_bench(const bench::Arguments& arguments, std::size_t options_given) {
   if (arguments.rows) {
     if (!arguments.report || options_given != 2) {
       throw std::runtime_error("--rows measures nothing: it needs --report, and takes no more");
+    }
+    if (std::error_code absent;
+        std::filesystem::equivalent(*arguments.report, *arguments.rows, absent)) {
+      throw std::runtime_error("--report would overwrite the file of --rows");
     }
     bench::write_report(*arguments.report, bench::read_rows(*arguments.rows));
     return 0;

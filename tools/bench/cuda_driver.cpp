@@ -1,32 +1,16 @@
 #include "bench/cuda_driver.hpp"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include "bench/quantities.hpp"
+#include "run/library.hpp"
 
 namespace warpline::bench {
 namespace {
 
-void* find_symbol(void* library, const char* name) {
-  void* const symbol = dlsym(library, name);
-  if (symbol == nullptr) {
-    throw NoGpu(fmt::format("the CUDA driver has no {}; install a newer one", name));
-  }
-  return symbol;
-}
+#define WARPLINE_FIND(name) WARPLINE_FUNCTION("libcuda.so.1", name)
 
-// cuda.h renames functions by macro, such as cuMemAlloc to cuMemAlloc_v2. Passing the name through
-// two macros expands it, so that the symbol is the one whose type the header gives.
-#define WARPLINE_QUOTE(name) #name
-#define WARPLINE_FIND(name) \
-  reinterpret_cast<decltype(&(name))>(find_symbol(library, WARPLINE_QUOTE(name)))
-
-CudaDriver load() {
-  void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    throw NoGpu(fmt::format("there is no CUDA driver ({})", dlerror()));
-  }
+CudaDriver load() try {
   return {
       .init = WARPLINE_FIND(cuInit),
       .error_string = WARPLINE_FIND(cuGetErrorString),
@@ -57,6 +41,8 @@ CudaDriver load() {
       .destroy_graph = WARPLINE_FIND(cuGraphDestroy),
       .destroy_graph_instance = WARPLINE_FIND(cuGraphExecDestroy),
   };
+} catch (const std::runtime_error& error) {
+  throw NoGpu(fmt::format("there is no CUDA driver, or it is too old ({})", error.what()));
 }
 
 }  // namespace

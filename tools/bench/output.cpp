@@ -16,9 +16,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-/// Rises when a field goes or changes its meaning, and not when one is added.
-constexpr int kFormatVersion = 1;
-
 constexpr std::string_view kColumns = "{:>12}  {:<20} {:>12} {:>12} {:>12} {:>9} {:>9} {:>6}\n";
 constexpr std::string_view kStartupColumns = "{:<15} {:>10} {:>10} {:>14}\n";
 

@@ -9,6 +9,9 @@
 
 namespace warpline::bench {
 
+/// Rises when a field goes or changes its meaning, and not when one is added.
+inline constexpr int kFormatVersion = 1;
+
 class Output {
  public:
   Output(const Settings& settings, int ranks) : settings_(settings), ranks_(ranks) {}

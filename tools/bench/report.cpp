@@ -10,6 +10,7 @@
 #include <warpline/warpline.hpp>
 
 #include "bench/chart.hpp"
+#include "bench/output.hpp"
 #include "doctor/files.hpp"
 #include "doctor/text.hpp"
 #include "run/descriptor.hpp"
@@ -18,6 +19,10 @@ namespace warpline::bench {
 namespace {
 
 constexpr const char* kOwnName = "warpline";
+
+// More than anybody can read. Finding a row's curve, and the tables, take time in proportion.
+constexpr std::size_t kMostCharts = 256;
+constexpr std::size_t kMostCurves = 64;
 
 constexpr const char* kPageStart = R"(<!DOCTYPE html>
 <html lang="en">
@@ -39,6 +44,33 @@ struct Section {
   std::string conditions;
   Chart chart;
 };
+
+/// Nothing in it is nested, since copying or printing deep lists would overflow the stack.
+void check_entry(const nlohmann::json& entry) {
+  if (!entry.is_object()) {
+    throw std::runtime_error("it is not a JSON object");
+  }
+  for (const auto& [field, value] : entry.items()) {
+    if (value.is_structured()) {
+      throw std::runtime_error(
+          fmt::format("\"{}\" is a list or an object", tool::printable(field)));
+    }
+  }
+  if (entry.contains("format_version") && entry["format_version"] != kFormatVersion) {
+    throw std::runtime_error(fmt::format("its \"format_version\" is not {}", kFormatVersion));
+  }
+}
+
+/// With no `usual` text, the field must be there.
+std::string text_of(const nlohmann::json& entry, const char* field, const char* usual = nullptr) {
+  if (!entry.contains(field) && usual != nullptr) {
+    return usual;
+  }
+  if (!entry.contains(field) || !entry[field].is_string()) {
+    throw std::runtime_error(fmt::format("\"{}\" is missing, or is not text", field));
+  }
+  return entry[field];
+}
 
 std::string conditions_of(const nlohmann::json& row) {
   std::vector<std::string> parts;
@@ -88,11 +120,9 @@ Entry& find_or_add(std::vector<Entry>& entries, Test is_it, const Entry& added) 
 class Page {
  public:
   void add(const nlohmann::json& entry) {
-    if (!entry.is_object()) {
-      throw std::runtime_error("it is not a JSON object");
-    }
+    check_entry(entry);
     if (entry.contains("note")) {
-      notes_.push_back(entry["note"]);
+      notes_.push_back(text_of(entry, "note"));
     } else {
       add_row(entry);
     }
@@ -121,9 +151,8 @@ class Page {
 
  private:
   void add_row(const nlohmann::json& row) {
-    const std::string test = row.at("test");
+    const std::string test = text_of(row, "test");
     const std::string conditions = conditions_of(row);
-    const std::string name = row.value("contender", kOwnName);
     const auto size = static_cast<std::size_t>(figure_of(row, "bytes"));
     const double value =
         is_bandwidth(test) ? figure_of(row, "bytes_per_s") / 1e9 : figure_of(row, "median_us");
@@ -131,14 +160,37 @@ class Page {
         sections_,
         [&](const Section& each) { return each.test == test && each.conditions == conditions; },
         {test, conditions, {is_bandwidth(test) ? "GB/s" : "µs", test == "match", {}}});
+    if (sections_.size() > kMostCharts) {
+      throw std::runtime_error(fmt::format("a page has at most {} charts", kMostCharts));
+    }
+    curve_with_room(section.chart.curves, text_of(row, "contender", kOwnName), size)
+        .points[size] = {value, text_of(row, "path", "")};
+  }
+
+  /// A size that comes again, as from a run on another transport, goes to a further curve.
+  Curve& curve_with_room(std::vector<Curve>& curves, const std::string& contender,
+                         std::size_t size) {
+    for (int run = 1;; ++run) {
+      const std::string name = run == 1 ? contender : fmt::format("{} ({})", contender, run);
+      const std::size_t style = style_of(name);
+      auto place = std::find_if(curves.begin(), curves.end(),
+                                [&](const Curve& each) { return each.style >= style; });
+      if (place == curves.end() || place->style != style) {
+        place = curves.insert(place, {name, style, {}});
+      }
+      if (!place->points.contains(size)) {
+        return *place;
+      }
+    }
+  }
+
+  std::size_t style_of(const std::string& name) {
     const std::string& known = find_or_add(
         names_, [&](const std::string& each) { return each == name; }, name);
-    std::vector<Curve>& curves = section.chart.curves;
-    find_or_add(curves, [&](const Curve& each) { return each.name == name; },
-                {name, static_cast<std::size_t>(&known - names_.data()), {}})
-        .points[size] = {value, row.value("path", "")};
-    std::sort(curves.begin(), curves.end(),
-              [](const Curve& a, const Curve& b) { return a.style < b.style; });
+    if (names_.size() > kMostCurves) {
+      throw std::runtime_error(fmt::format("a page has at most {} names of curves", kMostCurves));
+    }
+    return static_cast<std::size_t>(&known - names_.data());
   }
 
   std::vector<Section> sections_;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <span>
@@ -232,8 +231,7 @@ Settings interpret(const Arguments& arguments) {
   settings.protocol = static_cast<wpl_protocol>(
       choose("--protocol", kProtocols, arguments.protocol.value_or("auto")));
   settings.json = arguments.json;
-  settings.in_job =
-      std::getenv("WARPLINE_RANK") != nullptr || std::getenv("PMIX_NAMESPACE") != nullptr;
+  settings.in_job = tool::is_in_job();
   if (arguments.ranks) {
     settings.ranks = read_ranks(*arguments.ranks);
   }

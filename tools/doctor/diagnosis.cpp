@@ -96,6 +96,12 @@ std::string paths_text(const Examination& found) {
   for (const Route& route : routes_of(*found.transfers.value)) {
     text += columns("  " + route.transfer, outcome(route.results[0]), outcome(route.results[1]));
   }
+  for (const selftest::Result& result : *found.transfers.value) {
+    if (result.setup == selftest::kNetworkSetup && result.transfer == selftest::kWholeSetup &&
+        result.verdict == selftest::Verdict::kSkipped) {
+      text += tool::wrap("  ", "The network was not tried: " + result.note);
+    }
+  }
   return text;
 }
 

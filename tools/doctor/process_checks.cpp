@@ -11,7 +11,8 @@ namespace warpline::doctor {
 namespace {
 
 void check_settings(const Examination& found, Findings& findings) {
-  constexpr const char* kFix = "Correct the variable. `warpline settings` lists them all.";
+  constexpr const char* kFix =
+      "Correct or unset the variable. `warpline settings` then lists them all.";
   if (!found.misspellings.failure.empty()) {
     findings.add({"settings", Status::kProblem, found.misspellings.failure,
                   "No program that uses Warpline can start, and the doctor tried no driver.",

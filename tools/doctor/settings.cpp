@@ -40,7 +40,7 @@ std::string settings_text(const std::vector<Setting>& settings) {
 int list_settings(bool json) {
   const Context context;
   const std::vector<Setting> settings = context.settings();
-  if (std::getenv("WARPLINE_LOG") == nullptr) {
+  if (const char* log = std::getenv("WARPLINE_LOG"); log == nullptr || *log == '\0') {
     const Context that_reports_misspellings("log = warn");
   }
   tool::print(json ? settings_json(settings) : settings_text(settings));

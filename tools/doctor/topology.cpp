@@ -7,15 +7,15 @@
 #include <array>
 #include <cstdlib>
 
-#include "doctor/library.hpp"
 #include "doctor/text.hpp"
 #include "run/descriptor.hpp"
+#include "run/library.hpp"
 
 namespace warpline::doctor {
 namespace {
 
 static_assert(HWLOC_API_VERSION >> 16 == 2, "the library's file name below is that of hwloc 2");
-#define DOCTOR_HWLOC(name) DOCTOR_FUNCTION("libhwloc.so.15", hwloc_##name)
+#define DOCTOR_HWLOC(name) WARPLINE_FUNCTION("libhwloc.so.15", hwloc_##name)
 
 std::string bus_id_of(const hwloc_obj_attr_u::hwloc_pcidev_attr_s& pci) {
   return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func);

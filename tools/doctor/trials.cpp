@@ -4,7 +4,7 @@
 #include <warpline/warpline.hpp>
 
 #include "bench/quantities.hpp"
-#include "doctor/library.hpp"
+#include "run/library.hpp"
 
 #ifdef WARPLINE_HAS_CUDA
 #include <cuda.h>
@@ -45,7 +45,7 @@ PortTrial try_port(const std::string& name) {
 
 #ifdef WARPLINE_HAS_CUDA
 
-#define DOCTOR_CUDA(name) DOCTOR_FUNCTION("libcuda.so.1", name)
+#define DOCTOR_CUDA(name) WARPLINE_FUNCTION("libcuda.so.1", name)
 
 void check_cuda(CUresult result) {
   if (result != CUDA_SUCCESS) {

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <forward_list>
 #include <stdexcept>
+#include <string_view>
 #include <tuple>
 #include <warpline/warpline.hpp>
 
@@ -146,6 +147,15 @@ int launch(const Launch& job) {
   const HeldSignals signals;
   return supervise({job, id, shares, getpid(), terminal_group(), signals.inherited_mask()},
                    signals);
+}
+
+bool is_in_job() {
+  const auto is_set = [](const char* name, std::string_view except = "") {
+    const char* const value = std::getenv(name);
+    return value != nullptr && *value != '\0' && value != except;
+  };
+  return is_set("WARPLINE_RANK") || is_set("PMIX_NAMESPACE") ||
+         is_set("SLURM_STEP_NUM_TASKS", "1") || is_set("PMI_SIZE", "1");
 }
 
 }  // namespace warpline::tool

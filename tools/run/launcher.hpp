@@ -22,4 +22,8 @@ struct Launch {
 /// caller has one thread. Throws std::runtime_error on bad input, before any rank starts.
 int launch(const Launch& job);
 
+/// Whether some launcher started this process as a rank. One that the library cannot work with
+/// counts too, so that making the comm refuses it and no process quietly starts a job of its own.
+bool is_in_job();
+
 }  // namespace warpline::tool

@@ -162,7 +162,8 @@ class Tester {
     const Account refusal = account_of(Verdict::kSkipped, "WARPLINE_TRANSPORT does not allow it");
     setup.name = name;
     setup.settings += "; transport = " + tool::join(transports);
-    return all_have(name, "all", transports.empty() ? refusal : Account{}) && run_setup(setup);
+    return all_have(name, kWholeSetup, transports.empty() ? refusal : Account{}) &&
+           run_setup(setup);
   }
 
   [[nodiscard]] std::vector<Transfer> transfers_of(const Setup& setup) const {
@@ -185,7 +186,7 @@ class Tester {
       own = error.status() == WPL_ERR_UNSUPPORTED ? account_of(Verdict::kSkipped, error.what())
                                                   : account_of(error);
     }
-    return all_have(setup.name, "all", own);
+    return all_have(setup.name, kWholeSetup, own);
   }
 
   /// False if it has no comm. A failure spoils one, so the next transfer gets a new one.

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <stdexcept>
 
@@ -28,7 +27,7 @@ std::optional<int> read_ranks(const std::optional<std::string>& text) {
 }  // namespace
 
 int run(const Arguments& arguments) {
-  if (std::getenv("WARPLINE_RANK") != nullptr || std::getenv("PMIX_NAMESPACE") != nullptr) {
+  if (tool::is_in_job()) {
     return run_rank(arguments, read_ranks(arguments.ranks));
   }
   return launch_ranks(arguments);

@@ -10,6 +10,9 @@ namespace warpline::selftest {
 inline constexpr const char* kDefaultSetup = "default";
 inline constexpr const char* kNetworkSetup = "network";
 
+/// The transfer of a result that stands for all those of its setup.
+inline constexpr const char* kWholeSetup = "all";
+
 struct Arguments {
   std::optional<std::string> ranks;
   bool quick = false;

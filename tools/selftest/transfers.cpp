@@ -192,6 +192,7 @@ constexpr std::array kTransfers{
     Transfer{"message, 4 KiB", kUsual, 4 * kKiB, message<>},
     Transfer{"message, 1 MiB", kUsual, kMiB, message<>},
     Transfer{"message, 3 MiB", 0, kLongBytes, message<>},
+    Transfer{"message, 3 MiB, buffered", 0, kLongBytes, message<Protocol::kBuffered>},
     Transfer{kDirectMessage, kUsual, kLongBytes, message<Protocol::kDirect>},
     Transfer{"message in pieces", 0, kMiB + 5, message_in_pieces},
     Transfer{"message in regions", kRdmaOnly, kMiB, message_in_regions},

@@ -5,7 +5,7 @@
 
 #include <stdexcept>
 
-namespace warpline::doctor {
+namespace warpline::tool {
 
 /// Throws std::runtime_error with the loader's words.
 inline void* find_function(const char* library, const char* name) {
@@ -17,9 +17,10 @@ inline void* find_function(const char* library, const char* name) {
   return function;
 }
 
-}  // namespace warpline::doctor
+}  // namespace warpline::tool
 
-// The function, typed from its header. The second macro lets the header rename it first.
-#define DOCTOR_QUOTE(name) #name
-#define DOCTOR_FUNCTION(library, name) \
-  reinterpret_cast<decltype(&(name))>(warpline::doctor::find_function(library, DOCTOR_QUOTE(name)))
+// The function, typed from its header. Passing the name through two macros lets the header rename
+// it first, as cuda.h does cuMemAlloc to cuMemAlloc_v2.
+#define WARPLINE_QUOTE(name) #name
+#define WARPLINE_FUNCTION(library, name) \
+  reinterpret_cast<decltype(&(name))>(warpline::tool::find_function(library, WARPLINE_QUOTE(name)))
