@@ -51,6 +51,13 @@ class Pages(unittest.TestCase):
             folder = "include/warpline" if name.startswith("detail/") else "src"
             self.assertTrue((ROOT / folder / name).is_file(), name)
 
+    def test_faults_names_real_tests(self) -> None:
+        sources = "".join(read(file) for file in ROOT.glob("tests/**/*_test.cpp"))
+        tests = {".".join(each) for each in re.findall(r"TEST\w*\((\w+),\s+(\w+)\)", sources)}
+        named = set(re.findall(r"`([A-Z]\w+\.[A-Z]\w+)`", read("docs/faults.md")))
+        self.assertTrue(named)
+        self.assertEqual(named - tests, set())
+
 
 class Reference(ToolCase):
     def setUp(self) -> None:
