@@ -49,6 +49,7 @@ void Player::run_on_stream(const std::vector<Task*>& tasks, bool in_graph, Batch
   }
   {
     const Saboteur::During waiting(saboteur_, kStreamWaits);
+    saboteur_.await_gpu();
     await_all(meanwhile);
     lane_->synchronize();
   }
@@ -67,6 +68,7 @@ void Player::run_on_stream(Trial& trial) {
   const Saboteur::During waiting(saboteur_, kStreamWaits);
   const Saboteur::During collecting(saboteur_, kInCollective);
   const wpl_status refusal = wpl_collective_enqueue(comm_, &trial.collective(), lane_->handle());
+  saboteur_.await_gpu();
   lane_->synchronize();
   const wpl_status status = wpl_port_status(comm_, WPL_PORT_CLEAR);
   if (judge("a collective on a stream", refusal != WPL_OK ? refusal : status, kAnySource)) {
@@ -85,6 +87,7 @@ wpl_status Player::run_kernel(Act act) {
   saboteur_.step();
   const Saboteur::During waiting(saboteur_, kKernelWaits);
   lane_->launch(act);
+  saboteur_.await_gpu();
   lane_->synchronize();
   wpl_port_status(comm_, WPL_PORT_CLEAR);
   return result.get().status;

@@ -98,7 +98,7 @@ void Saboteur::enter_round(int round) {
   if (steps_left_ > 0) {
     steps_left_ = -1;
     arm();  // The round before had fewer steps.
-  } else if (fault_ && fault_->round == round) {
+  } else if (fault_ && fault_->round == round && fault_->gpu_waits == 0) {
     steps_left_ = fault_->steps + 1;
     step();
   }
@@ -106,6 +106,12 @@ void Saboteur::enter_round(int round) {
 
 void Saboteur::step() {
   if (steps_left_ > 0 && --steps_left_ == 0) {
+    arm();
+  }
+}
+
+void Saboteur::await_gpu() {
+  if (fault_ && ++gpu_waits_ == fault_->gpu_waits) {
     arm();
   }
 }

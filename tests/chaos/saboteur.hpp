@@ -36,6 +36,7 @@ class Saboteur {
 
   void enter_round(int round);
   void step();
+  void await_gpu();
 
   /// The comm to abort, or null before it is destroyed.
   void aim_at(wpl_comm* comm);
@@ -60,6 +61,7 @@ class Saboteur {
   timer_t timer_{};
   timer_t resumer_{};
   int steps_left_ = -1;
+  int gpu_waits_ = 0;
   std::atomic<unsigned> doings_ = 0;
   std::atomic<const std::vector<wpl_request*>*> requests_ = nullptr;
   std::atomic<bool> has_struck_ = false;

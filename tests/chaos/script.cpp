@@ -194,8 +194,9 @@ class Author {
       era_.parts[rank].fault = {
           .kind = kind,
           .round = is_early ? Fault::kInStartUp : below(era_.rounds.size()),
-          .steps = is_early ? 0 : below(24),
-          .delay = std::chrono::microseconds(1 + up_to(theatre_.gpu == Gpu::kCuda ? 8000 : 2000)),
+          .steps = is_early ? 0 : below(16),
+          .gpu_waits = !is_early && has_gpu() && !one_in(4) ? 1 + below(5) : 0,
+          .delay = std::chrono::microseconds(1 + up_to(2000)),
           .length = std::chrono::microseconds(is_for_good ? 0 : 200 + below(10'000)),
           .choice = static_cast<unsigned>(random_())};
     }

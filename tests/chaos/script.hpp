@@ -92,6 +92,7 @@ struct Fault {
   /// It comes `delay` after the rank has reached that round and taken `steps` in it.
   int round = kInStartUp;
   int steps = 0;
+  int gpu_waits = 0;  ///< If not 0, it counts from its so-manyth wait for the GPU instead.
   std::chrono::microseconds delay{};
   std::chrono::microseconds length{};  ///< Of a stop or an unplugging. Zero is for good.
   unsigned choice = 0;
