@@ -3,7 +3,8 @@
  * Rules that hold for every function:
  *  - It returns MP_SUCCESS, or writes the cause to stderr and returns MP_FAILURE.
  *  - A refused argument changes nothing. But the first operation or wait that fails, as when a peer
- *    dies or WARPLINE_TIMEOUT passes, ends all others on every rank, and only mp_finalize is left.
+ *    dies or WARPLINE_TIMEOUT passes, ends all others, here and then from peer to peer. Its cause
+ *    is written once, and only mp_finalize is left.
  *  - One thread calls at a time.
  *  - Sends, puts and gets to one peer start in the order of the calls that made their requests.
  */
@@ -88,8 +89,8 @@ void mp_finalize(void);
 
 typedef struct mp_reg* mp_reg_t;
 
-/* As `flags`: the registration covers all memory, whatever `addr` and `length` are, and host memory
- * is paged on demand. */
+/* As `flags`: the registration covers all host memory, whatever `addr` and `length` are, and pages
+ * it on demand. */
 #ifndef IBV_EXP_ACCESS_ON_DEMAND
 #define IBV_EXP_ACCESS_ON_DEMAND (UINT64_C(1) << 46)
 #endif
@@ -122,7 +123,7 @@ int mp_isendv(struct iovec* v, int nblocks, int peer, mp_reg_t* reg, mp_request_
 int mp_wait(mp_request_t* req);
 int mp_wait_all(uint32_t count, mp_request_t* reqs);
 
-/* Returns how many of the requests have ended, or -MP_FAILURE. */
+/* Returns for how many of the requests mp_wait would return at once, or -MP_FAILURE. */
 int mp_progress_all(uint32_t count, mp_request_t* reqs);
 
 /* ---- Streams -------------------------------------------------------------------------------- */
@@ -184,7 +185,7 @@ int mp_window_create(void* addr, size_t size, mp_window_t* window);
 int mp_window_destroy(mp_window_t* window);
 
 enum mp_put_flags {
-  MP_PUT_INLINE = 1, /* The source is host memory, and is copied before the call returns. */
+  MP_PUT_INLINE = 1, /* The source is any host memory, and is copied before the call returns. */
   MP_PUT_NOWAIT = 2  /* No effect, since no request needs a wait. */
 };
 

@@ -1,5 +1,4 @@
 // The entry points of mp.h and mp/device.cuh, and their argument checks.
-#include <algorithm>
 #include <utility>
 
 #include "session.hpp"
@@ -42,13 +41,30 @@ Work blank(wpl_verb verb, int peer, const mp_reg_t* reg) {
       .verb = verb, .peer = peer, .key = session().registrations().key_of(required(reg, "reg"))};
 }
 
-Work transfer(wpl_verb verb, void* data, int size, int peer, const mp_reg_t* reg) {
+wpl_piece piece_of(void* data, int size) {
   if (size < 0) {
     throw Refusal(text("the size is %d", size));
   }
+  return {data, static_cast<size_t>(size)};
+}
+
+Work transfer(wpl_verb verb, void* data, int size, int peer, const mp_reg_t* reg) {
   Work work = blank(verb, peer, reg);
-  work.buffer = {data, static_cast<size_t>(size)};
-  session().registrations().check_holds(work.key, work.buffer);
+  work.buffer = piece_of(data, size);
+  session().check_registered(work.key, work.buffer);
+  return work;
+}
+
+/// A NIC reads no key for data that is inline, so programs pass a registration of other memory.
+Work inline_put(void* data, int size, int peer) {
+  Work work{.verb = WPL_VERB_PUT, .peer = peer, .buffer = piece_of(data, size)};
+  if (size != 0) {
+    const char* const first = &required(static_cast<const char*>(data), "src");
+    if (session().is_gpu_memory(first)) {
+      throw Refusal("MP_PUT_INLINE needs a source in host memory");
+    }
+    work.inlined.assign(first, first + size);
+  }
   return work;
 }
 
@@ -60,7 +76,7 @@ Work vector_transfer(wpl_verb verb, const iovec* blocks, int count, int peer, co
   for (int i = 0; i < count; ++i) {
     const iovec& block = (&required(blocks, "v"))[i];
     work.pieces.push_back({block.iov_base, block.iov_len});
-    session().registrations().check_holds(work.key, work.pieces.back());
+    session().check_registered(work.key, work.pieces.back());
   }
   return work;
 }
@@ -73,15 +89,13 @@ Work chosen_send(void* data, int size, int peer, const mp_reg_t* reg, const mp_s
   return work;
 }
 
-Work access(wpl_verb verb, void* data, int size, const mp_reg_t* reg, int peer, size_t offset,
-            const mp_window_t* window) {
-  Work work = transfer(verb, data, size, peer, reg);
+Work in_window(Work work, size_t offset, const mp_window_t* window) {
   work.window = session().find_window(required(window, "window"));
   work.offset = offset;
-  const uint64_t room = wpl_window_bytes(work.window, peer);
+  const uint64_t room = wpl_window_bytes(work.window, work.peer);
   if (room == 0 || offset > room || work.buffer.bytes > room - offset) {
-    throw Refusal(text("the %d bytes at offset %zu are outside rank %d's window, which has %lu",
-                       size, offset, peer, room));
+    throw Refusal(text("the %zu bytes at offset %zu are outside rank %d's window, which has %lu",
+                       work.buffer.bytes, offset, work.peer, room));
   }
   return work;
 }
@@ -91,14 +105,9 @@ Work put(void* data, int size, const mp_reg_t* reg, int peer, size_t offset,
   if ((flags & ~(MP_PUT_INLINE | MP_PUT_NOWAIT)) != 0) {
     throw Refusal(text("the flags are %d, which are not of mp_put_flags", flags));
   }
-  Work work = access(WPL_VERB_PUT, data, size, reg, peer, offset, window);
-  if ((flags & MP_PUT_INLINE) != 0 && size != 0) {
-    if (session().is_gpu_memory(data)) {
-      throw Refusal("MP_PUT_INLINE needs a source in host memory");
-    }
-    work.inlined.assign(static_cast<char*>(data), static_cast<char*>(data) + size);
-  }
-  return work;
+  return in_window((flags & MP_PUT_INLINE) != 0 ? inline_put(data, size, peer)
+                                                : transfer(WPL_VERB_PUT, data, size, peer, reg),
+                   offset, window);
 }
 
 int checked_condition(int flags) {
@@ -289,13 +298,7 @@ int mp_wait_all(uint32_t count, mp_request_t* reqs) {
 
 int mp_progress_all(uint32_t count, mp_request_t* reqs) {
   int ended = 0;
-  const auto count_ended = [&](Queues& queues) {
-    queues.advance();
-    for (const mp_request_t request : list_of(count, reqs)) {
-      ended += queues.end_of(request).has_come() ? 1 : 0;
-    }
-  };
-  const int result = guarded(__func__, [&] { session().proxy().change(count_ended); });
+  const int result = guarded(__func__, [&] { ended = session().progress(list_of(count, reqs)); });
   return result == MP_SUCCESS ? ended : -result;
 }
 
@@ -423,8 +426,9 @@ int mp_iput(void* src, int size, mp_reg_t* reg, int peer, size_t displ, mp_windo
 
 int mp_iget(void* dst, int size, mp_reg_t* reg, int peer, size_t displ, mp_window_t* window,
             mp_request_t* req) {
-  return guarded(__func__,
-                 [&] { start(access(WPL_VERB_GET, dst, size, reg, peer, displ, window), req); });
+  return guarded(__func__, [&] {
+    start(in_window(transfer(WPL_VERB_GET, dst, size, peer, reg), displ, window), req);
+  });
 }
 
 int mp_iput_on_stream(void* src, int size, mp_reg_t* reg, int peer, size_t displ,

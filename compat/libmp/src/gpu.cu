@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <condition_variable>
+#include <cstring>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -94,6 +95,8 @@ class CudaGpu final : public Gpu {
   }
 
   void attach(wpl_comm* comm) override {
+    // With the handle given out, Warpline closes no mapping in the proxy's calls, which would
+    // block.
     wpl_device_port handle{};
     check(wpl_port_open(comm, WPL_DEVICE_VERSION, &handle));
     port_ = handle;
@@ -136,6 +139,12 @@ class CudaGpu final : public Gpu {
   }
 
   void check_stream(cudaStream_t stream) const override {
+    // A launch on another GPU would succeed, and then fault on the port.
+    int current = 0;
+    check_cuda(cudaGetDevice(&current), "find the thread's GPU");
+    if (current != device_) {
+      throw Refusal(text("the thread's GPU is %d, but it was %d in mp_init", current, device_));
+    }
     cudaStreamCaptureStatus status{};
     check_cuda(cudaStreamIsCapturing(stream, &status), "use the stream");
     if (status != cudaStreamCaptureStatusNone) {
@@ -153,9 +162,9 @@ class CudaGpu final : public Gpu {
     }
   }
 
-  void watch(bool is_on) override {
+  void watch(Watch how) override {
     const std::lock_guard lock(mutex_);
-    watched_ = is_on;
+    watch_ = how;
   }
 
  private:
@@ -170,16 +179,17 @@ class CudaGpu final : public Gpu {
     cudaThreadExchangeStreamCaptureMode(&mode);
     std::unique_lock lock(mutex_);
     while (!stop_.wait_for(lock, kWatchPeriod, [this] { return is_stopping_; })) {
-      if (!watched_) {
+      if (watch_ == Watch::kOff) {
         continue;
       }
       lock.unlock();
       cudaSetDevice(device_);
       const cudaError_t result = cudaStreamQuery(stream_);
       lock.lock();
-      if (watched_ && result != cudaSuccess && result != cudaErrorNotReady) {
+      if (watch_ != Watch::kOff && result != cudaSuccess && result != cudaErrorNotReady) {
         wpl_comm_abort(comm, text("the GPU has failed: %s", cudaGetErrorString(result)).c_str());
       }
+      watch_ = watch_ == Watch::kOnce ? Watch::kOff : watch_;
     }
   }
 
@@ -192,7 +202,7 @@ class CudaGpu final : public Gpu {
   std::mutex mutex_;
   std::condition_variable stop_;
   bool is_stopping_ = false;
-  bool watched_ = false;  ///< The comm is alive for as long as this is set.
+  Watch watch_ = Watch::kOff;  ///< Unless it is off, the comm is alive.
   std::thread watcher_;
 };
 

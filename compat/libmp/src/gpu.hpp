@@ -30,8 +30,9 @@ class Gpu {
   virtual void check_stream(cudaStream_t stream) const = 0;
   virtual void launch(cudaStream_t stream, const Step* steps, size_t count) = 0;
 
-  /// While this is on, a fault of the GPU aborts the comm. A kernel that has died rings no bell.
-  virtual void watch(bool is_on) = 0;
+  /// While it is watched, a fault of the GPU aborts the comm. A kernel that has died rings no bell.
+  enum class Watch { kOff, kOnce, kOn };
+  virtual void watch(Watch how) = 0;
 };
 
 /// The calling thread's GPU, or null if there is none.

@@ -156,7 +156,10 @@ Queues::Awaited Queues::end_of(mp_request_t request) const {
   return {queues_[place.queue].ended, place.number};
 }
 
-Queues::Awaited Queues::next_signal(mp_request_t request) {
+std::optional<Queues::Awaited> Queues::next_awaited(mp_request_t request) {
+  if (const Awaited end = end_of(request); !end.has_come()) {
+    return end;
+  }
   for (auto found = signals_.find(request); found != signals_.end();
        found = signals_.find(request)) {
     if (!found->second.awaited().has_come()) {
@@ -165,15 +168,18 @@ Queues::Awaited Queues::next_signal(mp_request_t request) {
     free_bells_.push_back(found->second.bell);
     signals_.erase(found);
   }
-  return {nullptr, 0};
+  return std::nullopt;
 }
 
-void Queues::check_can_end(mp_request_t request) const {
+// No operation is passed twice, since a wait may name thousands while the GPU's sends are held up.
+void Queues::check_can_end(mp_request_t request) {
   const Place place = place_of(request);
-  const Queue& queue = queues_[place.queue];
-  for (size_t i = queue.started; *queue.ended + i < place.number; ++i) {
-    if (const Operation& operation = queue.operations[i]; operation.stage == Stage::kPrepared) {
-      const bool is_itself = *queue.ended + i + 1 == place.number;
+  Queue& queue = queues_[place.queue];
+  queue.posted = std::max(queue.posted, *queue.ended);
+  for (; queue.posted < place.number; ++queue.posted) {
+    const Operation& operation = queue.operations[queue.posted - *queue.ended];
+    if (operation.stage == Stage::kPrepared) {
+      const bool is_itself = queue.posted + 1 == place.number;
       throw Refusal(text("%s %s has been prepared but not posted",
                          is_itself ? "the" : "it cannot end, since an earlier",
                          name_of(operation.work).c_str()));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -69,13 +70,11 @@ class Queues {
     [[nodiscard]] bool has_come() const;
   };
 
-  [[nodiscard]] Awaited end_of(mp_request_t request) const;
-
-  /// The signal of one of the GPU's waits for the request. Its word is null if none is to come.
-  [[nodiscard]] Awaited next_signal(mp_request_t request);
+  /// The request's end, and then the signal of each of the GPU's waits for it, until all have come.
+  [[nodiscard]] std::optional<Awaited> next_awaited(mp_request_t request);
 
   /// Refuses a request that cannot end unless the application posts something.
-  void check_can_end(mp_request_t request) const;
+  void check_can_end(mp_request_t request);
 
   /// For each peer, the last request that uses the window and has not ended.
   [[nodiscard]] std::vector<mp_request_t> users_of(const wpl_window* window) const;
@@ -110,6 +109,7 @@ class Queues {
     uint64_t* ended;
     std::deque<Operation> operations{};  ///< The first has the number `*ended + 1`.
     size_t started = 0;                  ///< Of those.
+    uint64_t posted = 0;                 ///< None up to this number is only prepared.
   };
 
   struct Place {
@@ -119,6 +119,7 @@ class Queues {
 
   [[nodiscard]] static mp_request_t handle_of(Place place);
   [[nodiscard]] Place place_of(mp_request_t request) const;
+  [[nodiscard]] Awaited end_of(mp_request_t request) const;
 
   /// Null if it has ended.
   [[nodiscard]] const Operation* find(mp_request_t request) const;

@@ -3,6 +3,12 @@
 #include "error.hpp"
 
 namespace mp {
+namespace {
+
+/// It outlives a session, lest a handle from before mp_finalize pass for a new one.
+uint32_t last_key = 0;
+
+}  // namespace
 
 Region make_region(const void* data, size_t bytes) {
   wpl_region* region = nullptr;
@@ -23,10 +29,10 @@ mp_reg_t Registrations::add(const void* data, size_t bytes, uint64_t flags) {
   }
   const std::lock_guard lock(mutex_);
   do {
-    ++last_key_;
-  } while (last_key_ == 0 || entries_.contains(last_key_));
-  entries_.emplace(last_key_, std::move(entry));
-  return reinterpret_cast<mp_reg_t>(uintptr_t{last_key_});
+    ++last_key;
+  } while (last_key == 0 || entries_.contains(last_key));
+  entries_.emplace(last_key, std::move(entry));
+  return reinterpret_cast<mp_reg_t>(uintptr_t{last_key});
 }
 
 void Registrations::remove(mp_reg_t handle) {
@@ -59,6 +65,11 @@ void Registrations::check_holds(uint32_t key, const wpl_piece& piece) const {
     throw Refusal(text("the %zu bytes at %p are outside the registration, which has %zu at %#lx",
                        piece.bytes, piece.data, entry.bytes, entry.first));
   }
+}
+
+bool Registrations::is_on_demand(uint32_t key) const {
+  const std::lock_guard lock(mutex_);
+  return entries_.at(key).bytes == SIZE_MAX;
 }
 
 }  // namespace mp

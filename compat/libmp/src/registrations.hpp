@@ -24,6 +24,7 @@ class Registrations {
 
   [[nodiscard]] uint32_t key_of(mp_reg_t handle) const;
   void check_holds(uint32_t key, const wpl_piece& piece) const;
+  [[nodiscard]] bool is_on_demand(uint32_t key) const;
 
  private:
   struct Entry {
@@ -34,7 +35,6 @@ class Registrations {
 
   mutable std::mutex mutex_;
   std::unordered_map<uint32_t, Entry> entries_;
-  uint32_t last_key_ = 0;
 };
 
 }  // namespace mp

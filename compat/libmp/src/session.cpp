@@ -12,6 +12,9 @@ struct SendInfo {
   uint32_t key;
 };
 
+/// It outlives a session, lest a handle from before mp_finalize pass for a new one.
+uintptr_t last_window = 0;
+
 std::span<const int> checked_peers(int size, const int* peers, int count, int flags) {
   constexpr int kAllFlags = MP_INIT_TX_CQ_ON_GPU | MP_INIT_DBREC_ON_GPU;
   if ((flags & ~kAllFlags) != 0) {
@@ -105,6 +108,7 @@ void Session::leave() {
 
 // The comm goes first: it ends the operations that use the members' memory, and the GPU's waits.
 void Session::close() noexcept {
+  watch(Gpu::Watch::kOff);
   if (proxy_) {
     proxy_->stop();
   }
@@ -120,6 +124,16 @@ void Session::close() noexcept {
 
 bool Session::is_gpu_memory(const void* address) const {
   return gpu_ && gpu_->is_gpu_memory(address);
+}
+
+// Warpline's first look at an allocation on a GPU may wait for a cudaMemcpy, and so for a stream.
+// mp_register has that look, or else it would fall to the thread that releases the stream.
+void Session::check_registered(uint32_t key, const wpl_piece& piece) const {
+  registrations_.check_holds(key, piece);
+  if (piece.bytes != 0 && registrations_.is_on_demand(key) && is_gpu_memory(piece.data)) {
+    throw Refusal(text("%p is GPU memory, which is not paged on demand; register it with flags 0",
+                       piece.data));
+  }
 }
 
 void Session::check_word(const void* word, size_t bytes) {
@@ -143,7 +157,7 @@ mp_window_t Session::create_window(void* data, size_t bytes) {
     wpl_window_destroy(made.window);
     std::rethrow_exception(refusal);
   }
-  return windows_.emplace(reinterpret_cast<mp_window_t>(++last_window_), std::move(made))
+  return windows_.emplace(reinterpret_cast<mp_window_t>(++last_window), std::move(made))
       .first->first;
 }
 
@@ -213,6 +227,15 @@ void Session::post(cudaStream_t stream, std::span<const Order> orders) {
 
 // ---- Waiting -----------------------------------------------------------------------------------
 
+int Session::progress(std::span<const mp_request_t> requests) {
+  watch(Gpu::Watch::kOnce);
+  return proxy_->change([&](Queues& queues) {
+    queues.advance();
+    const auto is_over = [&](mp_request_t each) { return !queues.next_awaited(each); };
+    return static_cast<int>(std::count_if(requests.begin(), requests.end(), is_over));
+  });
+}
+
 void Session::wait(std::span<const mp_request_t> requests) {
   proxy_->look([&](Queues& queues) {
     for (const mp_request_t request : requests) {
@@ -220,12 +243,9 @@ void Session::wait(std::span<const mp_request_t> requests) {
     }
   });
   for (const mp_request_t request : requests) {
-    const auto next = [&](Queues& queues) {
-      const Queues::Awaited end = queues.end_of(request);
-      return end.has_come() ? queues.next_signal(request) : end;
-    };
-    for (auto awaited = proxy_->look(next); awaited.word != nullptr; awaited = proxy_->look(next)) {
-      await(awaited, request);
+    const auto next = [&](Queues& queues) { return queues.next_awaited(request); };
+    while (const std::optional<Queues::Awaited> awaited = proxy_->look(next)) {
+      await(*awaited, request);
     }
   }
   // A request can end well after the GPU has given up on it.
@@ -267,15 +287,17 @@ void Session::wait_word(const uint32_t* word, int condition, uint32_t value) {
 // The proxy aborts the comm when any peer is lost, so this rank is the only source to name.
 wpl_status Session::wait_watchfully(const uint64_t* word, wpl_comparison comparison, uint64_t value,
                                     uint64_t* seen) {
-  if (gpu_) {
-    gpu_->watch(true);
-  }
+  watch(Gpu::Watch::kOn);
   const wpl_status status =
       wpl_wait_word(comm_, word, comparison, value, wpl_comm_rank(comm_), WPL_NO_TIMEOUT, seen);
-  if (gpu_) {
-    gpu_->watch(false);
-  }
+  watch(Gpu::Watch::kOff);
   return status;
+}
+
+void Session::watch(Gpu::Watch how) {
+  if (gpu_) {
+    gpu_->watch(how);
+  }
 }
 
 }  // namespace mp

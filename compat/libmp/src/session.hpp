@@ -22,6 +22,7 @@ class Session {
   [[nodiscard]] Registrations& registrations() { return registrations_; }
   [[nodiscard]] Proxy& proxy() { return *proxy_; }
   [[nodiscard]] bool is_gpu_memory(const void* address) const;
+  void check_registered(uint32_t key, const wpl_piece& piece) const;
 
   /// The address at which the GPU finds a word of the application's.
   template <class Word>
@@ -41,6 +42,8 @@ class Session {
   [[nodiscard]] Step arm(const Order& order);
   void post(cudaStream_t stream, std::span<const Order> orders);
 
+  /// Returns how many of the requests need no more waiting.
+  [[nodiscard]] int progress(std::span<const mp_request_t> requests);
   void wait(std::span<const mp_request_t> requests);
   void wait_word(const uint32_t* word, int condition, uint32_t value);
 
@@ -53,6 +56,7 @@ class Session {
   static void check_word(const void* word, size_t bytes);
   void open(const wpl_comm_options& options, std::span<const int> peers);
   void close() noexcept;
+  void watch(Gpu::Watch how);
   void await(const Queues::Awaited& awaited, mp_request_t request);
   [[nodiscard]] wpl_status wait_watchfully(const uint64_t* word, wpl_comparison comparison,
                                            uint64_t value, uint64_t* seen);
@@ -62,7 +66,6 @@ class Session {
   std::unordered_map<void*, std::shared_ptr<void>> send_infos_;
   Registrations registrations_;
   std::unordered_map<mp_window_t, Window> windows_;
-  uintptr_t last_window_ = 0;
   wpl_queue* completions_ = nullptr;
   wpl_comm* comm_ = nullptr;
   std::optional<Proxy> proxy_;

@@ -23,6 +23,8 @@ set(mpi_environment
   OMPI_MCA_orte_allowed_exit_without_sync=1 PRTE_MCA_prte_allowed_exit_without_sync=1
   OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo WARPLINE_INTERFACE=lo
   HWLOC_COMPONENTS=-gl,-opencl
+  # Or they would register with the machine's own, which may lack on-demand paging.
+  WARPLINE_NIC=no_such_nic
   # Open MPI leaks, and the tests take stderr for themselves.
   ASAN_OPTIONS=detect_leaks=0:log_path=stdout UBSAN_OPTIONS=log_path=stdout
   TSAN_OPTIONS=log_path=stdout)
@@ -47,6 +49,7 @@ if(WARPLINE_HAS_CUDA)
   warpline_mp_add_kernels(mp_gpu_test gpu_test.cu -DOMPI_SKIP_MPICXX ${WARPLINE_TEST_GENCODE})
   warpline_mp_test(cuda 2 WARPLINE_TIMEOUT=30s mp_gpu_test)
   warpline_mp_test(cuda_deadlines 2 WARPLINE_TIMEOUT=1s mp_gpu_test deadlines)
-  # It makes a kernel fault, which under MPS can fail other clients too.
-  set_tests_properties(libmp.cuda_deadlines PROPERTIES RUN_SERIAL ON)
+  warpline_mp_test(cuda_polling 2 WARPLINE_TIMEOUT=30s mp_gpu_test polling)
+  # They make a kernel fault, which under MPS can fail other clients too.
+  set_tests_properties(libmp.cuda_deadlines libmp.cuda_polling PROPERTIES RUN_SERIAL ON)
 endif()

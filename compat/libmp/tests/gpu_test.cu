@@ -59,7 +59,7 @@ bool is_held() {
 
 struct Round {
   mp::mlx5::isem32_t ready;
-  mp::mlx5::isem32_t done;
+  gdsync::isem32_t done;
   mp::mlx5::send_desc_t send;
   mp::mlx5::wait_desc_t sent;
   mp::mlx5::wait_desc_t received;
@@ -73,8 +73,8 @@ __global__ void exchange(Round round, const char* source, char* out, const char*
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    *result = on_gpu::wait_geq(round.ready) | on_gpu::wait_eq(round.ready) |
-              on_gpu::wait_and(round.ready);
+    *result = gdsync::device::wait_geq(round.ready) | gdsync::device::wait_eq(round.ready) |
+              gdsync::device::wait_and(round.ready);
     on_gpu::send(round.send);
     *result |= on_gpu::wait(round.received) | on_gpu::wait(round.sent);
   }
@@ -84,7 +84,7 @@ __global__ void exchange(Round round, const char* source, char* out, const char*
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    on_gpu::release(round.done);
+    gdsync::device::release(round.done);
     on_gpu::signal(round.sent);
     on_gpu::signal(round.received);
   }
@@ -221,6 +221,7 @@ void a_kernel_sends_and_waits() {
     mp_request_t requests[2];
     Round round{};
     words[0] = words[1] = 0;
+    *results = -1;
     OK(mp_irecv(in.data, bytes, previous, &in.reg, &requests[0]));
     OK(mp_send_prepare(out.data, bytes, next, &out.reg, &requests[1]));
     OK(get_descriptors(&round.ready, const_cast<uint32_t*>(words), 5));
@@ -296,6 +297,14 @@ void a_capture_is_refused() {
   CHECK(in.read() == pattern(previous, 4, 8));
 }
 
+void gpu_memory_is_not_paged_on_demand() {
+  Buffer buffer(8);
+  mp_reg_t everything = nullptr;
+  mp_request_t request = nullptr;
+  OK(mp_register(nullptr, 0, &everything, IBV_EXP_ACCESS_ON_DEMAND));
+  FAILS(mp_send_prepare(buffer.data, 8, next, &everything, &request), "not paged on demand");
+}
+
 void finalizing_releases_a_stream() {
   results[0] = 0;
   OK(mp_wait32_on_stream(reinterpret_cast<uint32_t*>(results), 1, MP_WAIT_GEQ, stream));
@@ -334,7 +343,17 @@ void a_dead_rank_ends_the_gpus_waits() { expect_waits_to_fail(true, "rank 1"); }
 // Rank 1's receive fails too, so the send that was behind the waits has not gone out.
 void the_gpus_waits_time_out() { expect_waits_to_fail(false, "timed out"); }
 
-void a_fault_ends_the_hosts_wait() {
+int poll_for_a_while(mp_request_t* request) {
+  int ended = 0;
+  for (int naps = 0; naps < 200 && ended == 0; ++naps) {
+    usleep(kSettleUs);
+    ended = mp_progress_all(1, request);
+  }
+  return ended < 0 ? MP_FAILURE : MP_SUCCESS;
+}
+
+/// A process gets no use of its GPU afterwards.
+void expect_a_fault_to_end(int (*wait)(mp_request_t*)) {
   Buffer buffer(8);
   mp_request_t request = nullptr;
   mp::mlx5::send_desc_t send{};
@@ -342,7 +361,7 @@ void a_fault_ends_the_hosts_wait() {
     OK(mp_send_prepare(buffer.data, 8, next, &buffer.reg, &request));
     OK(get_descriptors(&send, &request));
     fault<<<1, 1, 0, stream>>>();
-    FAILS(mp_wait(&request), "the GPU has failed");
+    FAILS(wait(&request), "the GPU has failed");
   }
   barrier();
   if (rank != 0) {
@@ -351,11 +370,15 @@ void a_fault_ends_the_hosts_wait() {
   }
 }
 
+void a_fault_ends_the_hosts_wait() { expect_a_fault_to_end(mp_wait); }
+void a_fault_ends_the_hosts_polling() { expect_a_fault_to_end(poll_for_a_while); }
+
 }  // namespace
 }  // namespace suite
 
-// With an argument, it runs the tests that need a short WARPLINE_TIMEOUT. It needs two ranks.
-int main(int argc, char** /*argv*/) {
+// It needs two ranks. With `deadlines` it runs the tests that need a short WARPLINE_TIMEOUT, and
+// with `polling` the second test that ends in a fault.
+int main(int argc, char** argv) {
   using namespace suite;
   int gpus = 0;
   if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) {
@@ -366,6 +389,10 @@ int main(int argc, char** /*argv*/) {
   OK(cudaSetDevice(rank % gpus));
   OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   OK(cudaMallocHost(&results, 4 * sizeof *results));
+  if (argc > 1 && std::strcmp(argv[1], "polling") == 0) {
+    RUN(a_fault_ends_the_hosts_polling);
+    return MPI_Finalize();
+  }
   if (argc > 1) {
     RUN(the_gpus_waits_time_out);
     RUN(a_fault_ends_the_hosts_wait);
@@ -379,6 +406,7 @@ int main(int argc, char** /*argv*/) {
   RUN(a_kernel_chooses_what_is_sent);
   RUN(a_stream_goes_on_during_cuda_free);
   RUN(a_capture_is_refused);
+  RUN(gpu_memory_is_not_paged_on_demand);
   RUN(finalizing_releases_a_stream);
   RUN(a_dead_rank_ends_the_gpus_waits);
 }

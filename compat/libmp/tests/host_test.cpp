@@ -91,12 +91,11 @@ void a_flag_follows_its_data() {
   Buffer out(pattern(rank, 0, kLongest));
   Buffer exposed(kLongest + 8);
   uint32_t one = 1;
-  mp_reg_t flag = registered(&one, sizeof one);
   mp_window_t window = nullptr;
   mp_request_t request = nullptr;
   OK(mp_window_create(exposed.at(), kLongest + 8, &window));
   OK(mp_iput(out.at(), kLongest, &out.reg, next, 0, &window, &request, MP_PUT_NOWAIT));
-  OK(mp_iput(&one, 4, &flag, next, kLongest + 4, &window, &request, MP_PUT_INLINE));
+  OK(mp_iput(&one, 4, &out.reg, next, kLongest + 4, &window, &request, MP_PUT_INLINE));
   one = 7;
   OK(mp_wait32(reinterpret_cast<uint32_t*>(exposed.at(kLongest + 4)), 1, MP_WAIT_EQ));
   CHECK(exposed.has(0, pattern(previous, 0, kLongest).data(), kLongest));
@@ -106,11 +105,33 @@ void a_flag_follows_its_data() {
   OK(mp_wait(&request));
   CHECK(back.has(0, out.at(3), 1000));
   FAILS(mp_iget(back.at(), 9, &back.reg, next, kLongest, &window, &request), "outside rank");
-  FAILS(mp_iput(&one, 4, &flag, next, 0, &window, &request, 4), "mp_put_flags");
+  FAILS(mp_iput(out.at(), 4, &out.reg, next, 0, &window, &request, 4), "mp_put_flags");
+  FAILS(mp_iput(&one, 4, &out.reg, next, 0, &window, &request, 0), "outside the registration");
+  FAILS(mp_iput(nullptr, 4, &out.reg, next, 0, &window, &request, MP_PUT_INLINE), "is NULL");
   barrier();
   mp_window_t copy = window;
   OK(mp_window_destroy(&window));
-  FAILS(mp_iput(&one, 4, &flag, next, 0, &copy, &request, 0), "has been destroyed");
+  FAILS(mp_iput(out.at(), 4, &out.reg, next, 0, &copy, &request, 0), "has been destroyed");
+}
+
+// The send is too long to end before its receive, so only the layer holds the put back.
+void a_put_waits_for_the_send_before_it() {
+  Buffer out(kLongest);
+  Buffer in(kLongest);
+  alignas(8) uint32_t words[2] = {};
+  uint32_t one = 1;
+  mp_window_t window = nullptr;
+  mp_request_t requests[3];
+  OK(mp_window_create(words, sizeof words, &window));
+  OK(mp_isend(out.at(), kLongest, next, &out.reg, &requests[0]));
+  OK(mp_iput(&one, 4, &out.reg, next, 0, &window, &requests[1], MP_PUT_INLINE));
+  barrier();
+  usleep(kSettleUs);
+  CHECK(__atomic_load_n(words, __ATOMIC_ACQUIRE) == 0);
+  OK(mp_irecv(in.at(), kLongest, previous, &in.reg, &requests[2]));
+  OK(mp_wait32(words, 1, MP_WAIT_EQ));
+  OK(mp_wait_all(3, requests));
+  barrier();
 }
 
 void word_waits_keep_their_conditions() {
@@ -188,6 +209,35 @@ void send_info_is_read_when_the_bell_rings() {
   CHECK(in.has(0, &pattern(previous, 0, 64)[4], 20) && *in.at(20) == 0);
   OK(mp_dealloc_send_info(&info));
   FAILS(mp_dealloc_send_info(&info), "has been freed");
+}
+
+void polling_counts_a_request_after_its_signal() {
+  Buffer buffer(8);
+  mp_request_t requests[2];
+  mp::mlx5::wait_desc_t wait{};
+  OK(mp_irecv(buffer.at(), 0, previous, &buffer.reg, &requests[0]));
+  OK(mp_isend(buffer.at(), 0, next, &buffer.reg, &requests[1]));
+  OK(mp_wait_all(2, requests));
+  OK(mp::mlx5::get_descriptors(&wait, &requests[0]));
+  CHECK(mp_progress_all(2, requests) == 1);
+  ring(wait);
+  CHECK(mp_progress_all(2, requests) == 2);
+}
+
+void handles_end_with_their_session() {
+  char byte = 0;
+  mp_reg_t regs[2];
+  mp_window_t windows[2];
+  for (const int i : {0, 1}) {
+    mp_finalize();
+    OK(mp_init(MPI_COMM_WORLD, nullptr, 0, MP_INIT_DEFAULT, 0));
+    regs[i] = registered(&byte, 1);
+    OK(mp_window_create(&byte, 1, &windows[i]));
+  }
+  FAILS(mp_deregister(&regs[0]), "has been deregistered");
+  FAILS(mp_window_destroy(&windows[0]), "has been destroyed");
+  OK(mp_deregister(&regs[1]));
+  OK(mp_window_destroy(&windows[1]));
 }
 
 void bells_run_out_and_come_back() {
@@ -336,9 +386,12 @@ int main(int argc, char** /*argv*/) {
   RUN(vectors_are_cut_differently_on_each_side);
   RUN(registration_has_two_forms);
   RUN(a_flag_follows_its_data);
+  RUN(a_put_waits_for_the_send_before_it);
   RUN(word_waits_keep_their_conditions);
   RUN(a_prepared_send_keeps_its_place);
   RUN(send_info_is_read_when_the_bell_rings);
+  RUN(polling_counts_a_request_after_its_signal);
+  RUN(handles_end_with_their_session);
   RUN(bells_run_out_and_come_back);
   RUN(misuse_is_refused_and_changes_nothing);
   RUN(one_ranks_bad_argument_fails_init_on_all);

@@ -68,6 +68,7 @@ typedef struct wait_desc {
 } wait_desc_t;
 
 /// A word and a value, for wait_geq, wait_eq, wait_and and release. The word is as for mp_wait32.
+/// Afterwards `value` may be changed, but one that is filled in by hand cannot be waited for.
 int get_descriptors(isem32_t* sem, uint32_t* ptr, uint32_t value);
 
 /// Posts a prepared request. It starts when a kernel calls send, once.
@@ -176,4 +177,17 @@ __device__ inline void release(const mp::mlx5::isem32_t& sem) {
 #endif
 
 }  // namespace mp
+
+// Programs reach these by libgdsync's names too, since libmp's header brought those in.
+namespace gdsync {
+using mp::mlx5::isem32_t;
+#ifdef __CUDACC__
+namespace device {
+using mp::device::mlx5::release;
+using mp::device::mlx5::wait_and;
+using mp::device::mlx5::wait_eq;
+using mp::device::mlx5::wait_geq;
+}  // namespace device
+#endif
+}  // namespace gdsync
 // NOLINTEND(readability-identifier-naming)
