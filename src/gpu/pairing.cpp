@@ -30,6 +30,11 @@ struct Obstacle {
 struct SharedRange {
   cuda_ipc::Key key;
   std::uint64_t address;
+
+  /// Also where it is mapped.
+  [[nodiscard]] bool is_aligned(std::size_t bytes) const {
+    return (address | key.base) % bytes == 0;
+  }
 };
 
 struct Hello {
@@ -229,7 +234,7 @@ class Pairing {
   /// False if it is to be tried again once the Guard has closed old mappings.
   bool try_answer_hello() {
     if (received_bytes_ != sizeof theirs_ || theirs_.tag != mine_.tag || theirs_.id == 0 ||
-        theirs_.id >= kNoticeTag) {
+        theirs_.id >= kNoticeTag || !theirs_.mailbox.is_aligned(alignof(on_gpu::Mailbox))) {
       throw Error(WPL_ERR_PROTOCOL, "rank {} sent a malformed greeting", peer_);
     }
     verdict_ = {theirs_.id, {}};

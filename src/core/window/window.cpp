@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/comm.hpp"
+#include "core/window/plan.hpp"
 
 namespace wpl {
 
@@ -30,7 +31,10 @@ void Window::check(const RegionKey& key, int rank) const {
     throw Error(WPL_ERR_PROTOCOL, "the key is of wire version {}, and we speak {}", key.version,
                 kWireVersion);
   }
-  if (key.magic != RegionKey::kMagic || key.bytes > std::uint64_t{1} << 62 ||
+  // The address says which words are aligned, and memory that can be mapped starts a page.
+  const bool is_askew =
+      key.pages.number != 0 && key.on_gpu == 0 && key.address % sizeof(std::uint64_t) != 0;
+  if (key.magic != RegionKey::kMagic || is_askew || key.bytes > std::uint64_t{1} << 62 ||
       key.address > UINT64_MAX - key.bytes || key.gpu_key_bytes > key.gpu_key.size()) {
     throw Error(WPL_ERR_INVALID, "that is not a region's key");
   }
@@ -95,10 +99,15 @@ const Target::Imported* Target::on_device(Comm& comm, Device device) {
   }
   if (!known->import && !why_unmapped && known->next_attempt.passed()) {
     try {
-      known->import = std::make_unique<cuda_ipc::Import>(
+      auto import = std::make_unique<cuda_ipc::Import>(
           *context.accelerator(), context.mappings(), comm.peer(key.rank).process, device,
           std::span(key.gpu_key).first(key.gpu_key_bytes), key.address, key.bytes);
-      known->import->close_afterwards();
+      import->close_afterwards();
+      // A misaligned atomic operation would fail all of this process's work on the GPU.
+      if ((as_address(import->data()) - key.address) % sizeof(std::uint64_t) != 0) {
+        throw Error(WPL_ERR_PROTOCOL, "its key gives a misaligned GPU allocation");
+      }
+      known->import = std::move(import);
       known->refusal.reset();
     } catch (const Error& error) {
       known->refusal = error;

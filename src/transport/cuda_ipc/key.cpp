@@ -43,7 +43,7 @@ std::vector<Chunk> chunks_under(Accelerator& accelerator, const Piece& piece) {
 
 bool try_find(Accelerator& accelerator, const Key& key, Allocation& found) {
   const auto* base = reinterpret_cast<const std::byte*>(key.base);  // NOLINT(*-no-int-to-ptr)
-  if (!accelerator.locate(base, found)) {
+  if (key.bytes > PTRDIFF_MAX || !accelerator.locate(base, found)) {
     return false;
   }
   if (found.kind != Allocation::Kind::kChunks) {
