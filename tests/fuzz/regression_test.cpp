@@ -103,7 +103,7 @@ TEST(FuzzFindings, AKeyToChunksWrapsAroundTheAddresses) {
   });
 }
 
-TEST(FuzzFindings, AChannelsGreetingHasAMisalignedMailbox) {
+TEST(FuzzFindings, AChannelGreetingHasAMisalignedMailbox) {
   run({.ranks = 1, .connected = false}, [](Rank& /*self*/) {
     constexpr std::size_t kMailboxAddress = 5 * sizeof(std::uint64_t) + sizeof(wpl::cuda_ipc::Key);
     const PretendDriver driver;
