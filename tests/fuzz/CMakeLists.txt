@@ -1,5 +1,6 @@
 set(targets
-  bootstraps.cpp duel.cpp frames.cpp handshakes.cpp keys.cpp shm_records.cpp tcp_reader.cpp texts.cpp)
+  bootstraps.cpp duel.cpp frames.cpp handshakes.cpp keys.cpp shm_records.cpp tcp_reader.cpp
+  texts.cpp)
 
 # Every build tries seeded mutations, among the other tests.
 target_sources(warpline_tests PRIVATE ${targets} mutation_test.cpp regression_test.cpp)
@@ -7,7 +8,8 @@ set_source_files_properties(${targets} mutation_test.cpp regression_test.cpp
   TARGET_DIRECTORY warpline_tests PROPERTIES UNITY_GROUP fuzz)
 
 if(WARPLINE_SANITIZE MATCHES fuzzer)
-  set(doubles ../doubles/test_accelerator.cpp ../doubles/test_chunks.cpp ../doubles/test_streams.cpp)
+  set(doubles
+    ../doubles/test_accelerator.cpp ../doubles/test_chunks.cpp ../doubles/test_streams.cpp)
   add_executable(warpline_fuzz libfuzzer.cpp ${targets} ${doubles})
   target_include_directories(warpline_fuzz PRIVATE ..)
   target_link_libraries(warpline_fuzz PRIVATE warpline_objects)

@@ -1,5 +1,7 @@
 #include "fuzz/duel.hpp"
 
+#include "transport/shm/link.hpp"
+
 namespace suite::fuzz {
 namespace {
 
@@ -11,6 +13,13 @@ std::string choose_settings(Input& input) {
   return std::string("unexpected_limit = 256K;") +
          input.one_of(std::array{"", "single_copy = on", "single_copy = off",
                                  "single_copy = on; strict = on", "transport = shm"});
+}
+
+/// Only then does shared memory ask where a stream is to land, as TCP does.
+void ask_for_vector_copies(wpl::Comm& comm, int sender) {
+  const auto& link = static_cast<const wpl::shm::ShmLink&>(*comm.peer(sender).link);
+  wpl::shm::Layout::control(link.find(comm.rank())->segment.data(), sender).style =
+      static_cast<std::uint32_t>(wpl::shm::CopyStyle::kVector);
 }
 
 }  // namespace
@@ -78,6 +87,7 @@ bool TamperingLink::try_put(decltype(&Link::try_send) put, int peer, Frame frame
 
 Duel::Duel(Input& input, wpl::Duration patience)
     : patience_(patience), comms_(2, choose_settings(input)) {
+  ask_for_vector_copies(comms_.inside(1), 0);
   std::array<std::vector<Tampering>, 2> plans;
   for (int count = 0; count < 8 && !input.empty(); ++count) {
     const Tampering tampering(input);

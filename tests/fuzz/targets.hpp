@@ -24,7 +24,7 @@ struct Target {
   bool (*run)(Input input, wpl::Duration patience);
   /// Inputs for which `run` is true.
   Seeds (*seeds)();
-  /// How many mutations the test suite tries, in about a second under the sanitizers.
+  /// How many mutations the test suite tries, in a second at most under the sanitizers.
   int rounds;
 };
 

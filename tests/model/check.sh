@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks ring.pml with spin: that it has no error, and that it has one with each of its flaws.
-# Exits with 77 if spin is missing.
+# FRAMES=4 searches further. Exits with 77 if spin is missing.
 set -euo pipefail
 
 model=$(realpath "$(dirname "$0")/ring.pml")
@@ -11,7 +11,7 @@ fi
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
-spin -a "$model"
+spin -DFRAMES="${FRAMES:-3}" -a "$model"
 cc -O1 -w -DSAFETY -DNOFAIR -DMEMLIM=2048 pan.c -o pan
 
 status=0

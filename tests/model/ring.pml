@@ -53,11 +53,12 @@ typedef Store { byte word; byte value; bit releases; byte holds_up }
 typedef Buffer { Store at[BUFFERED]; byte count }
 Buffer buffers[2];
 hidden byte i;
+#define OWN buffers[me].at
 
 #define HOLDS_UP(rank, period) ((buffers[rank].at[0].holds_up | buffers[rank].at[1].holds_up | \
                                  buffers[rank].at[2].holds_up) & (period))
 
-/* A rank runs as one step from each pause to the next, and pauses before it touches anything shared.
+/* A rank takes one step from each pause to the next, and pauses before it touches anything shared.
  * That saves the states in between. A rendezvous is the way out of an atomic sequence. */
 chan pauses = [0] of { bit };
 #define pause pauses ! 0
@@ -95,7 +96,7 @@ inline load(from, into) {
   d_step {
     into = memory[from];
     for (i : 0 .. BUFFERED - 1) {
-      into = (i < buffers[me].count && buffers[me].at[i].word == from -> buffers[me].at[i].value : into)
+      into = (i < buffers[me].count && OWN[i].word == from -> OWN[i].value : into)
     }
     skip
   }
@@ -111,7 +112,6 @@ inline exchange(with, stored, into) {
   d_step { buffers[me].count == 0; into = memory[with]; memory[with] = stored }
 }
 
-#define OWN buffers[me].at
 #define MAY_LEAVE(n) (n < buffers[me].count && (n == 0 || (!OWN[n].releases && \
                       OWN[n].word != OWN[0].word && OWN[n].word != OWN[(n > 0 -> n - 1 : 0)].word)))
 

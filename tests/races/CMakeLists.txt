@@ -1,4 +1,4 @@
-# Only the tests of races and what they need, as one unit: a small part of the cost of all the tests.
+# Only the tests of races and what they need, as one unit, which is quick to compile.
 if(NOT WARPLINE_SANITIZE MATCHES thread OR WARPLINE_HAS_CUDA)
   return()
 endif()

@@ -190,7 +190,7 @@ class MatchingTrial {
 };
 
 TEST(PropertyMatching, AgreesWithTwoPlainLists) {
-  constexpr unsigned kSeeds = kSanitized ? 40 : 200;
+  constexpr unsigned kSeeds = kSanitized ? 100 : 400;
   const unsigned first = GTEST_FLAG_GET(random_seed) * kSeeds;
   run({.ranks = 1, .connected = false}, [&](Rank& self) {
     for (unsigned seed = first; seed != first + kSeeds && !HasFailure(); ++seed) {

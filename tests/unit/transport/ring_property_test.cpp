@@ -159,7 +159,7 @@ class RingTrial {
 };
 
 void try_rings(int size) {
-  constexpr unsigned kSeeds = kSanitized ? 4 : 20;
+  constexpr unsigned kSeeds = kSanitized ? 12 : 40;
   const unsigned first = GTEST_FLAG_GET(random_seed) * kSeeds;
   run({.ranks = 1, .connected = false}, [&](Rank& self) {
     for (unsigned seed = first; seed != first + kSeeds && !testing::Test::HasFailure(); ++seed) {
