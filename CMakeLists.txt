@@ -26,6 +26,9 @@ if(WARPLINE_SANITIZE)
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${WARPLINE_SANITIZE})
 endif()
+if(WARPLINE_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_compile_options(-Wno-tsan)  # It ignores fences. Ours are for other processes and the GPU.
+endif()
 
 find_package(Threads REQUIRED)
 find_package(fmt 8 REQUIRED)

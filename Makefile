@@ -23,9 +23,11 @@ space := $() $()
 RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
 SOFTROCE_TIMEOUT ?= 900
 export SOFTROCE_TIMEOUT
+# How long `make fuzz` runs each of FUZZ_TARGETS, or of all the targets.
+FUZZ_SECONDS ?= 60
 
 .PHONY: all demo install deb build-tests test test-rdma test-install test-python chaos load \
-  compare format lint clean
+  build-races test-races fuzz compare format lint clean
 # The targets share build folders, and Ninja already uses every core.
 .NOTPARALLEL:
 
@@ -53,6 +55,20 @@ build-tests:
 
 test: build-tests
 	ctest --preset $(PRESET) $(ARGS)
+
+build-races:
+	@scripts/install_packages.sh build test
+	cmake --preset races $(CMAKE_ARGS)
+	cmake --build --preset races
+
+test-races: build-races
+	build-races/bin/warpline_race_tests --gtest_brief=1 $(ARGS)
+
+fuzz:
+	@scripts/install_packages.sh build test fuzz
+	cmake --preset fuzz $(CMAKE_ARGS)
+	cmake --build --preset fuzz
+	tests/fuzz/run.sh build-fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # Runs on Soft-RoCE in an emulated machine, so it needs neither a NIC nor a kernel module here.
 test-rdma:
@@ -90,4 +106,4 @@ lint:
 	@scripts/lint.sh
 
 clean:
-	rm -rf build build-asan build-tsan build-no-cuda build-lint
+	rm -rf build build-asan build-tsan build-races build-fuzz build-no-cuda build-lint

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # install_packages.sh GROUP...: installs the Debian or Ubuntu packages that are missing for build,
-# test, rdma, python, deb or lint. It looks for what a package provides, so a tool from elsewhere
-# counts.
+# test, rdma, fuzz, python, deb or lint. It looks for what a package provides, so a tool from
+# elsewhere counts.
 set -euo pipefail
 
 missing=()
@@ -30,6 +30,7 @@ find_missing() {
       need_header libgtest-dev gtest/gtest.h
       need_command openmpi-bin mpirun
       pkg-config --exists ompi-c 2>/dev/null || missing+=(libopenmpi-dev)
+      need_command spin spin
       PATH=$PATH:/usr/sbin:/sbin need_command iproute2 ip
       ;;
     rdma)
@@ -43,6 +44,12 @@ find_missing() {
       fi
       [[ -e /etc/libibverbs.d/rxe.driver ]] || missing+=(ibverbs-providers)
       "$(dirname "$0")/with_softroce.sh" --can-get-kernel || lists_are_missing=true
+      ;;
+    fuzz)
+      need_command clang clang++
+      need_command llvm llvm-symbolizer
+      compgen -G "$(clang++ -print-runtime-dir 2>/dev/null)/libclang_rt.fuzzer*" >/dev/null ||
+        missing+=(libclang-rt-dev)
       ;;
     python)
       python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
@@ -60,7 +67,7 @@ find_missing() {
       find_missing python
       ;;
     *)
-      echo "install_packages.sh: '$1' is none of build, test, rdma, python, deb and lint" >&2
+      echo "install_packages.sh: '$1' is none of build, test, rdma, fuzz, python, deb and lint" >&2
       exit 2
       ;;
   esac

@@ -34,6 +34,9 @@ warpline_suite_group(units
   unit/base/containers_test.cpp unit/base/settings_test.cpp unit/core/frames_test.cpp
   unit/sys/gate_test.cpp unit/sys/handshake_test.cpp unit/sys/siphash_test.cpp
   unit/transport/chunks_test.cpp unit/transport/copy_style_test.cpp)
+warpline_suite_group(seeded
+  unit/core/matching_property_test.cpp unit/core/races_test.cpp
+  unit/transport/ring_property_test.cpp)
 warpline_suite_group(messages
   conformance/buffer_test.cpp conformance/ending_early_test.cpp conformance/gpu_test.cpp
   conformance/matching_test.cpp conformance/matrix_test.cpp)
@@ -72,6 +75,9 @@ if(WARPLINE_HAS_MLX5)
   warpline_suite_group(rdma rdma/work_entry_test.cpp)
   warpline_suite_group(stream stream/mlx5_test.cpp)
 endif()
+
+add_subdirectory(fuzz)
+add_subdirectory(races)
 
 target_link_options(warpline_tests PRIVATE LINKER:--wrap=memmove)  # See quick_memmove.cpp.
 
@@ -114,7 +120,7 @@ warpline_test_group(network "Network*")
 warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
 foreach(shard 0 1)
   warpline_test_group(conformance.${shard}
-                      "-Matrix*:Fault*:Chaos*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
+    "-Matrix*:Fault*:Chaos*:Fuzz*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
   set_tests_properties(conformance.${shard} PROPERTIES
     ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
 endforeach()
@@ -123,6 +129,11 @@ warpline_test_group(chaos "Chaos*-*Cuda*")
 warpline_test_group(window "Window*-*Cuda*")
 warpline_test_group(matrix "Matrix*-*Cuda*")
 warpline_test_group(collective "Collective*-*Cuda*")
+warpline_test_group(fuzz "Fuzz*")
+if(NOT WARPLINE_SANITIZE)  # It is the same in every build.
+  add_test(NAME model COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/model/check.sh)
+  set_tests_properties(model PROPERTIES SKIP_RETURN_CODE 77)
+endif()
 add_test(NAME cuda COMMAND warpline_tests --gtest_filter=*Cuda*)
 set_tests_properties(cuda PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION "needs a GPU")
 

@@ -131,10 +131,11 @@ constexpr std::array kTable{
     Setting{"eager_limit", "256 KiB",
             "The longest message that is sent without waiting for its receive.",
             [](Settings& s, Text v) { s.eager_limit_bytes = parse_bytes(v, 0, 256 * kKiB); }},
-    Setting{
-        "unexpected_limit", "8 MiB",
-        "How much is kept for each peer in messages that have not been received.",
-        [](Settings& s, Text v) { s.unexpected_limit_bytes = parse_bytes(v, 256 * kKiB, kTiB); }},
+    Setting{"unexpected_limit", "8 MiB",
+            "How much is kept for each peer in messages that have not been received.",
+            [](Settings& s, Text v) {
+              s.unexpected_limit_bytes = parse_bytes(v, kLeastUnexpectedLimitBytes, kTiB);
+            }},
     Setting{"single_copy", "auto",
             "Whether long host messages are read with process_vm_readv: on, off or auto.",
             [](Settings& s, Text v) { s.single_copy = parse_switch(v); }},

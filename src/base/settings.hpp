@@ -20,6 +20,9 @@ enum class Rendezvous { kAuto, kGet, kPut };
 
 enum class Mlx5 { kOff, kOn, kRungByCpu };
 
+/// Room for the longest offer, and for several eager messages beside it.
+inline constexpr std::uint64_t kLeastUnexpectedLimitBytes = 256 * 1024;
+
 /// The values of the WARPLINE_* settings. The defaults are in setting_table().
 struct Settings {
   std::uint32_t transports{};  ///< A set of Transport.

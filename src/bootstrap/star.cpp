@@ -25,6 +25,14 @@ struct Verdict {
 };
 static_assert(sizeof(Verdict) == 512);
 
+Error refusal_in(Verdict verdict) {
+  if (verdict.status > 0 || verdict.status < WPL_ERR_PROTOCOL || verdict.text.front() == '\0') {
+    return {WPL_ERR_PROTOCOL, "rank 0 sent a malformed answer during start-up"};
+  }
+  verdict.text.back() = '\0';
+  return {verdict.status, "{}", verdict.text.data()};
+}
+
 class Star final : public Bootstrap {
  public:
   Star(const CommId& id, int own_rank, int ranks, Fd listener, bool keep_calling)
@@ -233,9 +241,8 @@ class Star final : public Bootstrap {
     const Deadline patient(deadline.left() + 250ms);
     Verdict verdict;
     Exchange result = read_all(socket, writable_bytes_of(verdict), patient);
-    if (result == Exchange::kDone && verdict.status < 0) {
-      verdict.text.back() = '\0';
-      throw Error(verdict.status, "{}", verdict.text.data());
+    if (result == Exchange::kDone && verdict.status != WPL_OK) {
+      throw refusal_in(verdict);
     }
     if (result == Exchange::kDone) {
       result = read_all(socket, all, patient);

@@ -37,6 +37,9 @@ Cards::Cards(Bootstrap& bootstrap, const Settings& settings, const shm::Address&
                   own_affinity()};
   bootstrap.allgather(bytes_of(mine), std::as_writable_bytes(std::span(cards_)), deadline);
   check_order();
+  if (std::memcmp(&own(), &mine, sizeof mine) != 0) {
+    throw Error(WPL_ERR_INVALID, "the allgather changed the bytes of rank {} itself", rank_);
+  }
   check_transports();
 }
 
@@ -49,6 +52,11 @@ void Cards::check_order() const {
     }
     if (card.rank != rank) {
       throw Error(WPL_ERR_INVALID, "the allgather put rank {} in the place of rank {}", card.rank,
+                  rank);
+    }
+    if (card.unexpected_limit_bytes < kLeastUnexpectedLimitBytes) {  // Sends would wait for ever.
+      throw Error(WPL_ERR_PROTOCOL,
+                  "rank {} gives an impossible limit for messages, or the allgather is faulty",
                   rank);
     }
     ++rank;

@@ -152,8 +152,9 @@ bool Comm::tend(Clock::time_point now, bool now_or_never) noexcept {
   }
   return or_abort([&] {
     if (due) {
-      attendance.tended.store(now, std::memory_order_relaxed);
       local_->tend();
+      // The link counts on a whole period before its next tending, and `now` may be old.
+      attendance.tended.store(Clock::now(), std::memory_order_relaxed);
       parts_.copier.check_devices();
       if (context_->progress_thread().is_starved()) {
         throw std::bad_alloc();

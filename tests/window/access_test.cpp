@@ -137,6 +137,7 @@ TEST_P(Windows, PagesExtentsAndStridesMayDifferOnTheTwoSides) {
         expected[is_put ? far : local.offsets[i]] = source[is_put ? local.offsets[i] : far];
       }
       place.write(is_written ? Bytes(kArea) : source);
+      self.comm().barrier();  // Shows ThreadSanitizer the order with our progress thread.
       self.sync();
       if (self.rank() == 0) {
         const auto buffer =
