@@ -470,6 +470,7 @@ void Intake::break_up(Inbound& in) {
   } else if (arrival->offer && !voided) {
     outbox_.send(arrival->source, kDone, arrival->offer->id, failed_done(*failure, refused));
   }
+  const bool leaves_gap = voided && (failure || request.peer == WPL_ANY_SOURCE);
   if (failure) {
     parts_.requests.fail(request, *failure);
   } else {
@@ -477,6 +478,8 @@ void Intake::break_up(Inbound& in) {
   }
   if (keep) {
     receiver_.match_or_keep(std::move(arrival));
+  } else if (leaves_gap) {
+    receiver_.discard(std::move(arrival));
   } else {
     receiver_.consume(std::move(arrival));
   }

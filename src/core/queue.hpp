@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "core/request.hpp"
 #include "core/sleeper.hpp"
 
 namespace wpl {

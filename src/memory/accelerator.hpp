@@ -132,8 +132,10 @@ class Accelerator {
 
   [[nodiscard]] virtual ShareHandle share(const Allocation& allocation) = 0;
 
-  /// Maps another process's allocation for `device`'s copies, and returns its base.
-  [[nodiscard]] virtual std::byte* open(Device device, const ShareHandle& handle) = 0;
+  /// Maps another process's allocation for `device`'s copies, and returns its base. Refuses one
+  /// that is shorter than `bytes`.
+  [[nodiscard]] virtual std::byte* open(Device device, const ShareHandle& handle,
+                                        std::uint64_t bytes) = 0;
   virtual void close(Device device, std::byte* base) noexcept = 0;
 
   /// The chunks under a range, up to the first address that `device` cannot read.

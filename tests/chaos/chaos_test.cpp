@@ -3,6 +3,9 @@
 // starts. A seed repeats a job's script, but not its timing.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "chaos/player.hpp"
 #include "harness/hosts.hpp"
 

@@ -1,6 +1,8 @@
 // How an era begins and ends, and which failures are excused.
 #include "chaos/player.hpp"
 
+#include <algorithm>
+
 namespace suite::chaos {
 
 Player::Player(const Era& era, int rank, const Theatre& theatre, Lane* lane, Ledger& ledger,

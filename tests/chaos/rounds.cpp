@@ -1,4 +1,6 @@
 // A round's operations, and how the host starts them and waits for them.
+#include <algorithm>
+
 #include "chaos/player.hpp"
 
 namespace suite::chaos {

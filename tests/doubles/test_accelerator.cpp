@@ -376,7 +376,8 @@ wpl::ShareHandle TestAccelerator::share(const wpl::Allocation& allocation) {
   return handle;
 }
 
-std::byte* TestAccelerator::open(wpl::Device device, const wpl::ShareHandle& handle) {
+std::byte* TestAccelerator::open(wpl::Device device, const wpl::ShareHandle& handle,
+                                 std::uint64_t bytes) {
   streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   check_device(device);
@@ -388,6 +389,9 @@ std::byte* TestAccelerator::open(wpl::Device device, const wpl::ShareHandle& han
   }
   if (open_refused_) {
     throw wpl::Error(WPL_ERR_DEVICE, "the test GPU refuses to open handles");
+  }
+  if (bytes > origin.bytes) {
+    throw wpl::Error(WPL_ERR_PROTOCOL, "the peer's GPU memory is shorter than it named");
   }
   if (Block* block = find_mapping(device, origin)) {
     ++block->references;

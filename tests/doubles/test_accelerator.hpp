@@ -93,7 +93,7 @@ class TestAccelerator : public wpl::Accelerator {
 
   bool locate(const void* address, wpl::Allocation& found) override;
   wpl::ShareHandle share(const wpl::Allocation& allocation) override;
-  std::byte* open(wpl::Device device, const wpl::ShareHandle& handle) override;
+  std::byte* open(wpl::Device device, const wpl::ShareHandle& handle, std::uint64_t bytes) override;
   void close(wpl::Device device, std::byte* base) noexcept override;
   std::vector<wpl::Chunk> list_chunks(wpl::Device device,
                                       std::span<const std::byte> range) override;

@@ -1,5 +1,6 @@
 // Limits and edges that no one part of the library owns.
 #include "core/cards.hpp"
+#include "memory/accelerator.hpp"
 #include "window/places.hpp"
 
 namespace suite {
@@ -19,6 +20,21 @@ TEST(FaultLimits, TooManyRanksOnOneMachineAreRefusedBeforeAnyIsCalled) {
     };
     expect_refusal([&] { warpline::Comm::from_allgather(allgather, 0, kRanks); }, WPL_ERR_RESOURCE,
                    {"1025", "1024"});
+  });
+}
+
+TEST(FaultLimits, ACudaHandleOpensNoMoreThanItsAllocation) {
+  run({.gpu = Gpu::kCuda, .connected = false}, [](Rank& self) {
+    wpl::Accelerator& gpu = *wpl::find_accelerator();
+    const Payload payload(4 * kMiB, Kind::kCuda);
+    wpl::Allocation own;
+    ASSERT_TRUE(gpu.locate(payload.data(), own));
+    const wpl::ShareHandle handle = self.value_of(0, gpu.share(own));
+    if (self.rank() == 1) {
+      EXPECT_THROW(std::ignore = gpu.open(own.device, handle, 64 * kMiB), wpl::Error);
+      gpu.close(own.device, gpu.open(own.device, handle, own.bytes));
+    }
+    self.sync();
   });
 }
 

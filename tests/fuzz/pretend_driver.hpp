@@ -18,7 +18,8 @@ class PretendDriver final : public TestAccelerator {
   }
 
   /// The handle's first byte says how it goes.
-  std::byte* open(wpl::Device /*device*/, const wpl::ShareHandle& handle) override {
+  std::byte* open(wpl::Device /*device*/, const wpl::ShareHandle& handle,
+                  std::uint64_t /*bytes*/) override {
     if (const auto outcome = static_cast<unsigned>(handle[0]); outcome != 0) {
       throw wpl::Error(outcome % 2 == 0 ? WPL_ERR_RESOURCE : WPL_ERR_DEVICE, "a bad handle");
     }

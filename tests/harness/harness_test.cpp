@@ -91,7 +91,7 @@ TEST(Harness, DoubleRefusesWhatCudaWould) {
     const Payload mine(8, Kind::kDouble);
     wpl::Allocation allocation;
     std::ignore = gpu().locate(mine.data(), allocation);
-    std::ignore = gpu().open(0, gpu().share(allocation));
+    std::ignore = gpu().open(0, gpu().share(allocation), allocation.bytes);
   });
   expect_caught("outside any allocation", [] {
     const Payload device(8, Kind::kDouble);

@@ -73,12 +73,20 @@ class CudaAccelerator final : public Accelerator {
     return std::bit_cast<ShareHandle>(handle);
   }
 
-  std::byte* open(Device device, const ShareHandle& handle) override {
+  std::byte* open(Device device, const ShareHandle& handle, std::uint64_t bytes) override {
     const ContextScope scope(driver_, context(device));
     CUdeviceptr base = 0;
     driver_.check(driver_.cuIpcOpenMemHandle(&base, std::bit_cast<CUipcMemHandle>(handle),
                                              CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
                   "map the peer's GPU memory");
+    CUdeviceptr first = 0;
+    std::size_t length = 0;
+    if (driver_.cuMemGetAddressRange(&first, &length, base) == CUDA_SUCCESS &&
+        bytes > first + length - base) {
+      driver_.cuIpcCloseMemHandle(base);
+      throw Error(WPL_ERR_PROTOCOL, "the peer's GPU memory is shorter than the {} that it named",
+                  format_bytes(bytes));
+    }
     return to_address(base);
   }
 

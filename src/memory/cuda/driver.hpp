@@ -48,6 +48,7 @@ struct Driver {
   WPL_FUNCTION(cuMemUnmap);
   WPL_FUNCTION(cuMemGetAccess);
   WPL_FUNCTION(cuMemSetAccess);
+  WPL_FUNCTION(cuMemGetAddressRange);
   WPL_FUNCTION(cuMemGetHandleForAddressRange);
   WPL_FUNCTION(cuFlushGPUDirectRDMAWrites);
   WPL_FUNCTION(cuMemAlloc);

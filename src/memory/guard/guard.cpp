@@ -275,10 +275,10 @@ ShareHandle Guard::share(const Allocation& allocation) {
   return ask([=, this] { return accelerator_.share(allocation); });
 }
 
-std::byte* Guard::open(Device device, const ShareHandle& handle) {
+std::byte* Guard::open(Device device, const ShareHandle& handle, std::uint64_t bytes) {
   check_room_to_map();
   try {
-    return ask([=, this] { return accelerator_.open(device, handle); },
+    return ask([=, this] { return accelerator_.open(device, handle, bytes); },
                [=, this](std::byte* base) { close(device, base); });
   } catch (const Error& error) {
     // The driver refuses new memory at the address of an old mapping.

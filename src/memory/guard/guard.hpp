@@ -59,7 +59,7 @@ class Guard final : public Accelerator {
   bool locate(const void* address, Allocation& found) override;
   bool peek(const void* address, Allocation& found) override;
   ShareHandle share(const Allocation& allocation) override;
-  std::byte* open(Device device, const ShareHandle& handle) override;
+  std::byte* open(Device device, const ShareHandle& handle, std::uint64_t bytes) override;
   void close(Device device, std::byte* base) noexcept override;
   std::vector<Chunk> list_chunks(Device device, std::span<const std::byte> range) override;
   Fd export_chunk(Device device, const Chunk& chunk) override;

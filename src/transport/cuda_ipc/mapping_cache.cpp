@@ -94,7 +94,7 @@ void MappingCache::close_replaced(const Place& place, std::uint64_t bytes) noexc
 
 std::byte* MappingCache::open(Device device, const Key& key) {
   if (key.chunks == 0) {
-    return accelerator_->open(device, key.handle);
+    return accelerator_->open(device, key.handle, key.bytes);
   }
   Ticket ticket{};
   std::memcpy(static_cast<void*>(&ticket), key.handle.data(), sizeof ticket);
