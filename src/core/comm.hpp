@@ -316,6 +316,7 @@ class Comm final : private Link::Listener {
     }
     return active;
   }
+  void check_shortages();
   void abort_on_exception() noexcept;
   std::optional<Error> shut_down(const Error& why, std::string_view farewell,
                                  Link::Leaving leaving) noexcept;
@@ -327,6 +328,7 @@ class Comm final : private Link::Listener {
   const bool thread_safe_;
   const pid_t process_ = ::getpid();
   std::atomic<int> aborts_under_way_{0};
+  unsigned shortages_seen_ = context_->progress_thread().shortages();
   bool crowded_ = false;
   std::uint64_t identity_ = 0;
   Gate gate_;

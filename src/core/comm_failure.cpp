@@ -42,6 +42,13 @@ void Comm::abort(std::string_view reason) {
   --aborts_under_way_;
 }
 
+void Comm::check_shortages() {
+  const unsigned latest = context_->progress_thread().shortages();
+  if (std::exchange(shortages_seen_, latest) != latest && (network_ || attendance.adopted.load())) {
+    throw std::bad_alloc();
+  }
+}
+
 void Comm::abort_on_exception() noexcept {
   shut_down(current_error(), "failed, and aborted the comm", Link::Leaving::kAtOnce);
 }

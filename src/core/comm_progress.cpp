@@ -156,9 +156,7 @@ bool Comm::tend(Clock::time_point now, bool now_or_never) noexcept {
       // The link counts on a whole period before its next tending, and `now` may be old.
       attendance.tended.store(Clock::now(), std::memory_order_relaxed);
       parts_.copier.check_devices();
-      if (context_->progress_thread().is_starved()) {
-        throw std::bad_alloc();
-      }
+      check_shortages();
     }
     const bool active = events_.dispatch();
     return (due && tend_annexes(now)) || active;

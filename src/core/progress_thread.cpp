@@ -106,7 +106,7 @@ void ProgressThread::run() noexcept {
       }
       serve();
     } catch (const std::exception&) {  // Out of memory.
-      ++failures_in_a_row_;
+      note_shortage();
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
@@ -117,17 +117,16 @@ bool ProgressThread::take_up_wanted() {
   {
     const std::lock_guard lock(mutex_);
     changed_ = false;
-    before = wanted_;
-    before.swap(served_);
-    for (Comm* comm : before) {
-      if (!contains(served_, comm)) {
-        comm->gate().dismiss_guest();
-      }
-    }
+    // Letting go allocates nothing, so that a comm can be destroyed when there is no memory.
+    std::erase_if(served_, [&](Comm* comm) {
+      return !contains(wanted_, comm) && (comm->gate().dismiss_guest(), true);
+    });
     served_changed_.notify_all();
     if (stopping_) {
       return false;
     }
+    before = wanted_;
+    before.swap(served_);
   }
   for (Comm* comm : served_) {
     if (!contains(before, comm)) {
@@ -148,7 +147,6 @@ void ProgressThread::serve() {
       run_chores(waiter, unsure);
       chores_due = Deadline(kChorePeriod);
     }
-    failures_in_a_row_.store(0, std::memory_order_relaxed);
     static_cast<void>(waiter.step());
     release_unneeded(waiter.is_about_to_sleep());
   }

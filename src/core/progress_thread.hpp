@@ -37,12 +37,6 @@ class ProgressThread final : public ChoreRunner {
   void remove(Chore& chore) noexcept override;
   void nudge() noexcept override;
 
-  /// It has found no memory for a while, so whatever waits for it would wait in vain.
-  [[nodiscard]] bool is_starved() const noexcept {
-    constexpr int kPatience = 20;  // It tries once a millisecond.
-    return failures_in_a_row_.load(std::memory_order_relaxed) > kPatience;
-  }
-
  private:
   void start();
   void run() noexcept;
@@ -59,7 +53,6 @@ class ProgressThread final : public ChoreRunner {
   std::atomic<bool> changed_{false};
   std::mutex chores_mutex_;  ///< Held while they run.
   std::vector<Chore*> chores_;
-  std::atomic<int> failures_in_a_row_{0};
   std::atomic<bool> nudged_{false};
   Sleeper sleeper_;
   std::thread thread_;

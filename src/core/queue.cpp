@@ -7,6 +7,22 @@
 #include "core/waiter.hpp"
 
 namespace wpl {
+namespace {
+
+std::string explain_one(const Queue& queue, std::span<Comm* const> comms) {
+  for (Comm* comm : comms) {
+    Comm::Pass pass(*comm);
+    pass.changed_nothing();
+    if (const Request* const request = comm->requests().find_in_flight(queue)) {
+      return fmt::format("; one is the {}: {}",
+                         name_operation(request->verb(), request->peer, request->tag),
+                         comm->explain(*request));
+    }
+  }
+  return {};
+}
+
+}  // namespace
 
 /// One thread's use of the comms that were attached when it began.
 class Queue::Visit {
@@ -131,9 +147,10 @@ Queue::Batch Queue::wait(std::span<wpl_completion> space, Duration timeout) {
       return batch;
     }
     if (deadline && deadline->passed()) {
+      const std::string example = explain_one(*this, visit.comms);
       const std::lock_guard lock(mutex_);
-      throw Error(WPL_ERR_TIMEOUT, "none of the queue's {} operations ended within {}", expected_,
-                  deadline->describe());
+      throw Error(WPL_ERR_TIMEOUT, "none of the queue's {} operations ended within {}{}", expected_,
+                  deadline->describe(), example);
     }
     const TraceRange range("wait: a queue");
     Waiter waiter(visit.comms, deadline ? deadline->left() : timeout, visit.sleeper);

@@ -22,6 +22,15 @@ std::string name_operation(Verb verb, int peer, std::uint64_t tag) {
                      tag == WPL_ANY_TAG ? "any tag" : fmt::format("tag {}", tag));
 }
 
+const Request* Requests::find_in_flight(const Queue& queue) const noexcept {
+  for (const Request& request : all_) {
+    if (request.queue == &queue && request.stage() != Stage::kFree && !request.ended()) {
+      return &request;
+    }
+  }
+  return nullptr;
+}
+
 void Requests::grow() {
   Request& request = all_.emplace_back();
   request.comm = &comm_;

@@ -177,6 +177,9 @@ class Requests {
     }
   }
 
+  /// One that names the queue, or null.
+  [[nodiscard]] const Request* find_in_flight(const Queue& queue) const noexcept;
+
   /// Any thread may read these two.
   [[nodiscard]] std::int64_t in_flight() const noexcept {
     return in_flight_.load(std::memory_order_relaxed);

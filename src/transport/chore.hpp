@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <atomic>
 #include <vector>
 
 #include "base/deadline.hpp"
@@ -30,8 +31,18 @@ class ChoreRunner {
   /// Has the chores run soon, as if there were events.
   virtual void nudge() noexcept = 0;
 
+  /// Memory ran out where no caller could be told, and work may have been left half done. The comms
+  /// that depend on the chores see the count change, and abort.
+  void note_shortage() noexcept { shortages_.fetch_add(1, std::memory_order_relaxed); }
+  [[nodiscard]] unsigned shortages() const noexcept {
+    return shortages_.load(std::memory_order_relaxed);
+  }
+
  protected:
   ~ChoreRunner() = default;
+
+ private:
+  std::atomic<unsigned> shortages_{0};
 };
 
 }  // namespace wpl

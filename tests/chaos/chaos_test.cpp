@@ -84,7 +84,7 @@ void print(const Tally& tally, long jobs) {
     }
     fmt::print("\n");
   };
-  fmt::print("{} faults in {} jobs; {} operations were right and {} failed with a cause\n",
+  fmt::print("{} faults in {} jobs; {} results were right and {} calls failed with a cause\n",
              count_faults(tally), jobs, +tally.successes, +tally.failures);
   row("", kFaultNames);
   row("all", tally.faults);

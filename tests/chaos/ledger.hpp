@@ -38,7 +38,7 @@ inline constexpr std::array<const char*, Fault::kKinds> kFaultNames{"kill", "sto
 struct Tally {
   std::array<std::atomic<long>, Fault::kKinds> faults;
   std::array<std::array<std::atomic<long>, Fault::kKinds>, kDoings> faults_while;
-  std::atomic<long> successes;  ///< Operations whose results were checked,
+  std::atomic<long> successes;  ///< Operations whose bytes were checked,
   std::atomic<long> failures;   ///< and those that a fault excused.
 };
 

@@ -72,6 +72,7 @@ void Player::run_on_stream(Trial& trial) {
   lane_->synchronize();
   const wpl_status status = wpl_port_status(comm_, WPL_PORT_CLEAR);
   if (judge("a collective on a stream", refusal != WPL_OK ? refusal : status, kAnySource)) {
+    ++tally_.successes;
     trial.check();
   }
 }
@@ -122,6 +123,7 @@ void Player::play(const Duet& duet) {
   }
   const char* const what = duet.is_by_channel ? "a kernel's channels" : "a kernel's messages";
   if (judge(what, status == WPL_OK ? run_kernel(act) : status, peer)) {
+    ++tally_.successes;
     in.expect(duet.number + peer);
   }
   std::ranges::for_each(channels, wpl_channel_destroy);

@@ -87,8 +87,23 @@ bool Player::try_start_up(Rank& self) {
   if (lane_ != nullptr) {
     expect_ok(wpl_port_open(comm_, WPL_DEVICE_VERSION, nullptr));
   }
+  if (std::ranges::any_of(era_.parts,
+                          [](auto& part) { return part.fault && part.fault->is_blip(); })) {
+    greet_everyone();
+  }
   open_windows();
   return true;
+}
+
+void Player::greet_everyone() {
+  for (const bool sends : {true, false}) {
+    for (int peer = 0; peer < era_.size(); ++peer) {
+      judge("a greeting",
+            sends ? wpl_send(comm_, nullptr, 0, peer, 1, nullptr)
+                  : wpl_recv(comm_, nullptr, 0, peer, 1, nullptr, nullptr),
+            peer);
+    }
+  }
 }
 
 // The keys go through the ledger, so that a fault cannot leave some ranks with windows and others
@@ -162,7 +177,6 @@ bool Player::is_cut_off_from(int peer) const {
 
 bool Player::judge(const std::string& name, wpl_status status, int peer) {
   if (status == WPL_OK) {
-    ++tally_.successes;
     return true;
   }
   ++tally_.failures;
@@ -181,6 +195,7 @@ void Player::judge(Task& task, wpl_status status) {
   saboteur_.step();
   const testing::ScopedTrace trace(__FILE__, __LINE__, task.name);
   if (judge(task.name, status, task.is_collective ? kAnySource : task.peer) && task.check) {
+    ++tally_.successes;
     task.check();
   }
   if (task.buffer != nullptr) {

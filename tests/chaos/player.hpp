@@ -33,7 +33,8 @@ class Player {
     std::function<void()> check = {};
     bool is_collective = false;
     bool is_cancelled = false;
-    int completions_due = 0;  ///< From the queue.
+    int completions_due = 0;          ///< From the queue,
+    wpl_status status = WPL_PENDING;  ///< which must agree with this.
   };
 
   /// Tasks that the host has started.
@@ -45,6 +46,7 @@ class Player {
 
   // player.cpp
   [[nodiscard]] bool try_start_up(Rank& self);
+  void greet_everyone();
   void open_windows();
   void await_quiet();
   void shut_down();
@@ -87,6 +89,7 @@ class Player {
   std::span<std::byte> exposed_;
   std::vector<wpl_window*> windows_;  ///< By rank. Null if it was lost first.
   std::deque<Task> tasks_;
+  unsigned started_ = 0;
   std::deque<Payload> buffers_;
   std::vector<Payload*> returned_;  ///< Blanked when their operations ended.
   std::deque<Trial> trials_;

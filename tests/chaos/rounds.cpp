@@ -159,7 +159,7 @@ void Player::play(const Round& round) {
 void Player::start(Task& task, Batch& batch) {
   saboteur_.step();
   const wpl_operation& what = task.operation;
-  wpl_queue* const queue = tasks_.size() % 2 == 0 ? queue_ : nullptr;
+  wpl_queue* const queue = ++started_ % 3 != 0 ? queue_ : nullptr;
   wpl_access_options access{};
   access.struct_bytes = sizeof access;
   access.signal_window = what.signal_window;
@@ -190,6 +190,7 @@ void Player::start(Task& task, Batch& batch) {
   }
   task.completions_due += status == WPL_OK && queue != nullptr ? 1 : 0;
   if (request == nullptr) {
+    task.status = status;
     judge(task, status);
   } else {
     batch.tasks.push_back(&task);
@@ -201,14 +202,20 @@ void Player::await_all(Batch& batch) {
   const auto deadline = std::chrono::steady_clock::now() + 15s;
   for (std::size_t left = batch.tasks.size(); left != 0;) {
     std::size_t index = 0;
+    Completion ended;
     const wpl_status status =
-        wpl_wait_any(batch.requests.data(), batch.requests.size(), us(5ms), &index, nullptr);
+        wpl_wait_any(batch.requests.data(), batch.requests.size(), us(5ms), &index, &ended);
     if (index == batch.requests.size()) {
       ASSERT_TRUE(std::chrono::steady_clock::now() < deadline) << wpl_last_error();
       cancel_hopeless(batch);
       continue;
     }
     Task& task = *batch.tasks[index];
+    const wpl_operation& what = task.operation;
+    if (task.status = status;
+        status == WPL_OK && (what.verb == WPL_VERB_SEND || what.verb == WPL_VERB_RECV)) {
+      expect_message(ended, task.peer, what.tag, what.bytes);
+    }
     const bool was_hopeless = status == WPL_ERR_CANCELLED && task.is_cancelled;
     judge(task, was_hopeless ? WPL_ERR_PEER_LOST : status);
     --left;
@@ -235,7 +242,9 @@ void Player::cancel_hopeless(Batch& batch) {
 void Player::drain_queue() {
   wpl_completion ended{};
   for (std::size_t count = 0; wpl_queue_wait(queue_, &ended, 1, 0, &count) == WPL_OK;) {
-    --static_cast<Task*>(ended.cookie)->completions_due;
+    Task& task = *static_cast<Task*>(ended.cookie);
+    --task.completions_due;
+    EXPECT_EQ(ended.status, task.status) << task.name;
   }
 }
 

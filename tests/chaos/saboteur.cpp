@@ -71,6 +71,8 @@ Saboteur::Saboteur(const std::optional<Fault>& fault, int rank, Ledger& ledger, 
   struct sigaction action {};
   action.sa_handler = on_signal;
   sigaction(SIGUSR1, &action, nullptr);
+  action.sa_handler = [](int /*number*/) {};  // A timer whose signal is ignored does not repeat.
+  sigaction(SIGCONT, &action, nullptr);
   sigevent event{};
   event.sigev_notify = SIGEV_THREAD_ID;
   event.sigev_signo = SIGUSR1;
@@ -154,7 +156,7 @@ void Saboteur::strike() {
       break;
     case Fault::kUnplug:
       count();
-      ledger_.is_unplugged = true;
+      ledger_.is_unplugged = !fault_->is_blip();
       set_cable(false);
       if (const timespec length = as_timespec(fault_->length); fault_->length.count() != 0) {
         nanosleep(&length, nullptr);

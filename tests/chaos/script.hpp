@@ -96,6 +96,11 @@ struct Fault {
   std::chrono::microseconds delay{};
   std::chrono::microseconds length{};  ///< Of a stop or an unplugging. Zero is for good.
   unsigned choice = 0;
+
+  /// It must harm no connection that has been made.
+  [[nodiscard]] bool is_blip() const {
+    return kind == kUnplug && length.count() != 0 && round != kInStartUp;
+  }
 };
 
 /// The life of one comm, which the survivors of the last one form. Its ranks are the comm's. Each

@@ -169,6 +169,9 @@ TEST(CollectiveResult, IsRightOnMoreRanksThanTalkDirectly) {
   run({.ranks = 19}, [](Rank& self) {
     EXPECT_EQ(try_out(self, {.type = WPL_FLOAT16}), "collective/tree");
     try_every_kind(self, Kind::kHost, std::array<std::uint64_t, 1>{700});
+    // Parts this long are sent a few at a time.
+    try_out(self, {.kind = WPL_ALLTOALL, .count = 10'000, .in_place = self.rank() % 2 == 0});
+    try_out(self, {.kind = WPL_ALLTOALLV, .count = 5000});
   });
 }
 

@@ -147,20 +147,23 @@ TEST(Waiting, TheTimeoutSettingBoundsEveryWait) {
       return;
     }
     Payload buffer(100 * kKiB);
-    expect_status(send(self, buffer, 1, 0), WPL_ERR_TIMEOUT, {"rank 1"});
-    expect_status(recv(self, buffer, 1, 0), WPL_ERR_TIMEOUT, {"rank 1"});
-    expect_status(wpl_probe(self.handle(), 1, 0, WPL_NO_TIMEOUT, nullptr), WPL_ERR_TIMEOUT);
+    const Words receive{"receive from rank 1 with tag 7", "no matching message"};
+    expect_status(send(self, buffer, 1, 7), WPL_ERR_TIMEOUT, {"send to rank 1 with tag 7"});
+    expect_status(recv(self, buffer, 1, 7), WPL_ERR_TIMEOUT, receive);
+    expect_status(wpl_probe(self.handle(), 1, 7, WPL_NO_TIMEOUT, nullptr), WPL_ERR_TIMEOUT,
+                  receive);
     std::size_t count = 0;
     const warpline::Queue queue;
-    wpl_request* request = irecv(self, buffer, 1, 0, With().queue(queue.handle()));
+    wpl_request* request = irecv(self, buffer, 1, 7, With().queue(queue.handle()));
     Completion completion{};
-    expect_status(await(request), WPL_ERR_TIMEOUT);
-    expect_status(wpl_wait_any(&request, 1, WPL_NO_TIMEOUT, &count, nullptr), WPL_ERR_TIMEOUT);
-    expect_status(wpl_wait_all(&request, 1, WPL_NO_TIMEOUT, nullptr), WPL_ERR_TIMEOUT);
+    expect_status(await(request), WPL_ERR_TIMEOUT, receive);
+    expect_status(wpl_wait_any(&request, 1, WPL_NO_TIMEOUT, &count, nullptr), WPL_ERR_TIMEOUT,
+                  receive);
+    expect_status(wpl_wait_all(&request, 1, WPL_NO_TIMEOUT, nullptr), WPL_ERR_TIMEOUT, receive);
     expect_status(wpl_queue_wait(queue.handle(), &completion, 1, WPL_NO_TIMEOUT, &count),
-                  WPL_ERR_TIMEOUT);
+                  WPL_ERR_TIMEOUT, receive);
     expect_ok(wpl_abandon(request));
-    expect_status(wpl_barrier(self.handle(), nullptr), WPL_ERR_TIMEOUT);
+    expect_status(wpl_barrier(self.handle(), nullptr), WPL_ERR_TIMEOUT, {"barrier", "rank 1"});
   });
 }
 

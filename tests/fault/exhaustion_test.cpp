@@ -18,10 +18,12 @@ class Life {
  public:
   explicit Life(int rank) : rank_(rank), peer_(1 - rank) {}
 
-  wpl_status live(const std::string& settings, const std::string& id) {
+  wpl_status live(const std::string& settings, const std::string& id,
+                  std::chrono::milliseconds patience) {
     const wpl_context_options context{sizeof context, settings.c_str()};
     // Nobody can know that a rank failed before it called.
-    const wpl_comm_options comm{sizeof comm, 0, rank_, 2, id.c_str(), nullptr, nullptr, us(10ms)};
+    const wpl_comm_options comm{sizeof comm, 0,       rank_,   2,
+                                id.c_str(),  nullptr, nullptr, us(patience)};
     status_ = WPL_OK;
     if (did("context", wpl_context_create(&context, &context_)) &&
         did("comm", wpl_comm_create(context_, &comm, &comm_)) && swap(8) && swap(out_.size()) &&
@@ -134,26 +136,38 @@ long count_descriptors() {
 /// been too few. Each rank starves in turn, until both live well.
 void starve_at_every_point(int stride,
                            const std::function<bool(long, const std::function<void()>&)>& starve) {
-  run_on_every_link({.connected = false}, [&](Rank& self) {
+  run_on_every_link({.connected = false, .deadline = 200s}, [&](Rank& self) {
     Life life(self.rank());
-    const std::string settings = "timeout = 10 s; start_timeout = 1 s; spin = 0";
+    // A wait that sleeps hears of the progress thread's shortage only after a second.
+    const bool is_local = std::getenv("WARPLINE_TRANSPORT") == std::string_view("auto");
+    const std::string settings = fmt::format("timeout = 10 s; spin = {}", is_local ? "0" : "10 s");
     std::optional<long> descriptors;
     for (const int starved : {0, 1}) {
       int failures = 0;
       long spared = starved % stride;
+      int tries = 0;
       for (bool goes_on = true; goes_on;) {
         const Step step(self, fmt::format("rank {} with {} to spare", starved, spared));
         const std::string id = self.agree_on_id();
         wpl_status status = WPL_OK;
-        const std::function<void()> live = [&] { status = life.live(settings, id); };
+        const std::function<void()> live = [&] {
+          status = life.live(settings, id, 10ms * (1 << tries));
+        };
         bool was_short = false;
         self.rank() == starved ? void(was_short = starve(spared, live)) : live();
         life.expect_clean_end();
         was_short = self.value_of(starved, was_short);
-        const bool has_failed = self.value_of(starved, status) != WPL_OK;
-        failures += was_short && has_failed ? 1 : 0;
-        spared += was_short ? stride : 0;
-        goes_on = was_short || has_failed;
+        const wpl_status outcome = self.value_of(starved, status);
+        const wpl_status others = self.value_of(1 - starved, status);
+        // On a busy machine the ranks may miss each other, and the point is then tried again.
+        const bool have_missed = outcome != WPL_ERR_RESOURCE &&
+                                 (outcome == WPL_ERR_TIMEOUT || others == WPL_ERR_TIMEOUT);
+        tries = have_missed ? tries + 1 : 0;
+        ASSERT_LT(tries, 10);
+        spared += have_missed ? 0 : stride;
+        failures += outcome == WPL_ERR_RESOURCE ? 1 : 0;
+        goes_on = was_short || have_missed;
+        EXPECT_TRUE(goes_on || (outcome == WPL_OK && others == WPL_OK));
         // A thread that has slept keeps one.
         EXPECT_LE(count_descriptors(), descriptors.value_or(count_descriptors()) + 1);
         descriptors = descriptors.value_or(count_descriptors());

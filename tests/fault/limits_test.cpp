@@ -1,4 +1,5 @@
 // Limits and edges that no one part of the library owns.
+#include "base/error.hpp"
 #include "core/cards.hpp"
 #include "memory/accelerator.hpp"
 #include "window/places.hpp"

@@ -131,8 +131,7 @@ bool TcpLink::try_put(int peer, const WireHeader& header, const std::byte* paylo
     }
     return true;
   } catch (const std::bad_alloc&) {
-    is_out_of_memory_ = true;
-    has_news_ = true;
+    chores_.note_shortage();
     return false;
   }
 }
@@ -255,9 +254,6 @@ bool TcpLink::read(Connection& from) {
 bool TcpLink::take_news() {
   for (;;) {
     std::unique_lock lock(mutex_);
-    if (std::exchange(is_out_of_memory_, false)) {
-      throw std::bad_alloc();
-    }
     if (news_.empty()) {
       has_news_ = false;
       news_bell_.clear();

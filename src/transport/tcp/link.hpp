@@ -108,7 +108,6 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   std::vector<Connection*> used_;
   std::vector<Connection*> unflushed_;
   std::vector<Connection*> news_;  ///< Connected or failed, and the comm's thread is yet to hear.
-  bool is_out_of_memory_ = false;  ///< A frame was refused for that, and no room will cure it.
   int quiet_ticks_left_ = 0;
   std::optional<Deadline> next_tick_;
   bool chore_awaits_room_ = false;  ///< It is polling the unflushed sockets, and needs no ticks.
