@@ -227,6 +227,7 @@ void Waiter::sleep() noexcept {
       context->help_neglected_comms(kNeglect);  // Those whose own threads have since left them.
     }
   } catch (...) {
+    extra_.ready = true;  // We could not look.
     ::sched_yield();
   }
   fds_.resize(own);
