@@ -3,6 +3,8 @@
 #ifdef WARPLINE_HAS_CUDA
 
 #include <array>
+#include <numeric>
+#include <warpline/collectives.hpp>
 
 #include "bench/cuda_arena.hpp"
 #include "bench/gpu_stream.hpp"
@@ -82,6 +84,42 @@ void channel_on_stream(Trial& trial) {
   trial.end(ends[0].query_path());
 }
 
+void put_on_stream(Trial& trial) {
+  const std::size_t bytes = trial.out.size();
+  const Region region = Region::allocate(bytes + sizeof(std::uint64_t), {&trial.context, true});
+  const Window window(trial.comm, &region);
+  const auto* const word = reinterpret_cast<const std::uint64_t*>(&region.allocated()[bytes]);
+  trial.fill();
+  trial.begin();
+  Stream(trial.comm, stream_of(trial).handle())
+      .put(window, trial.out, trial.next, 0, {.signal = Signal{.offset = bytes}})
+      .wait_word(word, 1, trial.previous);
+  stream_of(trial).sleep_until_done();
+  check_port(trial.comm);
+  trial.check(region.allocated().first(bytes), trial.previous);
+  trial.end({});
+}
+
+/// The first few go by the port. The later ones go by workspace, where the ranks can map those.
+void sum_on_stream(Trial& trial) {
+  const auto ranks = static_cast<std::uint64_t>(trial.comm.size());
+  std::vector<std::uint64_t> values(trial.in.size() / sizeof ranks);
+  const std::span on_gpu(reinterpret_cast<std::uint64_t*>(trial.in.data()), values.size());
+  trial.begin();
+  for (std::uint64_t round = 1; round <= 2 * std::uint64_t{kRounds}; ++round) {
+    std::iota(values.begin(), values.end(), round * trial.comm.rank());
+    trial.destination.upload(trial.in, values.data());
+    Stream(trial.comm, stream_of(trial).handle()).run(allreduce(on_gpu));
+    stream_of(trial).sleep_until_done();
+    check_port(trial.comm);
+    trial.destination.download(values.data(), trial.in);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      require_value(values[i], round * ranks * (ranks - 1) / 2 + ranks * i);
+    }
+  }
+  trial.end({});
+}
+
 void channel_in_kernel(Trial& trial) {
   std::vector<Channel> ends = make_channels(trial);
   const auto describe = [](bench::KernelLeg& leg, Bytes buffer, Channel& end) {
@@ -104,6 +142,8 @@ constexpr unsigned kGpuChannel = kOnGpu | kChannel;
 constexpr std::array kGpuStarted{
     Transfer{"stream: message", kOnGpu | kUsual, kMiB, message_on_stream<false>},
     Transfer{"stream: channel", kGpuChannel, kMiB, channel_on_stream<false>},
+    Transfer{"stream: put", kOnGpu, kMiB, put_on_stream},
+    Transfer{"stream: allreduce", kOnGpu, kMiB, sum_on_stream},
     Transfer{"graph: message", kOnGpu, 8, message_on_stream<true>},
     Transfer{"graph: channel", kGpuChannel, 8, channel_on_stream<true>},
     Transfer{"kernel: channel, 8 B", kGpuChannel | kUsual, 8, channel_in_kernel},

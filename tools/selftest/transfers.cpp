@@ -136,13 +136,6 @@ void access_own(Trial& trial) {
   put_and_get(trial, Region(exposed, {&trial.context}), exposed);
 }
 
-void require_value(std::uint64_t found, std::uint64_t expected) {
-  if (found != expected) {
-    throw std::runtime_error("validation failed: a value is " + std::to_string(found) + ", not " +
-                             std::to_string(expected));
-  }
-}
-
 void atomics(Trial& trial) {
   const Region region = allocate_for(trial, sizeof(std::uint64_t));
   Window window(trial.comm, &region);

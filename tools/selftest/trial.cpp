@@ -82,6 +82,13 @@ void Trial::end(const PathInfo& foreseen) {
 
 void Trial::remark(const std::string& text) { remarks_ += (remarks_.empty() ? "" : "; ") + text; }
 
+void require_value(std::uint64_t found, std::uint64_t expected) {
+  if (found != expected) {
+    throw std::runtime_error("validation failed: a value is " + std::to_string(found) + ", not " +
+                             std::to_string(expected));
+  }
+}
+
 std::vector<Channel> make_channels(Trial& trial) {
   const std::array ends{End::send(trial.out, trial.next), End::recv(trial.in, trial.previous)};
   return Channel::create(trial.comm, ends);

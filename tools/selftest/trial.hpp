@@ -113,6 +113,9 @@ class Trial {
   std::string remarks_;
 };
 
+/// Throws std::runtime_error if they differ.
+void require_value(std::uint64_t found, std::uint64_t expected);
+
 /// The ends to the next rank and from the previous one, in that order.
 std::vector<Channel> make_channels(Trial& trial);
 
