@@ -19,6 +19,7 @@ import machine
 import mpi_peers
 import options as command_line
 import perftest
+import pingpong
 import processes
 import summary
 import tables
@@ -55,10 +56,14 @@ class Roster:
         tool = options.build.absolute() / "bin" / "warpline"
         if not tool.is_file():
             raise Refused(f"there is no {tool}; run make, or name the build folder with --build")
-        settings = {"WARPLINE_TRANSPORT": "tcp"} if options.transport == "tcp" else {}
+        settings = {} if options.transport == "auto" else {"WARPLINE_TRANSPORT": options.transport}
+        if options.transport == "ofi":
+            settings["WARPLINE_OFI_PROVIDER"] = options.provider
         self.contenders: list[Contender] = [Warpline(tool, settings=settings)]
         self.origins = {WARPLINE: str(tool)}
-        if options.perftest:
+        if options.transport == "ofi":
+            self._add_pingpong()
+        elif options.perftest:
             self._add_perftests()
         else:
             self._add_mpis()
@@ -66,6 +71,12 @@ class Roster:
             if options.only:
                 raise Refused(f"no peer that can run matches --only {','.join(options.only)}")
             say("No peer was found, so Warpline runs alone. See docs/benchmarks.md.")
+
+    def _add_pingpong(self) -> None:
+        self._check_prefixes(pingpong.NAME)
+        if program := pingpong.find_program(self._options.peer):
+            peer = pingpong.Pingpong(self._options.provider, program, self._options.cpus)
+            self._add(peer, program)
 
     def _add_perftests(self) -> None:
         programs = perftest.find_programs(self._options.peer)
@@ -155,6 +166,7 @@ def describe_conditions(options: argparse.Namespace, results: Results) -> dict[s
         "build_type": cmake_value(options.build, "CMAKE_BUILD_TYPE"),
         "memory": options.memory,
         "transport": options.transport,
+        "provider": options.provider,
         "rounds": results.rounds,
         "seconds_per_row": options.time,
         "inherited_settings": {
@@ -234,7 +246,8 @@ def compare(options: argparse.Namespace) -> None:
         Path(options.json).touch()
     os.sched_setaffinity(0, options.cpus)
     results = run_rounds(roster.contenders, options)
-    rows = summary.summarise(results.samples, by_placement=not options.perftest)
+    has_probes = not options.perftest and options.transport != "ofi"
+    rows = summary.summarise(results.samples, by_placement=has_probes)
     document = make_document(roster, results, options)
     text = json.dumps(document | {"rows": [dataclasses.asdict(row) for row in rows]}, indent=1)
     if options.json == "-":

@@ -23,6 +23,8 @@ HOST_DEFAULTS = {
     "time": "0.03",
 }
 PERFTEST_DEFAULTS = {"sizes": "8,4K,64K,1M,64M", "rounds": "5", "time": "0.1", "limit": "60"}
+# fi_pingpong has no warm-up, and its clock runs while it connects: some 20 ms on tcp.
+PINGPONG_DEFAULTS = {"sizes": "8", "rounds": "9", "time": "2", "provider": "tcp"}
 QUICK_DEFAULTS = {"sizes": "8,64K,1M", "depths": "100000", "rounds": "2", "time": "0.01"}
 
 
@@ -108,10 +110,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--transport",
         type=str.lower,
-        choices=("auto", "tcp"),
+        choices=("auto", "tcp", "ofi"),
         default="auto",
-        help="tcp keeps Warpline and its peers to TCP over loopback",
+        help="tcp keeps Warpline and its peers to TCP over loopback; ofi compares with fi_pingpong",
     )
+    add("--provider", "NAME", str.lower, "libfabric's, for --transport ofi; tcp by default")
     parser.add_argument("--memory", type=str.lower, choices=("host", "cuda"), default="host")
     parser.add_argument(
         "--perftest",
@@ -130,8 +133,12 @@ def parse() -> argparse.Namespace:
     given = parser.parse_args()
     perftest = given.perftest or given.memory == "cuda"
     tests, payloads = (TESTS[:2], PAYLOADS[:1]) if perftest else (TESTS, PAYLOADS)
+    pingpong = given.transport == "ofi"
+    if pingpong:
+        tests, payloads = TESTS[:1], PAYLOADS[:1]
     usual_tests = tests[: TESTS.index("allgather")] if given.quick else tests
     defaults = HOST_DEFAULTS | (PERFTEST_DEFAULTS if perftest else {})
+    defaults |= PINGPONG_DEFAULTS if pingpong else {}
     parser.set_defaults(**defaults | (QUICK_DEFAULTS if given.quick else {}))
     parser.set_defaults(perftest=perftest, tests=usual_tests, payloads=payloads)
     options = parser.parse_args()
@@ -139,6 +146,10 @@ def parse() -> argparse.Namespace:
     options.peer += [Path(path) for path in os.environ.get("PEERS", "").split(os.pathsep) if path]
     options.peer = [prefix.expanduser().absolute() for prefix in options.peer]
 
+    if pingpong and (perftest or (*options.tests, *options.payloads) != (*tests, *payloads)):
+        parser.error("fi_pingpong measures only the latency of host memory, untouched")
+    if options.provider and not pingpong:
+        parser.error("--provider is for --transport ofi")
     if not perftest and set(options.tests) & set(PUT_TESTS):
         parser.error("puts are compared with ucx_perftest; add --perftest")
     if set(options.tests) - set(tests + PUT_TESTS) or set(options.payloads) - set(payloads):

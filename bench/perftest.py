@@ -92,7 +92,7 @@ def await_server(server: processes.Process, port: int) -> None:
         time.sleep(0.01)
     if not server.running():
         server.finish(0)
-        raise RunFailed("the ucx_perftest server ended before its client came")
+        raise RunFailed("the server ended before its client came")
 
 
 @dataclass(frozen=True)

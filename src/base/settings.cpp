@@ -20,19 +20,20 @@ constexpr std::uint64_t kTiB = std::uint64_t{1} << 40;
 constexpr std::array<Text, 5> kLauncherNames{"rank", "size", "job", "root", "secret"};
 
 std::uint32_t parse_transport(Text typed) {
-  static constexpr std::array<std::pair<Text, std::uint32_t>, 5> kNames{
-      {{"auto", kShm | kCudaIpc | kTcp | kVerbs},
+  static constexpr std::array<std::pair<Text, std::uint32_t>, 6> kNames{
+      {{"auto", kShm | kCudaIpc | kTcp | kVerbs | kOfi},
        {"shm", kShm},
        {"cuda_ipc", kShm | kCudaIpc},
        {"tcp", kTcp},
-       {"verbs", kVerbs}}};
+       {"verbs", kVerbs},
+ {"ofi", kOfi}}};
   for (const auto& [name, transports] : kNames) {
     if (name == normalise(typed)) {
       return transports;
     }
   }
   throw Error(WPL_ERR_INVALID,
-              "there is no transport \"{}\"; expected auto, shm, cuda_ipc, tcp or verbs", typed);
+              "there is no transport \"{}\"; expected auto, shm, cuda_ipc, tcp, verbs or ofi", typed);
 }
 
 void apply_transports(Settings& settings, Text value) {
@@ -46,6 +47,14 @@ void apply_transports(Settings& settings, Text value) {
 std::vector<std::string> parse_names(Text value) {
   const std::vector<Text> names = split(normalise(value) == "auto" ? "" : value, ", ");
   return {names.begin(), names.end()};
+}
+
+std::string parse_provider(Text value) {
+  const std::string word = normalise(value);
+  if (word.find_first_of(", ") != std::string::npos) {
+    throw Error(WPL_ERR_INVALID, "expected auto or one provider's name");
+  }
+  return word == "auto" ? "" : word;
 }
 
 std::uint8_t parse_octet(Text value) {
@@ -111,7 +120,7 @@ Duration parse_spin(Text value) {
 
 constexpr std::array kTable{
     Setting{"transport", "auto",
-            "The transports that may be used: a list of shm, cuda_ipc, tcp and verbs.",
+            "The transports that may be used: a list of shm, cuda_ipc, tcp, verbs and ofi.",
             apply_transports},
     Setting{"interface", "auto",
             "The network interfaces whose addresses peers are told, in order of preference.",
@@ -119,6 +128,9 @@ constexpr std::array kTable{
     Setting{"nic", "auto",
             "The RDMA devices or ports that may be used, such as mlx5_2:1 or mlx5_*.",
             [](Settings& s, Text v) { s.nics = parse_names(v); }},
+    Setting{"ofi_provider", "auto",
+            "The libfabric provider to use, such as efa, cxi, opx, verbs or tcp.",
+            [](Settings& s, Text v) { s.ofi_provider = parse_provider(v); }},
     Setting{"gid_index", "auto", "The entry of the RDMA port's GID table to use as our address.",
             apply_gid_index},
     Setting{"traffic_class", "0", "The traffic class of RoCE packets: four times their DSCP value.",

@@ -14,7 +14,7 @@
 namespace wpl {
 
 /// On the wire.
-enum Transport : std::uint32_t { kShm = 1, kCudaIpc = 2, kTcp = 4, kVerbs = 8 };
+enum Transport : std::uint32_t { kShm = 1, kCudaIpc = 2, kTcp = 4, kVerbs = 8, kOfi = 16 };
 
 enum class Rendezvous { kAuto, kGet, kPut };
 
@@ -28,6 +28,7 @@ struct Settings {
   std::uint32_t transports{};  ///< A set of Transport.
   std::vector<std::string> interfaces;
   std::vector<std::string> nics;  ///< Empty for any.
+  std::string ofi_provider;       ///< Empty for the best.
   std::optional<std::uint8_t> gid_index;
   std::uint8_t traffic_class{};
   Rendezvous rendezvous{};

@@ -66,7 +66,7 @@ void Cards::check_order() const {
 // If any two ranks do not share memory, then every rank has a peer with which it does not.
 void Cards::check_transports() const {
   const auto without_network = std::find_if(cards_.begin(), cards_.end(), [](const Card& card) {
-    return (card.transports & (kTcp | kVerbs)) == 0;
+    return (card.transports & (kTcp | kVerbs | kOfi)) == 0;
   });
   if (without_network == cards_.end()) {
     return;
@@ -101,9 +101,9 @@ std::vector<int> Cards::machines() const {
   return machines;
 }
 
-const Card* Cards::first_without(Transport transport) const noexcept {
+const Card* Cards::first_without(std::uint32_t transports) const noexcept {
   const auto found = std::find_if(cards_.begin(), cards_.end(), [&](const Card& card) {
-    return (card.transports & transport) == 0;
+    return (card.transports & transports) == 0;
   });
   return found != cards_.end() ? &*found : nullptr;
 }

@@ -44,8 +44,8 @@ class Cards {
   /// For each rank, the lowest of those that share its memory.
   [[nodiscard]] std::vector<int> machines() const;
 
-  /// The first rank whose settings do not allow it, or null.
-  [[nodiscard]] const Card* first_without(Transport transport) const noexcept;
+  /// The first rank whose settings allow none of a set of Transport, or null.
+  [[nodiscard]] const Card* first_without(std::uint32_t transports) const noexcept;
 
   /// The first rank that is in strict mode, or null.
   [[nodiscard]] const Card* first_strict() const noexcept;

@@ -8,6 +8,14 @@
 #include "transport/tcp/link.hpp"
 
 namespace wpl {
+namespace {
+
+Error forbidden_by(const Card& card, std::string_view transport) {
+  return {WPL_ERR_UNSUPPORTED, "rank {}'s WARPLINE_TRANSPORT does not allow {}", card.rank,
+          transport};
+}
+
+}  // namespace
 
 void Comm::connect(Bootstrap& bootstrap, const Deadline& deadline) {
   shm::Mesh mesh;
@@ -72,15 +80,19 @@ void Comm::connect_locally(const Cards& cards, shm::Mesh mesh, const Deadline& d
 
 std::unique_ptr<NicLink> Comm::try_make_nic_link(const Cards& cards,
                                                  std::optional<Error>& why_not) {
-  if (const Card* unwilling = cards.first_without(kVerbs)) {
-    why_not = Error(WPL_ERR_UNSUPPORTED, "rank {}'s WARPLINE_TRANSPORT does not allow verbs",
-                    unwilling->rank);
+  if (const Card* unwilling = cards.first_without(kVerbs | kOfi)) {
+    why_not = forbidden_by(*unwilling, "verbs or ofi");
     return nullptr;
   }
   try {
     Nic* const nic = context_->nic(why_not);
-    return nic != nullptr ? nic->make_link(rank(), size(), context_->progress_thread(), *this)
-                          : nullptr;
+    if (nic == nullptr) {
+      return nullptr;
+    }
+    if (const Card* unwilling = cards.first_without(nic->transport())) {
+      throw forbidden_by(*unwilling, nic->transport() == kOfi ? "ofi" : "verbs");
+    }
+    return nic->make_link(rank(), size(), cards.is_on_one_host(), context_->progress_thread(), *this);
   } catch (const Error& error) {
     why_not = error;
     return nullptr;
@@ -91,11 +103,11 @@ std::unique_ptr<NicLink> Comm::try_make_nic_link(const Cards& cards,
 void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadline& deadline) {
   std::optional<Error> own_obstacle;
   std::unique_ptr<NicLink> nic_link = try_make_nic_link(cards, own_obstacle);
-  const bool verbs_allowed = cards.first_without(kVerbs) == nullptr;
+  const bool nic_allowed = cards.first_without(kVerbs | kOfi) == nullptr;
   std::optional<Error> why_no_nic;
-  const bool has_nic = verbs_allowed && context_->nic(why_no_nic) != nullptr;
+  const bool has_nic = nic_allowed && context_->nic(why_no_nic) != nullptr;
   NetworkPort port(parts_.settings, cards.is_on_one_host());
-  const NetworkCards network(bootstrap, port.address, nic_link ? nic_link->fabric() : Fabric::kNone,
+  const NetworkCards network(bootstrap, port.address, nic_link ? nic_link->fabric() : "",
                              has_nic, own_obstacle, deadline);
   std::vector<bool> served;
   for (const Card& card : cards.all()) {
@@ -120,7 +132,7 @@ void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadl
   if (const Card* strict = cards.first_strict(); strict != nullptr && parts_.is_tcp_a_fallback) {
     throw strict_refusal(strict->rank, kOverTcp, *obstacle);
   }
-  if (verbs_allowed) {
+  if (nic_allowed) {
     parts_.log.warn("rank {}: {}: {}", rank(), kOverTcp, obstacle->what());
   }
   network_ = std::make_unique<tcp::TcpLink>(rank(), std::move(port), network.addresses(), served,

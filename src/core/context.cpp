@@ -4,6 +4,8 @@
 
 #include "base/trace.hpp"
 #include "core/comm.hpp"
+#include "transport/ofi/hardware.hpp"
+#include "transport/ofi/nic.hpp"
 #include "transport/verbs/nic.hpp"
 
 namespace wpl {
@@ -57,13 +59,46 @@ Nic* Context::nic(std::optional<Error>& why_not) {
 }
 
 std::unique_ptr<Nic> Context::open_nic() {
+  if ((settings_.transports & (kVerbs | kOfi)) == 0) {
+    throw Error(WPL_ERR_UNSUPPORTED, "WARPLINE_TRANSPORT does not allow verbs or ofi");
+  }
+  if (!ofi::is_wanted(settings_)) {
+    return open_verbs();
+  }
+  try {
+    return open_ofi();
+  } catch (const Error& first) {
+    if ((settings_.transports & kVerbs) == 0 || !settings_.ofi_provider.empty()) {
+      throw;
+    }
+    try {
+      std::unique_ptr<Nic> second_best = open_verbs();
+      Log(settings_.log).warn("the NIC is driven by verbs, not libfabric: {}", first.what());
+      return second_best;
+    } catch (const Error& second) {
+      throw Error(second.status(), "{}; and {}", first.what(), second.what());
+    }
+  }
+}
+
+std::unique_ptr<Nic> Context::open_verbs() {
   if ((settings_.transports & kVerbs) == 0) {
-    throw Error(WPL_ERR_UNSUPPORTED, "WARPLINE_TRANSPORT does not allow verbs");
+    throw Error(WPL_ERR_UNSUPPORTED,
+                "WARPLINE_TRANSPORT does not allow verbs, there is no EFA, Slingshot or Omni-Path "
+                "NIC, and WARPLINE_OFI_PROVIDER names no other provider");
   }
 #ifdef WARPLINE_HAS_VERBS
   return verbs::open_nic(settings_, accelerator());
 #else
   throw Error(WPL_ERR_UNSUPPORTED, "this Warpline was built without the headers of libibverbs");
+#endif
+}
+
+std::unique_ptr<Nic> Context::open_ofi() {
+#ifdef WARPLINE_HAS_OFI
+  return ofi::open_nic(settings_, accelerator());
+#else
+  throw Error(WPL_ERR_UNSUPPORTED, "this Warpline was built without the headers of libfabric");
 #endif
 }
 

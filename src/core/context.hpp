@@ -50,6 +50,8 @@ class Context {
 
  private:
   [[nodiscard]] std::unique_ptr<Nic> open_nic();
+  [[nodiscard]] std::unique_ptr<Nic> open_verbs();
+  [[nodiscard]] std::unique_ptr<Nic> open_ofi();
 
   const Settings settings_;
   std::once_flag accelerator_found_;

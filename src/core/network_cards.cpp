@@ -6,11 +6,19 @@
 #include "base/bytes.hpp"
 
 namespace wpl {
+namespace {
 
-NetworkCards::NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, Fabric fabric,
+std::string_view text_in(std::span<const char> field) {
+  return {field.data(), ::strnlen(field.data(), field.size())};
+}
+
+}  // namespace
+
+NetworkCards::NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, std::string_view fabric,
                            bool has_nic, std::optional<Error> obstacle, const Deadline& deadline)
     : own_obstacle_(std::move(obstacle)), cards_(static_cast<std::size_t>(bootstrap.size)) {
-  NetworkCard mine{address, fabric, WPL_OK, {}, has_nic};
+  NetworkCard mine{address, {}, WPL_OK, {}, has_nic};
+  fabric.copy(mine.fabric.data(), mine.fabric.size());
   if (own_obstacle_) {
     mine.obstacle_status = own_obstacle_->status();
     std::string_view(own_obstacle_->what()).copy(mine.obstacle.data(), mine.obstacle.size());
@@ -37,16 +45,14 @@ std::optional<Error> NetworkCards::why_no_rdma() const {
     return own_obstacle_;
   }
   for (int rank = 0; const NetworkCard& card : cards_) {
-    if (card.fabric == Fabric::kNone) {
-      const std::string_view text(card.obstacle.data(),
-                                  ::strnlen(card.obstacle.data(), card.obstacle.size()));
+    if (text_in(card.fabric).empty()) {
       const bool at_limit = card.obstacle_status == WPL_ERR_RESOURCE;
-      return Error(at_limit ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED, "on rank {}, {}", rank, text);
+      return Error(at_limit ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED, "on rank {}, {}", rank, text_in(card.obstacle));
     }
     if (card.fabric != cards_.front().fabric) {
       return Error(WPL_ERR_UNSUPPORTED,
-                   "one of ranks 0 and {} is on InfiniBand and the other on RoCE; see WARPLINE_NIC",
-                   rank);
+                   "rank 0 is on {} and rank {} on {}; see WARPLINE_NIC and WARPLINE_OFI_PROVIDER",
+ text_in(cards_.front().fabric), rank, text_in(card.fabric));
     }
     ++rank;
   }

@@ -12,17 +12,17 @@ namespace wpl {
 /// What each rank tells the others when some of them need a network.
 struct NetworkCard {
   NetworkAddress address;
-  Fabric fabric;
+  std::array<char, 44> fabric;  ///< Empty if it has no link.
   wpl_status obstacle_status;  ///< With no fabric: why not, so that every rank can say.
   std::array<char, 191> obstacle;
   std::uint8_t has_nic;  ///< It has a usable port, even if it could not make a link on it.
 };
-static_assert(sizeof(NetworkCard) == 400);
+static_assert(sizeof(NetworkCard) == 440);
 
 /// Every rank's card. A comm uses RDMA only if all of its ranks can.
 class NetworkCards {
  public:
-  NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, Fabric fabric, bool has_nic,
+  NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, std::string_view fabric, bool has_nic,
                std::optional<Error> obstacle, const Deadline& deadline);
 
   [[nodiscard]] std::vector<NetworkAddress> addresses() const;

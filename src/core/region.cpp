@@ -97,7 +97,7 @@ Region::Region(std::shared_ptr<Context> context) : context_(std::move(context)) 
 void Region::find_nic() {
   std::optional<Error> why_not;
   nic_ = context_->nic(why_not);
-  reason_ = why_not ? why_not->what() : "";
+  reason_ = why_not ? why_not->what() : nic_->why_no_transfers();
 }
 
 Allocation Region::check(const RegionRequest& request) const {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "transport/chore.hpp"
@@ -33,9 +34,10 @@ struct RegionRequest {
 
 /// With which a peer's movers reach a region for as long as it lives. It goes on the wire.
 struct NicKey {
-  std::uint32_t readable;
-  std::uint32_t writable;
-  std::array<std::byte, 16> key;
+  std::uint8_t readable;
+  std::uint8_t writable;
+  std::uint16_t unused;
+  std::array<std::byte, 20> key;
 };
 static_assert(sizeof(NicKey) == 24);
 
@@ -50,15 +52,13 @@ class NicRegion {
   virtual void prefetch(std::span<std::byte> range) const = 0;
 };
 
-/// On the wire. Only NICs on the same kind can talk.
-enum class Fabric : std::uint32_t { kNone, kInfiniBand, kRoce };
-
 /// A link that is made before the ranks agree to use it, since making it can fail.
 class NicLink : public Link {
  public:
   using Link::Link;
 
-  [[nodiscard]] virtual Fabric fabric() const noexcept = 0;
+  /// Such as "RoCE". Only links on the same one can talk.
+  [[nodiscard]] virtual std::string fabric() const = 0;
 
   /// As for a Switchboard.
   virtual void start(NetworkPort port, std::vector<NetworkAddress> addresses,
@@ -66,6 +66,22 @@ class NicLink : public Link {
 
   /// They must not outlive the link.
   [[nodiscard]] virtual std::vector<std::unique_ptr<Mover>> make_movers() = 0;
+
+ protected:
+  /// A link that lingers must keep taking frames, or a peer that lingers too would wait for it.
+  class Discarder final : public Listener {
+   public:
+    [[nodiscard]] static Discarder& instance() noexcept {
+      static Discarder the_one;
+      return the_one;
+    }
+    Verdict on_frame(int /*peer*/, std::uint8_t /*kind*/, std::uint64_t /*word*/,
+                     const std::byte* /*payload*/, std::uint32_t /*bytes*/) override {
+      return Verdict::kTaken;
+    }
+    std::span<std::byte> landing(int /*peer*/, std::uint64_t /*word*/) override { return {}; }
+    void on_peer_lost(int /*peer*/, const Error& /*cause*/) override {}
+  };
 };
 
 /// Thread-safe, and must outlive what it makes. Members that are not noexcept throw Error.
@@ -74,13 +90,17 @@ class Nic {
   virtual ~Nic() = default;
 
   [[nodiscard]] virtual const char* name() const noexcept = 0;
+  [[nodiscard]] virtual Transport transport() const noexcept = 0;
+
+  /// Empty unless its links have no movers, and then the next two return null.
+  [[nodiscard]] virtual std::string why_no_transfers() const { return {}; }
 
   [[nodiscard]] virtual std::unique_ptr<NicRegion> add_region(const RegionRequest& request) = 0;
 
   /// All host memory, on demand, for this process's own reads and writes alone.
   [[nodiscard]] virtual std::unique_ptr<NicRegion> add_address_space() = 0;
 
-  [[nodiscard]] virtual std::unique_ptr<NicLink> make_link(int rank, int size, ChoreRunner& chores,
+  [[nodiscard]] virtual std::unique_ptr<NicLink> make_link(int rank, int size, bool on_one_host, ChoreRunner& chores,
                                                            Link::Listener& listener) = 0;
 
   /// With room for at least `depth` blocks and as many completions. Its rings lie in `memory`,

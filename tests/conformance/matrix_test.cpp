@@ -112,13 +112,13 @@ PathSet rdma_paths(const Transport& transport, const Sweep& sweep, std::size_t b
   const bool on_host = bytes == 0 || (from == Kind::kHost && to == Kind::kHost);
   const bool is_short = sweep.protocol != Protocol::kDirect && bytes <= transport.eager_bytes;
   if (on_host && is_short) {
-    return {bytes <= WPL_MAX_INLINE_BYTES ? "verbs/inline" : "verbs/buffered"};
+    return {transport.path(bytes <= WPL_MAX_INLINE_BYTES ? "inline" : "buffered")};
   }
   const auto is_cached = [](Kind kind) { return kind == Kind::kDouble || kind == Kind::kCuda; };
   const bool is_worthwhile = sweep.protocol == Protocol::kDirect ||
                              transport.rendezvous != std::string_view("auto") ||
                              bytes >= 2 * kMiB || (is_cached(from) && is_cached(to));
-  const char* const copied = on_host ? "verbs/stream" : "verbs/staged";
+  const std::string copied = transport.path(on_host ? "stream" : "staged");
   if (bytes == 0 || sweep.protocol == Protocol::kBuffered || !is_worthwhile ||
       (!on_host && transport.gpu_path == nullptr) || (from == Kind::kHost && is_short)) {
     return {copied};

@@ -19,8 +19,8 @@ SUITE_ON_EVERY_PLATFORM(Paths);
 
 TEST_P(Paths, TheQueryNamesWhatTheCompletionWillAndStrictModeLetsItPass) {
   const Platform& platform = GetParam();
-  if (is_soft_roce_guest() && platform.gpu != Gpu::kNone && !platform.has_test_nic) {
-    GTEST_SKIP() << "Soft-RoCE cannot reach a GPU, so these routes are fallbacks";
+  if (transports().front().is_rdma() && platform.gpu != Gpu::kNone && !platform.has_test_nic) {
+    GTEST_SKIP() << "this network cannot reach a GPU, so these routes are fallbacks";
   }
   run(platform.job(), [&](Rank& self) {
     for (const Route& route : routes(platform.gpu, platform.nic())) {

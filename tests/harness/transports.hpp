@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cstdlib>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -23,14 +24,20 @@ struct Transport {
   /// The path from one GPU buffer straight to another, or null if they are staged.
   const char* gpu_path;
   const char* rendezvous = "auto";
+  bool has_transfers = true;  ///< For libfabric.
 
   [[nodiscard]] std::string settings() const {
     return fmt::format("transport = {}; rendezvous = {}", value, rendezvous);
   }
-  [[nodiscard]] bool is_rdma() const { return std::string_view(link) == "verbs"; }
+  [[nodiscard]] bool is_rdma() const {
+    return std::string_view(link) == "verbs" || (std::string_view(link) == "ofi" && has_transfers);
+  }
+  [[nodiscard]] std::string path(std::string_view way) const {
+    return fmt::format("{}/{}", link, way);
+  }
   /// That of a message that goes by RDMA.
-  [[nodiscard]] const char* rdma_path() const {
-    return std::string_view(rendezvous) == "put" ? "verbs/put" : "verbs/get";
+  [[nodiscard]] std::string rdma_path() const {
+    return path(std::string_view(rendezvous) == "put" ? "put" : "get");
   }
 };
 
@@ -56,11 +63,29 @@ inline constexpr std::array kTestNicTransports{
               "put"},
 };
 
+/// No provider that the tests use can reach a GPU.
+inline constexpr std::array kOfiTransports{
+    Transport{"ofi", "ofi", "ofi", 32 * kKiB, "ofi/stream", false, nullptr},
+    Transport{"ofi_get", "ofi", "ofi", 32 * kKiB, "ofi/stream", false, nullptr, "get"},
+    Transport{"ofi_put", "ofi", "ofi", 32 * kKiB, "ofi/stream", false, nullptr, "put"},
+};
+
+inline constexpr std::array kOfiShmTransports{
+    Transport{"ofi", "ofi", "ofi", 32 * kKiB, "ofi/stream", false, nullptr, "auto", false},
+};
+
+/// If SUITE_OFI names a provider of libfabric, its rows take the place of the machine's. Else null.
+inline const char* suite_ofi_provider() { return std::getenv("SUITE_OFI"); }
+
 /// The rows for a job on the test NIC, or else those for this machine. The emulated one is slow, so
 /// it runs only what needs it.
 inline std::span<const Transport> transports(const NicFeatures* nic = nullptr) {
   if (nic != nullptr) {
     return kTestNicTransports;
+  }
+  if (const char* provider = suite_ofi_provider()) {
+    return std::string_view(provider) == "shm" ? std::span<const Transport>(kOfiShmTransports)
+                                               : kOfiTransports;
   }
   if (is_soft_roce_guest()) {
     return kSoftRoceTransports;

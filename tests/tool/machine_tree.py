@@ -125,8 +125,9 @@ class Machine:
         name: str,
         state: str = "4: ACTIVE",
         roce_gids: list[tuple[str, str]] | None = None,
+        driver: str = "mlx5_core",
     ) -> None:
-        card = self.add_card(slot, MELLANOX, INFINIBAND, "mlx5_core")
+        card = self.add_card(slot, MELLANOX, INFINIBAND, driver)
         folder = card / "infiniband" / name
         self.link(f"sys/class/infiniband/{name}", folder)
         self.link(folder / "device", card)

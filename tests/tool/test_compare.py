@@ -14,6 +14,7 @@ sys.path.insert(0, str(BENCH))
 
 import mpi_peers  # noqa: E402
 import perftest  # noqa: E402
+import pingpong  # noqa: E402
 import processes  # noqa: E402
 import summary  # noqa: E402
 import tables  # noqa: E402
@@ -165,6 +166,8 @@ class Runs(unittest.TestCase):
             (["--time", "soon"], "soon"),
             (["--cpus", "0,0"], "two different CPUs"),
             (["--memory", "cuda", "--tests", "match"], "only latency and bandwidth"),
+            (["--transport", "ofi", "--tests", "bandwidth"], "only the latency"),
+            (["--provider", "tcp"], "--transport ofi"),
             (["--build", str(self.folder)], "run make"),
             (["--peer", str(self.folder / "absent")], "absent"),
             (["--perftest", "--only", "nobody"], "nobody"),
@@ -193,6 +196,15 @@ class Runs(unittest.TestCase):
             self.skipTest("no ucx_perftest is on PATH or in PEERS")
         results = self.results("--perftest", "--sizes", "8,64K")
         self.assertEqual(results["failures"], [])
+        self.assert_same_rows_for_all(results)
+
+    def test_pingpong_runs_the_same_rows(self) -> None:
+        has_ofi = "WARPLINE_HAS_OFI:INTERNAL=ON" in (BUILD / "CMakeCache.txt").read_text()
+        if not has_ofi or not pingpong.find_program(PEERS):
+            self.skipTest("it needs a build with libfabric, and fi_pingpong")
+        results = self.results("--transport", "ofi")
+        self.assertEqual(results["failures"], [])
+        self.assertEqual(results["rows"][0]["path"], "ofi/inline")
         self.assert_same_rows_for_all(results)
 
     def assert_same_rows_for_all(self, results: Any) -> None:

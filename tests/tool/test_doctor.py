@@ -184,6 +184,16 @@ class MadeUpMachines(DoctorCase):
         self.look()
         self.assert_found("locked_memory", "warning", "8 MiB")
 
+    def test_nics_that_need_libfabric(self) -> None:
+        self.machine.write("sys/class/cxi/cxi0/uevent", "")
+        self.look()
+        self.assert_found("libfabric", "unknown", "needs libfabric", "cxi0")
+        self.assertNotIn("rdma", self.checks_with("note", "unknown"))
+        self.machine = Machine(self.folder / "another")
+        self.add_pair(name="rdmap0s6", driver="efa")
+        self.look()
+        self.assert_found("libfabric", "unknown", "needs libfabric", "rdmap0s6")
+
     def test_cards_without_their_drivers(self) -> None:
         self.machine.iommu = "off"
         gpu_slot, nic_slot = self.machine.add_switch(0x10)

@@ -40,6 +40,13 @@ class Selftest(SelftestCase):
         self.assertRegex(result.stdout, r"verbs +all +skipped\n +WARPLINE_TRANSPORT")
         self.assertRegex(unproved, r"\n\d+ passed, 0 failed, \d+ skipped\n$")
 
+    def test_proves_the_libfabric_paths(self) -> None:
+        result = tool("selftest", "--json", WARPLINE_TRANSPORT="ofi", WARPLINE_OFI_PROVIDER="tcp")
+        if "the headers of libfabric" in result.stderr:
+            self.skipTest("this build has no libfabric")
+        paths = {f"ofi/{name}" for name in ("inline", "buffered", "stream", "get", "put")}
+        self.assertLessEqual(paths, self.paths(result))
+
     def test_joins_a_job(self) -> None:
         result = tool("run", "-n", "3", TOOL, "selftest", "--json", **WITHOUT_RDMA)
         self.assertLessEqual(HOST_PATHS, self.paths(result))

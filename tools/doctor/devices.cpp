@@ -132,8 +132,11 @@ std::uint32_t little_endian_at(const std::string& bytes, std::size_t at, std::si
 Devices read_devices(const Files& files) {
   Devices devices;
   read_nvidia_module(files, devices);
+  devices.libfabric_nics = files.list("sys/class/cxi/");
   for (const std::string& name : files.list(kRdmaFolder)) {
-    devices.nics.push_back(read_nic(files, name));
+    if (devices.nics.emplace_back(read_nic(files, name)).is_for_libfabric()) {
+      devices.libfabric_nics.push_back(name);
+    }
   }
   for (const std::string& bus_id : files.list(kPciFolder)) {
     const Number vendor = to_number(files.line(kPciFolder + bus_id + "/vendor"), 16);

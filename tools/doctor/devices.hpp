@@ -45,6 +45,9 @@ struct Port {
 };
 
 struct Nic {
+  /// EFA or Omni-Path.
+  [[nodiscard]] bool is_for_libfabric() const { return pci.driver == "efa" || pci.driver == "hfi1"; }
+
   std::string name;
   PciDevice pci;
   Text firmware;
@@ -58,6 +61,7 @@ struct Devices {
   bool is_nvidia_open = false;
   std::vector<Gpu> gpus;
   std::vector<Nic> nics;
+  std::vector<std::string> libfabric_nics;  ///< Some of those, and Slingshot's.
   std::vector<std::string> idle_adapters;  ///< Mellanox adapters that have no RDMA device.
 };
 

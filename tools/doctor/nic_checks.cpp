@@ -19,11 +19,12 @@ bool has_active_port(const Devices& devices) {
 
 void check_rdma(const Examination& found, Findings& findings) {
   const Devices& devices = found.devices;
+  const bool has_none = devices.nics.empty() && devices.libfabric_nics.empty();
   const std::optional<RdmaTrial>& trial = found.rdma.value;
   if (!found.rdma.failure.empty()) {
-    findings.add({"rdma", Status::kProblem, "libibverbs was tried, and " + found.rdma.failure,
+    findings.add({"rdma", Status::kProblem, "the NIC's library was tried, and " + found.rdma.failure,
                   "A comm across machines may do the same.",
-                  "See that ibv_devinfo works, or set WARPLINE_TRANSPORT=cuda_ipc,tcp."});
+                  "See that ibv_devinfo or fi_info works, or set WARPLINE_TRANSPORT=cuda_ipc,tcp."});
   } else if (trial && trial->chosen.why_unusable.empty()) {
     findings.add({"rdma", Status::kOk, "a rank with no GPU takes " + trial->chosen.name});
   } else if (trial && !devices.nics.empty()) {
@@ -36,12 +37,28 @@ void check_rdma(const Examination& found, Findings& findings) {
                     "Run `modprobe mlx5_ib`, or give the container the device."},
                    bus_id);
     }
-  } else if (devices.nics.empty() && (trial || devices.has_pci_list)) {
+  } else if (has_none && (trial || devices.has_pci_list)) {
     findings.add({"rdma", Status::kNote, "there is no RDMA device", kTcpCost,
                   "Nothing, for jobs on one machine. Others gain from InfiniBand or RoCE."});
-  } else if (devices.nics.empty()) {
+  } else if (has_none) {
     findings.add({"rdma", Status::kUnknown, "/sys lists no PCI devices"});
   }
+}
+
+Finding judge_libfabric(const Examination& found) {
+  const std::optional<RdmaTrial>& trial = found.rdma.value;
+  if (!trial) {
+    return {"libfabric", Status::kUnknown, "the NIC needs libfabric, which was not asked"};
+  }
+  // Its NICs are named "provider/domain".
+  if (trial->chosen.name.find('/') != std::string::npos) {
+    return {"libfabric", Status::kOk, "it drives " + trial->chosen.name};
+  }
+  const std::string& why = trial->chosen.why_unusable;
+  return {"libfabric", Status::kWarning, why.empty() ? "the NIC is not driven by it" : why,
+          "Other machines are reached by a slower way.",
+          "Install the libfabric of the NIC's vendor, and see that `fi_info -t FI_EP_RDM` lists the "
+          "NIC. WARPLINE_TRANSPORT must allow ofi."};
 }
 
 Finding judge_port(const Examination& found, const Nic& nic, const Port& port) {
@@ -64,8 +81,8 @@ Finding judge_port(const Examination& found, const Nic& nic, const Port& port) {
   }
   if (trial != nullptr && !trial->why_unusable.empty()) {
     return {"port", Status::kWarning, trial->why_unusable, kPortCost,
-            "See that ibv_devinfo shows it. Warpline needs reliable connections, which EFA and "
-            "iWARP devices do not give it."};
+            "See that ibv_devinfo shows it. Warpline needs reliable connections, which iWARP "
+            "devices do not give it."};
   }
   return {"port", Status::kOk,
           fmt::format("active, {}, {}", port.link_layer.value_or("unknown"),
@@ -110,13 +127,16 @@ Finding judge_paging(const PortTrial* trial) {
 
 void check_nics(const Examination& found, Findings& findings) {
   check_rdma(found, findings);
+  if (!found.devices.libfabric_nics.empty()) {
+    findings.add(judge_libfabric(found), found.devices.libfabric_nics.front());
+  }
   for (const Nic& nic : found.devices.nics) {
     for (const Port& port : nic.ports) {
       findings.add(judge_port(found, nic, port), port.name);
       if (port.is_active() && port.link_layer == "Ethernet") {
         findings.add(judge_roce_addresses(port), port.name);
       }
-      if (port.is_active()) {
+      if (port.is_active() && !nic.is_for_libfabric()) {
         findings.add(judge_paging(found.trial_of(port)), port.name);
       }
     }

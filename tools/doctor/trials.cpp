@@ -151,7 +151,7 @@ RdmaTrial try_rdma(const Devices& devices) {
   RdmaTrial trial{try_port(""), {}};
   for (const Nic& nic : devices.nics) {
     for (const Port& port : nic.ports) {
-      if (port.is_active()) {
+      if (port.is_active() && !nic.is_for_libfabric()) {
         trial.ports.push_back(try_port(port.name));
       }
     }

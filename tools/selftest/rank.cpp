@@ -76,13 +76,16 @@ class Tester {
     const unsigned only = arguments_.quick ? unsigned{kUsual} : 0;
     run_setup({kDefaultSetup, "", false, only});
     if (arguments_.quick) {
-      run_network(kNetworkSetup, {"verbs", "tcp"}, {"", "", false, only});
+      run_network(kNetworkSetup, {"verbs", "ofi", "tcp"}, {"", "", false, only});
     } else {
       run_network("tcp", {"tcp"}, {});
       if (run_network("verbs", {"verbs"}, {"", "mlx5 = off", true})) {
         run_network("verbs, put", {"verbs"}, {"", "mlx5 = off; rendezvous = put", true});
         run_network("mlx5", {"verbs"}, {"", "mlx5 = on", true, kOnGpu | kChannel});
         run_network("mlx5, cpu", {"verbs"}, {"", "mlx5 = cpu", true, kOnGpu | kChannel});
+      }
+      if (run_network("ofi", {"ofi"}, {"", "", true})) {
+        run_network("ofi, put", {"ofi"}, {"", "rendezvous = put", true});
       }
     }
     print(arguments_.json ? "" : summary(results_));

@@ -24,7 +24,7 @@ constexpr std::array kAllPaths{"shm/inline",  "shm/buffered", "shm/direct",     
                                "tcp/inline",  "tcp/buffered", "tcp/stream",      "tcp/staged",
                                "tcp/gdrcopy", "verbs/inline", "verbs/buffered",  "verbs/stream",
                                "verbs/get",   "verbs/put",    "verbs/staged",    "verbs/gdrcopy",
-                               "mlx5/channel"};
+                               "mlx5/channel", "ofi/inline", "ofi/buffered", "ofi/stream", "ofi/get", "ofi/put", "ofi/staged", "ofi/gdrcopy"};
 
 std::string table_columns(std::string_view setup, std::string_view transfer,
                           std::string_view outcome) {

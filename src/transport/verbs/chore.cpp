@@ -14,7 +14,7 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
     owner_.on_poll_due();
     check_due_ = Deadline(checking_period(queues_.settings));
   }
-  const Duration until_next_look = drop_freed_gpu_memory();
+  const Duration until_next_look = cache_watch_.run();
   const std::lock_guard lock(mutex_);
   if (!switchboard_) {
     return kForever;
@@ -36,23 +36,6 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
     }
   }
   return std::min({switchboard_due_.left(), check_due_.left(), until_next_look});
-}
-
-void VerbsLink::watch_gpu_cache() noexcept {
-  if (!watches_gpu_cache_.load() && !watches_gpu_cache_.exchange(true)) {
-    chores_.nudge();
-  }
-}
-
-Duration VerbsLink::drop_freed_gpu_memory() {
-  if (!watches_gpu_cache_.exchange(false)) {
-    return kForever;
-  }
-  const Duration left = registry_.drop_freed();
-  if (left != kForever) {
-    watches_gpu_cache_ = true;
-  }
-  return left;
 }
 
 void VerbsLink::check_silence() {

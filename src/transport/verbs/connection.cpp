@@ -1,5 +1,6 @@
 #include "transport/verbs/connection.hpp"
 
+#include "base/bytes.hpp"
 #include "base/error.hpp"
 
 namespace wpl::verbs {
@@ -7,7 +8,7 @@ namespace wpl::verbs {
 void Connection::open(Fd socket) {
   channel_.emplace(peer, std::move(socket));
   frames_.emplace(queues_.domain, queues_.frames_shape);
-  channel_->send(Note::Kind::kAddress, 0, frames_->address());
+  channel_->send({kAddress, 0, bytes_of(frames_->address())});
   lane.open(*channel_);
 }
 
@@ -22,10 +23,10 @@ void Connection::post(std::span<SendSlot* const> slots) {
 void Connection::on_note(const Note& note) {
   if (note.epoch != 0) {
     lane.on_note(note);
-  } else if (note.kind == Note::Kind::kAddress) {
-    frames_->connect(note.address, queues_.settings);
-    channel_->send(Note::Kind::kReady, 0);
-  } else if (frames_->is_connected() && !ready_) {
+  } else if (note.kind == kAddress) {
+    frames_->connect(read_address(note.body), queues_.settings);
+    channel_->send({kReady, 0, {}});
+  } else if (note.kind == kReady && frames_->is_connected() && !ready_) {
     ready_ = true;
     post(std::exchange(unposted_, {}));
   } else {

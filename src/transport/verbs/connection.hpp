@@ -6,7 +6,7 @@
 
 #include "transport/verbs/lane.hpp"
 #include "transport/verbs/outlet.hpp"
-#include "transport/verbs/side_channel.hpp"
+#include "transport/side_channel.hpp"
 
 namespace wpl::verbs {
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/bytes.hpp"
+#include "transport/nic_mover.hpp"
+
 namespace wpl::verbs {
 namespace {
 
@@ -14,17 +17,12 @@ void move_to(TransferList& list, Transfer& transfer) noexcept {
   list.push_back(transfer);
 }
 
-Error lane_was_cut() {
-  return {WPL_ERR_CANCELLED,
-          "the RDMA connection was reset, since another transfer was abandoned or failed"};
-}
-
 }  // namespace
 
 void Lane::open(SideChannel& channel) {
   channel_ = &channel;
   pair_.emplace(queues_.domain, queues_.lane_shape);
-  channel.send(Note::Kind::kAddress, epoch_, pair_->address());
+  channel.send({kAddress, epoch_, bytes_of(pair_->address())});
 }
 
 void Lane::close() noexcept {
@@ -59,13 +57,13 @@ void Lane::on_note(const Note& note) {
   if (note.epoch > INT32_MAX) {
     throw Error(WPL_ERR_PROTOCOL, "it sent an impossible epoch");
   }
-  if (note.kind == Note::Kind::kAddress) {
+  if (note.kind == kAddress) {
     if (note.epoch > epoch_) {
       enter(note.epoch, nullptr);
     }
-    pair_->connect(note.address, queues_.settings);
-    channel_->send(Note::Kind::kReady, epoch_);
-  } else if (note.epoch == epoch_ && pair_->is_connected()) {
+    pair_->connect(read_address(note.body), queues_.settings);
+    channel_->send({kReady, epoch_, {}});
+  } else if (note.kind == kReady && note.epoch == epoch_ && pair_->is_connected()) {
     ready_ = true;
     post();
   } else {

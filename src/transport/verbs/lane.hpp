@@ -7,7 +7,7 @@
 #include "base/completion.hpp"
 #include "base/list.hpp"
 #include "transport/verbs/queues.hpp"
-#include "transport/verbs/side_channel.hpp"
+#include "transport/side_channel.hpp"
 
 namespace wpl::verbs {
 

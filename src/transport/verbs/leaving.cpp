@@ -8,19 +8,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A link that lingers must keep taking frames, or a peer that lingers too would wait for it.
-class Discarder final : public Link::Listener {
- public:
-  Link::Verdict on_frame(int /*peer*/, std::uint8_t /*kind*/, std::uint64_t /*word*/,
-                         const std::byte* /*payload*/, std::uint32_t /*bytes*/) override {
-    return Link::Verdict::kTaken;
-  }
-  std::span<std::byte> landing(int /*peer*/, std::uint64_t /*word*/) override { return {}; }
-  void on_peer_lost(int /*peer*/, const Error& /*cause*/) override {}
-};
-
-Discarder discarder;
-
 }  // namespace
 
 void VerbsLink::hang_up(Connection& connection, std::string_view farewell) noexcept {
@@ -78,7 +65,7 @@ void VerbsLink::disconnect(int peer) noexcept {
 }
 
 std::optional<Error> VerbsLink::close(std::string_view why, Leaving leaving) noexcept {
-  listener_ = &discarder;
+  listener_ = &Discarder::instance();
   std::optional<Error> trouble;
   try {
     trouble = leaving == Leaving::kInGoodOrder ? linger() : std::nullopt;

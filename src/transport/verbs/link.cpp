@@ -54,9 +54,9 @@ VerbsLink::~VerbsLink() {
   registry_.drop_idle();
 }
 
-Fabric VerbsLink::fabric() const noexcept {
+std::string VerbsLink::fabric() const {
   const bool ethernet = domain_.port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-  return ethernet ? Fabric::kRoce : Fabric::kInfiniBand;
+  return ethernet ? "RoCE" : "InfiniBand";
 }
 
 void VerbsLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,

@@ -9,7 +9,7 @@
 #include "sys/events.hpp"
 #include "transport/nic.hpp"
 #include "transport/verbs/connection.hpp"
-#include "transport/verbs/registry.hpp"
+#include "transport/registry.hpp"
 
 namespace wpl::verbs {
 
@@ -28,7 +28,7 @@ class VerbsLink final : public NicLink,
   VerbsLink& operator=(const VerbsLink&) = delete;
   ~VerbsLink() override;
 
-  [[nodiscard]] Fabric fabric() const noexcept override;
+  [[nodiscard]] std::string fabric() const override;
   void start(NetworkPort port, std::vector<NetworkAddress> addresses,
              const std::vector<bool>& served) override;
   [[nodiscard]] std::vector<std::unique_ptr<Mover>> make_movers() override;
@@ -52,8 +52,7 @@ class VerbsLink final : public NicLink,
   void stop(int peer, Transfer& transfer) noexcept;
   void end_epoch(int peer, std::uint32_t epoch) noexcept;
 
-  /// Has the chore look for freed GPU memory, for as long as the registry has any cached.
-  void watch_gpu_cache() noexcept;
+  void watch_gpu_cache() noexcept { cache_watch_.start(); }
 
  private:
   static constexpr int kPollBatch = 16;
@@ -97,7 +96,6 @@ class VerbsLink final : public NicLink,
   void on_readable(std::uint32_t peer) override;
 
   Duration run(bool events, std::vector<pollfd>& fds) override;
-  [[nodiscard]] Duration drop_freed_gpu_memory();
   void on_event(const Domain::Event& event) override;
 
   const int rank_;
@@ -110,7 +108,7 @@ class VerbsLink final : public NicLink,
   Fd epoll_;
   Bell news_bell_;
   std::atomic<bool> has_news_{false};
-  std::atomic<bool> watches_gpu_cache_{false};
+  CacheWatch cache_watch_{registry_, chores_};
 
   mutable std::mutex mutex_;
   std::optional<Switchboard> switchboard_;

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "transport/mover.hpp"
-#include "transport/verbs/registry.hpp"
+#include "transport/registry.hpp"
 #include "transport/verbs/slots.hpp"
 
 namespace wpl::verbs {

@@ -9,12 +9,14 @@
 namespace wpl::verbs {
 namespace {
 
-class VerbsNic final : public Nic {
+class VerbsNic final : public Nic, private Registrar {
  public:
   VerbsNic(Port port, const Settings& settings, Accelerator* accelerator)
-      : settings_(settings), domain_(std::move(port)), registry_(domain_, accelerator) {}
+      : settings_(settings), domain_(std::move(port)), registry_(*this, accelerator) {}
 
   [[nodiscard]] const char* name() const noexcept override { return domain_.port.name.c_str(); }
+
+  [[nodiscard]] Transport transport() const noexcept override { return kVerbs; }
 
   std::unique_ptr<NicRegion> add_region(const RegionRequest& request) override {
     return registry_.add_region(request);
@@ -22,7 +24,7 @@ class VerbsNic final : public Nic {
 
   std::unique_ptr<NicRegion> add_address_space() override { return registry_.add_address_space(); }
 
-  std::unique_ptr<NicLink> make_link(int rank, int size, ChoreRunner& chores,
+  std::unique_ptr<NicLink> make_link(int rank, int size, bool /*on_one_host*/, ChoreRunner& chores,
                                      Link::Listener& listener) override {
     return std::make_unique<VerbsLink>(domain_, registry_, settings_, rank, size, chores, listener);
   }
@@ -37,6 +39,20 @@ class VerbsNic final : public Nic {
   }
 
  private:
+  Pin pin_host(std::span<std::byte> range, unsigned uses) override {
+    return register_pinned(domain_, range, uses);
+  }
+  Pin pin_on_demand(std::span<std::byte> range, unsigned uses) override {
+    return register_on_demand(domain_, range, uses);
+  }
+  Pin pin_address_space() override { return register_address_space(domain_); }
+  Pin pin_dma_buf(const Piece& piece, unsigned uses, RegionRequest::DmaBuf dma_buf) override {
+    return register_dma_buf(domain_, piece, uses, dma_buf);
+  }
+  Pin pin_gpu(const Piece& piece, unsigned uses) override {
+    return register_gpu(domain_, *registry_.accelerator(), piece, uses);
+  }
+
   const Settings& settings_;
   Domain domain_;
   Registry registry_;

@@ -2,7 +2,11 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "base/error.hpp"
+#include "transport/verbs/wire.hpp"
 
 namespace wpl::verbs {
 namespace {
@@ -47,19 +51,18 @@ void check_length(const Domain& domain, std::uint64_t bytes) {
 }
 
 /// Returns null, with errno set, on failure.
-Pin try_register(const Domain& domain, std::span<std::byte> range, unsigned uses,
+RegionPin try_register(const Domain& domain, std::span<std::byte> range, unsigned uses,
                  wpl_registration kind, std::uint64_t allocation_id = 0) {
   const auto start = reinterpret_cast<std::uintptr_t>(range.data());
   const unsigned paging = kind == WPL_REGISTRATION_ON_DEMAND ? IBV_ACCESS_ON_DEMAND : 0;
   check_length(domain, range.size());
   Owned<ibv_mr> mr(api().reg_mr_iova2(domain.pd(), range.data(), range.size(), start,
                                       access_for(uses) | paging));
-  return mr ? std::make_shared<Registration>(
-                  Registration{std::move(mr), kind, uses, start, range.size(), allocation_id})
+  return mr ? std::make_shared<MemoryRegion>(domain, std::move(mr), Registration::Extent{kind, uses, start, range.size(), allocation_id})
             : nullptr;
 }
 
-Pin register_by_export(const Domain& domain, Accelerator& accelerator, const Piece& piece,
+RegionPin register_by_export(const Domain& domain, Accelerator& accelerator, const Piece& piece,
                        unsigned uses) {
   const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
   const std::uint64_t before = reinterpret_cast<std::uintptr_t>(piece.data) % page;
@@ -71,8 +74,43 @@ Pin register_by_export(const Domain& domain, Accelerator& accelerator, const Pie
 
 }  // namespace
 
-Pin register_pinned(const Domain& domain, std::span<std::byte> range, unsigned uses) {
-  if (Pin pin = try_register(domain, range, uses, WPL_REGISTRATION_PINNED)) {
+NicKey MemoryRegion::lasting_key() const noexcept {
+  NicKey made{(extent.uses & kReadByPeer) != 0, (extent.uses & kWrittenByPeer) != 0, {}, {}};
+  const RemoteKey lasting{rkey, RemoteKey::kAnyEpoch};
+  std::memcpy(made.key.data(), &lasting, sizeof lasting);
+  return made;
+}
+
+void MemoryRegion::prefetch(std::span<std::byte> range) const {
+  constexpr std::size_t kSliceBytes = std::size_t{1} << 30;  // A length has 32 bits.
+  while (extent.kind == WPL_REGISTRATION_ON_DEMAND && !range.empty()) {
+    const std::span<std::byte> slice = range.first(std::min(range.size(), kSliceBytes));
+    const bool writable = (extent.uses & ~kSourceUses) != 0;
+    int code = advise(slice, writable);
+    if (code != 0 && writable && extent.bytes == SIZE_MAX) {
+      code = advise(slice, false);
+    }
+    if (code == EOPNOTSUPP || code == ENOSYS) {
+      return;
+    }
+    if (code != 0) {
+      domain_.fail(fmt::format("prefetch {}", format_bytes(slice.size())), code);
+    }
+    range = range.subspan(slice.size());
+  }
+}
+
+int MemoryRegion::advise(std::span<std::byte> slice, bool for_writing) const {
+  ibv_sge entry{reinterpret_cast<std::uintptr_t>(slice.data()),
+                static_cast<std::uint32_t>(slice.size()), lkey};
+  return ibv_advise_mr(
+      domain_.pd(),
+      for_writing ? IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE : IBV_ADVISE_MR_ADVICE_PREFETCH,
+      IBV_ADVISE_MR_FLAG_FLUSH, &entry, 1);
+}
+
+RegionPin register_pinned(const Domain& domain, std::span<std::byte> range, unsigned uses) {
+  if (RegionPin pin = try_register(domain, range, uses, WPL_REGISTRATION_PINNED)) {
     return pin;
   }
   const int code = errno;
@@ -84,20 +122,20 @@ Pin register_pinned(const Domain& domain, std::span<std::byte> range, unsigned u
   domain.fail_to_pin(registering(range.size()), code);
 }
 
-Pin register_on_demand(const Domain& domain, std::span<std::byte> range, unsigned uses) {
+RegionPin register_on_demand(const Domain& domain, std::span<std::byte> range, unsigned uses) {
   uses &= uses_on_demand(domain);
   if (uses == 0) {
     throw Error(WPL_ERR_UNSUPPORTED, "{} has no on-demand paging for RDMA reads or writes",
                 domain.port.name);
   }
-  if (Pin pin = try_register(domain, range, uses, WPL_REGISTRATION_ON_DEMAND)) {
+  if (RegionPin pin = try_register(domain, range, uses, WPL_REGISTRATION_ON_DEMAND)) {
     return pin;
   }
   const int code = errno;
   domain.fail(registering(range.size()) + " on demand", code);
 }
 
-Pin register_address_space(const Domain& domain) {
+RegionPin register_address_space(const Domain& domain) {
   const unsigned uses = uses_on_demand(domain) & (kReadInto | kWrittenFrom);
   if (uses == 0 || (domain.port.limits.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT) == 0) {
     throw Error(WPL_ERR_UNSUPPORTED, "{} has no implicit on-demand paging", domain.port.name);
@@ -105,11 +143,10 @@ Pin register_address_space(const Domain& domain) {
   Owned<ibv_mr> mr = domain.checked(api().reg_mr_iova2(domain.pd(), nullptr, SIZE_MAX, 0,
                                                        access_for(uses) | IBV_ACCESS_ON_DEMAND),
                                     "register the whole address space");
-  return std::make_shared<Registration>(
-      Registration{std::move(mr), WPL_REGISTRATION_ON_DEMAND, uses, 0, SIZE_MAX, 0});
+  return std::make_shared<MemoryRegion>(domain, std::move(mr), Registration::Extent{WPL_REGISTRATION_ON_DEMAND, uses, 0, SIZE_MAX, 0});
 }
 
-Pin register_dma_buf(const Domain& domain, const Piece& piece, unsigned uses,
+RegionPin register_dma_buf(const Domain& domain, const Piece& piece, unsigned uses,
                      RegionRequest::DmaBuf dma_buf) {
   check_length(domain, piece.bytes);
   const auto start = reinterpret_cast<std::uintptr_t>(piece.data);
@@ -124,18 +161,18 @@ Pin register_dma_buf(const Domain& domain, const Piece& piece, unsigned uses,
     }
     domain.fail(action, code);
   }
-  return std::make_shared<Registration>(Registration{std::move(mr), WPL_REGISTRATION_DMA_BUF, uses,
+  return std::make_shared<MemoryRegion>(domain, std::move(mr), Registration::Extent{WPL_REGISTRATION_DMA_BUF, uses,
                                                      start, piece.bytes, piece.allocation.id});
 }
 
-Pin register_gpu(const Domain& domain, Accelerator& accelerator, const Piece& piece,
+RegionPin register_gpu(const Domain& domain, Accelerator& accelerator, const Piece& piece,
                  unsigned uses) {
   accelerator.check_nic_access(piece.allocation.device, piece.data);
   try {
     return register_by_export(domain, accelerator, piece, uses);
   } catch (const Error& error) {
     // Only a trial proves that the module is there and works.
-    if (Pin pin = try_register(domain, {piece.data, piece.bytes}, uses,
+    if (RegionPin pin = try_register(domain, {piece.data, piece.bytes}, uses,
                                WPL_REGISTRATION_PEER_MEMORY, piece.allocation.id)) {
       return pin;
     }

@@ -32,7 +32,7 @@ class Slab {
   };
 
   std::unique_ptr<std::byte, Unmap> pages_;
-  Pin pin_;
+  RegionPin pin_;
 };
 
 struct SendSlot {

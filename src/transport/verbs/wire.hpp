@@ -3,6 +3,10 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "base/error.hpp"
 
 namespace wpl::verbs {
 
@@ -40,20 +44,19 @@ struct PairAddress {
 };
 static_assert(sizeof(PairAddress) == 32);
 
-inline constexpr std::uint16_t kLongestFarewellBytes = 256;
+/// The kinds of Note. For each queue pair, both ends send kAddress, and answer the other's with
+/// kReady once they can receive. The epoch is the lane's, or 0 for the pair that carries frames.
+enum NoteKind : std::uint8_t { kAddress, kReady };
 
-/// What goes over the TCP connection beside the queue pairs. For each of those, both ends send
-/// kAddress, and answer the other's with kReady once they can receive.
-struct Note {
-  enum class Kind : std::uint8_t { kAddress, kReady, kFarewell };
-
-  Kind kind;
-  std::uint8_t unused;
-  std::uint16_t text_bytes;  ///< That follow a farewell.
-  std::uint32_t epoch;       ///< Of the lane, or 0 for the pair that carries frames.
-  PairAddress address;
-};
-static_assert(sizeof(Note) == 40);
+/// Throws Error unless that is what a note's body is.
+[[nodiscard]] inline PairAddress read_address(std::span<const std::byte> body) {
+  PairAddress address{};
+  if (body.size() != sizeof address) {
+    throw Error(WPL_ERR_PROTOCOL, "it sent a malformed note");
+  }
+  std::memcpy(&address, body.data(), sizeof address);
+  return address;
+}
 
 /// Follows each piece of a buffer that is described to the peer.
 struct RemoteKey {

@@ -186,7 +186,7 @@ class Queue final : public WorkQueue {
   }
 
   // Not the registry's, which may have relaxed ordering, and may be revoked or outlive the queue.
-  const Registration& admit(const Piece& piece, unsigned uses) {
+  const MemoryRegion& admit(const Piece& piece, unsigned uses) {
     return *pins_.emplace_back(piece.allocation.device == kHost
                                    ? register_pinned(domain_, {piece.data, piece.bytes}, uses)
                                    : register_gpu(domain_, accelerator_, piece, uses));
@@ -199,7 +199,7 @@ class Queue final : public WorkQueue {
   Arena arena_;
   const Owned<ibv_pd> parent_;
   const Owned<ibv_cq> completions_;
-  std::vector<Pin> pins_;
+  std::vector<RegionPin> pins_;
   QueuePair pair_;  ///< It goes first.
   Rings rings_{};
   void* register_ = nullptr;

@@ -1,4 +1,4 @@
-#include "transport/verbs/side_channel.hpp"
+#include "transport/side_channel.hpp"
 
 #include <sys/socket.h>
 
@@ -9,32 +9,40 @@
 #include "base/error.hpp"
 #include "transport/switchboard.hpp"
 
-namespace wpl::verbs {
+namespace wpl {
 
 SideChannel::~SideChannel() {
   ::shutdown(socket_.get(), SHUT_RDWR);  // A forked child may hold it open.
 }
 
-void SideChannel::send(Note::Kind kind, std::uint32_t epoch, const PairAddress& address) {
-  const Note note{kind, 0, 0, epoch, address};
-  unsent_.insert(unsent_.end(), bytes_of(note).begin(), bytes_of(note).end());
+void SideChannel::open(Fd socket) noexcept {
+  socket_ = std::move(socket);
+  try_flush();
+}
+
+void SideChannel::send(const Note& note) {
+  const Header header{note.kind, 0, static_cast<std::uint16_t>(note.body.size()), note.epoch};
+  unsent_.reserve(unsent_.size() + sizeof header + note.body.size());
+  unsent_.insert(unsent_.end(), bytes_of(header).begin(), bytes_of(header).end());
+  unsent_.insert(unsent_.end(), note.body.begin(), note.body.end());
   try_flush();
 }
 
 void SideChannel::send_farewell(std::string_view why) noexcept {
+  constexpr std::size_t kLongestFarewellBytes = 256;
   why = why.substr(0, kLongestFarewellBytes);
-  const Note note{Note::Kind::kFarewell, 0, static_cast<std::uint16_t>(why.size()), 0, {}};
+  const Header header{0, 1, static_cast<std::uint16_t>(why.size()), 0};
   decltype(received_) whole;
-  std::memcpy(whole.data(), &note, sizeof note);
-  why.copy(reinterpret_cast<char*>(whole.data() + sizeof note), why.size());
+  std::memcpy(whole.data(), &header, sizeof header);
+  why.copy(reinterpret_cast<char*>(whole.data() + sizeof header), why.size());
   if (try_flush()) {
-    ::send(socket_.get(), whole.data(), sizeof note + why.size(), MSG_NOSIGNAL);
+    ::send(socket_.get(), whole.data(), sizeof header + why.size(), MSG_NOSIGNAL);
   }
 }
 
 bool SideChannel::try_flush() noexcept {
-  if (unsent_.empty()) {
-    return true;
+  if (unsent_.empty() || !socket_) {
+    return unsent_.empty();
   }
   const ssize_t sent = ::send(socket_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
   if (sent >= 0) {
@@ -60,24 +68,24 @@ bool SideChannel::try_fill(std::size_t bytes) {
 }
 
 std::optional<Note> SideChannel::receive() {
-  if (!try_fill(sizeof(Note))) {
+  if (!try_fill(sizeof(Header))) {
     return std::nullopt;
   }
-  Note note{};
-  std::memcpy(&note, received_.data(), sizeof note);
-  if (note.kind > Note::Kind::kFarewell || note.text_bytes > kLongestFarewellBytes) {
+  Header header{};
+  std::memcpy(&header, received_.data(), sizeof header);
+  if (header.body_bytes > Note::kLongestBodyBytes) {
     throw Error(WPL_ERR_PROTOCOL, "rank {} sent a malformed note", peer_);
   }
-  if (note.kind != Note::Kind::kFarewell) {
-    received_bytes_ = 0;
-    return note;
-  }
-  if (!try_fill(sizeof note + note.text_bytes)) {
+  if (!try_fill(sizeof header + header.body_bytes)) {
     return std::nullopt;
   }
-  throw Error(
-      WPL_ERR_PEER_LOST, "rank {} {}", peer_,
-      std::string_view(reinterpret_cast<const char*>(&received_[sizeof note]), note.text_bytes));
+  const auto body = std::span(received_).subspan(sizeof header, header.body_bytes);
+  if (header.is_farewell != 0) {
+    throw Error(WPL_ERR_PEER_LOST, "rank {} {}", peer_,
+                std::string_view(reinterpret_cast<const char*>(body.data()), body.size()));
+  }
+  received_bytes_ = 0;
+  return Note{header.kind, header.epoch, body};
 }
 
-}  // namespace wpl::verbs
+}  // namespace wpl

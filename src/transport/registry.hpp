@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -8,9 +9,9 @@
 #include <unordered_map>
 
 #include "base/deadline.hpp"
-#include "transport/verbs/registration.hpp"
+#include "transport/registration.hpp"
 
-namespace wpl::verbs {
+namespace wpl {
 
 /// Finds a registration for a buffer: a region's, a cached one, or a new one. Thread-safe.
 ///
@@ -18,8 +19,8 @@ namespace wpl::verbs {
 /// message at a time. A GPU allocation has an id that is never reused, so those are cached.
 class Registry {
  public:
-  Registry(const Domain& domain, Accelerator* accelerator)
-      : domain_(domain), accelerator_(accelerator) {}
+  Registry(Registrar& registrar, Accelerator* accelerator)
+      : registrar_(registrar), accelerator_(accelerator) {}
 
   [[nodiscard]] std::unique_ptr<NicRegion> add_region(const RegionRequest& request);
   [[nodiscard]] std::unique_ptr<NicRegion> add_address_space();
@@ -54,7 +55,7 @@ class Registry {
   void erase_freed();
   bool erase_idle() noexcept;
 
-  const Domain& domain_;
+  Registrar& registrar_;
   Accelerator* const accelerator_;
   std::mutex mutex_;
   std::multimap<std::uintptr_t, Pin> regions_;  ///< By start.
@@ -66,4 +67,21 @@ class Registry {
   Deadline next_look_{Duration::zero()};
 };
 
-}  // namespace wpl::verbs
+/// Lets a link's chore call Registry::drop_freed for just as long as any GPU memory is cached.
+class CacheWatch {
+ public:
+  CacheWatch(Registry& registry, ChoreRunner& chores) : registry_(registry), chores_(chores) {}
+
+  /// For whoever may have added to the cache.
+  void start() noexcept;
+
+  /// For the chore. Returns how long until it is next due.
+  [[nodiscard]] Duration run() noexcept;
+
+ private:
+  Registry& registry_;
+  ChoreRunner& chores_;
+  std::atomic<bool> is_on_{false};
+};
+
+}  // namespace wpl

@@ -1,12 +1,10 @@
-#include "transport/verbs/registry.hpp"
+#include "transport/registry.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.hpp"
-#include "transport/verbs/wire.hpp"
 
-namespace wpl::verbs {
+namespace wpl {
 namespace {
 
 /// From here on, registering a buffer for one message should cost no more than copying it. This is
@@ -29,8 +27,8 @@ class Registry::Region final : public NicRegion {
       registry_.address_space_ = pin_;
       ++registry_.address_space_regions_;
     } else {
-      registry_.region_lengths_.insert(pin_->bytes);
-      entry_ = registry_.regions_.emplace(pin_->start, pin_);
+      registry_.region_lengths_.insert(pin_->extent.bytes);
+      entry_ = registry_.regions_.emplace(pin_->extent.start, pin_);
     }
   }
   Region(const Region&) = delete;
@@ -39,57 +37,28 @@ class Registry::Region final : public NicRegion {
   // A key must stop working now. The messages that still use the registration are then streamed.
   ~Region() override {
     if (has_given_key_) {
-      pin_->mr.reset();
+      pin_->revoke();
     }
     const std::lock_guard lock(registry_.mutex_);
     if (!is_address_space()) {
       registry_.regions_.erase(entry_);
-      registry_.region_lengths_.erase(registry_.region_lengths_.find(pin_->bytes));
+      registry_.region_lengths_.erase(registry_.region_lengths_.find(pin_->extent.bytes));
     } else if (--registry_.address_space_regions_ == 0) {
       registry_.address_space_.reset();
     }
   }
 
-  [[nodiscard]] wpl_registration kind() const noexcept override { return pin_->kind; }
+  [[nodiscard]] wpl_registration kind() const noexcept override { return pin_->extent.kind; }
 
   [[nodiscard]] NicKey key() const noexcept override {
     has_given_key_ = true;
-    NicKey made{pin_->uses & kReadByPeer, pin_->uses & kWrittenByPeer, {}};
-    const RemoteKey lasting{pin_->rkey, RemoteKey::kAnyEpoch};
-    std::memcpy(made.key.data(), &lasting, sizeof lasting);
-    return made;
+    return pin_->lasting_key();
   }
 
-  void prefetch(std::span<std::byte> range) const override {
-    constexpr std::size_t kSliceBytes = std::size_t{1} << 30;  // A length has 32 bits.
-    while (pin_->kind == WPL_REGISTRATION_ON_DEMAND && !range.empty()) {
-      const std::span<std::byte> slice = range.first(std::min(range.size(), kSliceBytes));
-      const bool writable = (pin_->uses & ~kSourceUses) != 0;
-      int code = advise(slice, writable);
-      if (code != 0 && writable && is_address_space()) {
-        code = advise(slice, false);
-      }
-      if (code == EOPNOTSUPP || code == ENOSYS) {
-        return;
-      }
-      if (code != 0) {
-        registry_.domain_.fail(fmt::format("prefetch {}", format_bytes(slice.size())), code);
-      }
-      range = range.subspan(slice.size());
-    }
-  }
+  void prefetch(std::span<std::byte> range) const override { pin_->prefetch(range); }
 
  private:
-  [[nodiscard]] bool is_address_space() const noexcept { return pin_->bytes == SIZE_MAX; }
-
-  [[nodiscard]] int advise(std::span<std::byte> slice, bool for_writing) const {
-    ibv_sge entry{reinterpret_cast<std::uintptr_t>(slice.data()),
-                  static_cast<std::uint32_t>(slice.size()), pin_->lkey};
-    return ibv_advise_mr(
-        registry_.domain_.pd(),
-        for_writing ? IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE : IBV_ADVISE_MR_ADVICE_PREFETCH,
-        IBV_ADVISE_MR_FLAG_FLUSH, &entry, 1);
-  }
+  [[nodiscard]] bool is_address_space() const noexcept { return pin_->extent.bytes == SIZE_MAX; }
 
   Registry& registry_;
   const Pin pin_;
@@ -105,11 +74,11 @@ std::unique_ptr<NicRegion> Registry::add_region(const RegionRequest& request) {
     if (piece.allocation.device != kHost) {
       accelerator_->check_nic_access(piece.allocation.device, piece.data);
     }
-    pin = register_dma_buf(domain_, piece, uses, *request.dma_buf);
+    pin = registrar_.pin_dma_buf(piece, uses, *request.dma_buf);
   } else if (request.on_demand) {
-    pin = register_on_demand(domain_, {piece.data, piece.bytes}, uses);
+    pin = registrar_.pin_on_demand({piece.data, piece.bytes}, uses);
   } else if (piece.allocation.device == kHost) {
-    pin = register_pinned(domain_, {piece.data, piece.bytes}, uses);
+    pin = registrar_.pin_host({piece.data, piece.bytes}, uses);
   }
   const std::lock_guard lock(mutex_);
   return std::make_unique<Region>(*this, pin ? pin : register_evicting(piece, uses));
@@ -118,7 +87,7 @@ std::unique_ptr<NicRegion> Registry::add_region(const RegionRequest& request) {
 std::unique_ptr<NicRegion> Registry::add_address_space() {
   const std::lock_guard lock(mutex_);
   return std::make_unique<Region>(
-      *this, address_space_ ? address_space_ : register_address_space(domain_));
+      *this, address_space_ ? address_space_ : registrar_.pin_address_space());
 }
 
 Pin Registry::find(const Piece& piece, Use use) {
@@ -127,11 +96,11 @@ Pin Registry::find(const Piece& piece, Use use) {
   // Regions may overlap, so any that starts within the longest one's length may be the one.
   for (auto next = regions_.upper_bound(address); next != regions_.begin();) {
     const Pin& pin = (--next)->second;
-    if (address - pin->start >= *region_lengths_.rbegin()) {
+    if (address - pin->extent.start >= *region_lengths_.rbegin()) {
       break;
     }
-    const bool reallocated = is_cacheable(allocation) && pin->allocation_id != allocation.id;
-    const bool same_kind = (pin->allocation_id == 0) == (allocation.device == kHost);
+    const bool reallocated = is_cacheable(allocation) && pin->extent.allocation_id != allocation.id;
+    const bool same_kind = (pin->extent.allocation_id == 0) == (allocation.device == kHost);
     if (pin->serves(piece, use) && same_kind && !reallocated) {
       return pin;
     }
@@ -168,8 +137,9 @@ Pin Registry::pin(const Piece& piece, Use use) {
   }
   if (piece.allocation.device == kHost) {
     lock.unlock();
-    return register_pinned(domain_, {piece.data, piece.bytes}, use);
+    return registrar_.pin_host({piece.data, piece.bytes}, use);
   }
+  registrar_.check_gpu_calls();  // First, since the cache would keep the refusal.
   Pin whole = is_cacheable(piece.allocation) ? cache(piece.allocation) : nullptr;
   return whole ? whole : register_evicting(piece, use);
 }
@@ -204,13 +174,13 @@ Pin Registry::cache(const Allocation& allocation) {
 
 Pin Registry::register_evicting(const Piece& piece, unsigned uses) {
   try {
-    return register_gpu(domain_, *accelerator_, piece, uses);
+    return registrar_.pin_gpu(piece, uses);
   } catch (const Error& error) {
     if (error.status() != WPL_ERR_RESOURCE || !erase_idle()) {
       throw;
     }
   }
-  return register_gpu(domain_, *accelerator_, piece, uses);
+  return registrar_.pin_gpu(piece, uses);
 }
 
 void Registry::erase_freed() {
@@ -252,4 +222,21 @@ void Registry::drop_idle() noexcept {
   erase_idle();
 }
 
-}  // namespace wpl::verbs
+void CacheWatch::start() noexcept {
+  if (!is_on_.load() && !is_on_.exchange(true)) {
+    chores_.nudge();
+  }
+}
+
+Duration CacheWatch::run() noexcept {
+  if (!is_on_.exchange(false)) {
+    return kForever;
+  }
+  const Duration left = registry_.drop_freed();
+  if (left != kForever) {
+    is_on_ = true;
+  }
+  return left;
+}
+
+}  // namespace wpl

@@ -1,0 +1,74 @@
+#include "transport/ofi/api.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <type_traits>
+
+#include "sys/library.hpp"
+#include "transport/ofi/side_effects.hpp"
+
+namespace wpl::ofi {
+namespace {
+
+constexpr std::uint32_t kOldestVersion = FI_VERSION(1, 14);
+
+/// From this one on, EFA uses its RDMA unasked. Later ones have structures that older headers lack.
+constexpr std::uint32_t kPreferredVersion = FI_VERSION(1, 18);
+
+std::atomic<const Api*> substitute{nullptr};
+
+template <bool kUsesGpu>
+Api load() {
+  // The first keeps libinfinipath from handling signals. The registration cache would patch munmap
+  // and its kin, and would keep a key good after it is closed.
+  TemporaryDefaults defaults{"IPATH_NO_BACKTRACE=1", "FI_MR_CACHE_MAX_COUNT=0",
+                             "FI_MR_CACHE_MONITOR=disabled"};
+  if (!kUsesGpu) {
+    defaults.add("FI_HMEM=system");
+  }
+  const SignalKeeper keeper;
+  const Library library("libfabric.so.1");
+  const auto find = [&](auto*& function, const char* symbol) {
+    function = library.find<std::remove_reference_t<decltype(*function)>>(symbol);
+  };
+  Api table{};
+  find(table.version, "fi_version");
+  find(table.getinfo, "fi_getinfo");
+  find(table.dupinfo, "fi_dupinfo");
+  find(table.freeinfo, "fi_freeinfo");
+  find(table.fabric, "fi_fabric");
+  find(table.strerror, "fi_strerror");
+  if (const std::uint32_t version = table.version(); version < kOldestVersion) {
+    throw Error(WPL_ERR_UNSUPPORTED, "libfabric {}.{} is too old: 1.14 or later is needed",
+                FI_MAJOR(version), FI_MINOR(version));
+  }
+  // This starts it, which is when it reads its variables, and looks for no device.
+  fi_info* providers = nullptr;
+  table.getinfo(kOldestVersion, nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &providers);
+  table.freeinfo(providers);
+  return table;
+}
+
+}  // namespace
+
+const Api& load_api(bool uses_gpu) {
+  if (const Api* table = substitute.load()) {
+    return *table;
+  }
+  return load_once(uses_gpu ? load<true> : load<false>);
+}
+
+void substitute_api(const Api* table) { substitute = table; }
+
+std::uint32_t api_version() { return std::min(api().version(), kPreferredVersion); }
+
+Owned<fi_info> copy_of(const fi_info* info) {
+  Owned<fi_info> copy(api().dupinfo(info));
+  if (!copy) {
+    throw std::bad_alloc();
+  }
+  return copy;
+}
+
+}  // namespace wpl::ofi

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+
+#include "sys/secret.hpp"
+#include "transport/ofi/inlet.hpp"
+#include "transport/ofi/outlet.hpp"
+#include "transport/side_channel.hpp"
+
+namespace wpl::ofi {
+
+/// Everything that a link has for one peer's frames.
+struct Connection {
+  Connection(const Domain& domain, Slots& slots, int own_rank, int rank)
+      : outlet(domain, slots, own_rank, rank), peer(rank), channel(std::in_place, rank) {}
+
+  [[nodiscard]] bool is_closed() const noexcept { return !channel; }
+
+  Outlet outlet;
+  Inlet inlet;
+  const std::uint64_t pass = Secret::random().words[0];  ///< That its sends must have.
+  const int peer;
+  bool is_deaf = false;  ///< Frames that still come are dropped.
+  bool is_busy = false;  ///< It is in the link's list of those.
+
+  std::optional<SideChannel> channel;
+  bool has_greeted = false;
+  std::optional<Deadline> first_send_due;
+
+  std::optional<std::uint64_t> leaves_after;  ///< It waits to hear that so many frames have come.
+  bool knows_we_leave = false;
+  bool has_all_ours = false;
+
+  /// What the provider reported. A peer that has left explains it better, if given a moment.
+  std::optional<std::pair<Error, Deadline>> suspicion;
+  std::optional<Error> failure;
+  bool has_left = false;    ///< The failure is that the peer is gone.
+  bool is_drained = false;  ///< It has failed, and its last frames have been looked for.
+  bool is_forgotten = false;
+};
+
+}  // namespace wpl::ofi

@@ -1,0 +1,155 @@
+#include "transport/ofi/endpoint.hpp"
+
+#include <netinet/in.h>
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+#include "transport/ofi/provider.hpp"
+#include "transport/ofi/side_effects.hpp"
+
+namespace wpl::ofi {
+namespace {
+
+constexpr std::size_t kLongestNameBytes = 256;
+
+/// More than a link's sends and receives in flight, short of some hundred busy peers. With
+/// FI_RM_ENABLED a full queue only holds operations back.
+constexpr std::size_t kQueueEntries = 4096;
+
+void move_to_loopback(fi_info& info) {
+  auto* const address = static_cast<sockaddr*>(info.src_addr);
+  if (address != nullptr && address->sa_family == AF_INET) {
+    static_cast<sockaddr_in*>(info.src_addr)->sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  } else if (address != nullptr && address->sa_family == AF_INET6) {
+    static_cast<sockaddr_in6*>(info.src_addr)->sin6_addr = in6addr_loopback;
+    static_cast<sockaddr_in6*>(info.src_addr)->sin6_scope_id = 0;
+  }
+}
+
+template <class Value>
+int set_option(fid_ep* endpoint, int option, Value value) {
+  return fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, option, &value, sizeof value);
+}
+
+}  // namespace
+
+RdmEndpoint::RdmEndpoint(const Domain& domain, const Shape& shape) : domain_(domain) {
+  const SignalKeeper keeper;
+  const Owned<fi_info> info = copy_of(&domain.info());
+  if (shape.on_one_host && uses_sockets(*info)) {
+    move_to_loopback(*info);
+  }
+  open_queue();
+  fi_av_attr table{};
+  table.type = info->domain_attr->av_type;
+  table.count = shape.peers;
+  addresses_ = domain.open<fid_av>("open an address vector", fi_av_open, domain.get(), &table);
+  endpoint_ = domain.open<fid_ep>("open an endpoint", fi_endpoint, domain.get(), info.get());
+  set_options((info->caps & FI_HMEM) != 0);
+  domain.check(fi_ep_bind(get(), &addresses_->fid, 0), "bind an address vector");
+  domain.check(fi_ep_bind(get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a completion queue");
+  // Without one, that provider aborts the process when it has an error and no operation to blame.
+  if (core_name(*info) == "efa") {
+    fi_eq_attr events{};
+    complaints_ = domain.open<fid_eq>("open an event queue", fi_eq_open, domain.fabric(), &events);
+    domain.check(fi_ep_bind(get(), &complaints_->fid, 0), "bind an event queue");
+  }
+  domain.check(fi_enable(get()), "enable an endpoint");
+  find_name();
+}
+
+void RdmEndpoint::open_queue() {
+  fi_cq_attr attributes{};
+  attributes.size = kQueueEntries;
+  attributes.format = FI_CQ_FORMAT_MSG;
+  attributes.wait_obj = FI_WAIT_FD;
+  if (fid_cq* made = nullptr; fi_cq_open(domain_.get(), &attributes, &made, nullptr) == 0) {
+    queue_.reset(made);
+    if (fi_control(&made->fid, FI_GETWAIT, &fd_) != 0) {
+      fd_ = -1;
+    }
+    return;
+  }
+  attributes.wait_obj = FI_WAIT_NONE;
+  queue_ = domain_.open<fid_cq>("open a completion queue", fi_cq_open, domain_.get(), &attributes);
+}
+
+// A provider may know none of these, and only the last is vital.
+void RdmEndpoint::set_options(bool has_gpu_memory) {
+  // Ranks of one machine have a link of their own, and the provider's leaves files after a crash.
+  set_option(get(), kSharedMemoryPermitted, false);
+  if (!has_gpu_memory) {
+    return;
+  }
+  set_option(get(), FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED});
+  // The progress thread polls it, and a stream may be waiting for that thread.
+  if (const int code = set_option(get(), kCudaApiPermitted, false); code != 0) {
+    throw Error(WPL_ERR_UNSUPPORTED,
+                "libfabric's {} cannot reach GPU memory without calling CUDA ({}); it needs "
+                "version 1.18 with CUDA and GDRCopy, and cudaSetDevice before the first comm",
+                domain_.name, api().strerror(-code));
+  }
+}
+
+void RdmEndpoint::find_name() {
+  std::size_t bytes = kLongestNameBytes;
+  name_.resize(bytes);
+  domain_.check(fi_getname(&endpoint_->fid, name_.data(), &bytes), "name an endpoint");
+  name_.resize(std::min(bytes, kLongestNameBytes));
+}
+
+fi_addr_t RdmEndpoint::insert(std::span<const std::byte> name) {
+  const bool is_text = domain_.info().addr_format == FI_ADDR_STR;
+  if (is_text ? name.empty() || name.size() > kLongestNameBytes : name.size() != name_.size()) {
+    throw Error(WPL_ERR_PROTOCOL, "its address has {} bytes, and ours on {} has {}", name.size(),
+                domain_.name, name_.size());
+  }
+  // The provider is told no length, and may believe one that is inside the name.
+  alignas(std::uint64_t) std::array<std::byte, kLongestNameBytes + 1> padded{};
+  std::copy(name.begin(), name.end(), padded.begin());
+  fi_addr_t address = FI_ADDR_NOTAVAIL;
+  const int count = fi_av_insert(addresses_.get(), padded.data(), 1, &address, 0, nullptr);
+  if (count != 1) {
+    throw domain_.failure("use its address", count < 0 ? count : -FI_EINVAL);
+  }
+  return address;
+}
+
+RdmEndpoint::Failure RdmEndpoint::take_failure(ssize_t code, std::string_view action) {
+  if (code != -FI_EAVAIL) {
+    throw domain_.failure("poll for completions", code);
+  }
+  // A newer library may write a longer entry than the header knows.
+  std::array<fi_cq_err_entry, 2> room{};
+  const bool has_entry = fi_cq_readerr(queue_.get(), room.data(), 0) == 1;
+  const fi_cq_err_entry& entry = room.front();
+  return {has_entry ? entry.op_context : nullptr,
+          domain_.failure(action, entry.err != 0 ? -std::abs(entry.err) : -FI_EOTHER)};
+}
+
+std::optional<Error> RdmEndpoint::take_complaint() {
+  fi_eq_err_entry entry{};
+  if (!complaints_ || fi_eq_readerr(complaints_.get(), &entry, 0) <= 0) {
+    return std::nullopt;
+  }
+  return domain_.failure("reach some peer", -std::abs(entry.err));
+}
+
+bool RdmEndpoint::try_rest() noexcept {
+  fid* queue = &queue_->fid;
+  return fd_ >= 0 && fi_trywait(domain_.fabric(), &queue, 1) == 0;
+}
+
+bool RdmEndpoint::watch_in(int epoll) noexcept {
+  if (fd_ >= 0 && epoll != epoll_) {
+    if (epoll_ >= 0) {
+      ::epoll_ctl(epoll_, EPOLL_CTL_DEL, fd_, nullptr);
+    }
+    epoll_event event{EPOLLIN, {}};
+    epoll_ = epoll >= 0 && ::epoll_ctl(epoll, EPOLL_CTL_ADD, fd_, &event) == 0 ? epoll : -1;
+  }
+  return epoll == epoll_;
+}
+
+}  // namespace wpl::ofi

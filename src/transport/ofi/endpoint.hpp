@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "transport/ofi/domain.hpp"
+
+namespace wpl::ofi {
+
+/// A reliable datagram endpoint, with its completion queue and its peers' addresses. One thread at
+/// a time uses it. Members that are not noexcept throw Error.
+class RdmEndpoint {
+ public:
+  struct Shape {
+    std::size_t peers;
+    bool on_one_host;  ///< Then it listens on loopback alone, if it uses sockets.
+  };
+
+  using Completions = std::array<fi_cq_msg_entry, 16>;
+
+  struct Failure {
+    void* context;  ///< Null if the provider does not know whose it is.
+    Error why;
+  };
+
+  /// With FI_HMEM, it throws unless the provider promises to make no CUDA call.
+  RdmEndpoint(const Domain& domain, const Shape& shape);
+  RdmEndpoint(const RdmEndpoint&) = delete;
+  RdmEndpoint& operator=(const RdmEndpoint&) = delete;
+  ~RdmEndpoint() { watch_in(-1); }
+
+  [[nodiscard]] fid_ep* get() const noexcept { return endpoint_.get(); }
+  [[nodiscard]] std::span<const std::byte> name() const noexcept { return name_; }
+
+  /// `name` is a peer's, and is checked.
+  [[nodiscard]] fi_addr_t insert(std::span<const std::byte> name);
+
+  /// Lets the provider work. Returns a count, -FI_EAGAIN for none, or else a code for
+  /// take_failure().
+  [[nodiscard]] ssize_t read(Completions& completions) noexcept {
+    return fi_cq_read(queue_.get(), completions.data(), completions.size());
+  }
+  [[nodiscard]] Failure take_failure(ssize_t code, std::string_view action);
+
+  /// The next complaint that belongs to no operation.
+  [[nodiscard]] std::optional<Error> take_complaint();
+
+  /// Whether fd() will become ready when read() is next needed. Some providers never can say so.
+  [[nodiscard]] bool try_rest() noexcept;
+  [[nodiscard]] int fd() const noexcept { return fd_; }
+
+  /// Keeps fd() in this epoll set, or for -1 in none. False if it cannot.
+  bool watch_in(int epoll) noexcept;
+
+ private:
+  void open_queue();
+  void set_options(bool has_gpu_memory);
+  void find_name();
+
+  const Domain& domain_;
+  Owned<fid_cq> queue_;
+  Owned<fid_eq> complaints_;
+  Owned<fid_av> addresses_;
+  Owned<fid_ep> endpoint_;  ///< It goes first.
+  std::vector<std::byte> name_;
+  int fd_ = -1;
+  int epoll_ = -1;
+};
+
+}  // namespace wpl::ofi

@@ -1,0 +1,20 @@
+// Whether libfabric is worth loading, which takes a fifth of a second in some builds of it.
+#pragma once
+
+#include <filesystem>
+
+#include "base/settings.hpp"
+
+namespace wpl::ofi {
+
+/// Whether the machine has an EFA, Slingshot or Omni-Path NIC. It only reads directories.
+[[nodiscard]] bool has_own_hardware(const std::filesystem::path& sysfs = "/sys");
+
+/// The settings leave no other network, so any provider is better than none.
+[[nodiscard]] inline bool is_only_network(const Settings& settings) {
+  return (settings.transports & (kOfi | kVerbs | kTcp)) == kOfi;
+}
+
+[[nodiscard]] bool is_wanted(const Settings& settings, const std::filesystem::path& sysfs = "/sys");
+
+}  // namespace wpl::ofi

@@ -1,0 +1,331 @@
+#include "transport/ofi/lane.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "transport/nic_mover.hpp"
+
+namespace wpl::ofi {
+namespace {
+
+/// A peer that cuts its lane, or dies, makes our operations fail before its side channel says why.
+constexpr Duration kExplainingTime = std::chrono::milliseconds(200);
+
+constexpr int kMostRestarts = 3;
+
+/// Some providers that claim no limit count in 32 bits.
+constexpr std::uint64_t kLongestOperationBytes = std::uint64_t{1} << 30;
+
+void move_to(TransferList* list, Transfer& transfer) noexcept {
+  if (transfer.list != nullptr) {
+    transfer.list->remove(transfer);
+  }
+  transfer.list = list;
+  if (list != nullptr) {
+    list->push_back(transfer);
+  }
+}
+
+}  // namespace
+
+Lane::Lane(SharedDomain& shared, const RdmEndpoint::Shape& shape, Gate& gate, Owner& owner)
+    : shared_(shared), domain_(shared.domain()), shape_(shape), gate_(gate), owner_(owner) {
+  idle_.reserve(operations_.size());
+  shared_.add(*this);
+}
+
+// ---- Epochs ------------------------------------------------------------------------------------
+
+void Lane::open() {
+  if (is_closed_) {
+    throw lane_was_cut();
+  }
+  if (!endpoint_) {
+    endpoint_.emplace(domain_, shape_);
+    idle_.clear();
+    for (Operation& operation : operations_) {
+      idle_.push_back(&operation);
+    }
+    owner_.on_lane_changed();
+  }
+}
+
+std::uint32_t Lane::meet(int peer) {
+  Pairing& pairing = pairings_[peer];
+  if (!pairing.knows_us) {
+    open();
+    pairing.knows_us = true;
+    owner_.send_note(peer, {kLaneOpen, pairing.epoch, endpoint_->name()});
+  }
+  return pairing.epoch;
+}
+
+void Lane::on_note(int peer, const Note& note) {
+  const std::uint32_t epoch = pairings_[peer].epoch;
+  if (note.epoch > epoch + (note.kind == kLaneOpen ? 0 : 1)) {
+    throw Error(WPL_ERR_PROTOCOL, "it sent an impossible epoch");
+  }
+  // An older note has crossed our own cut.
+  if (note.kind == kLaneOpen && note.epoch == epoch) {
+    on_peer_opened(peer, note.body);
+  } else if (note.epoch > epoch) {
+    on_peer_cut(peer, note);
+  }
+  owner_.on_lane_changed();
+}
+
+void Lane::on_peer_opened(int peer, std::span<const std::byte> name) {
+  Pairing& pairing = pairings_[peer];
+  pairing.has_no_lane = name.empty();
+  if (pairing.has_no_lane) {
+    return;
+  }
+  try {
+    meet(peer);
+  } catch (const Error&) {
+    owner_.send_note(peer, {kLaneOpen, pairing.epoch, {}});
+    pairing.has_no_lane = true;
+    return;
+  }
+  pairing.address = endpoint_->insert(name);
+}
+
+void Lane::on_peer_cut(int peer, const Note& note) {
+  Pairing& pairing = pairings_[peer];
+  const bool has_strays = note.kind == kLaneTorn || pairing.begun != 0;
+  pairing = {.epoch = note.epoch, .address = {}};
+  if (has_strays) {
+    cut();
+  }
+}
+
+void Lane::end_epoch(int peer, std::uint32_t epoch) noexcept {
+  if (const auto found = pairings_.find(peer);
+      found != pairings_.end() && found->second.epoch == epoch) {
+    cut();
+  }
+}
+
+// The notes go first, so that they are there when the peers' operations fail.
+void Lane::cut() noexcept {
+  if (!endpoint_) {
+    return;
+  }
+  for (auto& [peer, pairing] : pairings_) {
+    if (pairing.knows_us) {
+      owner_.send_note(peer, {pairing.begun != 0 ? kLaneTorn : kLaneCut, pairing.epoch + 1, {}});
+      pairing = {.epoch = pairing.epoch + 1, .address = {}};
+    }
+  }
+  bound_.clear();
+  endpoint_.reset();
+  verdict_due_.reset();
+  waiting_.for_each([&](Transfer& transfer) { rewind(transfer); });
+  posted_.for_each([&](Transfer& transfer) {
+    move_to(&waiting_, transfer);
+    rewind(transfer);
+  });
+  owner_.on_lane_changed();
+}
+
+void Lane::close() noexcept {
+  is_closed_ = true;
+  cut();
+}
+
+// ---- Memory ------------------------------------------------------------------------------------
+
+bool Lane::needs_binding(const Memory& memory) const noexcept {
+  return domain_.requires_mode(FI_MR_ENDPOINT) && !bound_.contains(&memory);
+}
+
+void Lane::bind(const Memory& memory) {
+  if (needs_binding(memory)) {
+    open();
+    bound_.emplace(&memory, domain_.register_range(memory.range, endpoint_->get()));
+  }
+}
+
+fid_mr* Lane::handle_of(const Memory& memory) const noexcept {
+  const auto found = bound_.find(&memory);
+  return found != bound_.end() ? found->second.get() : memory.handle();
+}
+
+// ---- Transfers ---------------------------------------------------------------------------------
+
+void Lane::start(Transfer& transfer) noexcept {
+  transfer.next = 0;
+  transfer.posted_bytes = 0;
+  transfer.restarts = 0;
+  transfer.failure.reset();
+  move_to(&waiting_, transfer);
+  post_waiting();
+  owner_.on_lane_changed();
+}
+
+void Lane::stop(Transfer& transfer) noexcept {
+  const bool is_under_way = transfer.list != &ended_ && transfer.has_begun();
+  move_to(nullptr, transfer);
+  transfer.outstanding = 0;
+  if (is_under_way) {
+    cut();
+  }
+}
+
+void Lane::rewind(Transfer& transfer) noexcept {
+  transfer.restarts += transfer.has_begun() ? 1 : 0;
+  transfer.next = 0;
+  transfer.posted_bytes = 0;
+  transfer.outstanding = 0;
+  transfer.failure.reset();
+}
+
+void Lane::end(Transfer& transfer, std::optional<Error> failure) noexcept {
+  transfer.failure = std::move(failure);
+  transfer.outstanding = 0;
+  move_to(&ended_, transfer);
+}
+
+Transfer* Lane::take_ended() noexcept {
+  Transfer* const transfer = ended_.front();
+  if (transfer != nullptr) {
+    move_to(nullptr, *transfer);
+  }
+  return transfer;
+}
+
+bool Lane::post_waiting() noexcept {
+  bool active = false;
+  int refusing_peer = -1;
+  for (Transfer* next = waiting_.front(); next != nullptr && (!endpoint_ || !idle_.empty());) {
+    Transfer& transfer = *std::exchange(next, TransferList::after(*next));
+    try {
+      if (transfer.peer == refusing_peer || !is_postable(transfer)) {
+        continue;
+      }
+      while (transfer.list == &waiting_ && !idle_.empty() && transfer.peer != refusing_peer) {
+        const bool is_posted = try_post_next(transfer);
+        refusing_peer = is_posted ? refusing_peer : transfer.peer;
+        active |= is_posted;
+      }
+    } catch (...) {
+      transfer.has_begun() ? suspect(transfer, current_error()) : end(transfer, current_error());
+      active = true;
+    }
+  }
+  was_refused_ = refusing_peer != -1;
+  return active;
+}
+
+// A transfer of a later epoch waits for the peer's note, which is on its way.
+bool Lane::is_postable(Transfer& transfer) {
+  const Pairing& pairing = pairings_[transfer.peer];
+  const bool is_lasting = transfer.epoch == RemoteKey::kAnyEpoch;
+  if (is_lasting ? transfer.restarts > kMostRestarts : transfer.epoch < pairing.epoch) {
+    throw lane_was_cut();
+  }
+  if (!is_lasting && transfer.epoch > pairing.epoch) {
+    return false;
+  }
+  meet(transfer.peer);
+  if (pairing.has_no_lane) {
+    throw Error(WPL_ERR_RESOURCE, "this rank or rank {} could not open an endpoint for transfers",
+                transfer.peer);
+  }
+  return pairing.address.has_value();
+}
+
+bool Lane::try_post_next(Transfer& transfer) {
+  const Transfer::Segment& segment = transfer.segments[transfer.next];
+  fid_mr* const handle = handle_of(*segment.memory);
+  if (handle == nullptr) {
+    throw lane_was_cut();
+  }
+  Pairing& pairing = pairings_[transfer.peer];
+  const std::uint64_t done = transfer.posted_bytes;
+  const auto bytes = std::min<std::uint64_t>(
+      {segment.bytes - done, domain_.info().ep_attr->max_msg_size, kLongestOperationBytes});
+  Operation& operation = *idle_.back();
+  operation = {{},
+               &transfer,
+               {segment.local + done, bytes},
+               fi_mr_desc(handle),
+               {segment.remote + done, bytes, segment.key}};
+  const fi_msg_rma message{&operation.local,  &operation.descriptor, 1, *pairing.address,
+                           &operation.remote, 1, &operation.context, 0};
+  // Never FI_INJECT, with which the provider would read the buffer by CPU.
+  const ssize_t code =
+      transfer.writes ? fi_writemsg(endpoint_->get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE)
+                      : fi_readmsg(endpoint_->get(), &message, FI_COMPLETION);
+  if (code == -FI_EAGAIN) {
+    return false;
+  }
+  domain_.check(code, "start a transfer");
+  idle_.pop_back();
+  pairing.begun += transfer.has_begun() ? 0 : 1;
+  ++transfer.outstanding;
+  transfer.posted_bytes += bytes;
+  if (transfer.posted_bytes == segment.bytes) {
+    transfer.posted_bytes = 0;
+    if (++transfer.next == transfer.segments.size()) {
+      move_to(&posted_, transfer);
+    }
+  }
+  return true;
+}
+
+bool Lane::poll() {
+  RdmEndpoint::Completions completions;
+  const ssize_t count = endpoint_ ? endpoint_->read(completions) : -FI_EAGAIN;
+  for (ssize_t index = 0; index < count; ++index) {
+    on_completion(completions[static_cast<std::size_t>(index)].op_context, nullptr);
+  }
+  if (count < 0 && count != -FI_EAGAIN) {
+    const auto [context, why] = endpoint_->take_failure(count, "finish a transfer");
+    on_completion(context, &why);
+  }
+  if (verdict_due_ && verdict_due_->passed()) {
+    give_up_suspects();
+  }
+  return post_waiting() || (count != -FI_EAGAIN && count != 0);
+}
+
+// The target of a refused operation may be told too, with a context that is not ours.
+void Lane::on_completion(void* context, const Error* failure) noexcept {
+  const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(context) -
+                                reinterpret_cast<std::uintptr_t>(operations_.data());
+  if (offset >= sizeof operations_) {
+    return;
+  }
+  auto* const operation = static_cast<Operation*>(context);
+  Transfer& transfer = *operation->transfer;
+  idle_.push_back(operation);
+  --transfer.outstanding;
+  if (failure != nullptr) {
+    suspect(transfer, *failure);
+  } else if (transfer.outstanding == 0 && transfer.list == &posted_ && !transfer.failure) {
+    --pairings_.find(transfer.peer)->second.begun;
+    end(transfer, std::nullopt);
+  }
+}
+
+void Lane::suspect(Transfer& transfer, const Error& failure) noexcept {
+  if (!transfer.failure) {
+    transfer.failure = failure;
+    move_to(&posted_, transfer);
+  }
+  if (!verdict_due_) {
+    verdict_due_.emplace(kExplainingTime);
+  }
+}
+
+void Lane::give_up_suspects() noexcept {
+  posted_.for_each([&](Transfer& transfer) {
+    if (transfer.failure) {
+      end(transfer, transfer.failure);
+    }
+  });
+  cut();
+}
+
+}  // namespace wpl::ofi

@@ -1,0 +1,211 @@
+// How an OfiLink starts, and sends.
+#include "transport/ofi/link.hpp"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include "base/bytes.hpp"
+#include "sys/handshake.hpp"
+#include "transport/ofi/mover.hpp"
+
+namespace wpl::ofi {
+namespace {
+
+constexpr Link::Traits kTraits{.name = "ofi",
+                               .inline_path = "ofi/inline",
+                               .buffered_path = "ofi/buffered",
+                               .streamed_path = "ofi/stream",
+                               .staged_path = "ofi/staged",
+                               .gdrcopy_path = "ofi/gdrcopy",
+                               .frame_bytes = kFrameBytes,
+                               .stream_frame_bytes = kFrameBytes,
+                               .block_bytes = kUsualBlockBytes,
+                               .poll_period = 16};
+
+}  // namespace
+
+OfiLink::OfiLink(const Parts& parts, int rank, const RdmEndpoint::Shape& shape, ChoreRunner& chores,
+                 Link::Listener& listener)
+    : NicLink(kTraits),
+      connections_(shape.peers),
+      listener_(&listener),
+      rank_(rank),
+      settings_(parts.settings),
+      registry_(parts.registry),
+      chores_(chores),
+      owner_(listener),
+      epoll_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set")),
+      alarm_(Fd::checked(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create a timer")),
+      domain_(parts.offer),
+      slots_(std::in_place, domain_, shape),
+      check_due_(checking_period(settings_)) {
+  gate_.take_turns();
+  // So that adding to these never fails. Untouched, they take no memory.
+  used_.reserve(connections_.size());
+  busy_.reserve(connections_.size());
+  for (const int fd : {bell_.fd(), alarm_.get()}) {
+    epoll_event event{EPOLLIN, {}};
+    if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
+      throw_errno("watch a timer");
+    }
+  }
+  if (parts.shared != nullptr) {
+    cache_watch_.emplace(*registry_, chores_);
+    lane_.emplace(*parts.shared, shape, gate_, static_cast<Lane::Owner&>(*this));
+  }
+}
+
+OfiLink::~OfiLink() {
+  chores_.remove(*this);
+  lane_.reset();
+  if (registry_ != nullptr) {
+    registry_->drop_idle();
+  }
+}
+
+std::string OfiLink::fabric() const {
+  return fmt::format("libfabric's {}", domain_.info().fabric_attr->prov_name);
+}
+
+void OfiLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,
+                    const std::vector<bool>& served) {
+  switchboard_.emplace(rank_, std::move(port), std::move(addresses), served, settings_,
+                       static_cast<Switchboard::Listener&>(*this));
+  chores_.add(*this);
+}
+
+std::vector<std::unique_ptr<Mover>> OfiLink::make_movers() {
+  std::vector<std::unique_ptr<Mover>> movers;
+  if (lane_) {
+    for (const MoverId id : {MoverId::kVerbsGet, MoverId::kVerbsPut}) {
+      movers.push_back(make_mover(id, *lane_, *registry_, *cache_watch_));
+    }
+  }
+  return movers;
+}
+
+Connection& OfiLink::connection(int peer) {
+  std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)];
+  if (entry) {
+    return *entry;
+  }
+  auto made = std::make_unique<Connection>(domain_, slots_.value(), rank_, peer);
+  const Hello hello{kWireVersion, domain_.info().ep_attr->protocol_version, made->pass};
+  const std::span<const std::byte> name = slots_->endpoint().name();
+  std::vector<std::byte> body(sizeof hello + name.size());
+  std::memcpy(body.data(), &hello, sizeof hello);
+  std::copy(name.begin(), name.end(), body.begin() + sizeof hello);
+  made->channel->send({kHello, 0, body});
+  used_.push_back(made.get());
+  entry = std::move(made);
+  return *entry;
+}
+
+Connection& OfiLink::contacted(int peer) {
+  if (!connections_[static_cast<std::size_t>(peer)] && switchboard_) {
+    switchboard_->call(peer);
+    summon_chore();
+  }
+  return connection(peer);
+}
+
+void OfiLink::contact(int peer) {
+  const Turn turn(gate_);
+  if (slots_) {
+    static_cast<void>(contacted(peer));
+  }
+}
+
+bool OfiLink::is_connected(int peer) const noexcept {
+  const Turn turn(gate_);
+  const Connection* const with = connections_[static_cast<std::size_t>(peer)].get();
+  return with != nullptr && with->outlet.is_open() &&
+         (with->outlet.has_ever_sent() || !with->outlet.has_queue());
+}
+
+// ---- Sending -----------------------------------------------------------------------------------
+
+bool OfiLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
+                       std::uint32_t bytes) noexcept {
+  const Turn turn(gate_);
+  Connection* const to = connections_[static_cast<std::size_t>(peer)].get();
+  const bool is_taken = (to != nullptr && to->outlet.try_inject(kind, word, payload, bytes)) ||
+                        try_send_in_slot(peer, kind, word, {payload, bytes});
+  note_presence();
+  return is_taken;
+}
+
+// A frame for a peer that has failed is dropped, since its loss is about to be reported.
+[[gnu::noinline]] bool OfiLink::try_send_in_slot(int peer, std::uint8_t kind, std::uint64_t word,
+                                                 std::span<const std::byte> payload) noexcept {
+  Connection* to = nullptr;
+  try {
+    to = slots_ ? &contacted(peer) : nullptr;
+  } catch (...) {
+    return false;
+  }
+  if (to == nullptr || to->is_closed()) {
+    return true;
+  }
+  const bool is_taken = to->outlet.try_queue(kind, word, payload);
+  flush_queue(*to);
+  return is_taken;
+}
+
+bool OfiLink::flush_queue(Connection& to) noexcept {
+  bool active = false;
+  try {
+    active = !to.suspicion && to.outlet.flush();
+  } catch (...) {
+    suspect(to, current_error());
+  }
+  if (to.outlet.has_queue()) {
+    mark_busy(to);
+  }
+  return active;
+}
+
+void OfiLink::send_note(int peer, const Note& note) noexcept {
+  try {
+    Connection& to = contacted(peer);
+    or_fail(to, [&] {
+      to.channel->send(note);
+      if (!to.channel->try_flush()) {
+        summon_chore();
+      }
+    });
+  } catch (...) {
+    // There is no memory for a first connection. The peer's own note, or a deadline, ends the wait.
+  }
+}
+
+// ---- Calling for attention ---------------------------------------------------------------------
+
+void OfiLink::mark_busy(Connection& connection) noexcept {
+  if (!std::exchange(connection.is_busy, true)) {
+    busy_.push_back(&connection);
+  }
+  has_rarer_things_ = true;
+}
+
+void OfiLink::announce() noexcept {
+  has_rarer_things_ = true;
+  quiet_since_ = Clock::now();
+  if (armed_ && !std::exchange(bell_is_ringing_, true)) {
+    bell_.ring();
+  }
+}
+
+void OfiLink::on_lane_changed() noexcept {
+  announce();
+  if (!is_watched_ && !armed_) {
+    summon_chore();
+  }
+}
+
+void OfiLink::summon_chore() noexcept {
+  chore_is_due_ = true;
+  chores_.nudge();
+}
+
+}  // namespace wpl::ofi

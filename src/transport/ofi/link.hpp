@@ -1,0 +1,184 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "sys/events.hpp"
+#include "transport/nic.hpp"
+#include "transport/ofi/connection.hpp"
+#include "transport/ofi/lane.hpp"
+#include "transport/ofi/turns.hpp"
+#include "transport/registry.hpp"
+
+namespace wpl::ofi {
+
+/// Frames as sends between reliable datagram endpoints, one for each rank. A side channel, made at
+/// first use, gives a peer the endpoint's name and a pass, and tells of its end.
+///
+/// Most providers work only while they are polled. So when the comm's thread stays away, the link's
+/// chore stands in for it, and keeps what arrives. One gate protects all that they share.
+class OfiLink final : public NicLink,
+                      private Chore,
+                      private Switchboard::Listener,
+                      private Events::Handler,
+                      private Lane::Owner {
+ public:
+  struct Parts {
+    const fi_info& offer;
+    const Settings& settings;
+    SharedDomain* shared;  ///< These two are null if the provider has no transfers.
+    Registry* registry;
+  };
+
+  OfiLink(const Parts& parts, int rank, const RdmEndpoint::Shape& shape, ChoreRunner& chores,
+          Link::Listener& listener);
+  OfiLink(const OfiLink&) = delete;
+  OfiLink& operator=(const OfiLink&) = delete;
+  ~OfiLink() override;
+
+  [[nodiscard]] std::string fabric() const override;
+  void start(NetworkPort port, std::vector<NetworkAddress> addresses,
+             const std::vector<bool>& served) override;
+  [[nodiscard]] std::vector<std::unique_ptr<Mover>> make_movers() override;
+
+  [[nodiscard]] bool try_send(int peer, std::uint8_t kind, std::uint64_t word,
+                              const std::byte* payload, std::uint32_t bytes) noexcept override;
+  [[nodiscard]] bool try_stream(int peer, std::uint8_t kind, std::uint64_t word,
+                                const std::byte* payload, std::uint32_t bytes) noexcept override {
+    return try_send(peer, kind, word, payload, bytes);
+  }
+  void contact(int peer) override;
+  [[nodiscard]] bool is_connected(int peer) const noexcept override;
+  bool poll() override;
+  void tend() noexcept override {}
+  void set_armed(bool armed) noexcept override;
+  [[nodiscard]] int fd() const noexcept override { return epoll_.get(); }
+  void disconnect(int peer) noexcept override;
+  std::optional<Error> close(std::string_view why, Leaving leaving) noexcept override;
+
+ private:
+  // All of these are called inside the gate. Those with a Turn may pause it, and where that is a
+  // pointer, null means the chore, which cannot deliver.
+
+  [[nodiscard]] Connection& connection(int peer);
+  [[nodiscard]] Connection& contacted(int peer);
+  [[nodiscard]] bool try_send_in_slot(int peer, std::uint8_t kind, std::uint64_t word,
+                                      std::span<const std::byte> payload) noexcept;
+  bool flush_queue(Connection& to) noexcept;
+  void send_note(int peer, const Note& note) noexcept override;
+  void on_lane_changed() noexcept override;
+  void mark_busy(Connection& connection) noexcept;
+  void announce() noexcept;
+  void summon_chore() noexcept;
+  void note_presence() noexcept;
+
+  bool reap(Turn* turn);
+  void on_failure(ssize_t code);
+  void on_receive(const Slot& slot, std::size_t bytes, Turn* turn);
+  void on_other_receive(Connection& from, const SendHeader& header,
+                        std::span<const std::byte> payload) noexcept;
+  [[nodiscard]] bool try_deliver(Connection& from, std::uint8_t kind, std::uint64_t word,
+                                 std::span<const std::byte> payload, Turn& turn);
+  bool poll_rarer_things(Turn& turn);
+  bool poll_lane(Turn& turn);
+  bool serve(Connection& connection, Turn& turn);
+  bool advance(Connection& connection) noexcept;
+  [[nodiscard]] static bool is_restless(const Connection& connection) noexcept;
+  [[nodiscard]] bool is_restless() const noexcept;
+  [[nodiscard]] std::array<RdmEndpoint*, 2> endpoints() noexcept;
+  void prepare_sleep() noexcept;
+  void set_alarm(Duration after) noexcept;
+
+  template <class Work>
+  void or_fail(Connection& connection, Work work) noexcept;
+  void fail_on_exception(Connection& connection) noexcept;
+  void suspect(Connection& connection, const Error& why) noexcept;
+  void fail(Connection& connection, const Error& cause, std::string_view farewell) noexcept;
+  void hang_up(Connection& connection, std::string_view farewell) noexcept;
+  void forget(Connection& connection, std::string_view farewell) noexcept;
+  void drain(Turn& turn);
+  void report_loss(Connection& lost, Turn& turn);
+  [[nodiscard]] const Connection* find_undelivered();
+
+  void on_connected(int peer, Fd socket) override;
+  void on_unreachable(int peer, const Error& why, bool has_left) override;
+  void on_readable(std::uint32_t peer) override;
+  void on_note(Connection& from, const Note& note);
+  void on_hello(Connection& from, std::span<const std::byte> body);
+  void tend_side_channels(bool checking);
+  void take_complaints();
+  void stand_in();
+
+  // These are called outside it.
+  [[nodiscard]] std::optional<Error> linger();
+  Duration run(bool events, std::vector<pollfd>& fds) override;
+  [[nodiscard]] bool has_owner_gone() noexcept;
+
+  mutable Gate gate_{false};
+  std::atomic<bool> owner_seen_{false};  ///< Since the chore last looked.
+  std::atomic<bool> is_watched_{false};  ///< The chore looks now and then. Changed inside the gate.
+  std::atomic<bool> armed_{false};       ///< Changed inside the gate.
+  std::atomic<bool> chore_is_due_{false};
+  bool has_rarer_things_ = false;
+  std::vector<std::unique_ptr<Connection>> connections_;  ///< By rank; null until first use.
+  Link::Listener* listener_;  ///< One that drops everything, once the link is closing.
+
+  const int rank_;
+  const Settings& settings_;
+  Registry* const registry_;
+  ChoreRunner& chores_;
+  Link::Listener& owner_;
+  const Fd epoll_;
+  const Fd alarm_;
+  const Bell bell_;
+  const Domain domain_;
+  std::optional<Slots> slots_;  ///< Empty once the link is closed.
+  std::optional<Lane> lane_;
+  std::optional<CacheWatch> cache_watch_;
+  std::optional<Switchboard> switchboard_;
+  Events side_channels_;
+  std::vector<Connection*> used_;
+  std::vector<Connection*> busy_;  ///< Only the comm's thread takes any out.
+  std::uint32_t polls_since_lane_ = 0;
+  Clock::time_point quiet_since_;
+  bool bell_is_ringing_ = false;
+  bool alarm_is_set_ = false;
+
+  // The chore's own.
+  std::vector<pollfd> chore_fds_;
+  std::vector<pollfd> stand_in_fds_;
+  Deadline switchboard_due_{Duration::zero()};
+  Deadline check_due_;
+  Deadline look_due_{Duration::zero()};
+  Deadline stand_in_due_{kForever};
+  Duration look_period_{};
+};
+
+/// How long to sleep when no descriptor will end it. It adds at most a quarter to a wait.
+[[nodiscard]] inline Duration nap_after(Clock::duration quiet, Duration longest) {
+  return std::clamp(std::chrono::duration_cast<Duration>(quiet) / 4, Duration(50), longest);
+}
+
+inline void OfiLink::note_presence() noexcept {
+  owner_seen_.store(true, std::memory_order_relaxed);
+  if (!is_watched_.load(std::memory_order_relaxed) && !armed_.load(std::memory_order_relaxed))
+      [[unlikely]] {
+    is_watched_ = true;
+    chores_.nudge();
+  }
+}
+
+template <class Work>
+void OfiLink::or_fail(Connection& connection, Work work) noexcept {
+  try {
+    if (!connection.is_closed()) {
+      work();
+    }
+  } catch (...) {
+    fail_on_exception(connection);
+  }
+}
+
+}  // namespace wpl::ofi

@@ -1,0 +1,143 @@
+#include "transport/ofi/memory.hpp"
+
+#include <cstring>
+
+#include "transport/ofi/lane.hpp"
+#include "transport/ofi/provider.hpp"
+#include "transport/ofi/turns.hpp"
+
+namespace wpl::ofi {
+namespace {
+
+std::uint64_t access_for(unsigned uses) {
+  return ((uses & kReadByPeer) != 0 ? FI_REMOTE_READ : 0) |
+         ((uses & kWrittenByPeer) != 0 ? FI_REMOTE_WRITE : 0) |
+         ((uses & kReadInto) != 0 ? FI_READ : 0) | ((uses & kWrittenFrom) != 0 ? FI_WRITE : 0);
+}
+
+}  // namespace
+
+Memory::Memory(SharedDomain& shared, const Range& what, const Extent& facts)
+    : Registration(facts),
+      range(what),
+      origin(shared.domain().requires_mode(FI_MR_VIRT_ADDR) ? 0 : facts.start),
+      shared_(shared) {
+  if (!shared.domain().requires_mode(FI_MR_ENDPOINT)) {
+    handle_ = shared.domain().register_range(range, nullptr);
+  }
+}
+
+Memory::~Memory() {
+  if (!shared_.domain().requires_mode(FI_MR_ENDPOINT)) {
+    return;
+  }
+  const std::lock_guard lock(shared_.mutex_);
+  for (Lane* lane : shared_.lanes_) {
+    const Visit visit(lane->gate());
+    lane->unbind(*this);
+  }
+}
+
+// A key that is bound to an endpoint would not last.
+NicKey Memory::lasting_key() const noexcept {
+  if (!handle_) {
+    return {};
+  }
+  NicKey made{(extent.uses & kReadByPeer) != 0, (extent.uses & kWrittenByPeer) != 0, {}, {}};
+  const RemoteKey lasting{fi_mr_key(handle()), origin, RemoteKey::kAnyEpoch};
+  static_assert(sizeof lasting <= sizeof made.key);
+  std::memcpy(made.key.data(), &lasting, sizeof lasting);
+  return made;
+}
+
+// A provider that copies by CPU checks a key only when a transfer starts, so closing it stops none.
+void Memory::revoke() const noexcept {
+  if (!handle_) {
+    return;
+  }
+  const std::lock_guard lock(shared_.mutex_);
+  for (Lane* lane : shared_.lanes_) {
+    Visit::enter(lane->gate());
+    lane->cut();
+  }
+  handle_.reset();
+  for (Lane* lane : shared_.lanes_) {
+    Visit::leave(lane->gate());
+  }
+}
+
+SharedDomain::SharedDomain(const fi_info& frames, Guard* gpus) : gpus_(gpus) {
+  try {
+    if (gpus == nullptr) {
+      throw Error(WPL_ERR_UNSUPPORTED, "there is no GPU driver");
+    }
+    domain_.emplace(*find_for_transfers(frames, true));
+    const RdmEndpoint trial(*domain_, {1, true});
+  } catch (const Error& error) {
+    why_no_gpu_ = Error(WPL_ERR_UNSUPPORTED, "{}", error.what());
+    domain_.emplace(*find_for_transfers(frames, false));
+  }
+}
+
+void SharedDomain::add(Lane& lane) {
+  const std::lock_guard lock(mutex_);
+  lanes_.push_back(&lane);
+}
+
+void SharedDomain::remove(Lane& lane) noexcept {
+  const std::lock_guard lock(mutex_);
+  std::erase(lanes_, &lane);
+}
+
+Pin SharedDomain::pin(const Piece& piece, unsigned uses, wpl_registration kind) {
+  Range range{{piece.data, piece.bytes}, access_for(uses), {}};
+  if (piece.allocation.device != kHost) {
+    range.gpu = gpus_->ordinal(piece.allocation.device);
+  }
+  const auto start = reinterpret_cast<std::uintptr_t>(piece.data);
+  return std::make_shared<Memory>(
+      *this, range, Registration::Extent{kind, uses, start, piece.bytes, piece.allocation.id});
+}
+
+Pin SharedDomain::pin_host(std::span<std::byte> range, unsigned uses) {
+  return pin({range.data(), range.size(), 0, {}}, uses, WPL_REGISTRATION_PINNED);
+}
+
+Pin SharedDomain::pin_on_demand(std::span<std::byte> range, unsigned uses) {
+  if (domain_->requires_mode(FI_MR_ALLOCATED)) {
+    throw Error(WPL_ERR_UNSUPPORTED, "libfabric's {} has no on-demand paging", domain_->name);
+  }
+  return pin({range.data(), range.size(), 0, {}}, uses, WPL_REGISTRATION_ON_DEMAND);
+}
+
+Pin SharedDomain::pin_address_space() {
+  throw Error(WPL_ERR_UNSUPPORTED, "libfabric's {} cannot be given the whole address space",
+              domain_->name);
+}
+
+Pin SharedDomain::pin_dma_buf(const Piece& /*piece*/, unsigned /*uses*/,
+                              RegionRequest::DmaBuf /*dma_buf*/) {
+  throw Error(WPL_ERR_UNSUPPORTED,
+              "libfabric's {} cannot be given a dma-buf; leave `dma_buf_fd` out, and it finds the "
+              "GPU's memory itself",
+              domain_->name);
+}
+
+Pin SharedDomain::pin_gpu(const Piece& piece, unsigned uses) {
+  if (why_no_gpu_) {
+    throw Error(*why_no_gpu_);
+  }
+  check_gpu_calls();
+  gpus_->check_nic_access(piece.allocation.device, piece.data);
+  return pin(piece, uses, WPL_REGISTRATION_PEER_MEMORY);
+}
+
+void SharedDomain::check_gpu_calls() const {
+  if (!why_no_gpu_ && gpus_->forbids_calls()) {
+    throw Error(WPL_ERR_UNSUPPORTED,
+                "libfabric calls CUDA to register GPU memory, which is not safe while a stream or "
+                "kernel may be waiting for the library; make the buffer a region");
+  }
+}
+
+}  // namespace wpl::ofi

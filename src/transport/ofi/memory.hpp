@@ -1,0 +1,71 @@
+// Users' memory, as the lanes of a context share it.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "memory/guard/guard.hpp"
+#include "transport/ofi/domain.hpp"
+#include "transport/registration.hpp"
+
+namespace wpl::ofi {
+
+class Lane;
+class SharedDomain;
+
+class Memory final : public Registration {
+ public:
+  Memory(SharedDomain& shared, const Range& what, const Extent& facts);
+  ~Memory() override;
+
+  [[nodiscard]] NicKey lasting_key() const noexcept override;
+  void revoke() const noexcept override;
+
+  /// Null once it is revoked, and with FI_MR_ENDPOINT, when each lane registers it for itself. For
+  /// a lane, inside its gate.
+  [[nodiscard]] fid_mr* handle() const noexcept { return handle_.get(); }
+
+  const Range range;
+  const std::uint64_t origin;  ///< See RemoteKey.
+
+ private:
+  SharedDomain& shared_;
+  mutable Owned<fid_mr> handle_;
+};
+
+/// The domain of a context's transfers and regions. Thread-safe.
+class SharedDomain final : public Registrar {
+ public:
+  /// Throws Error if the provider has no transfers. `gpus` may be null.
+  SharedDomain(const fi_info& frames, Guard* gpus);
+
+  [[nodiscard]] const Domain& domain() const noexcept { return *domain_; }
+
+  /// Not from inside the lane's gate.
+  void add(Lane& lane);
+  void remove(Lane& lane) noexcept;
+
+  Pin pin_host(std::span<std::byte> range, unsigned uses) override;
+  Pin pin_on_demand(std::span<std::byte> range, unsigned uses) override;
+  Pin pin_address_space() override;
+  Pin pin_dma_buf(const Piece& piece, unsigned uses, RegionRequest::DmaBuf dma_buf) override;
+  Pin pin_gpu(const Piece& piece, unsigned uses) override;
+  void check_gpu_calls() const override;
+
+  /// Why GPU memory is staged, if it is.
+  [[nodiscard]] const std::optional<Error>& why_no_gpu() const noexcept { return why_no_gpu_; }
+
+ private:
+  friend class Memory;
+
+  [[nodiscard]] Pin pin(const Piece& piece, unsigned uses, wpl_registration kind);
+
+  Guard* const gpus_;
+  std::optional<Domain> domain_;
+  std::optional<Error> why_no_gpu_;
+  std::mutex mutex_;
+  std::vector<Lane*> lanes_;
+};
+
+}  // namespace wpl::ofi

@@ -1,0 +1,110 @@
+#include "transport/ofi/mover.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "transport/nic_mover.hpp"
+#include "transport/ofi/turns.hpp"
+
+namespace wpl::ofi {
+namespace {
+
+class RmaClaim final : public NicClaim {
+ public:
+  RmaClaim(const Order& order, Lane& lane) : NicClaim(order), lane_(lane) {
+    transfer_.completion = this;
+    transfer_.peer = peer_;
+    transfer_.writes = use_ == kWrittenFrom;
+    for (const Held& held : held_) {
+      bind(static_cast<const Memory&>(*held.pin));
+    }
+  }
+  ~RmaClaim() override { release(); }
+
+ private:
+  void bind(const Memory& memory) {
+    if (const Turn turn(lane_.gate()); !lane_.needs_binding(memory)) {
+      return;
+    }
+    if (memory.range.gpu) {
+      lane_.shared().check_gpu_calls();
+    }
+    const Turn turn(lane_.gate());
+    lane_.bind(memory);
+  }
+
+  std::uint32_t current_epoch() override {
+    const Turn turn(lane_.gate());
+    return lane_.meet(peer_);
+  }
+
+  void end_epoch(std::uint32_t epoch) noexcept override {
+    const Turn turn(lane_.gate());
+    lane_.end_epoch(peer_, epoch);
+  }
+
+  void write_key(const Registration& registration, std::uint32_t epoch, std::byte* key) override {
+    const auto& memory = static_cast<const Memory&>(registration);
+    const Turn turn(lane_.gate());
+    fid_mr* const handle = lane_.handle_of(memory);
+    if (handle == nullptr) {
+      throw lane_was_cut();
+    }
+    const RemoteKey exposed{fi_mr_key(handle), memory.origin, epoch};
+    std::memcpy(key, &exposed, sizeof exposed);
+  }
+
+  // The owner's provider checks each key and range.
+  void start_transfer(std::span<const Move> moves) override {
+    transfer_.segments.clear();
+    transfer_.segments.reserve(moves.size());
+    transfer_.epoch = UINT32_MAX;
+    for (const Move& move : moves) {
+      RemoteKey key{};
+      std::memcpy(&key, move.key, sizeof key);
+      transfer_.epoch = std::min(transfer_.epoch, std::uint32_t{key.epoch});
+      const auto& memory = static_cast<const Memory&>(registration_at(move.offset));
+      transfer_.segments.push_back(
+          {move.local, move.remote - key.origin, move.bytes, &memory, key.key});
+    }
+    const Turn turn(lane_.gate());
+    lane_.start(transfer_);
+  }
+
+  void stop_transfer() noexcept override {
+    const Turn turn(lane_.gate());
+    lane_.stop(transfer_);
+  }
+
+  Lane& lane_;
+  Transfer transfer_;
+};
+
+class RmaMover final : public NicMover {
+ public:
+  RmaMover(MoverId id, Lane& lane, Registry& registry, CacheWatch& cache_watch)
+      : NicMover(id, id == MoverId::kVerbsPut ? "ofi/put" : "ofi/get", sizeof(RemoteKey), registry),
+        lane_(lane),
+        cache_watch_(cache_watch) {}
+
+ private:
+  std::unique_ptr<NicClaim> make_claim(const NicClaim::Order& order) override {
+    auto made = std::make_unique<RmaClaim>(order, lane_);
+    if (order.buffer.device != kHost) {
+      cache_watch_.start();
+    }
+    return made;
+  }
+
+  Lane& lane_;
+  CacheWatch& cache_watch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Mover> make_mover(MoverId id, Lane& lane, Registry& registry,
+                                  CacheWatch& cache_watch) {
+  return std::make_unique<RmaMover>(id, lane, registry, cache_watch);
+}
+
+}  // namespace wpl::ofi

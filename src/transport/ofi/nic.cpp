@@ -1,0 +1,78 @@
+#include "transport/ofi/nic.hpp"
+
+#include "transport/ofi/link.hpp"
+#include "transport/ofi/provider.hpp"
+
+namespace wpl::ofi {
+namespace {
+
+class OfiNic final : public Nic {
+ public:
+  OfiNic(Owned<fi_info> offer, const Settings& settings, Guard* accelerator)
+      : settings_(settings), offer_(std::move(offer)), name_(name_of(*offer_)) {
+    try {
+      registry_.emplace(shared_.emplace(*offer_, accelerator), accelerator);
+    } catch (const Error& error) {
+      why_no_transfers_ = error.what();
+    }
+    const std::uint32_t version = api().version();
+    Log(settings.log)
+        .info("chose {} of libfabric {}.{} ({}); {}", name_, FI_MAJOR(version), FI_MINOR(version),
+              offer_->fabric_attr->prov_name, describe_transfers());
+  }
+
+  [[nodiscard]] const char* name() const noexcept override { return name_.c_str(); }
+  [[nodiscard]] Transport transport() const noexcept override { return kOfi; }
+  [[nodiscard]] std::string why_no_transfers() const override { return why_no_transfers_; }
+
+  std::unique_ptr<NicRegion> add_region(const RegionRequest& request) override {
+    return registry_ ? registry_->add_region(request) : nullptr;
+  }
+
+  std::unique_ptr<NicRegion> add_address_space() override {
+    return registry_ ? registry_->add_address_space() : nullptr;
+  }
+
+  std::unique_ptr<NicLink> make_link(int rank, int size, bool on_one_host, ChoreRunner& chores,
+                                     Link::Listener& listener) override {
+    if (core_name(*offer_) == "shm" && !on_one_host) {
+      throw Error(WPL_ERR_UNSUPPORTED, "libfabric's shm provider cannot reach another machine");
+    }
+    const OfiLink::Parts parts{*offer_, settings_, shared_ ? &*shared_ : nullptr,
+                               registry_ ? &*registry_ : nullptr};
+    const RdmEndpoint::Shape shape{static_cast<std::size_t>(size), on_one_host};
+    return std::make_unique<OfiLink>(parts, rank, shape, chores, listener);
+  }
+
+  std::unique_ptr<WorkQueue> make_work_queue(std::span<std::byte> /*memory*/,
+                                             std::uint32_t /*depth*/) override {
+    throw Error(WPL_ERR_UNSUPPORTED, "the NIC is driven by libfabric, not verbs");
+  }
+
+ private:
+  [[nodiscard]] std::string describe_transfers() const {
+    if (!shared_) {
+      return "long messages are streamed: " + why_no_transfers_;
+    }
+    const std::optional<Error>& why_not = shared_->why_no_gpu();
+    return why_not ? fmt::format("GPU memory is staged: {}", why_not->what())
+                   : "it reaches GPU memory";
+  }
+
+  const Settings& settings_;
+  const Owned<fi_info> offer_;
+  const std::string name_;
+  std::optional<SharedDomain> shared_;
+  std::optional<Registry> registry_;
+  std::string why_no_transfers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Nic> open_nic(const Settings& settings, Guard* accelerator) {
+  const std::string gpu = accelerator != nullptr ? accelerator->current_bus_id() : "";
+  load_api(!gpu.empty());
+  return std::make_unique<OfiNic>(find_for_frames(settings, gpu), settings, accelerator);
+}
+
+}  // namespace wpl::ofi

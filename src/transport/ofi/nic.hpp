@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "base/settings.hpp"
+#include "memory/guard/guard.hpp"
+#include "transport/nic.hpp"
+
+namespace wpl::ofi {
+
+/// Loads libfabric, and chooses a provider and its NIC. Throws an Error that says why there is
+/// none. `accelerator` may be null.
+[[nodiscard]] std::unique_ptr<Nic> open_nic(const Settings& settings, Guard* accelerator);
+
+}  // namespace wpl::ofi

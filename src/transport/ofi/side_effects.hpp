@@ -1,0 +1,41 @@
+// What keeps libfabric, and the libraries that it links, from changing the process on our account.
+#pragma once
+
+#include <array>
+#include <csignal>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+namespace wpl::ofi {
+
+/// Takes away the signal handlers that they install during its life.
+class SignalKeeper {
+ public:
+  SignalKeeper() noexcept;
+  SignalKeeper(const SignalKeeper&) = delete;
+  SignalKeeper& operator=(const SignalKeeper&) = delete;
+  ~SignalKeeper();
+
+ private:
+  static constexpr int kStandardSignals = 32;
+
+  std::array<struct sigaction, kStandardSignals> before_{};
+};
+
+/// Gives values, during its life, to environment variables that have none.
+class TemporaryDefaults {
+ public:
+  /// Each is a literal such as "NAME=value".
+  TemporaryDefaults(std::initializer_list<const char*> assignments);
+  TemporaryDefaults(const TemporaryDefaults&) = delete;
+  TemporaryDefaults& operator=(const TemporaryDefaults&) = delete;
+  ~TemporaryDefaults();
+
+  void add(const char* assignment);
+
+ private:
+  std::vector<std::string> names_;
+};
+
+}  // namespace wpl::ofi

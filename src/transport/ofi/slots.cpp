@@ -1,0 +1,91 @@
+#include "transport/ofi/slots.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+namespace wpl::ofi {
+namespace {
+
+constexpr std::size_t kReceiveSlots = 64;
+constexpr std::size_t kSendSlotsAtATime = 16;
+constexpr std::size_t kLineBytes = 64;
+constexpr std::size_t kStrideBytes = (kSlotBytes + kLineBytes - 1) / kLineBytes * kLineBytes;
+
+}  // namespace
+
+void Slots::Unmap::operator()(std::byte* pages) const noexcept { ::munmap(pages, bytes); }
+
+Slots::Slots(const Domain& domain, const RdmEndpoint::Shape& shape)
+    : domain_(domain), endpoint_(std::in_place, domain, shape) {
+  try {
+    add_slab(kSendSlotsAtATime, FI_SEND, spare_);
+    add_slab(std::min(kReceiveSlots, domain.info().rx_attr->size), FI_RECV, unposted_);
+    post_unposted();
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+Slots::~Slots() { close(); }
+
+// Memory that is bound to the endpoint must go before it, and other memory that it uses after it.
+void Slots::close() noexcept {
+  if (domain_.requires_mode(FI_MR_ENDPOINT)) {
+    for (Slab& slab : slabs_) {
+      slab.registration.reset();
+    }
+  }
+  endpoint_.reset();
+}
+
+void Slots::add_slab(std::size_t slots, std::uint64_t access, SlotList& list) {
+  const std::size_t bytes = slots * kStrideBytes;
+  void* const pages =
+      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
+    throw_errno("map buffers for libfabric");
+  }
+  Slab slab{{static_cast<std::byte*>(pages), Unmap{bytes}}, nullptr};
+  // On older kernels, sharing them with a child would part us from the pages that the NIC uses.
+  ::madvise(pages, bytes, MADV_DONTFORK);
+  std::byte* const first = slab.pages.get();
+  void* descriptor = nullptr;
+  if (domain_.requires_mode(FI_MR_LOCAL)) {
+    slab.registration = domain_.register_range({{first, bytes}, access, {}}, endpoint_->get());
+    descriptor = fi_mr_desc(slab.registration.get());
+  }
+  slabs_.push_back(std::move(slab));
+  for (std::size_t index = 0; index < slots; ++index) {
+    std::byte* const data = first + index * kStrideBytes;
+    list.push_back(all_.emplace_back(Slot{{}, {}, data, descriptor, 0, Slot::kForReceiving}));
+  }
+}
+
+Slot* Slots::try_take() noexcept {
+  try {
+    if (spare_.empty()) {
+      add_slab(kSendSlotsAtATime, FI_SEND, spare_);
+    }
+  } catch (...) {
+    // The sender waits for a slot that is in flight.
+  }
+  return spare_.pop_front();
+}
+
+void Slots::post_unposted() {
+  while (Slot* slot = unposted_.front()) {
+    const ssize_t code = fi_recv(endpoint_->get(), slot->data, kSlotBytes, slot->descriptor,
+                                 FI_ADDR_UNSPEC, &slot->context);
+    if (code == -FI_EAGAIN) {
+      return;
+    }
+    if (code != 0) [[unlikely]] {
+      throw domain_.failure("post a receive", code);
+    }
+    unposted_.pop_front();
+  }
+}
+
+}  // namespace wpl::ofi

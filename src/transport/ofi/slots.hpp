@@ -1,0 +1,75 @@
+// The host memory that frames are sent from and received into.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/list.hpp"
+#include "transport/ofi/endpoint.hpp"
+#include "transport/ofi/wire.hpp"
+
+namespace wpl::ofi {
+
+struct Slot {
+  static constexpr int kForReceiving = -1;
+
+  fi_context2 context;  ///< The provider's, and first, so that a completion leads to its slot.
+  Hook<Slot> hook;
+  std::byte* data;
+  void* descriptor;
+  std::uint32_t bytes;  ///< That are to be sent.
+  int peer;
+};
+
+using SlotList = List<Slot, &Slot::hook>;
+
+/// The endpoint for frames, with the slots that it uses. Members that are not noexcept throw Error.
+class Slots {
+ public:
+  Slots(const Domain& domain, const RdmEndpoint::Shape& shape);
+  Slots(const Slots&) = delete;
+  Slots& operator=(const Slots&) = delete;
+  ~Slots();
+
+  [[nodiscard]] RdmEndpoint& endpoint() noexcept { return *endpoint_; }
+
+  /// Grows as more peers have sends in flight, so that a slow one keeps no other waiting. Null if
+  /// it cannot.
+  [[nodiscard]] Slot* try_take() noexcept;
+  void give_back(Slot& slot) noexcept { spare_.push_front(slot); }
+
+  /// A slot whose frame has been read is posted by the next poll, so that no answer waits for that.
+  void recycle(Slot& slot) noexcept { unposted_.push_back(slot); }
+  void post_receives() {
+    if (!unposted_.empty()) {
+      post_unposted();
+    }
+  }
+  [[nodiscard]] bool has_unposted() const noexcept { return !unposted_.empty(); }
+
+ private:
+  struct Unmap {
+    void operator()(std::byte* pages) const noexcept;
+    std::size_t bytes;
+  };
+
+  struct Slab {
+    std::unique_ptr<std::byte, Unmap> pages;
+    Owned<fid_mr> registration;
+  };
+
+  void add_slab(std::size_t slots, std::uint64_t access, SlotList& list);
+  void post_unposted();
+  void close() noexcept;
+
+  const Domain& domain_;
+  std::deque<Slab> slabs_;
+  std::deque<Slot> all_;
+  SlotList spare_;
+  SlotList unposted_;
+  std::optional<RdmEndpoint> endpoint_;
+};
+
+}  // namespace wpl::ofi

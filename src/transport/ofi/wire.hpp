@@ -1,0 +1,65 @@
+// What two libfabric links say to each other. kWireVersion covers it.
+#pragma once
+
+#include <cstdint>
+
+#include "transport/link.hpp"
+
+namespace wpl::ofi {
+
+enum class Form : std::uint8_t {
+  kFrame,
+  kRefund,  ///< Word: the cost of all the frames that the listener has taken so far.
+};
+
+/// The start of every send. Anybody can send to an endpoint, and completions may come in any order.
+struct SendHeader {
+  std::uint64_t word;
+  std::uint64_t pass;  ///< From the receiver's Hello.
+  std::uint32_t rank;
+  std::uint16_t number;  ///< Of the frame, in its low bits.
+  std::uint8_t kind;
+  Form form;
+};
+static_assert(sizeof(SendHeader) == 24);
+
+inline constexpr std::uint32_t kSlotBytes = sizeof(SendHeader) + kFrameBytes;
+
+/// A provider keeps without limit whatever it has no receive for, so the frames that a peer's
+/// listener has yet to take may cost this much in all: 512 short ones, or about 1 MiB.
+inline constexpr std::uint64_t kAllowance = 512;
+
+[[nodiscard]] constexpr std::uint64_t cost_of(std::uint64_t payload_bytes) {
+  return 1 + payload_bytes / 2048;
+}
+
+/// The kinds of Note.
+enum NoteKind : std::uint8_t {
+  kHello,      ///< Body: a Hello, and the name of the endpoint for frames.
+  kReady,      ///< The answer: its sender can now receive.
+  kLeaving,    ///< Body: how many frames were sent in all.
+  kAllCame,    ///< The answer, once they have.
+  kLaneOpen,   ///< Body: the name of the lane's endpoint in this epoch, or none if it has failed.
+  kLaneCut,    ///< That endpoint is closed, and this is the next epoch.
+  kLaneTorn,   ///< The same, and some of its reads or writes may still be on their way.
+};
+
+struct Hello {
+  std::uint32_t version;  ///< First in every version.
+  std::uint32_t protocol_version;  ///< The provider's.
+  std::uint64_t pass;              ///< Random. A send without it is dropped.
+};
+static_assert(sizeof(Hello) == 16);
+
+/// Follows each piece of a buffer that is described to the peer.
+struct [[gnu::packed]] RemoteKey {
+  /// A window's key, which ends only with its registration.
+  static constexpr std::uint32_t kAnyEpoch = 0;
+
+  std::uint64_t key;
+  std::uint64_t origin;  ///< The address that the provider counts from.
+  std::uint32_t epoch;
+};
+static_assert(sizeof(RemoteKey) == 20);
+
+}  // namespace wpl::ofi

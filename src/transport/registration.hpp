@@ -1,0 +1,74 @@
+// Memory that a NIC has been given, whichever library drives it.
+#pragma once
+
+#include <warpline/warpline.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "transport/nic.hpp"
+
+namespace wpl {
+
+/// What the NIC does with our memory. A set of them is an `unsigned`.
+enum Use : unsigned { kReadByPeer = 1, kWrittenByPeer = 2, kReadInto = 4, kWrittenFrom = 8 };
+inline constexpr unsigned kSourceUses = kReadByPeer | kWrittenFrom;
+inline constexpr unsigned kAllUses = kSourceUses | kWrittenByPeer | kReadInto;
+
+class Registration {
+ public:
+  struct Extent {
+    wpl_registration kind;
+    unsigned uses;
+    std::uintptr_t start;
+    std::uint64_t bytes;
+    std::uint64_t allocation_id;  ///< Of GPU memory, or 0.
+  };
+
+  explicit Registration(const Extent& facts) : extent(facts) {}
+  Registration(const Registration&) = delete;
+  Registration& operator=(const Registration&) = delete;
+  virtual ~Registration() = default;
+
+  [[nodiscard]] bool serves(const Piece& piece, Use use) const noexcept {
+    const std::uint64_t offset = reinterpret_cast<std::uintptr_t>(piece.data) - extent.start;
+    return (extent.uses & use) != 0 && offset < extent.bytes &&
+           piece.bytes <= extent.bytes - offset;
+  }
+
+  /// A window's key, which is good until revoke().
+  [[nodiscard]] virtual NicKey lasting_key() const noexcept = 0;
+
+  /// Shuts peers out at once. Transfers that still share it fail.
+  virtual void revoke() const noexcept = 0;
+
+  /// For memory that is paged on demand. Throws Error.
+  virtual void prefetch(std::span<std::byte> /*range*/) const {}
+
+  const Extent extent;
+};
+
+/// Transfers share it with the region or the cache that it came from, which may go first.
+using Pin = std::shared_ptr<const Registration>;
+
+/// The ways in which a NIC takes memory. Thread-safe. Each throws an Error that says why it cannot.
+class Registrar {
+ public:
+  [[nodiscard]] virtual Pin pin_host(std::span<std::byte> range, unsigned uses) = 0;
+
+  /// The result may have only some of `uses`.
+  [[nodiscard]] virtual Pin pin_on_demand(std::span<std::byte> range, unsigned uses) = 0;
+  [[nodiscard]] virtual Pin pin_address_space() = 0;
+  [[nodiscard]] virtual Pin pin_dma_buf(const Piece& piece, unsigned uses,
+                                        RegionRequest::DmaBuf dma_buf) = 0;
+  [[nodiscard]] virtual Pin pin_gpu(const Piece& piece, unsigned uses) = 0;
+
+  /// Throws if the calling thread may not use pin_gpu just now, whatever the memory.
+  virtual void check_gpu_calls() const {}
+
+ protected:
+  ~Registrar() = default;
+};
+
+}  // namespace wpl

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "sys/fd.hpp"
+
+namespace wpl {
+
+/// What goes over a side channel. Its link gives all three a meaning.
+struct Note {
+  static constexpr std::size_t kLongestBodyBytes = 512;
+
+  std::uint8_t kind;
+  std::uint32_t epoch;
+  std::span<const std::byte> body;
+};
+
+/// The TCP connection beside a NIC's own path to a peer. It carries their addresses, and it tells
+/// of the peer's death, which an idle NIC never would. It never blocks.
+class SideChannel {
+ public:
+  /// Without a socket, notes wait for open().
+  explicit SideChannel(int peer, Fd socket = {}) : peer_(peer), socket_(std::move(socket)) {}
+  SideChannel(const SideChannel&) = delete;
+  SideChannel& operator=(const SideChannel&) = delete;
+  ~SideChannel();
+
+  void open(Fd socket) noexcept;
+  [[nodiscard]] const Fd& socket() const noexcept { return socket_; }
+
+  void send(const Note& note);
+
+  /// `why` completes the sentence "rank 3 ...".
+  void send_farewell(std::string_view why) noexcept;
+
+  /// False if some notes still wait for room in the socket.
+  bool try_flush() noexcept;
+
+  /// The next note, if it has come. Its body lasts until the next call. Once the peer has left,
+  /// throws an Error that says how.
+  [[nodiscard]] std::optional<Note> receive();
+
+ private:
+  /// kWireVersion covers it.
+  struct Header {
+    std::uint8_t kind;
+    std::uint8_t is_farewell;
+    std::uint16_t body_bytes;
+    std::uint32_t epoch;
+  };
+  static_assert(sizeof(Header) == 8);
+
+  [[nodiscard]] bool try_fill(std::size_t bytes);
+
+  const int peer_;
+  Fd socket_;
+  std::vector<std::byte> unsent_;
+  std::array<std::byte, sizeof(Header) + Note::kLongestBodyBytes> received_{};
+  std::size_t received_bytes_ = 0;
+};
+
+}  // namespace wpl

@@ -1,0 +1,197 @@
+// The link on the real libfabric: on its tcp provider, or on the one that SUITE_OFI names.
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+#include <netinet/in.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <set>
+
+#include "core/comm.hpp"
+#include "harness/checks.hpp"
+#include "harness/transports.hpp"
+#include "transport/ofi/api.hpp"
+#include "transport/ofi/hardware.hpp"
+#include "transport/ofi/wire.hpp"
+
+namespace suite {
+namespace {
+
+/// For the rows of transports.hpp. Jobs inherit the library, which is slow to load.
+class OfiRows : public testing::Environment {
+  void SetUp() override {
+    if (const char* provider = suite_ofi_provider()) {
+      setenv("FI_PROVIDER", provider, 1);
+      static_cast<void>(wpl::ofi::api());
+    }
+  }
+};
+const testing::Environment* const ofi_rows = testing::AddGlobalTestEnvironment(new OfiRows);
+
+std::string on_provider(const char* provider = suite_ofi_provider()) {
+  return fmt::format("transport = ofi; ofi_provider = {}", provider != nullptr ? provider : "tcp");
+}
+
+bool is_libfabric_loaded() { return dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD) != nullptr; }
+
+TEST(OfiChoice, FollowsTheMachinesNicsAndTheSettings) {
+  namespace fs = std::filesystem;
+  const fs::path root = fs::path(testing::TempDir()) / fmt::format("warpline-sysfs-{}", getpid());
+  const auto is_wanted = [&](const char* device, const char* driver, const char* settings) {
+    fs::create_directories(root / device / "device");
+    fs::create_symlink(fs::path("../../bus/pci/drivers") / driver, root / device / "device/driver");
+    const bool wanted = wpl::ofi::is_wanted(wpl::read_settings(nullptr, settings), root);
+    fs::remove_all(root);
+    return wanted;
+  };
+  EXPECT_TRUE(is_wanted("class/infiniband/rdmap0s6", "efa", ""));
+  EXPECT_TRUE(is_wanted("class/infiniband/opap1s0", "hfi1", ""));
+  EXPECT_TRUE(is_wanted("class/cxi/cxi0", "cxi_ss1", ""));
+  EXPECT_FALSE(is_wanted("class/cxi/cxi0", "cxi_ss1", "transport = shm, tcp, verbs"));
+  EXPECT_FALSE(is_wanted("class/infiniband/mlx5_0", "mlx5_core", ""));
+  EXPECT_TRUE(is_wanted("class/infiniband/mlx5_0", "mlx5_core", "ofi_provider = verbs"));
+  EXPECT_TRUE(is_wanted("class/net/eth0", "virtio", "transport = shm, ofi"));
+  EXPECT_FALSE(is_wanted("class/net/eth0", "virtio", "transport = ofi, tcp"));
+}
+
+TEST(OfiChoice, OtherMachinesDoNotLoadIt) {
+  if (suite_ofi_provider() != nullptr || wpl::ofi::has_own_hardware()) {
+    GTEST_SKIP() << "needs a machine and a run that have no use for libfabric";
+  }
+  run({.transport = "tcp, verbs, ofi"}, [](Rank& self) {
+    expect_usable(self);
+    EXPECT_FALSE(is_libfabric_loaded());
+  });
+}
+
+TEST(OfiChoice, SaysWhyAProviderCannotBeUsed) {
+  if (suite_ofi_provider() != nullptr) {
+    GTEST_SKIP() << "needs all of libfabric's providers";
+  }
+  run({.connected = false}, [](Rank& self) {
+    const auto expect_refused = [&](const std::string& settings, Words words) {
+      expect_refusal([&] { self.reconnect(settings); }, WPL_ERR_UNSUPPORTED, words);
+    };
+    expect_refused(on_provider("pigeon"), {"pigeon", "WARPLINE_OFI_PROVIDER"});
+    expect_refused(on_provider(self.rank() == 0 ? "tcp" : "shm"),
+                   {"rank 0 is on libfabric's tcp", "rank 1 on libfabric's shm"});
+    self.reconnect("transport = ofi, tcp; ofi_provider = pigeon");
+    const warpline::PathInfo info = self.comm().query_path(Payload(8), self.peer());
+    EXPECT_EQ(info.path, "tcp/inline");
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "pigeon", info.rejected);
+  });
+}
+
+/// What libfabric and its libraries are known to change.
+std::vector<std::string> traces_in_process() {
+  std::vector<std::string> traces;
+  for (int signal = 1; signal < 32; ++signal) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    traces.push_back(fmt::format("signal {}: {}", signal, reinterpret_cast<void*>(action.sa_handler)));
+  }
+  for (const char* name : {"munmap", "mmap", "madvise", "mremap", "brk"}) {
+    std::uint64_t code = 0;
+    std::memcpy(&code, dlsym(RTLD_DEFAULT, name), sizeof code);
+    traces.push_back(fmt::format("{} starts with {:#x}", name, code));
+  }
+  for (const char* name : {"FI_MR_CACHE_MONITOR", "FI_MR_CACHE_MAX_COUNT", "FI_HMEM"}) {
+    traces.push_back(fmt::format("{}: {}", name, std::getenv(name) != nullptr));
+  }
+  return traces;
+}
+
+TEST(OfiLink, LeavesNoHandlerHookOrVariable) {
+  run({.connected = false}, [](Rank& self) {
+    const std::vector<std::string> before = traces_in_process();
+    for (const char* provider : {"tcp", "shm"}) {
+      self.reconnect(on_provider(suite_ofi_provider() != nullptr ? suite_ofi_provider() : provider));
+      expect_usable(self);
+      EXPECT_TRUE(is_libfabric_loaded());
+      EXPECT_EQ(traces_in_process(), before);
+    }
+  });
+}
+
+/// The addresses on which this process listens for IPv4.
+std::multiset<std::uint32_t> listening_addresses() {
+  std::multiset<std::uint32_t> found;
+  for (int fd = 0; fd < 256; ++fd) {
+    int listens = 0;
+    socklen_t bytes = sizeof listens;
+    getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &bytes);
+    sockaddr_in address{};
+    bytes = sizeof address;
+    if (listens != 0 && getsockname(fd, reinterpret_cast<sockaddr*>(&address), &bytes) == 0 &&
+        address.sin_family == AF_INET) {
+      found.insert(ntohl(address.sin_addr.s_addr));
+    }
+  }
+  return found;
+}
+
+TEST(OfiLink, AJobOnOneMachineListensOnlyOnLoopback) {
+  if (suite_ofi_provider() != nullptr && std::string_view(suite_ofi_provider()) != "tcp") {
+    GTEST_SKIP() << "needs the tcp provider";
+  }
+  run({.settings = on_provider() + "; rendezvous = get"}, [](Rank& self) {
+    expect_usable(self);
+    const std::multiset<std::uint32_t> addresses = listening_addresses();
+    EXPECT_GE(addresses.size(), 2U);  // For frames and for transfers.
+    EXPECT_EQ(addresses.count(INADDR_LOOPBACK), addresses.size());
+    self.sync();
+  });
+}
+
+TEST(OfiLink, ASenderCanLeaveBeforeItsReceiverEverCallsTheLibrary) {
+  run({.settings = on_provider()}, [](Rank& self) {
+    constexpr std::array<std::size_t, 4> kSizes{8, 32 * kKiB, 2000, 20'000};
+    constexpr std::uint64_t kCount = 40;
+    for (std::uint64_t number = 0; self.rank() == 0 && number < kCount; ++number) {
+      expect_ok(send(self, Payload::of(number, kSizes.at(number % 4)), 1, 0));
+    }
+    if (self.rank() == 0) {
+      self.close();
+    }
+    self.sync();
+    for (std::uint64_t number = 0; self.rank() == 1 && number < kCount; ++number) {
+      expect_arrival(self, 0, 0, number, kSizes.at(number % 4));
+    }
+  });
+}
+
+TEST(OfiLink, AMessageArrivesThoughItsSenderNeverCallsAgain) {
+  run({.settings = on_provider()}, [](Rank& self) {
+    for (std::uint64_t number = 0; number < 3; ++number) {
+      if (self.rank() == 0) {
+        expect_ok(send(self, Payload::of(number, 32 * kKiB), 1, 0));
+      } else {
+        expect_arrival(self, 0, 0, number, 32 * kKiB);
+      }
+      self.sync();
+    }
+  });
+}
+
+TEST(OfiLink, AReceiverThatTakesNothingHoldsTheSenderBack) {
+  run({.settings = on_provider()}, [](Rank& self) {
+    constexpr std::uint64_t kCount = wpl::ofi::kAllowance;
+    for (std::uint64_t number = 0; self.rank() == 0 && number < kCount; ++number) {
+      expect_ok(send(self, Payload::of(number, 8), 1, 0));
+    }
+    if (self.rank() == 0) {
+      expect_status(send(self, Payload(8), 1, 0, With().timeout(20ms)), WPL_ERR_TIMEOUT, {"full"});
+    }
+    self.sync();
+    for (std::uint64_t number = 0; self.rank() == 1 && number < kCount; ++number) {
+      expect_arrival(self, 0, 0, number, 8);
+    }
+    expect_usable(self);
+  });
+}
+
+}  // namespace
+}  // namespace suite
