@@ -119,6 +119,9 @@ void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadl
     for (std::unique_ptr<Mover>& mover : nic_link->make_movers()) {
       parts_.add_mover(std::move(mover));
     }
+    if (const std::string why = context_->nic(why_no_nic)->why_no_transfers(); !why.empty()) {
+      parts_.why_no_rdma = Error(WPL_ERR_UNSUPPORTED, "{}", why);
+    }
     network_ = std::move(nic_link);
     return;
   }

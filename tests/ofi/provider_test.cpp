@@ -10,10 +10,8 @@
 #include <filesystem>
 #include <set>
 
-#include "core/comm.hpp"
 #include "harness/checks.hpp"
 #include "harness/transports.hpp"
-#include "transport/ofi/api.hpp"
 #include "transport/ofi/hardware.hpp"
 #include "transport/ofi/wire.hpp"
 
@@ -25,7 +23,11 @@ class OfiRows : public testing::Environment {
   void SetUp() override {
     if (const char* provider = suite_ofi_provider()) {
       setenv("FI_PROVIDER", provider, 1);
-      static_cast<void>(wpl::ofi::api());
+      setenv("IPATH_NO_BACKTRACE", "1", 1);
+      // With its own sizes, ofi_rxm fills 64 MiB for each endpoint, and is too much for Soft-RoCE.
+      setenv("FI_OFI_RXM_MSG_RX_SIZE", "32", 0);
+      setenv("FI_UNIVERSE_SIZE", "16", 0);
+      ASSERT_NE(dlopen("libfabric.so.1", RTLD_NOW), nullptr) << dlerror();
     }
   }
 };
