@@ -26,14 +26,15 @@ std::uint32_t parse_transport(Text typed) {
        {"cuda_ipc", kShm | kCudaIpc},
        {"tcp", kTcp},
        {"verbs", kVerbs},
- {"ofi", kOfi}}};
+       {"ofi", kOfi}}};
   for (const auto& [name, transports] : kNames) {
     if (name == normalise(typed)) {
       return transports;
     }
   }
   throw Error(WPL_ERR_INVALID,
-              "there is no transport \"{}\"; expected auto, shm, cuda_ipc, tcp, verbs or ofi", typed);
+              "there is no transport \"{}\"; expected auto, shm, cuda_ipc, tcp, verbs or ofi",
+              typed);
 }
 
 void apply_transports(Settings& settings, Text value) {

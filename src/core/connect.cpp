@@ -92,7 +92,8 @@ std::unique_ptr<NicLink> Comm::try_make_nic_link(const Cards& cards,
     if (const Card* unwilling = cards.first_without(nic->transport())) {
       throw forbidden_by(*unwilling, nic->transport() == kOfi ? "ofi" : "verbs");
     }
-    return nic->make_link(rank(), size(), cards.is_on_one_host(), context_->progress_thread(), *this);
+    return nic->make_link(rank(), size(), cards.is_on_one_host(), context_->progress_thread(),
+                          *this);
   } catch (const Error& error) {
     why_not = error;
     return nullptr;
@@ -107,8 +108,8 @@ void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadl
   std::optional<Error> why_no_nic;
   const bool has_nic = nic_allowed && context_->nic(why_no_nic) != nullptr;
   NetworkPort port(parts_.settings, cards.is_on_one_host());
-  const NetworkCards network(bootstrap, port.address, nic_link ? nic_link->fabric() : "",
-                             has_nic, own_obstacle, deadline);
+  const NetworkCards network(bootstrap, port.address, nic_link ? nic_link->fabric() : "", has_nic,
+                             own_obstacle, deadline);
   std::vector<bool> served;
   for (const Card& card : cards.all()) {
     served.push_back(!cards.is_local(card));

@@ -14,8 +14,9 @@ std::string_view text_in(std::span<const char> field) {
 
 }  // namespace
 
-NetworkCards::NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, std::string_view fabric,
-                           bool has_nic, std::optional<Error> obstacle, const Deadline& deadline)
+NetworkCards::NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address,
+                           std::string_view fabric, bool has_nic, std::optional<Error> obstacle,
+                           const Deadline& deadline)
     : own_obstacle_(std::move(obstacle)), cards_(static_cast<std::size_t>(bootstrap.size)) {
   NetworkCard mine{address, {}, WPL_OK, {}, has_nic};
   fabric.copy(mine.fabric.data(), mine.fabric.size());
@@ -47,12 +48,13 @@ std::optional<Error> NetworkCards::why_no_rdma() const {
   for (int rank = 0; const NetworkCard& card : cards_) {
     if (text_in(card.fabric).empty()) {
       const bool at_limit = card.obstacle_status == WPL_ERR_RESOURCE;
-      return Error(at_limit ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED, "on rank {}, {}", rank, text_in(card.obstacle));
+      return Error(at_limit ? WPL_ERR_RESOURCE : WPL_ERR_UNSUPPORTED, "on rank {}, {}", rank,
+                   text_in(card.obstacle));
     }
     if (card.fabric != cards_.front().fabric) {
       return Error(WPL_ERR_UNSUPPORTED,
                    "rank 0 is on {} and rank {} on {}; see WARPLINE_NIC and WARPLINE_OFI_PROVIDER",
- text_in(cards_.front().fabric), rank, text_in(card.fabric));
+                   text_in(cards_.front().fabric), rank, text_in(card.fabric));
     }
     ++rank;
   }

@@ -13,7 +13,7 @@ namespace wpl {
 struct NetworkCard {
   NetworkAddress address;
   std::array<char, 44> fabric;  ///< Empty if it has no link.
-  wpl_status obstacle_status;  ///< With no fabric: why not, so that every rank can say.
+  wpl_status obstacle_status;   ///< With no fabric: why not, so that every rank can say.
   std::array<char, 191> obstacle;
   std::uint8_t has_nic;  ///< It has a usable port, even if it could not make a link on it.
 };
@@ -22,8 +22,8 @@ static_assert(sizeof(NetworkCard) == 440);
 /// Every rank's card. A comm uses RDMA only if all of its ranks can.
 class NetworkCards {
  public:
-  NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, std::string_view fabric, bool has_nic,
-               std::optional<Error> obstacle, const Deadline& deadline);
+  NetworkCards(Bootstrap& bootstrap, const NetworkAddress& address, std::string_view fabric,
+               bool has_nic, std::optional<Error> obstacle, const Deadline& deadline);
 
   [[nodiscard]] std::vector<NetworkAddress> addresses() const;
 

@@ -100,7 +100,8 @@ class Nic {
   /// All host memory, on demand, for this process's own reads and writes alone.
   [[nodiscard]] virtual std::unique_ptr<NicRegion> add_address_space() = 0;
 
-  [[nodiscard]] virtual std::unique_ptr<NicLink> make_link(int rank, int size, bool on_one_host, ChoreRunner& chores,
+  [[nodiscard]] virtual std::unique_ptr<NicLink> make_link(int rank, int size, bool on_one_host,
+                                                           ChoreRunner& chores,
                                                            Link::Listener& listener) = 0;
 
   /// With room for at least `depth` blocks and as many completions. Its rings lie in `memory`,

@@ -86,8 +86,8 @@ std::unique_ptr<NicRegion> Registry::add_region(const RegionRequest& request) {
 
 std::unique_ptr<NicRegion> Registry::add_address_space() {
   const std::lock_guard lock(mutex_);
-  return std::make_unique<Region>(
-      *this, address_space_ ? address_space_ : registrar_.pin_address_space());
+  return std::make_unique<Region>(*this,
+                                  address_space_ ? address_space_ : registrar_.pin_address_space());
 }
 
 Pin Registry::find(const Piece& piece, Use use) {

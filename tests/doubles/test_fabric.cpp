@@ -186,8 +186,9 @@ int transfer(const Posted& posted, const FakeEndpoint& target) {
   if (region == nullptr || (region->access & (writes ? FI_REMOTE_WRITE : FI_REMOTE_READ)) == 0) {
     return FI_EACCES;
   }
-  const std::span remote(has_mode(FI_MR_VIRT_ADDR) ? reinterpret_cast<std::byte*>(posted.remote.addr)
-                                                   : region->range.data() + posted.remote.addr,
+  const std::span remote(has_mode(FI_MR_VIRT_ADDR)
+                             ? reinterpret_cast<std::byte*>(posted.remote.addr)
+                             : region->range.data() + posted.remote.addr,
                          posted.remote.len);
   if (!region->covers(remote)) {
     return FI_EACCES;
@@ -237,9 +238,9 @@ ssize_t post(fid_ep* handle, Posted posted, fi_addr_t address) {
   if (!insist(endpoint.is_enabled && (endpoint.domain->capabilities & needed) != 0,
               "an operation that the endpoint is not ready for") ||
       !insist(is_receive || address < endpoint.table->names.size(), "an unknown address") ||
-      !insist(posted.local.size() <=
-                  (is_inject ? state->features.inject_bytes : kLongestMessageBytes),
-              "an operation that is too long") ||
+      !insist(
+          posted.local.size() <= (is_inject ? state->features.inject_bytes : kLongestMessageBytes),
+          "an operation that is too long") ||
       !insist(!is_send || !gpu_of(posted.local.data()), "GPU memory in a send or an inject")) {
     return -FI_EINVAL;
   }
@@ -554,7 +555,8 @@ int make_offer(std::uint32_t /*version*/, const char* /*node*/, const char* /*se
   const FabricFeatures& features = state->features;
   const char* const wanted = hints->fabric_attr->prov_name;
   if (wanted == nullptr || std::string_view(wanted) != features.name ||
-      (features.mode & ~hints->mode) != 0 || (features.mr_mode & ~hints->domain_attr->mr_mode) != 0 ||
+      (features.mode & ~hints->mode) != 0 ||
+      (features.mr_mode & ~hints->domain_attr->mr_mode) != 0 ||
       ((hints->caps & FI_HMEM) != 0 && !features.has_hmem)) {
     return -FI_ENODATA;
   }
@@ -614,7 +616,9 @@ void TestFabric::send_as_stranger(std::span<const std::byte> message) {
 }
 
 void TestFabric::hold_transfers(bool held) { fabric::set(&fabric::State::transfers_held, held); }
-void TestFabric::fail_transfers(bool failed) { fabric::set(&fabric::State::transfers_fail, failed); }
+void TestFabric::fail_transfers(bool failed) {
+  fabric::set(&fabric::State::transfers_fail, failed);
+}
 void TestFabric::fail_sends(bool failed) { fabric::set(&fabric::State::sends_fail, failed); }
 void TestFabric::refuse_sends(bool refused) { fabric::set(&fabric::State::sends_refused, refused); }
 void TestFabric::refuse_endpoints(bool refused) {

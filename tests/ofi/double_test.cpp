@@ -25,8 +25,10 @@ constexpr FabricFeatures kLikeEfa{
     .name = "efa",
     .mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM,
     .inject_bytes = 8192};
-constexpr FabricFeatures kLikeCxi{
-    .name = "cxi", .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED, .inject_bytes = 192, .key_bytes = 4};
+constexpr FabricFeatures kLikeCxi{.name = "cxi",
+                                  .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED,
+                                  .inject_bytes = 192,
+                                  .key_bytes = 4};
 constexpr FabricFeatures kLikeOpx{.name = "opx", .mode = FI_CONTEXT2};
 constexpr FabricFeatures kFussiest{.name = "fussiest",
                                    .mode = FI_CONTEXT2,
@@ -49,7 +51,8 @@ void on_fabric(const FabricFeatures& features, const std::string& settings, cons
 }
 
 /// From rank 0 to rank 1, whose path is returned.
-std::string pass_one(Rank& self, std::size_t bytes, Kind kind, Protocol protocol = Protocol::kDirect) {
+std::string pass_one(Rank& self, std::size_t bytes, Kind kind,
+                     Protocol protocol = Protocol::kDirect) {
   if (self.rank() == 1) {
     Payload in(bytes, kind);
     Request receive = self.comm().irecv(in, 0, 5);
@@ -170,7 +173,8 @@ TEST(OfiDouble, GpuMemoryIsNotRegisteredWhileAStreamMayWaitForUs) {
       static_cast<void>(guard.open_port(0));
       const Region region(kept, {self.context()});
       EXPECT_EQ(comm.query_path(kept, 1).path, "ofi/get");
-      EXPECT_PRED_FORMAT2(IsSubstring, "make the buffer a region", comm.query_path(loose, 1).rejected);
+      EXPECT_PRED_FORMAT2(IsSubstring, "make the buffer a region",
+                          comm.query_path(loose, 1).rejected);
       EXPECT_EQ(TestFabric::counts().gpu_registrations, 1U);
       guard.close_port();
       EXPECT_EQ(comm.query_path(loose, 1).path, "ofi/get");
@@ -220,7 +224,8 @@ TEST(OfiDouble, AStrangersSendsAreDropped) {
     self.sync();
     // Each is right but for its pass, or its length.
     for (std::uint16_t number = 0; self.rank() == 0 && number < 100; ++number) {
-      const SendHeader header{7, number, number % 3U, static_cast<std::uint16_t>(number / 3), 0, {}};
+      const SendHeader header{7, number, number % 3U, static_cast<std::uint16_t>(number / 3),
+                              0, {}};
       std::vector<std::byte> message(number % 10 == 9 ? 2 * wpl::ofi::kSlotBytes : 32);
       std::memcpy(message.data(), &header, sizeof header);
       TestFabric::send_as_stranger(message);

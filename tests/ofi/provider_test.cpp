@@ -12,6 +12,7 @@
 
 #include "harness/checks.hpp"
 #include "harness/transports.hpp"
+#include "transport/ofi/api.hpp"
 #include "transport/ofi/hardware.hpp"
 #include "transport/ofi/wire.hpp"
 
@@ -28,6 +29,10 @@ class OfiRows : public testing::Environment {
       setenv("FI_OFI_RXM_MSG_RX_SIZE", "32", 0);
       setenv("FI_UNIVERSE_SIZE", "16", 0);
       ASSERT_NE(dlopen("libfabric.so.1", RTLD_NOW), nullptr) << dlerror();
+      // Starting it is slow too, but opens RDMA devices, which a child could not use.
+      if (std::string_view(provider) != "verbs") {
+        static_cast<void>(wpl::ofi::api());
+      }
     }
   }
 };
@@ -93,7 +98,8 @@ std::vector<std::string> traces_in_process() {
   for (int signal = 1; signal < 32; ++signal) {
     struct sigaction action {};
     sigaction(signal, nullptr, &action);
-    traces.push_back(fmt::format("signal {}: {}", signal, reinterpret_cast<void*>(action.sa_handler)));
+    traces.push_back(
+        fmt::format("signal {}: {}", signal, reinterpret_cast<void*>(action.sa_handler)));
   }
   for (const char* name : {"munmap", "mmap", "madvise", "mremap", "brk"}) {
     std::uint64_t code = 0;
@@ -110,7 +116,8 @@ TEST(OfiLink, LeavesNoHandlerHookOrVariable) {
   run({.connected = false}, [](Rank& self) {
     const std::vector<std::string> before = traces_in_process();
     for (const char* provider : {"tcp", "shm"}) {
-      self.reconnect(on_provider(suite_ofi_provider() != nullptr ? suite_ofi_provider() : provider));
+      self.reconnect(
+          on_provider(suite_ofi_provider() != nullptr ? suite_ofi_provider() : provider));
       expect_usable(self);
       EXPECT_TRUE(is_libfabric_loaded());
       EXPECT_EQ(traces_in_process(), before);

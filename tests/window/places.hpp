@@ -89,8 +89,7 @@ struct Setting {
   /// Of an operation with no signal, from a buffer that is in a region.
   [[nodiscard]] std::string path(const char* verb) const {
     if (transport.is_rdma()) {
-      return is_on_host() || transport.gpu_path != nullptr ? transport.path(verb)
-                                                           : relayed_path();
+      return is_on_host() || transport.gpu_path != nullptr ? transport.path(verb) : relayed_path();
     }
     if (is_on_host() && allocated && transport.link == std::string_view("shm")) {
       return "shm/mapped";

@@ -46,7 +46,9 @@ struct Port {
 
 struct Nic {
   /// EFA or Omni-Path.
-  [[nodiscard]] bool is_for_libfabric() const { return pci.driver == "efa" || pci.driver == "hfi1"; }
+  [[nodiscard]] bool is_for_libfabric() const {
+    return pci.driver == "efa" || pci.driver == "hfi1";
+  }
 
   std::string name;
   PciDevice pci;
@@ -62,7 +64,7 @@ struct Devices {
   std::vector<Gpu> gpus;
   std::vector<Nic> nics;
   std::vector<std::string> libfabric_nics;  ///< Some of those, and Slingshot's.
-  std::vector<std::string> idle_adapters;  ///< Mellanox adapters that have no RDMA device.
+  std::vector<std::string> idle_adapters;   ///< Mellanox adapters that have no RDMA device.
 };
 
 Devices read_devices(const Files& files);

@@ -22,9 +22,10 @@ void check_rdma(const Examination& found, Findings& findings) {
   const bool has_none = devices.nics.empty() && devices.libfabric_nics.empty();
   const std::optional<RdmaTrial>& trial = found.rdma.value;
   if (!found.rdma.failure.empty()) {
-    findings.add({"rdma", Status::kProblem, "the NIC's library was tried, and " + found.rdma.failure,
-                  "A comm across machines may do the same.",
-                  "See that ibv_devinfo or fi_info works, or set WARPLINE_TRANSPORT=cuda_ipc,tcp."});
+    findings.add(
+        {"rdma", Status::kProblem, "the NIC's library was tried, and " + found.rdma.failure,
+         "A comm across machines may do the same.",
+         "See that ibv_devinfo or fi_info works, or set WARPLINE_TRANSPORT=cuda_ipc,tcp."});
   } else if (trial && trial->chosen.why_unusable.empty()) {
     findings.add({"rdma", Status::kOk, "a rank with no GPU takes " + trial->chosen.name});
   } else if (trial && !devices.nics.empty()) {
@@ -55,10 +56,11 @@ Finding judge_libfabric(const Examination& found) {
     return {"libfabric", Status::kOk, "it drives " + trial->chosen.name};
   }
   const std::string& why = trial->chosen.why_unusable;
-  return {"libfabric", Status::kWarning, why.empty() ? "the NIC is not driven by it" : why,
-          "Other machines are reached by a slower way.",
-          "Install the libfabric of the NIC's vendor, and see that `fi_info -t FI_EP_RDM` lists the "
-          "NIC. WARPLINE_TRANSPORT must allow ofi."};
+  return {
+      "libfabric", Status::kWarning, why.empty() ? "the NIC is not driven by it" : why,
+      "Other machines are reached by a slower way.",
+      "Install the libfabric of the NIC's vendor, and see that `fi_info -t FI_EP_RDM` lists the "
+      "NIC. WARPLINE_TRANSPORT must allow ofi."};
 }
 
 Finding judge_port(const Examination& found, const Nic& nic, const Port& port) {

@@ -19,12 +19,13 @@ constexpr int kResultsVersion = 1;
 constexpr std::array<std::string_view, 3> kVerdicts{"passed", "skipped", "failed"};
 constexpr std::size_t kNoteIndent = 14;
 
-constexpr std::array kAllPaths{"shm/inline",  "shm/buffered", "shm/direct",      "shm/mapped",
-                               "shm/staged",  "shm/gdrcopy",  "cuda_ipc/direct", "cuda_ipc/channel",
-                               "tcp/inline",  "tcp/buffered", "tcp/stream",      "tcp/staged",
-                               "tcp/gdrcopy", "verbs/inline", "verbs/buffered",  "verbs/stream",
-                               "verbs/get",   "verbs/put",    "verbs/staged",    "verbs/gdrcopy",
-                               "mlx5/channel", "ofi/inline", "ofi/buffered", "ofi/stream", "ofi/get", "ofi/put", "ofi/staged", "ofi/gdrcopy"};
+constexpr std::array kAllPaths{
+    "shm/inline",   "shm/buffered",    "shm/direct",       "shm/mapped",   "shm/staged",
+    "shm/gdrcopy",  "cuda_ipc/direct", "cuda_ipc/channel", "tcp/inline",   "tcp/buffered",
+    "tcp/stream",   "tcp/staged",      "tcp/gdrcopy",      "verbs/inline", "verbs/buffered",
+    "verbs/stream", "verbs/get",       "verbs/put",        "verbs/staged", "verbs/gdrcopy",
+    "mlx5/channel", "ofi/inline",      "ofi/buffered",     "ofi/stream",   "ofi/get",
+    "ofi/put",      "ofi/staged",      "ofi/gdrcopy"};
 
 std::string table_columns(std::string_view setup, std::string_view transfer,
                           std::string_view outcome) {

@@ -5,16 +5,6 @@
 #include "transport/ofi/side_effects.hpp"
 
 namespace wpl::ofi {
-namespace {
-
-/// It is all that keeps a stranger from the memory.
-std::uint64_t random_key(std::size_t bytes) {
-  const std::uint64_t key = Secret::random().words[0];
-  // All ones is FI_KEY_NOTAVAIL.
-  return bytes >= sizeof key || bytes == 0 ? key >> 1 : key >> (64 - 8 * bytes);
-}
-
-}  // namespace
 
 std::string name_of(const fi_info& offer) {
   return fmt::format("{}/{}", core_name(offer), offer.domain_attr->name);
@@ -24,6 +14,13 @@ Domain::Domain(const fi_info& offer) : name(name_of(offer)), info_(copy_of(&offe
   const SignalKeeper keeper;
   fabric_ = open<fid_fabric>("open a fabric", api().fabric, info_->fabric_attr);
   domain_ = open<fid_domain>("open a domain", fi_domain, fabric(), info_.get());
+}
+
+std::uint64_t Domain::random_key() const {
+  const std::uint64_t key = Secret::random().words[0];
+  const std::size_t bytes = info_->domain_attr->mr_key_size;
+  // All ones is FI_KEY_NOTAVAIL.
+  return bytes >= sizeof key || bytes == 0 ? key >> 1 : key >> (64 - 8 * bytes);
 }
 
 Owned<fid_mr> Domain::register_range(const Range& range, fid_ep* endpoint) const {
@@ -38,8 +35,7 @@ Owned<fid_mr> Domain::register_range(const Range& range, fid_ep* endpoint) const
   fid_mr* made = nullptr;
   int code = -FI_ENOKEY;
   for (int tries = 0; code == -FI_ENOKEY && tries < kMostKeyClashes; ++tries) {
-    attributes.requested_key =
-        requires_mode(FI_MR_PROV_KEY) ? 0 : random_key(info_->domain_attr->mr_key_size);
+    attributes.requested_key = requires_mode(FI_MR_PROV_KEY) ? 0 : range.key.value_or(random_key());
     code = fi_mr_regattr(get(), &attributes, range.gpu ? FI_HMEM_DEVICE_ONLY : 0, &made);
   }
   if (code != 0) {

@@ -40,14 +40,30 @@ void Lane::open() {
   if (is_closed_) {
     throw lane_was_cut();
   }
-  if (!endpoint_) {
-    endpoint_.emplace(domain_, shape_);
-    idle_.clear();
-    for (Operation& operation : operations_) {
-      idle_.push_back(&operation);
-    }
-    owner_.on_lane_changed();
+  if (endpoint_) {
+    return;
   }
+  try {
+    endpoint_.emplace(shared_.has_private_lanes() ? own_domain_.emplace(domain_.info()) : domain_,
+                      shape_);
+    for (const Memory* memory : lent_) {
+      bind(*memory);
+    }
+  } catch (...) {
+    shut();
+    throw;
+  }
+  idle_.clear();
+  for (Operation& operation : operations_) {
+    idle_.push_back(&operation);
+  }
+  owner_.on_lane_changed();
+}
+
+void Lane::shut() noexcept {
+  bound_.clear();
+  endpoint_.reset();
+  own_domain_.reset();
 }
 
 std::uint32_t Lane::meet(int peer) {
@@ -117,8 +133,7 @@ void Lane::cut() noexcept {
       pairing = {.epoch = pairing.epoch + 1, .address = {}};
     }
   }
-  bound_.clear();
-  endpoint_.reset();
+  shut();
   verdict_due_.reset();
   waiting_.for_each([&](Transfer& transfer) { rewind(transfer); });
   posted_.for_each([&](Transfer& transfer) {
@@ -136,13 +151,28 @@ void Lane::close() noexcept {
 // ---- Memory ------------------------------------------------------------------------------------
 
 bool Lane::needs_binding(const Memory& memory) const noexcept {
-  return domain_.requires_mode(FI_MR_ENDPOINT) && !bound_.contains(&memory);
+  return shared_.do_lanes_register() && !memory.is_revoked() && !bound_.contains(&memory);
 }
 
 void Lane::bind(const Memory& memory) {
   if (needs_binding(memory)) {
     open();
-    bound_.emplace(&memory, domain_.register_range(memory.range, endpoint_->get()));
+  }
+  if (needs_binding(memory)) {  // Opening binds what is lent.
+    const Domain& domain = own_domain_ ? *own_domain_ : domain_;
+    bound_.emplace(&memory, domain.register_range(memory.range, endpoint_->get()));
+  }
+}
+
+void Lane::unbind(const Memory& memory) noexcept {
+  bound_.erase(&memory);
+  lent_.erase(&memory);
+}
+
+void Lane::lend(const Memory& memory) {
+  lent_.insert(&memory);
+  if (endpoint_) {
+    bind(memory);
   }
 }
 
@@ -237,6 +267,9 @@ bool Lane::is_postable(Transfer& transfer) {
 
 bool Lane::try_post_next(Transfer& transfer) {
   const Transfer::Segment& segment = transfer.segments[transfer.next];
+  if (!segment.memory->range.gpu) {  // This may be the progress thread.
+    bind(*segment.memory);
+  }
   fid_mr* const handle = handle_of(*segment.memory);
   if (handle == nullptr) {
     throw lane_was_cut();
@@ -251,12 +284,18 @@ bool Lane::try_post_next(Transfer& transfer) {
                {segment.local + done, bytes},
                fi_mr_desc(handle),
                {segment.remote + done, bytes, segment.key}};
-  const fi_msg_rma message{&operation.local,  &operation.descriptor, 1, *pairing.address,
-                           &operation.remote, 1, &operation.context, 0};
+  const fi_msg_rma message{&operation.local,
+                           &operation.descriptor,
+                           1,
+                           *pairing.address,
+                           &operation.remote,
+                           1,
+                           &operation.context,
+                           0};
   // Never FI_INJECT, with which the provider would read the buffer by CPU.
-  const ssize_t code =
-      transfer.writes ? fi_writemsg(endpoint_->get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE)
-                      : fi_readmsg(endpoint_->get(), &message, FI_COMPLETION);
+  const ssize_t code = transfer.writes ? fi_writemsg(endpoint_->get(), &message,
+                                                     FI_COMPLETION | FI_DELIVERY_COMPLETE)
+                                       : fi_readmsg(endpoint_->get(), &message, FI_COMPLETION);
   if (code == -FI_EAGAIN) {
     return false;
   }

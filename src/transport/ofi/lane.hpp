@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "base/completion.hpp"
@@ -79,10 +80,13 @@ class Lane {
   std::uint32_t meet(int peer);
   void on_note(int peer, const Note& note);
 
-  /// With FI_MR_ENDPOINT, memory needs binding after each cut. Otherwise these do nothing.
+  /// Where lanes register memory, it needs binding after each cut. Elsewhere these do nothing.
   [[nodiscard]] bool needs_binding(const Memory& memory) const noexcept;
   void bind(const Memory& memory);
-  void unbind(const Memory& memory) noexcept { bound_.erase(&memory); }
+  void unbind(const Memory& memory) noexcept;
+
+  /// Keeps it bound whenever the lane is open.
+  void lend(const Memory& memory);
 
   /// Null if it has been revoked, or needs binding.
   [[nodiscard]] fid_mr* handle_of(const Memory& memory) const noexcept;
@@ -129,6 +133,7 @@ class Lane {
   };
 
   void open();
+  void shut() noexcept;
   void on_peer_opened(int peer, std::span<const std::byte> name);
   void on_peer_cut(int peer, const Note& note);
   void rewind(Transfer& transfer) noexcept;
@@ -147,8 +152,10 @@ class Lane {
   Owner& owner_;
   std::array<Operation, 64> operations_{};
   std::vector<Operation*> idle_;
+  std::optional<Domain> own_domain_;
   std::optional<RdmEndpoint> endpoint_;
   std::map<const Memory*, Owned<fid_mr>> bound_;  ///< They go before the endpoint.
+  std::set<const Memory*> lent_;
   std::map<int, Pairing> pairings_;
   TransferList waiting_;  ///< These have segments left to post,
   TransferList posted_;   ///< and these have none, or have failed.

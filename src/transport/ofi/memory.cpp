@@ -22,29 +22,30 @@ Memory::Memory(SharedDomain& shared, const Range& what, const Extent& facts)
       range(what),
       origin(shared.domain().requires_mode(FI_MR_VIRT_ADDR) ? 0 : facts.start),
       shared_(shared) {
-  if (!shared.domain().requires_mode(FI_MR_ENDPOINT)) {
+  if (!shared.do_lanes_register()) {
     handle_ = shared.domain().register_range(range, nullptr);
   }
 }
 
 Memory::~Memory() {
-  if (!shared_.domain().requires_mode(FI_MR_ENDPOINT)) {
+  if (!shared_.do_lanes_register()) {
     return;
   }
   const std::lock_guard lock(shared_.mutex_);
+  shared_.lent_.erase(this);
   for (Lane* lane : shared_.lanes_) {
     const Visit visit(lane->gate());
     lane->unbind(*this);
   }
 }
 
-// A key that is bound to an endpoint would not last.
+// A key that a provider picks for one endpoint would not last.
 NicKey Memory::lasting_key() const noexcept {
-  if (!handle_) {
+  if (!handle_ && !(range.key && shared_.try_lend(*this))) {
     return {};
   }
   NicKey made{(extent.uses & kReadByPeer) != 0, (extent.uses & kWrittenByPeer) != 0, {}, {}};
-  const RemoteKey lasting{fi_mr_key(handle()), origin, RemoteKey::kAnyEpoch};
+  const RemoteKey lasting{handle_ ? fi_mr_key(handle()) : *range.key, origin, RemoteKey::kAnyEpoch};
   static_assert(sizeof lasting <= sizeof made.key);
   std::memcpy(made.key.data(), &lasting, sizeof lasting);
   return made;
@@ -52,14 +53,17 @@ NicKey Memory::lasting_key() const noexcept {
 
 // A provider that copies by CPU checks a key only when a transfer starts, so closing it stops none.
 void Memory::revoke() const noexcept {
-  if (!handle_) {
+  if (!handle_ && !range.key) {
     return;
   }
   const std::lock_guard lock(shared_.mutex_);
+  shared_.lent_.erase(this);
   for (Lane* lane : shared_.lanes_) {
     Visit::enter(lane->gate());
     lane->cut();
+    lane->unbind(*this);
   }
+  is_revoked_ = true;
   handle_.reset();
   for (Lane* lane : shared_.lanes_) {
     Visit::leave(lane->gate());
@@ -77,11 +81,30 @@ SharedDomain::SharedDomain(const fi_info& frames, Guard* gpus) : gpus_(gpus) {
     why_no_gpu_ = Error(WPL_ERR_UNSUPPORTED, "{}", error.what());
     domain_.emplace(*find_for_transfers(frames, false));
   }
+  has_private_lanes_ =
+      uses_sockets(frames) && why_no_gpu_ && !domain_->requires_mode(FI_MR_PROV_KEY);
 }
 
 void SharedDomain::add(Lane& lane) {
   const std::lock_guard lock(mutex_);
+  for (const Memory* memory : lent_) {
+    lane.lend(*memory);
+  }
   lanes_.push_back(&lane);
+}
+
+bool SharedDomain::try_lend(const Memory& memory) noexcept {
+  try {
+    const std::lock_guard lock(mutex_);
+    lent_.insert(&memory);
+    for (Lane* lane : lanes_) {
+      const Visit visit(lane->gate());
+      lane->lend(memory);
+    }
+    return true;
+  } catch (...) {
+    return false;
+  }
 }
 
 void SharedDomain::remove(Lane& lane) noexcept {
@@ -93,6 +116,9 @@ Pin SharedDomain::pin(const Piece& piece, unsigned uses, wpl_registration kind) 
   Range range{{piece.data, piece.bytes}, access_for(uses), {}};
   if (piece.allocation.device != kHost) {
     range.gpu = gpus_->ordinal(piece.allocation.device);
+  }
+  if (has_private_lanes_) {
+    range.key = domain_->random_key();
   }
   const auto start = reinterpret_cast<std::uintptr_t>(piece.data);
   return std::make_shared<Memory>(

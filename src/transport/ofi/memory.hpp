@@ -3,6 +3,7 @@
 
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "memory/guard/guard.hpp"
@@ -22,8 +23,8 @@ class Memory final : public Registration {
   [[nodiscard]] NicKey lasting_key() const noexcept override;
   void revoke() const noexcept override;
 
-  /// Null once it is revoked, and with FI_MR_ENDPOINT, when each lane registers it for itself. For
-  /// a lane, inside its gate.
+  // For a lane, inside its gate. There is no handle if each lane registers it for itself.
+  [[nodiscard]] bool is_revoked() const noexcept { return is_revoked_; }
   [[nodiscard]] fid_mr* handle() const noexcept { return handle_.get(); }
 
   const Range range;
@@ -32,6 +33,7 @@ class Memory final : public Registration {
  private:
   SharedDomain& shared_;
   mutable Owned<fid_mr> handle_;
+  mutable bool is_revoked_ = false;
 };
 
 /// The domain of a context's transfers and regions. Thread-safe.
@@ -41,6 +43,14 @@ class SharedDomain final : public Registrar {
   SharedDomain(const fi_info& frames, Guard* gpus);
 
   [[nodiscard]] const Domain& domain() const noexcept { return *domain_; }
+
+  /// Each lane has a domain of its own, and closes it with its endpoint. Else the tcp provider
+  /// would keep half-made connections that point to the closed endpoint, and crash.
+  [[nodiscard]] bool has_private_lanes() const noexcept { return has_private_lanes_; }
+
+  [[nodiscard]] bool do_lanes_register() const noexcept {
+    return has_private_lanes_ || domain_->requires_mode(FI_MR_ENDPOINT);
+  }
 
   /// Not from inside the lane's gate.
   void add(Lane& lane);
@@ -59,13 +69,16 @@ class SharedDomain final : public Registrar {
  private:
   friend class Memory;
 
+  [[nodiscard]] bool try_lend(const Memory& memory) noexcept;
   [[nodiscard]] Pin pin(const Piece& piece, unsigned uses, wpl_registration kind);
 
   Guard* const gpus_;
   std::optional<Domain> domain_;
   std::optional<Error> why_no_gpu_;
+  bool has_private_lanes_ = false;
   std::mutex mutex_;
   std::vector<Lane*> lanes_;
+  std::set<const Memory*> lent_;  ///< What private lanes must keep registered, for windows.
 };
 
 }  // namespace wpl::ofi

@@ -16,7 +16,8 @@ namespace wpl::ofi {
 [[nodiscard]] bool uses_sockets(const fi_info& info) noexcept;
 
 /// What carries frames: the domain that the settings allow and that is nearest the GPU with this
-/// PCI bus id or, if that is empty, the calling thread. Throws an Error that says why there is none.
+/// PCI bus id or, if that is empty, the calling thread. Throws an Error that says why there is
+/// none.
 [[nodiscard]] Owned<fi_info> find_for_frames(const Settings& settings, std::string_view gpu_bus_id);
 
 /// What reads and writes a peer's memory on the same domain. Throws likewise.

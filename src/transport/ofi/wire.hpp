@@ -35,17 +35,17 @@ inline constexpr std::uint64_t kAllowance = 512;
 
 /// The kinds of Note.
 enum NoteKind : std::uint8_t {
-  kHello,      ///< Body: a Hello, and the name of the endpoint for frames.
-  kReady,      ///< The answer: its sender can now receive.
-  kLeaving,    ///< Body: how many frames were sent in all.
-  kAllCame,    ///< The answer, once they have.
-  kLaneOpen,   ///< Body: the name of the lane's endpoint in this epoch, or none if it has failed.
-  kLaneCut,    ///< That endpoint is closed, and this is the next epoch.
-  kLaneTorn,   ///< The same, and some of its reads or writes may still be on their way.
+  kHello,     ///< Body: a Hello, and the name of the endpoint for frames.
+  kReady,     ///< The answer: its sender can now receive.
+  kLeaving,   ///< Body: how many frames were sent in all.
+  kAllCame,   ///< The answer, once they have.
+  kLaneOpen,  ///< Body: the name of the lane's endpoint in this epoch, or none if it has failed.
+  kLaneCut,   ///< That endpoint is closed, and this is the next epoch.
+  kLaneTorn,  ///< The same, and some of its reads or writes may still be on their way.
 };
 
 struct Hello {
-  std::uint32_t version;  ///< First in every version.
+  std::uint32_t version;           ///< First in every version.
   std::uint32_t protocol_version;  ///< The provider's.
   std::uint64_t pass;              ///< Random. A send without it is dropped.
 };

@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
+#include "transport/side_channel.hpp"
 #include "transport/verbs/lane.hpp"
 #include "transport/verbs/outlet.hpp"
-#include "transport/side_channel.hpp"
 
 namespace wpl::verbs {
 

@@ -6,8 +6,8 @@
 
 #include "base/completion.hpp"
 #include "base/list.hpp"
-#include "transport/verbs/queues.hpp"
 #include "transport/side_channel.hpp"
+#include "transport/verbs/queues.hpp"
 
 namespace wpl::verbs {
 

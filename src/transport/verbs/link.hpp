@@ -8,8 +8,8 @@
 
 #include "sys/events.hpp"
 #include "transport/nic.hpp"
-#include "transport/verbs/connection.hpp"
 #include "transport/registry.hpp"
+#include "transport/verbs/connection.hpp"
 
 namespace wpl::verbs {
 

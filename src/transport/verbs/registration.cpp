@@ -52,18 +52,20 @@ void check_length(const Domain& domain, std::uint64_t bytes) {
 
 /// Returns null, with errno set, on failure.
 RegionPin try_register(const Domain& domain, std::span<std::byte> range, unsigned uses,
-                 wpl_registration kind, std::uint64_t allocation_id = 0) {
+                       wpl_registration kind, std::uint64_t allocation_id = 0) {
   const auto start = reinterpret_cast<std::uintptr_t>(range.data());
   const unsigned paging = kind == WPL_REGISTRATION_ON_DEMAND ? IBV_ACCESS_ON_DEMAND : 0;
   check_length(domain, range.size());
   Owned<ibv_mr> mr(api().reg_mr_iova2(domain.pd(), range.data(), range.size(), start,
                                       access_for(uses) | paging));
-  return mr ? std::make_shared<MemoryRegion>(domain, std::move(mr), Registration::Extent{kind, uses, start, range.size(), allocation_id})
+  return mr ? std::make_shared<MemoryRegion>(
+                  domain, std::move(mr),
+                  Registration::Extent{kind, uses, start, range.size(), allocation_id})
             : nullptr;
 }
 
 RegionPin register_by_export(const Domain& domain, Accelerator& accelerator, const Piece& piece,
-                       unsigned uses) {
+                             unsigned uses) {
   const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
   const std::uint64_t before = reinterpret_cast<std::uintptr_t>(piece.data) % page;
   const std::uint64_t pages = (before + piece.bytes + page - 1) / page;
@@ -143,11 +145,13 @@ RegionPin register_address_space(const Domain& domain) {
   Owned<ibv_mr> mr = domain.checked(api().reg_mr_iova2(domain.pd(), nullptr, SIZE_MAX, 0,
                                                        access_for(uses) | IBV_ACCESS_ON_DEMAND),
                                     "register the whole address space");
-  return std::make_shared<MemoryRegion>(domain, std::move(mr), Registration::Extent{WPL_REGISTRATION_ON_DEMAND, uses, 0, SIZE_MAX, 0});
+  return std::make_shared<MemoryRegion>(
+      domain, std::move(mr),
+      Registration::Extent{WPL_REGISTRATION_ON_DEMAND, uses, 0, SIZE_MAX, 0});
 }
 
 RegionPin register_dma_buf(const Domain& domain, const Piece& piece, unsigned uses,
-                     RegionRequest::DmaBuf dma_buf) {
+                           RegionRequest::DmaBuf dma_buf) {
   check_length(domain, piece.bytes);
   const auto start = reinterpret_cast<std::uintptr_t>(piece.data);
   Owned<ibv_mr> mr(api().reg_dmabuf_mr(domain.pd(), dma_buf.offset, piece.bytes, start, dma_buf.fd,
@@ -161,19 +165,20 @@ RegionPin register_dma_buf(const Domain& domain, const Piece& piece, unsigned us
     }
     domain.fail(action, code);
   }
-  return std::make_shared<MemoryRegion>(domain, std::move(mr), Registration::Extent{WPL_REGISTRATION_DMA_BUF, uses,
-                                                     start, piece.bytes, piece.allocation.id});
+  return std::make_shared<MemoryRegion>(domain, std::move(mr),
+                                        Registration::Extent{WPL_REGISTRATION_DMA_BUF, uses, start,
+                                                             piece.bytes, piece.allocation.id});
 }
 
 RegionPin register_gpu(const Domain& domain, Accelerator& accelerator, const Piece& piece,
-                 unsigned uses) {
+                       unsigned uses) {
   accelerator.check_nic_access(piece.allocation.device, piece.data);
   try {
     return register_by_export(domain, accelerator, piece, uses);
   } catch (const Error& error) {
     // Only a trial proves that the module is there and works.
     if (RegionPin pin = try_register(domain, {piece.data, piece.bytes}, uses,
-                               WPL_REGISTRATION_PEER_MEMORY, piece.allocation.id)) {
+                                     WPL_REGISTRATION_PEER_MEMORY, piece.allocation.id)) {
       return pin;
     }
     const int code = errno;

@@ -39,18 +39,19 @@ class MemoryRegion final : public Registration {
 
 using RegionPin = std::shared_ptr<const MemoryRegion>;
 
-[[nodiscard]] RegionPin register_pinned(const Domain& domain, std::span<std::byte> range, unsigned uses);
+[[nodiscard]] RegionPin register_pinned(const Domain& domain, std::span<std::byte> range,
+                                        unsigned uses);
 
 /// The result has only those of `uses` that the NIC can serve on demand.
 [[nodiscard]] RegionPin register_on_demand(const Domain& domain, std::span<std::byte> range,
-                                     unsigned uses);
+                                           unsigned uses);
 [[nodiscard]] RegionPin register_address_space(const Domain& domain);
 
 [[nodiscard]] RegionPin register_dma_buf(const Domain& domain, const Piece& piece, unsigned uses,
-                                   RegionRequest::DmaBuf dma_buf);
+                                         RegionRequest::DmaBuf dma_buf);
 
 /// By dma-buf, or else through the peer-memory module.
-[[nodiscard]] RegionPin register_gpu(const Domain& domain, Accelerator& accelerator, const Piece& piece,
-                               unsigned uses);
+[[nodiscard]] RegionPin register_gpu(const Domain& domain, Accelerator& accelerator,
+                                     const Piece& piece, unsigned uses);
 
 }  // namespace wpl::verbs
