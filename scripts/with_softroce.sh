@@ -142,6 +142,7 @@ ulimit -l unlimited -n 65536
 modprobe -a veth rdma_rxe rdma_ucm
 echo 1 >/proc/sys/net/ipv4/conf/all/accept_local # Both ends of the pair are this machine.
 echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
+mount --bind /dev/null /proc/kallsyms # libfabric reads all of it, which takes seconds here.
 ip link set lo up
 ip link add veth0 mtu 9000 type veth peer name veth1 mtu 9000
 for i in 0 1; do

@@ -137,6 +137,24 @@ if(NOT WARPLINE_SANITIZE)  # It is the same in every build.
   add_test(NAME model COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/model/check.sh)
   set_tests_properties(model PROPERTIES SKIP_RETURN_CODE 77)
 endif()
+if(WARPLINE_HAS_OFI)
+  # What depends on the link, among processes. docs/libfabric.md says how to run all of the suite.
+  set(ofi_tests "OfiLink.*:Matrix.*/HostProcesses*:EndingEarly.*/HostProcesses:Windows.*/HostProcesses")
+  if(NOT WARPLINE_SANITIZE)
+    string(APPEND ofi_tests ":*/HostProcesses:*/DoubleProcesses*:Progress.*:FlowControl.*"
+      ":Matching.Wild*:Threads.ThatSleep*:FaultLeaks.*:FaultDepartedPeer.Its*"
+      ":CollectiveResults.AreRightOnEvery*/3")
+  endif()
+  # Killed on shm, a rank leaves a file behind.
+  set(ofi_tcp_tests "${ofi_tests}:FaultKilledPeer.Ends*:FaultStoppedPeer.*:FaultWindows.*-Stream*")
+  set(ofi_shm_tests "${ofi_tests}-Stream*")
+  set(leaks suppressions=${CMAKE_CURRENT_SOURCE_DIR}/ofi/leaks.supp:print_suppressions=0)
+  foreach(provider tcp shm)
+    warpline_test_group(ofi.${provider} ${ofi_${provider}_tests})
+    set_tests_properties(ofi.${provider} PROPERTIES
+      ENVIRONMENT "SUITE_OFI=${provider};LSAN_OPTIONS=${leaks}")
+  endforeach()
+endif()
 add_test(NAME cuda COMMAND warpline_tests --gtest_filter=*Cuda*)
 set_tests_properties(cuda PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION "needs a GPU")
 

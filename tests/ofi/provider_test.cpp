@@ -8,9 +8,9 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
-#include <set>
 
 #include "harness/checks.hpp"
+#include "harness/system.hpp"
 #include "harness/transports.hpp"
 #include "transport/ofi/api.hpp"
 #include "transport/ofi/hardware.hpp"
@@ -126,8 +126,8 @@ TEST(OfiLink, LeavesNoHandlerHookOrVariable) {
 }
 
 /// The addresses on which this process listens for IPv4.
-std::multiset<std::uint32_t> listening_addresses() {
-  std::multiset<std::uint32_t> found;
+std::vector<sockaddr_in> listening_addresses() {
+  std::vector<sockaddr_in> found;
   for (int fd = 0; fd < 256; ++fd) {
     int listens = 0;
     socklen_t bytes = sizeof listens;
@@ -136,22 +136,41 @@ std::multiset<std::uint32_t> listening_addresses() {
     bytes = sizeof address;
     if (listens != 0 && getsockname(fd, reinterpret_cast<sockaddr*>(&address), &bytes) == 0 &&
         address.sin_family == AF_INET) {
-      found.insert(ntohl(address.sin_addr.s_addr));
+      found.push_back(address);
     }
   }
   return found;
 }
 
-TEST(OfiLink, AJobOnOneMachineListensOnlyOnLoopback) {
+TEST(OfiLink, ListensOnLoopbackAndOutlastsCallersThatAreSlowToTalkNonsense) {
   if (suite_ofi_provider() != nullptr && std::string_view(suite_ofi_provider()) != "tcp") {
     GTEST_SKIP() << "needs the tcp provider";
   }
   run({.settings = on_provider() + "; rendezvous = get"}, [](Rank& self) {
     expect_usable(self);
-    const std::multiset<std::uint32_t> addresses = listening_addresses();
+    const std::vector<sockaddr_in> addresses = listening_addresses();
     EXPECT_GE(addresses.size(), 2U);  // For frames and for transfers.
-    EXPECT_EQ(addresses.count(INADDR_LOOPBACK), addresses.size());
-    self.sync();
+    std::vector<Descriptor> callers;
+    for (const sockaddr_in& address : addresses) {
+      ASSERT_EQ(ntohl(address.sin_addr.s_addr), INADDR_LOOPBACK);
+      const int fd = callers.emplace_back(checked(socket(AF_INET, SOCK_STREAM, 0), "socket")).get();
+      checked(connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address), "connect");
+    }
+    self.progress_for(30ms);
+    {
+      // Its end closes the endpoint for transfers, with a caller half accepted.
+      Payload memory(100);
+      const warpline::Region region(memory, {self.context()});
+      const warpline::Window window(self.comm(), &region);
+    }
+    self.progress_for(30ms);
+    expect_usable(self);
+    const Payload nonsense = Payload::of(1, 1000);
+    for (const Descriptor& caller : callers) {
+      ::send(caller.get(), nonsense.data(), nonsense.size(), MSG_NOSIGNAL);
+    }
+    self.progress_for(30ms);
+    expect_usable(self);
   });
 }
 
