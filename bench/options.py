@@ -132,10 +132,9 @@ def parse() -> argparse.Namespace:
     parser = make_parser()
     given = parser.parse_args()
     perftest = given.perftest or given.memory == "cuda"
-    tests, payloads = (TESTS[:2], PAYLOADS[:1]) if perftest else (TESTS, PAYLOADS)
     pingpong = given.transport == "ofi"
-    if pingpong:
-        tests, payloads = TESTS[:1], PAYLOADS[:1]
+    tests = TESTS[:1] if pingpong else TESTS[:2] if perftest else TESTS
+    payloads = PAYLOADS[:1] if pingpong or perftest else PAYLOADS
     usual_tests = tests[: TESTS.index("allgather")] if given.quick else tests
     defaults = HOST_DEFAULTS | (PERFTEST_DEFAULTS if perftest else {})
     defaults |= PINGPONG_DEFAULTS if pingpong else {}

@@ -43,7 +43,10 @@ TEST(UnitSettings, TimesAndSwitchesAreReadAsPeopleTypeThem) {
   EXPECT_EQ(from_text("WARPLINE_SINGLE_COPY=FALSE").single_copy, Switch::kOff);
   EXPECT_EQ(from_text("transport=SHM, cuda-ipc").transports, kShm | kCudaIpc);
   EXPECT_EQ(from_text("transport= TCP ").transports, kTcp);
-  EXPECT_EQ(from_text("").transports, kShm | kCudaIpc | kTcp | kVerbs);
+  EXPECT_EQ(from_text("").transports, kShm | kCudaIpc | kTcp | kVerbs | kOfi);
+  EXPECT_EQ(from_text("transport = OFI").transports, kOfi);
+  EXPECT_EQ(from_text("ofi_provider = EFA").ofi_provider, "efa");
+  EXPECT_EQ(from_text("").ofi_provider, "");
   EXPECT_EQ(from_text("rendezvous = Put ").rendezvous, Rendezvous::kPut);
   EXPECT_EQ(from_text("").mlx5, Mlx5::kOff);
   EXPECT_EQ(from_text("mlx5 = 1").mlx5, Mlx5::kOn);
