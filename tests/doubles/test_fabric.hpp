@@ -8,6 +8,7 @@
 #include <rdma/fabric.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <vector>
