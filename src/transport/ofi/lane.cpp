@@ -16,6 +16,15 @@ constexpr int kMostRestarts = 3;
 /// Some providers that claim no limit count in 32 bits.
 constexpr std::uint64_t kLongestOperationBytes = std::uint64_t{1} << 30;
 
+/// The tcp provider that is under ofi_rxm, as in 1.17, frees a read twice if it is closed in the
+/// middle of the answer. So it gets only what a socket takes at once, and time to finish that.
+bool is_fragile(const fi_info& info) noexcept {
+  return std::string_view(info.fabric_attr->prov_name) == "tcp;ofi_rxm";
+}
+constexpr std::uint64_t kFragileOperationBytes = 64 * 1024;
+constexpr std::size_t kFragileOperations = 4;
+constexpr Duration kFinishingTime = std::chrono::milliseconds(100);
+
 void move_to(TransferList* list, Transfer& transfer) noexcept {
   if (transfer.list != nullptr) {
     transfer.list->remove(transfer);
@@ -29,7 +38,12 @@ void move_to(TransferList* list, Transfer& transfer) noexcept {
 }  // namespace
 
 Lane::Lane(SharedDomain& shared, const RdmEndpoint::Shape& shape, Gate& gate, Owner& owner)
-    : shared_(shared), domain_(shared.domain()), shape_(shape), gate_(gate), owner_(owner) {
+    : shared_(shared),
+      domain_(shared.domain()),
+      is_fragile_(is_fragile(domain_.info())),
+      shape_(shape),
+      gate_(gate),
+      owner_(owner) {
   idle_.reserve(operations_.size());
   shared_.add(*this);
 }
@@ -57,6 +71,7 @@ void Lane::open() {
   for (Operation& operation : operations_) {
     idle_.push_back(&operation);
   }
+  idle_.resize(is_fragile_ ? kFragileOperations : idle_.size());
   owner_.on_lane_changed();
 }
 
@@ -133,6 +148,9 @@ void Lane::cut() noexcept {
       pairing = {.epoch = pairing.epoch + 1, .address = {}};
     }
   }
+  if (is_fragile_) {
+    let_operations_end();
+  }
   shut();
   verdict_due_.reset();
   waiting_.for_each([&](Transfer& transfer) { rewind(transfer); });
@@ -141,6 +159,25 @@ void Lane::cut() noexcept {
     rewind(transfer);
   });
   owner_.on_lane_changed();
+}
+
+void Lane::let_operations_end() noexcept {
+  const Deadline deadline(kFinishingTime);
+  try {
+    for (std::size_t ended = idle_.size(); ended < kFragileOperations && !deadline.passed();) {
+      RdmEndpoint::Completions completions;
+      const ssize_t count = endpoint_->read(completions);
+      if (count >= 0) {
+        ended += static_cast<std::size_t>(count);
+      } else if (count == -FI_EAGAIN) {
+        poll_for({}, Duration(50));
+      } else if (endpoint_->take_failure(count, "finish a transfer").context != nullptr) {
+        ++ended;
+      }
+    }
+  } catch (...) {
+    // It is closed all the same.
+  }
 }
 
 void Lane::close() noexcept {
@@ -276,8 +313,9 @@ bool Lane::try_post_next(Transfer& transfer) {
   }
   Pairing& pairing = pairings_[transfer.peer];
   const std::uint64_t done = transfer.posted_bytes;
-  const auto bytes = std::min<std::uint64_t>(
-      {segment.bytes - done, domain_.info().ep_attr->max_msg_size, kLongestOperationBytes});
+  const auto bytes =
+      std::min<std::uint64_t>({segment.bytes - done, domain_.info().ep_attr->max_msg_size,
+                               is_fragile_ ? kFragileOperationBytes : kLongestOperationBytes});
   Operation& operation = *idle_.back();
   operation = {{},
                &transfer,

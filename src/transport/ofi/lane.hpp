@@ -134,6 +134,7 @@ class Lane {
 
   void open();
   void shut() noexcept;
+  void let_operations_end() noexcept;
   void on_peer_opened(int peer, std::span<const std::byte> name);
   void on_peer_cut(int peer, const Note& note);
   void rewind(Transfer& transfer) noexcept;
@@ -147,6 +148,7 @@ class Lane {
 
   SharedDomain& shared_;
   const Domain& domain_;
+  const bool is_fragile_;
   const RdmEndpoint::Shape shape_;
   Gate& gate_;
   Owner& owner_;
