@@ -21,6 +21,8 @@ rdma_tests := *SoftRoce* Matrix.*/HostProcesses* Matrix.*/DoubleProcesses_verbs_
 tests_program = build$(if $(filter release,$(PRESET)),,-$(PRESET))/bin/warpline_tests
 space := $() $()
 RDMA_TESTS ?= $(subst $(space),:,$(strip $(rdma_tests)))
+# Those that it then runs on libfabric's verbs provider.
+OFI_VERBS_TESTS ?= OfiLink.*:Matrix.*/HostProcesses_ofi*:Windows.PutAndGet*/HostProcesses
 SOFTROCE_TIMEOUT ?= 900
 export SOFTROCE_TIMEOUT
 # How long `make fuzz` runs each of FUZZ_TARGETS, or of all the targets.
@@ -75,8 +77,9 @@ test-rdma:
 	@scripts/install_packages.sh build test rdma
 	cmake --preset release $(CMAKE_ARGS)
 	cmake --build --preset release
-	scripts/with_softroce.sh build/bin/warpline_tests --gtest_brief=1 \
-	  --gtest_filter='$(RDMA_TESTS)' $(ARGS)
+	scripts/with_softroce.sh sh -c '"$$@" --gtest_filter="$(RDMA_TESTS)" && \
+	  SUITE_OFI=verbs FI_OFI_RXM_BUFFER_SIZE=4096 "$$@" --gtest_filter="$(OFI_VERBS_TESTS)"' \
+	  sh build/bin/warpline_tests --gtest_brief=1 $(ARGS)
 
 test-install: all
 	@scripts/install_packages.sh deb

@@ -22,6 +22,7 @@ find_missing() {
       need_header nlohmann-json3-dev nlohmann/json.hpp
       need_header libhwloc-dev hwloc.h
       need_header libibverbs-dev infiniband/verbs.h
+      need_header libfabric-dev rdma/fabric.h
       need_command pkg-config pkg-config
       pkg-config --exists pmix 2>/dev/null || missing+=(libpmix-dev)
       ;;
@@ -31,6 +32,7 @@ find_missing() {
       need_command openmpi-bin mpirun
       pkg-config --exists ompi-c 2>/dev/null || missing+=(libopenmpi-dev)
       need_command spin spin
+      need_command libfabric-bin fi_pingpong
       PATH=$PATH:/usr/sbin:/sbin need_command iproute2 ip
       ;;
     rdma)

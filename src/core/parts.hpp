@@ -94,7 +94,7 @@ struct Parts {
   Copier copier;
   std::array<std::unique_ptr<Mover>, static_cast<std::size_t>(MoverId::kCount)> movers;
   gdrcopy::Table& gdrcopy;
-  std::optional<Error> why_no_rdma;  ///< Set if the network is TCP.
+  std::optional<Error> why_no_rdma;  ///< Set if the network has no movers.
   bool is_tcp_a_fallback = false;
 
  private:

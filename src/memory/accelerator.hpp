@@ -184,6 +184,9 @@ class Accelerator {
   /// The same for all devices, of any process on this machine, that are one GPU.
   [[nodiscard]] virtual std::uint64_t identify(Device device) = 0;
 
+  /// The number by which the vendor's own library knows the GPU. It makes no call of the driver.
+  [[nodiscard]] virtual int ordinal(Device device) { return device; }
+
   /// Whether its kernels take turns with another process's. It makes no call of the driver.
   [[nodiscard]] virtual bool takes_turns(Device /*device*/) { return false; }
 

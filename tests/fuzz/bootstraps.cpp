@@ -130,7 +130,7 @@ void check_cards(const wpl::Cards& cards, const wpl::Settings& settings, int ran
 /// Nothing is dialled: the addresses are only put in order and written out.
 void check_network_cards(wpl::Bootstrap& bootstrap) {
   const wpl::Endpoint own = wpl::Endpoint::from_text("192.0.2.1:7").value();
-  const wpl::NetworkCards cards(bootstrap, {{}, {}, own.port, 1, 0, {own}}, wpl::Fabric{1}, true,
+  const wpl::NetworkCards cards(bootstrap, {{}, {}, own.port, 1, 0, {own}}, "RoCE", true,
                                 std::nullopt, wpl::Deadline({}));
   if (const std::optional<wpl::Error> obstacle = cards.why_no_rdma()) {
     require_clear(obstacle->status(), obstacle->what());

@@ -262,7 +262,7 @@ TEST_P(StreamWaits, EndWhateverTheApplicationIsBlockedIn) {
 
 // The peer's next allocation has the same address, and the old mapping stands in the way.
 TEST_P(StreamWaits, DoNotKeepAPeersFreedMemoryInTheWayForGood) {
-  if (is_soft_roce_guest()) {
+  if (transports().front().gpu_path == nullptr) {
     GTEST_SKIP() << "needs ranks that map each other's memory";
   }
   on_one_transport([](Stage& stage) {
@@ -294,7 +294,7 @@ TEST_P(StreamWaits, DoNotKeepAPeersFreedMemoryInTheWayForGood) {
 
 // Each message evicts a mapping, and closing one waits for the stream.
 TEST_P(StreamWaits, OutlastAFullCacheOfMappings) {
-  if (is_soft_roce_guest()) {
+  if (transports().front().gpu_path == nullptr) {
     GTEST_SKIP() << "needs ranks that map each other's memory";
   }
   on_one_transport([](Stage& first) {

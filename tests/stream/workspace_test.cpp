@@ -12,6 +12,12 @@ namespace {
 
 class StreamMappedCollectives : public StageTest {
  protected:
+  void SetUp() override {
+    if (transports().front().gpu_path == nullptr) {
+      GTEST_SKIP() << "needs ranks that map each other's memory";
+    }
+  }
+
   /// `play` starts when they are mapped, or else at once.
   static void among(int ranks, const Play& play, bool waits = true) {
     Job job = GetParam().job();

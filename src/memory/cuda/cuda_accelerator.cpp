@@ -259,6 +259,8 @@ class CudaAccelerator final : public Accelerator {
     return place;
   }
 
+  int ordinal(Device device) override { return entry(device).ordinal; }
+
   std::string current_bus_id() override {
     CUdevice gpu = 0;
     std::array<char, 32> text{};

@@ -94,6 +94,7 @@ class Guard final : public Accelerator {
   bool needs_flush(Device device) const noexcept override {
     return accelerator_.needs_flush(device);
   }
+  int ordinal(Device device) override { return accelerator_.ordinal(device); }
   bool takes_turns(Device device) override { return accelerator_.takes_turns(device); }
   std::byte* map_io(Device device, std::span<std::byte> pages) override {
     return accelerator_.map_io(device, pages);

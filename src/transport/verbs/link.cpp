@@ -142,6 +142,7 @@ bool VerbsLink::try_stream(int peer, std::uint8_t kind, std::uint64_t word,
   try {
     to = &contacted(peer);
   } catch (const std::bad_alloc&) {
+    chores_.note_shortage();
     return false;
   }
   bool taken = true;
