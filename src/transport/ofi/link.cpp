@@ -142,6 +142,7 @@ bool OfiLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const st
   try {
     to = slots_ ? &contacted(peer) : nullptr;
   } catch (...) {
+    chores_.note_shortage();
     return false;
   }
   if (to == nullptr || to->is_closed()) {
@@ -175,7 +176,7 @@ void OfiLink::send_note(int peer, const Note& note) noexcept {
       }
     });
   } catch (...) {
-    // There is no memory for a first connection. The peer's own note, or a deadline, ends the wait.
+    chores_.note_shortage();
   }
 }
 
