@@ -174,6 +174,28 @@ TEST(OfiLink, ListensOnLoopbackAndOutlastsCallersThatAreSlowToTalkNonsense) {
   });
 }
 
+TEST(OfiLink, AStoppedPeerDoesNotHoldUpTransfersWithAnother) {
+  run({.ranks = 3, .settings = on_provider()}, [](Rank& self) {
+    Payload exposed = Payload::of(self.rank(), 2 * kMiB);
+    const warpline::Region region(exposed, {self.context()});
+    warpline::Window window(self.comm(), &region);
+    if (self.rank() == 0) {
+      std::array got{Payload(exposed.size()), Payload(exposed.size())};
+      const warpline::Region landing(got[0], {self.context()});
+      window.iget(got[0], 1, 0).wait();
+      got[0].blank();
+      kill(self.pid_of(1), SIGSTOP);
+      Request stalled = window.iget(got[0], 1, 0);
+      window.iget(got[1], 2, 0).wait();
+      kill(self.pid_of(1), SIGCONT);
+      stalled.wait();
+      got[0].expect(1);
+      got[1].expect(2);
+    }
+    self.comm().barrier();
+  });
+}
+
 TEST(OfiLink, ASenderCanLeaveBeforeItsReceiverEverCallsTheLibrary) {
   run({.settings = on_provider()}, [](Rank& self) {
     constexpr std::array<std::size_t, 4> kSizes{8, 32 * kKiB, 2000, 20'000};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <new>
 #include <type_traits>
 
@@ -23,7 +24,11 @@ Api load() {
   // The first keeps libinfinipath from handling signals. The registration cache would patch munmap
   // and its kin, and would keep a key good after it is closed.
   TemporaryDefaults defaults{"IPATH_NO_BACKTRACE=1", "FI_MR_CACHE_MAX_COUNT=0",
-                             "FI_MR_CACHE_MONITOR=disabled"};
+                             "FI_MR_CACHE_MONITOR=disabled", "FI_CXI_DISABLE_HOST_REGISTER=1"};
+  // Without it, efa aborts a process that forks on an older kernel. It cannot go with huge pages.
+  if (std::getenv("FI_EFA_USE_HUGE_PAGE") == nullptr) {
+    defaults.add("FI_EFA_FORK_SAFE=1");
+  }
   if (!kUsesGpu) {
     defaults.add("FI_HMEM=system");
   }

@@ -12,6 +12,10 @@ std::string name_of(const fi_info& offer) {
 
 Domain::Domain(const fi_info& offer) : name(name_of(offer)), info_(copy_of(&offer)) {
   const SignalKeeper keeper;
+  std::optional<TemporaryDefaults> defaults;
+  if (core_name(offer) == "cxi") {  // It reads this again for each domain.
+    defaults.emplace({"FI_MR_CACHE_MAX_COUNT=0"});
+  }
   fabric_ = open<fid_fabric>("open a fabric", api().fabric, info_->fabric_attr);
   domain_ = open<fid_domain>("open a domain", fi_domain, fabric(), info_.get());
 }

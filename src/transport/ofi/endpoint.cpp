@@ -64,7 +64,13 @@ void RdmEndpoint::open_queue() {
   attributes.size = kQueueEntries;
   attributes.format = FI_CQ_FORMAT_MSG;
   attributes.wait_obj = FI_WAIT_FD;
-  if (fid_cq* made = nullptr; fi_cq_open(domain_.get(), &attributes, &made, nullptr) == 0) {
+  // On this provider a descriptor adds about an eighth to each message's time, even unwatched.
+  // Transfers need one all the same, since nothing else tells their target of them.
+  const fi_info& info = domain_.info();
+  const bool naps =
+      std::string_view(info.fabric_attr->prov_name) == "tcp;ofi_rxm" && (info.caps & FI_RMA) == 0;
+  if (fid_cq* made = nullptr;
+      !naps && fi_cq_open(domain_.get(), &attributes, &made, nullptr) == 0) {
     queue_.reset(made);
     if (fi_control(&made->fid, FI_GETWAIT, &fd_) != 0) {
       fd_ = -1;
@@ -87,7 +93,7 @@ void RdmEndpoint::set_options(bool has_gpu_memory) {
   if (const int code = set_option(get(), kCudaApiPermitted, false); code != 0) {
     throw Error(WPL_ERR_UNSUPPORTED,
                 "libfabric's {} cannot reach GPU memory without calling CUDA ({}); it needs "
-                "version 1.18 with CUDA and GDRCopy, and cudaSetDevice before the first comm",
+                "version 1.18 with CUDA, perhaps GDRCopy, and cudaSetDevice before the first comm",
                 domain_.name, api().strerror(-code));
   }
 }

@@ -13,6 +13,9 @@ constexpr Duration kExplainingTime = std::chrono::milliseconds(200);
 
 constexpr int kMostRestarts = 3;
 
+/// A peer that has stopped holds no more than these, and leaves the rest to the others.
+constexpr std::size_t kOperationsForAPeer = 32;
+
 /// Some providers that claim no limit count in 32 bits.
 constexpr std::uint64_t kLongestOperationBytes = std::uint64_t{1} << 30;
 
@@ -37,11 +40,13 @@ void move_to(TransferList* list, Transfer& transfer) noexcept {
 
 }  // namespace
 
-Lane::Lane(SharedDomain& shared, const RdmEndpoint::Shape& shape, Gate& gate, Owner& owner)
+Lane::Lane(SharedDomain& shared, const RdmEndpoint::Shape& shape, Duration patience, Gate& gate,
+           Owner& owner)
     : shared_(shared),
       domain_(shared.domain()),
       is_fragile_(is_fragile(domain_.info())),
       shape_(shape),
+      patience_(patience),
       gate_(gate),
       owner_(owner) {
   idle_.reserve(operations_.size());
@@ -71,7 +76,6 @@ void Lane::open() {
   for (Operation& operation : operations_) {
     idle_.push_back(&operation);
   }
-  idle_.resize(is_fragile_ ? kFragileOperations : idle_.size());
   owner_.on_lane_changed();
 }
 
@@ -137,6 +141,12 @@ void Lane::end_epoch(int peer, std::uint32_t epoch) noexcept {
   }
 }
 
+void Lane::shut_out(int peer) noexcept {
+  if (const auto found = pairings_.find(peer); found != pairings_.end() && found->second.knows_us) {
+    cut();
+  }
+}
+
 // The notes go first, so that they are there when the peers' operations fail.
 void Lane::cut() noexcept {
   if (!endpoint_) {
@@ -164,7 +174,7 @@ void Lane::cut() noexcept {
 void Lane::let_operations_end() noexcept {
   const Deadline deadline(kFinishingTime);
   try {
-    for (std::size_t ended = idle_.size(); ended < kFragileOperations && !deadline.passed();) {
+    for (std::size_t ended = idle_.size(); ended < operations_.size() && !deadline.passed();) {
       RdmEndpoint::Completions completions;
       const ssize_t count = endpoint_->read(completions);
       if (count >= 0) {
@@ -264,6 +274,7 @@ Transfer* Lane::take_ended() noexcept {
 bool Lane::post_waiting() noexcept {
   bool active = false;
   int refusing_peer = -1;
+  was_refused_ = false;
   for (Transfer* next = waiting_.front(); next != nullptr && (!endpoint_ || !idle_.empty());) {
     Transfer& transfer = *std::exchange(next, TransferList::after(*next));
     try {
@@ -280,7 +291,6 @@ bool Lane::post_waiting() noexcept {
       active = true;
     }
   }
-  was_refused_ = refusing_peer != -1;
   return active;
 }
 
@@ -303,6 +313,10 @@ bool Lane::is_postable(Transfer& transfer) {
 }
 
 bool Lane::try_post_next(Transfer& transfer) {
+  Pairing& pairing = pairings_[transfer.peer];
+  if (pairing.operations == (is_fragile_ ? kFragileOperations : kOperationsForAPeer)) {
+    return false;
+  }
   const Transfer::Segment& segment = transfer.segments[transfer.next];
   if (!segment.memory->range.gpu) {  // This may be the progress thread.
     bind(*segment.memory);
@@ -311,7 +325,6 @@ bool Lane::try_post_next(Transfer& transfer) {
   if (handle == nullptr) {
     throw lane_was_cut();
   }
-  Pairing& pairing = pairings_[transfer.peer];
   const std::uint64_t done = transfer.posted_bytes;
   const auto bytes =
       std::min<std::uint64_t>({segment.bytes - done, domain_.info().ep_attr->max_msg_size,
@@ -335,10 +348,13 @@ bool Lane::try_post_next(Transfer& transfer) {
                                                      FI_COMPLETION | FI_DELIVERY_COMPLETE)
                                        : fi_readmsg(endpoint_->get(), &message, FI_COMPLETION);
   if (code == -FI_EAGAIN) {
+    bear_refusal(pairing);
     return false;
   }
   domain_.check(code, "start a transfer");
   idle_.pop_back();
+  ++pairing.operations;
+  pairing.is_reached = true;
   pairing.begun += transfer.has_begun() ? 0 : 1;
   ++transfer.outstanding;
   transfer.posted_bytes += bytes;
@@ -349,6 +365,19 @@ bool Lane::try_post_next(Transfer& transfer) {
     }
   }
   return true;
+}
+
+// A provider that cannot connect only keeps saying FI_EAGAIN.
+void Lane::bear_refusal(Pairing& pairing) {
+  was_refused_ = true;
+  if (pairing.is_reached) {
+    return;
+  }
+  if (!pairing.refusal_due) {
+    pairing.refusal_due.emplace(patience_);
+  } else if (pairing.refusal_due->passed()) {
+    throw domain_.failure("reach the peer's endpoint for transfers", -FI_ETIMEDOUT);
+  }
 }
 
 bool Lane::poll() {
@@ -377,6 +406,7 @@ void Lane::on_completion(void* context, const Error* failure) noexcept {
   auto* const operation = static_cast<Operation*>(context);
   Transfer& transfer = *operation->transfer;
   idle_.push_back(operation);
+  --pairings_.find(transfer.peer)->second.operations;
   --transfer.outstanding;
   if (failure != nullptr) {
     suspect(transfer, *failure);

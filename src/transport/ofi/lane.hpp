@@ -64,8 +64,9 @@ class Lane {
     ~Owner() = default;
   };
 
-  /// Made and destroyed outside the gate.
-  Lane(SharedDomain& shared, const RdmEndpoint::Shape& shape, Gate& gate, Owner& owner);
+  /// Made and destroyed outside the gate. `patience` is for the provider to reach a peer.
+  Lane(SharedDomain& shared, const RdmEndpoint::Shape& shape, Duration patience, Gate& gate,
+       Owner& owner);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
   ~Lane() { shared_.remove(*this); }
@@ -95,6 +96,9 @@ class Lane {
   void stop(Transfer& transfer) noexcept;
   void end_epoch(int peer, std::uint32_t epoch) noexcept;
 
+  /// Cuts it if the peer could otherwise go on reading and writing.
+  void shut_out(int peer) noexcept;
+
   /// A window's transfers then start again, and those of messages fail.
   void cut() noexcept;
 
@@ -121,6 +125,9 @@ class Lane {
     bool has_no_lane = false;
     std::optional<fi_addr_t> address;
     std::uint32_t begun = 0;  ///< Our transfers that have begun and not succeeded.
+    std::size_t operations = 0;
+    bool is_reached = false;  ///< The provider has taken one, and so is connected.
+    std::optional<Deadline> refusal_due = {};
   };
 
   /// All of it must stay put while the provider has it.
@@ -142,6 +149,7 @@ class Lane {
   bool post_waiting() noexcept;
   [[nodiscard]] bool is_postable(Transfer& transfer);
   [[nodiscard]] bool try_post_next(Transfer& transfer);
+  void bear_refusal(Pairing& pairing);
   void on_completion(void* context, const Error* failure) noexcept;
   void suspect(Transfer& transfer, const Error& failure) noexcept;
   void give_up_suspects() noexcept;
@@ -150,9 +158,10 @@ class Lane {
   const Domain& domain_;
   const bool is_fragile_;
   const RdmEndpoint::Shape shape_;
+  const Duration patience_;
   Gate& gate_;
   Owner& owner_;
-  std::array<Operation, 64> operations_{};
+  std::array<Operation, 512> operations_{};
   std::vector<Operation*> idle_;
   std::optional<Domain> own_domain_;
   std::optional<RdmEndpoint> endpoint_;

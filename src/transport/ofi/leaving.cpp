@@ -73,6 +73,9 @@ void OfiLink::drain(Turn& turn) {
 
 void OfiLink::report_loss(Connection& lost, Turn& turn) {
   forget(lost, {});
+  if (lane_ && !lost.has_left) {
+    lane_->shut_out(lost.peer);
+  }
   const Turn::Pause pause(turn);
   listener_->on_peer_lost(lost.peer, *lost.failure);
 }
@@ -81,6 +84,9 @@ void OfiLink::disconnect(int peer) noexcept {
   const Turn turn(gate_);
   if (const std::unique_ptr<Connection>& entry = connections_[static_cast<std::size_t>(peer)]) {
     forget(*entry, {});
+    if (lane_) {
+      lane_->shut_out(peer);
+    }
   }
 }
 

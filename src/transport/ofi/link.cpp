@@ -51,7 +51,8 @@ OfiLink::OfiLink(const Parts& parts, int rank, const RdmEndpoint::Shape& shape, 
   }
   if (parts.shared != nullptr) {
     cache_watch_.emplace(*registry_, chores_);
-    lane_.emplace(*parts.shared, shape, gate_, static_cast<Lane::Owner&>(*this));
+    lane_.emplace(*parts.shared, shape, settings_.start_timeout, gate_,
+                  static_cast<Lane::Owner&>(*this));
   }
 }
 

@@ -71,6 +71,12 @@ class OfiNic final : public Nic {
 
 std::unique_ptr<Nic> open_nic(const Settings& settings, Guard* accelerator) {
   const std::string gpu = accelerator != nullptr ? accelerator->current_bus_id() : "";
+  if (accelerator != nullptr && gpu.empty()) {
+    Log(settings.log)
+        .warn(
+            "this thread has chosen no GPU, so libfabric starts without CUDA, for NCCL and MPI "
+            "too; call cudaSetDevice before the first comm or region");
+  }
   load_api(!gpu.empty());
   return std::make_unique<OfiNic>(find_for_frames(settings, gpu), settings, accelerator);
 }

@@ -163,6 +163,11 @@ Owned<fi_info> find_for_transfers(const fi_info& frames, bool with_gpu_memory) {
   if (core_name(frames) == "shm" || core_name(frames) == "sm2") {
     throw Error(WPL_ERR_UNSUPPORTED, "libfabric's {} provider cannot stop a transfer", provider);
   }
+  // The progress thread opens and closes endpoints, and a stream may be waiting for it.
+  if (with_gpu_memory && std::string_view(provider).ends_with("ofi_rxm")) {
+    throw Error(WPL_ERR_UNSUPPORTED, "with FI_HMEM, libfabric's {} calls CUDA for its own buffers",
+                provider);
+  }
   const Owned<fi_info> hints = make_hints(provider, FI_RMA | (with_gpu_memory ? FI_HMEM : 0));
   hints->addr_format = frames.addr_format;
   hints->domain_attr->threading = FI_THREAD_SAFE;

@@ -4,6 +4,7 @@
 #include <array>
 #include <csignal>
 #include <initializer_list>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,8 @@ class TemporaryDefaults {
   void add(const char* assignment);
 
  private:
+  static inline std::mutex mutex;  ///< One lives at a time.
+  const std::lock_guard<std::mutex> lock_{mutex};
   std::vector<std::string> names_;
 };
 
