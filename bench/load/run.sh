@@ -14,7 +14,7 @@ step_ranks() {
   for transport in shm tcp; do
     echo "$transport:"
     for ranks in 25 256; do
-      for bytes in 8 4096 32768 65536; do
+      for bytes in 8 32768; do
         WARPLINE_TRANSPORT=$transport on_ranks $ranks alltoall $bytes
       done
     done

@@ -29,9 +29,10 @@ long count_entries(const char* path) {
 }  // namespace
 
 Usage Usage::now() {
+  constexpr const char* kRollup = "/proc/self/smaps_rollup";
   const struct mallinfo2 heap = mallinfo2();
   std::ifstream maps("/proc/self/maps");
-  return {.memory_kib = read_field("/proc/self/smaps_rollup", "Pss:"),
+  return {.memory_kib = read_field(kRollup, "Pss_Anon:") + read_field(kRollup, "Pss_Shmem:"),
           .page_tables_kib = read_field("/proc/self/status", "VmPTE:"),
           .heap_kib = static_cast<double>(heap.uordblks + heap.hblkhd) / 1024,
           .descriptors = count_entries("/proc/self/fd"),

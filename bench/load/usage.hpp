@@ -6,7 +6,7 @@ namespace load {
 struct Usage {
   [[nodiscard]] static Usage now();
 
-  double memory_kib;  ///< Resident. Each shared page is divided among those that map it.
+  double memory_kib;  ///< Resident, without code. A shared page is divided among its users.
   double page_tables_kib;
   double heap_kib;  ///< In use, from malloc.
   long descriptors;
