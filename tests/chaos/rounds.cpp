@@ -101,8 +101,8 @@ std::vector<Player::Task*> Player::list_tasks(const Round& round) {
     }
   }
   if (round.manners[rank_].receives_late) {
-    std::ranges::stable_partition(list,
-                                  [](Task* task) { return task->operation.verb != WPL_VERB_RECV; });
+    std::stable_partition(list.begin(), list.end(),
+                          [](Task* task) { return task->operation.verb != WPL_VERB_RECV; });
   }
   for (const Access& access : round.accesses) {
     if (access.to == rank_ && access.verb == Access::kPut) {

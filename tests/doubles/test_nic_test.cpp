@@ -48,7 +48,7 @@ Pages host_pages(std::size_t bytes, int fill) {
   return pages;
 }
 
-std::size_t count_of(const std::byte* data, std::size_t bytes, int value) {
+std::size_t count_equal(const std::byte* data, std::size_t bytes, int value) {
   return static_cast<std::size_t>(std::count(data, data + bytes, static_cast<std::byte>(value)));
 }
 
@@ -231,7 +231,7 @@ TEST(TestNicDouble, MovesDataOverEitherLinkLayer) {
       EXPECT_EQ(
           rig.run(opcode, local(reading ? to : from, kBytes - 1), remote(reading ? from : to)),
           IBV_WC_SUCCESS);
-      EXPECT_EQ(count_of(rig.zeros.data(), kBytes, 1), kBytes - 1);
+      EXPECT_EQ(count_equal(rig.zeros.data(), kBytes, 1), kBytes - 1);
       EXPECT_EQ(rig.nic.counts().read_bytes, reading ? kBytes - 1 : 0);
     }
   }
@@ -243,7 +243,7 @@ TEST(TestNicDouble, CopiesInlineDataAtOnceAndWaitsForAReceive) {
   std::memset(rig.ones.data(), 2, 64);
   rig.receive(local(rig.enrol(rig.zeros.data())));
   EXPECT_EQ(Rig::await(rig.far_cq).byte_len, 64U);
-  EXPECT_EQ(count_of(rig.zeros.data(), kBytes, 1), 64U);
+  EXPECT_EQ(count_equal(rig.zeros.data(), kBytes, 1), 64U);
   EXPECT_EQ(rig.send({number(rig.ones.data()), 65, 0}, kInline), ENOMEM);
   EXPECT_EQ(errno_of(rig.create(rig.near_cq, nullptr, 221)), EINVAL);
   EXPECT_EQ(rig.nic.counts().inline_sends, 1U);
@@ -385,7 +385,7 @@ TEST(TestNicDouble, HoldsTransfersAndMovesNothingOnceThePeerIsDestroyed) {
   api().destroy_qp(std::exchange(rig.near, nullptr));
   rig.nic.hold_transfers(false);
   EXPECT_EQ(Rig::await(rig.near_cq).status, IBV_WC_RETRY_EXC_ERR);
-  EXPECT_EQ(count_of(rig.zeros.data(), kBytes, 1), 0U);
+  EXPECT_EQ(count_equal(rig.zeros.data(), kBytes, 1), 0U);
 }
 
 TEST(TestNicDouble, RaisesOneEventForEachArming) {
@@ -447,7 +447,7 @@ TEST(TestNicDouble, PagesOnDemand) {
   const ibv_mr* absent = rig.enrol(unmapped.data(), kBytes, access);
   const ibv_sge ones = local(all, kBytes, rig.ones.data());
   EXPECT_EQ(rig.run(IBV_WR_RDMA_WRITE, ones, remote(all, rig.zeros.data())), IBV_WC_SUCCESS);
-  EXPECT_EQ(count_of(rig.zeros.data(), kBytes, 1), kBytes);
+  EXPECT_EQ(count_equal(rig.zeros.data(), kBytes, 1), kBytes);
   EXPECT_EQ(rig.run(IBV_WR_RDMA_WRITE, ones, remote(absent)), IBV_WC_REM_ACCESS_ERR);
   expect_complaint("rc_odp_caps", [&] { rig.run(IBV_WR_SEND, ones); });
 
@@ -515,11 +515,11 @@ TEST(TestNicDouble, WritesToTheGpuAwaitAFlush) {
   EXPECT_EQ(rig.run(IBV_WR_RDMA_WRITE, local(rig.enrol(rig.ones.data()), kBytes - 1), target),
             IBV_WC_SUCCESS);
   EXPECT_EQ(rig.run(IBV_WR_RDMA_READ, local(rig.enrol(rig.zeros.data())), target), IBV_WC_SUCCESS);
-  EXPECT_EQ(count_of(rig.zeros.data(), kBytes, 1), kBytes - 1);
+  EXPECT_EQ(count_equal(rig.zeros.data(), kBytes, 1), kBytes - 1);
   gpu.flush_nic_writes(0);
-  EXPECT_EQ(count_of(gpu.contents(memory), kBytes, 1), 0U);
+  EXPECT_EQ(count_equal(gpu.contents(memory), kBytes, 1), 0U);
   gpu.flush_nic_writes(1);
-  EXPECT_EQ(count_of(gpu.contents(memory), kBytes, 1), kBytes - 1);
+  EXPECT_EQ(count_equal(gpu.contents(memory), kBytes, 1), kBytes - 1);
   EXPECT_EQ(gpu.counts().flushes, 2U);
   EXPECT_EQ(gpu.counts().exports, 1U);
 }

@@ -35,7 +35,7 @@ constexpr FabricFeatures kFussiest{.name = "fussiest",
                                    .mr_mode = kLikeEfa.mr_mode | FI_MR_ENDPOINT,
                                    .inject_bytes = 0};
 
-constexpr std::size_t kLongBytes = 700'001;
+constexpr std::size_t kTransferBytes = 700'001;
 
 void on_fabric(const FabricFeatures& features, const std::string& settings, const Body& body) {
   const TestFabric fabric(features);  // The job's process inherits it.
@@ -66,7 +66,8 @@ std::string pass_one(Rank& self, std::size_t bytes, Kind kind,
   return "";
 }
 
-void expect_path_of_one(Rank& self, Kind kind, const char* path, std::size_t bytes = kLongBytes) {
+void expect_path_of_one(Rank& self, Kind kind, const char* path,
+                        std::size_t bytes = kTransferBytes) {
   EXPECT_EQ(pass_one(self, bytes, kind), self.rank() == 1 ? path : "") << name(kind) << bytes;
 }
 
@@ -110,8 +111,8 @@ TEST_P(OfiModes, HostAndGpuMemoryGoStraight) {
 TEST_P(OfiModes, WindowsUseKeysThatLast) {
   const bool is_relayed = (GetParam().mr_mode & FI_MR_ENDPOINT) != 0;
   on_fabric(GetParam(), "", [&](Rank& self) {
-    Payload memory = self.rank() == 0 ? Payload::of(1, kLongBytes, Kind::kDouble)
-                                      : Payload(kLongBytes, Kind::kDouble);
+    Payload memory = self.rank() == 0 ? Payload::of(1, kTransferBytes, Kind::kDouble)
+                                      : Payload(kTransferBytes, Kind::kDouble);
     const Region region(memory, {self.context()});
     EXPECT_EQ(region.registration(), warpline::Registration::kPeerMemory) << region.reason();
     warpline::Window window(self.comm(), &region);
@@ -127,14 +128,15 @@ TEST_P(OfiModes, AnAbandonedReadWritesNothingMore) {
   on_fabric(GetParam(), "", [](Rank& self) {
     expect_path_of_one(self, Kind::kHost, "ofi/get");
     if (self.rank() == 0) {
-      expect_ok(send(self, Payload::of(2, kLongBytes), 1, 0, With().protocol(Protocol::kDirect)));
+      expect_ok(
+          send(self, Payload::of(2, kTransferBytes), 1, 0, With().protocol(Protocol::kDirect)));
     } else {
       TestFabric::hold_transfers(true);
       static_cast<void>(self.comm().probe(0, 0));
-      Payload abandoned(kLongBytes);
+      Payload abandoned(kTransferBytes);
       expect_status(recv(self, abandoned, 0, 0, With().timeout(20ms)), WPL_ERR_TIMEOUT, {"NIC"});
       TestFabric::hold_transfers(false);
-      EXPECT_EQ(expect_arrival(self, 0, 0, 2, kLongBytes), "ofi/stream");
+      EXPECT_EQ(expect_arrival(self, 0, 0, 2, kTransferBytes), "ofi/stream");
       abandoned.expect_blank();
     }
     expect_path_of_one(self, Kind::kHost, "ofi/get");
@@ -168,8 +170,8 @@ TEST(OfiDouble, GpuMemoryIsNotRegisteredWhileAStreamMayWaitForUs) {
     warpline::Comm comm = self.make_comm(true);
     if (self.rank() == 0) {
       wpl::Guard& guard = *reinterpret_cast<wpl::Comm*>(comm.handle())->context().accelerator();
-      const Payload loose(kLongBytes, Kind::kDouble);
-      const Payload kept(kLongBytes, Kind::kDouble);
+      const Payload loose(kTransferBytes, Kind::kDouble);
+      const Payload kept(kTransferBytes, Kind::kDouble);
       static_cast<void>(guard.open_port(0));
       const Region region(kept, {self.context()});
       EXPECT_EQ(comm.query_path(kept, 1).path, "ofi/get");
