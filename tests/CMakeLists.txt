@@ -123,7 +123,7 @@ warpline_test_group(network "Network*")
 warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
 foreach(shard 0 1)
   warpline_test_group(conformance.${shard}
-    "-Matrix*:Fault*:Chaos*:Fuzz*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
+    "-Matrix*:Fault*:Chaos*:Fuzz*:OfiLink*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
   set_tests_properties(conformance.${shard} PROPERTIES
     ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
 endforeach()

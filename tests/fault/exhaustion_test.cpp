@@ -194,6 +194,9 @@ TEST(FaultExhaustion, AllLaterAllocationsFail) {
 }
 
 TEST(FaultExhaustion, DescriptorsRunOut) {
+  if (kSanitized) {
+    GTEST_SKIP() << "the sanitizer needs a pipe of its own to check an object's type";
+  }
   starve_at_every_point(1, [](long spared, const auto& live) {
     constexpr long kPlenty = 24;
     rlimit usual{};
