@@ -59,7 +59,8 @@ struct Envelope {
 
 /// After a call that moved nothing: kDone to try again, or how the exchange ends.
 Exchange await_retry(const Fd& socket, short event, const Deadline& deadline) {
-  if (errno == EPIPE || errno == ECONNRESET || errno == ETIMEDOUT || errno == EHOSTUNREACH) {
+  if (errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN || errno == ETIMEDOUT ||
+      errno == EHOSTUNREACH) {
     return Exchange::kClosed;
   }
   if (errno != EAGAIN && errno != EINTR) {
