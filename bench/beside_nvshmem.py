@@ -17,7 +17,8 @@ from work import RunFailed, format_size, parse_size
 
 # NVSHMEM has no timeouts, and ending a process in mid-kernel can harm the other clients of MPS. So
 # the form that asks most of it comes last.
-STARTERS = ("stream", "kernel", "allreduce", "graph")
+STARTERS = ("stream", "kernel", "allreduce", "halo", "graph")
+HALO_CELLS = 100
 PEER = "nvshmem"
 
 PEER_SETTINGS = {
@@ -66,12 +67,27 @@ def build_peer(prefix: Path, architecture: str, program: Path) -> None:
 def own_forms(starter: str) -> dict[str, list[str]]:
     if starter == "allreduce":
         return {"warpline": ["allreduce", "--from", "stream"]}
+    if starter == "halo":
+        halo = ["halo", "--compute", "0", "--from"]
+        return {
+            "channel": [*halo, "graph", "--channel"],
+            "tagged": [*halo, "graph"],
+            "host": [*halo, "host"],
+        }
     latency = ["latency", "--from", starter, "--compute", "0"]
     return {"channel": [*latency, "--channel"], "tagged": latency}
 
 
+def sizes_of(starter: str, sizes: list[int]) -> list[int]:
+    return [HALO_CELLS] if starter == "halo" else sizes
+
+
+def name_row(starter: str, size: int) -> str:
+    return starter if starter == "halo" else f"{starter} {format_size(size)}"
+
+
 def runs_of(starter: str, options: argparse.Namespace, program: Path | None) -> list[Run]:
-    sizes = [str(size) for size in options.sizes]
+    sizes = [str(size) for size in sizes_of(starter, options.sizes)]
     ours = [str(options.build / "bin" / "warpline"), "bench", "--memory", "cuda", "--json"]
     ours += ["--sizes", ",".join(sizes), "--time", str(options.seconds)]
     runs = [Run(starter, name, ours + more, {}) for name, more in own_forms(starter).items()]
@@ -101,7 +117,7 @@ def try_measure(run: Run, timeout_s: float, readings: Readings) -> bool:
         for row in (json.loads(line) for line in output.splitlines() if line.startswith('{"')):
             reading = Reading(row["median_us"], row["cpu_share"], row["path"])
             readings[run.starter, row["bytes"], run.contender].append(reading)
-            where = f"{run.starter}, {run.contender}, {format_size(row['bytes'])}"
+            where = f"{name_row(run.starter, row['bytes'])}, {run.contender}"
             print(f"{where}: {number(reading.median_us)} us", file=sys.stderr, flush=True)
 
 
@@ -116,13 +132,13 @@ def describe(own: list[Reading], peers: list[Reading]) -> list[str]:
     return [number(median), spread, ratio, cpu, own[0].path]
 
 
-def table(readings: Readings, sizes: list[int]) -> str:
-    lines = [["Half a round trip, or a sum", "", "us", "spread", f"over {PEER}", "CPU", "path"]]
-    for starter in STARTERS:
-        for size in sizes:
+def table(readings: Readings, starters: list[str], sizes: list[int]) -> str:
+    lines = [["Half a round trip, a sum or a halo", "", "us", "spread", f"over {PEER}", "CPU", "path"]]
+    for starter in starters:
+        for size in sizes_of(starter, sizes):
             for contender in (*own_forms(starter), PEER):
                 cells = describe(readings[starter, size, contender], readings[starter, size, PEER])
-                lines.append([f"{starter} {format_size(size)}", contender, *cells])
+                lines.append([name_row(starter, size), contender, *cells])
     return aligned(lines)
 
 
@@ -137,6 +153,7 @@ def read_options() -> argparse.Namespace:
     add("--program", type=Path, help="an nvshmem_bench that is built already")
     add("--arch", default="native", help="nvcc's -arch, such as sm_90 (default: native)")
     add("--rounds", type=int, default=3, help="0 only builds (default: 3)")
+    add("--starters", nargs="+", choices=STARTERS, default=STARTERS, help="(default: all)")
     add("--sizes", type=sizes, default="8,64K,1M", help="(default: 8,64K,1M)")
     add("--seconds", type=float, default=0.1, help="for a row in a round (default: 0.1)")
     add("--timeout", type=float, default=20, help="seconds for each run (default: 20)")
@@ -165,14 +182,14 @@ def main() -> int:
     readings: Readings = defaultdict(list)
     failed: list[Run] = []
     for turn in range(options.rounds):
-        for starter in STARTERS:
+        for starter in options.starters:
             runs = runs_of(starter, options, program if is_built else None)
             first = turn % len(runs)
             for run in runs[first:] + runs[:first]:
                 if run not in failed and not try_measure(run, options.timeout, readings):
                     failed.append(run)
     if options.rounds > 0:
-        print(table(readings, options.sizes))
+        print(table(readings, options.starters, options.sizes))
     return 0 if is_built and not failed else 1
 
 

@@ -1,10 +1,10 @@
 // `warpline bench latency --memory cuda --from STARTER --compute 0`, on NVSHMEM and with the same
 // timing. beside_nvshmem.py builds it and starts two ranks under mpirun:
 //
-//   nvshmem_bench stream|graph|kernel|allreduce SECONDS SIZE...
+//   nvshmem_bench stream|graph|kernel|allreduce|halo SECONDS SIZE...
 //
-// A message is a put with a signal, and a wait for that signal. The last form is `warpline bench
-// allreduce --memory cuda --from stream` instead. Rank 0 prints a JSON object for each row, with
+// A message is a put with a signal, and a wait for that signal. The last two forms are `warpline
+// bench allreduce --from stream` and `halo --from graph --compute 0` instead. Rank 0 prints a JSON object for each row, with
 // fields named as in `warpline bench --json`.
 #include <cuda_runtime.h>
 #include <mpi.h>
@@ -31,7 +31,7 @@ constexpr unsigned kBlockThreads = 1024;
 /// last one of a replay cannot pass for the first of the next.
 constexpr std::size_t kGraphSteps = 100;
 
-enum class Starter { kStream, kGraph, kKernel, kAllreduce };
+enum class Starter { kStream, kGraph, kKernel, kAllreduce, kHalo };
 
 /// The addresses are symmetric.
 struct Pair {
@@ -97,6 +97,33 @@ __global__ void set_signal(Pair pair, std::uint64_t number) {
   nvshmemx_signal_op(pair.signal, number, NVSHMEM_SIGNAL_SET, pair.partner);
 }
 
+/// What one block sends of a halo.
+struct Strip {
+  unsigned offset;
+  unsigned bytes;
+};
+
+struct HaloLaunch {
+  static constexpr unsigned kMostStrips = 128;
+
+  Pair pair;
+  std::uint64_t* awaited;  ///< What the signal was after the last step.
+  Strip strips[kMostStrips];
+};
+
+/// The last block waits for the partner's strips, and each of the others sends one.
+__global__ void __launch_bounds__(kBlockThreads)
+    exchange_halo(const __grid_constant__ HaloLaunch launch) {
+  const Pair& pair = launch.pair;
+  if (blockIdx.x + 1 < gridDim.x) {
+    const Strip strip = launch.strips[blockIdx.x];
+    nvshmemx_putmem_signal_nbi_block(pair.inbox + strip.offset, pair.outbox + strip.offset,
+                                     strip.bytes, pair.signal, 1, NVSHMEM_SIGNAL_ADD, pair.partner);
+  } else if (threadIdx.x == 0) {
+    nvshmem_signal_wait_until(pair.signal, NVSHMEM_CMP_GE, *launch.awaited += blockIdx.x);
+  }
+}
+
 template <class Element>
 Element* allocate(std::size_t count) {
   void* const memory = nvshmem_calloc(count, sizeof(Element));
@@ -131,6 +158,101 @@ class Lane {
  private:
   cudaStream_t stream_ = nullptr;
   cudaEvent_t ended_ = nullptr;
+};
+
+template <class Enqueue>
+cudaGraphExec_t capture(cudaStream_t stream, Enqueue enqueue) {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t instance = nullptr;
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+  enqueue();
+  check(cudaStreamEndCapture(stream, &graph));
+  check(cudaGraphInstantiateWithFlags(&instance, graph, 0));
+  check(cudaGraphDestroy(graph));
+  return instance;
+}
+
+unsigned char filling_of(int rank) { return static_cast<unsigned char>(rank + 1); }
+
+void require_filling(const unsigned char* inbox, std::size_t bytes, int sender) {
+  std::vector<unsigned char> arrived(bytes);
+  check(cudaMemcpy(arrived.data(), inbox, bytes, cudaMemcpyDeviceToHost));
+  if (arrived != std::vector<unsigned char>(bytes, filling_of(sender))) {
+    throw std::runtime_error("the bytes that arrived are not those that were sent");
+  }
+}
+
+/// A step is a graph of halo exchanges, one kernel each. No put waits for its receiver, so the
+/// exchanges take turns between two inboxes. Both ranks make and destroy it together.
+class Halos {
+ public:
+  Halos(const Team<MpiMessenger>& team, std::size_t cells)
+      : bytes_(halo_bytes(cells)),
+        stride_(inbox_offset(bytes_)),
+        memory_(allocate<unsigned char>(3 * stride_)),
+        words_(allocate<std::uint64_t>(32)),
+        partner_(team.partner()) {
+    HaloLaunch launch{{memory_, nullptr, words_, bytes_, partner_, false}, words_ + 16, {}};
+    const unsigned strips = cut_into_strips(cells, launch.strips);
+    check(cudaMemset(memory_, filling_of(team.rank()), bytes_));
+    graph_ = capture(stream_, [&] {
+      for (std::size_t step = 0; step < kGraphSteps; ++step) {
+        launch.pair.inbox = memory_ + (1 + step % 2) * stride_;
+        compute<<<1, 1, 0, stream_>>>();
+        exchange_halo<<<strips + 1, getenv("XT") ? atoi(getenv("XT")) : kBlockThreads, 0, stream_>>>(launch);
+      }
+    });
+    check(cudaDeviceSynchronize());
+  }
+  Halos(const Halos&) = delete;
+  Halos& operator=(const Halos&) = delete;
+  ~Halos() {
+    if (std::uncaught_exceptions() == 0) {
+      cudaGraphExecDestroy(graph_);
+      nvshmem_free(words_);
+      nvshmem_free(memory_);
+    }
+  }
+
+  [[nodiscard]] std::size_t window() const { return kHaloSides; }
+  [[nodiscard]] std::size_t messages_per_step() const { return kGraphSteps; }
+  [[nodiscard]] const char* path() const { return "put-signal"; }
+
+  void run(std::size_t steps) {
+    for (std::size_t replay = 0; replay < steps; ++replay) {
+      check(cudaGraphLaunch(graph_, stream_));
+    }
+    stream_.finish();
+  }
+
+  void require_delivery() const {
+    require_filling(memory_ + stride_, bytes_, partner_);
+    require_filling(memory_ + 2 * stride_, bytes_, partner_);
+  }
+
+ private:
+  static unsigned cut_into_strips(std::size_t cells, Strip* strips) {
+    const std::size_t kStripsOfAFace = getenv("XS") ? atoi(getenv("XS")) : 8;
+    const auto sides = halo_sides(cells);
+    const std::size_t longest =
+        std::max<std::size_t>((sides[0].bytes / kStripsOfAFace + 16) / 16 * 16, 8 * 1024);
+    unsigned count = 0;
+    for (const HaloSide& side : sides) {
+      for (std::size_t at = 0; at < side.bytes; at += longest) {
+        strips[count++] = {static_cast<unsigned>(side.offset + at),
+                           static_cast<unsigned>(std::min(longest, side.bytes - at))};
+      }
+    }
+    return count;
+  }
+
+  std::size_t bytes_;
+  std::size_t stride_;
+  unsigned char* memory_;
+  std::uint64_t* words_;
+  int partner_;
+  Lane stream_;
+  cudaGraphExec_t graph_ = nullptr;
 };
 
 /// A step is a sum of floats. Both ranks make and destroy it together.
@@ -191,7 +313,7 @@ class PingPong {
               team.leads()} {
     check(cudaMemsetAsync(pair_.outbox, filling_of(team.rank()), bytes, stream_));
     if (starter == Starter::kGraph) {
-      make_graph();
+      graph_ = capture(stream_, [this] { enqueue_steps(0, kGraphSteps); });
     }
     check(cudaDeviceSynchronize());
   }
@@ -233,17 +355,9 @@ class PingPong {
     done_ += steps;
   }
 
-  void require_delivery() const {
-    std::vector<unsigned char> arrived(pair_.bytes);
-    check(cudaMemcpy(arrived.data(), pair_.inbox, pair_.bytes, cudaMemcpyDeviceToHost));
-    if (arrived != std::vector<unsigned char>(pair_.bytes, filling_of(pair_.partner))) {
-      throw std::runtime_error("the bytes that arrived are not those that were sent");
-    }
-  }
+  void require_delivery() const { require_filling(pair_.inbox, pair_.bytes, pair_.partner); }
 
  private:
-  static unsigned char filling_of(int rank) { return static_cast<unsigned char>(rank + 1); }
-
   /// Past this, a copy on the stream beats one block's.
   [[nodiscard]] bool is_copied() const { return pair_.bytes > 128 * 1024; }
 
@@ -280,15 +394,6 @@ class PingPong {
     }
   }
 
-  void make_graph() {
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed));
-    enqueue_steps(0, kGraphSteps);
-    check(cudaStreamEndCapture(stream_, &graph));
-    check(cudaGraphInstantiateWithFlags(&graph_, graph, 0));
-    check(cudaGraphDestroy(graph));
-  }
-
   Starter starter_;
   Pair pair_;
   Lane stream_;
@@ -297,12 +402,12 @@ class PingPong {
 };
 
 Starter read_starter(const std::vector<std::string>& words) {
-  const std::vector<std::string> names{"stream", "graph", "kernel", "allreduce"};
+  const std::vector<std::string> names{"stream", "graph", "kernel", "allreduce", "halo"};
   const auto found =
       words.size() < 4 ? names.end() : std::find(names.begin(), names.end(), words[1]);
   if (found == names.end()) {
     throw std::runtime_error(
-        "the form is: nvshmem_bench stream|graph|kernel|allreduce SECONDS SIZE...");
+        "the form is: nvshmem_bench stream|graph|kernel|allreduce|halo SECONDS SIZE...");
   }
   return static_cast<Starter>(found - names.begin());
 }
@@ -342,8 +447,13 @@ void measure(const std::vector<std::string>& words) {
   };
   for (std::size_t i = 3; i < words.size(); ++i) {
     const std::size_t bytes = std::stoull(words[i]);
-    starter == Starter::kAllreduce ? report(Sums(team, bytes), bytes)
-                                   : report(PingPong(team, starter, bytes), bytes);
+    if (starter == Starter::kAllreduce) {
+      report(Sums(team, bytes), bytes);
+    } else if (starter == Starter::kHalo) {
+      report(Halos(team, bytes), bytes);
+    } else {
+      report(PingPong(team, starter, bytes), bytes);
+    }
   }
   nvshmem_finalize();
 }

@@ -82,7 +82,8 @@ if(WARPLINE_HAS_CUDA)
                          memory/cuda/step_kernel.hpp memory/steps.hpp memory/mark.hpp ${WARPLINE_DEVICE_HEADERS})
   warpline_embed_kernels(warpline_objects memory/cuda/fold_kernel.cu warpline_fold_kernel
                          memory/cuda/step_kernel.hpp memory/elements.hpp memory/folds.hpp
-                         memory/pieces.hpp memory/workspace.hpp memory/attendant.hpp
+                         memory/fold_board.hpp memory/sixteen.hpp memory/pieces.hpp
+                         memory/workspace.hpp memory/workspace_lane.hpp memory/attendant.hpp
                          memory/steps.hpp memory/mark.hpp ${WARPLINE_DEVICE_HEADERS})
 endif()
 

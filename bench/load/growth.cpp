@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include <functional>
-#include <thread>
 #include <vector>
 
 #include "load.hpp"

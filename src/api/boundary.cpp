@@ -1,5 +1,6 @@
 #include "api/boundary.hpp"
 
+#include <algorithm>
 #include <array>
 
 namespace wpl {

@@ -3,8 +3,6 @@
 
 #include <warpline/warpline.h>
 
-#include <algorithm>
-#include <cstring>
 #include <memory>
 #include <string_view>
 

@@ -181,9 +181,7 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
   {
     Comm::Pass pass(comm);
     pass.changed_nothing();
-    if (const std::optional<Error>& aborted = comm.peer(comm.rank()).loss) {
-      throw Error(*aborted);
-    }
+    comm.check_not_aborted();
     self = &of(comm);
     check_call(given, comm.rank(), comm.size(), port.locator(), call);
     device = folding_device(call, comm.size());

@@ -4,7 +4,7 @@
 
 #include "coll/plan.hpp"
 #include "core/comm.hpp"
-#include "memory/folds.hpp"
+#include "memory/fold_board.hpp"
 #include "memory/launcher.hpp"
 
 namespace wpl::coll {

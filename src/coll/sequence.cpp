@@ -14,9 +14,7 @@ Sequence::Sequence(Comm& comm, Space space, const Topology& topology)
 
 Sequence::Entry& Sequence::add(const Call& call, GpuFolder* folder, Queue* queue, void* cookie,
                                bool detached) {
-  if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
-    throw Error(*aborted);
-  }
+  comm_.check_not_aborted();
   if (spare_.empty()) [[unlikely]] {
     spare_.push_back(entries_.emplace_back(*this));
   }
@@ -38,7 +36,7 @@ Sequence::Entry& Sequence::add(const Call& call, GpuFolder* folder, Queue* queue
   entry.folder = folder;
   entry.request = &request;
   waiting_.push_back(entry);
-  request.access = Verb::kCollective;
+  request.other_verb = Verb::kCollective;
   request.queue = queue;
   request.result.cookie = cookie;
   request.detached = detached;
@@ -76,7 +74,7 @@ void Sequence::skip_to(std::uint64_t place) noexcept {
 [[gnu::flatten]] bool Sequence::try_run_now(const Call& call) noexcept {
   // With these to hand, start() cannot fail and leave it half begun.
   if (!waiting_.empty() || spare_.empty() || !comm_.requests().has_spare() ||
-      !opening_.is_local() || comm_.peer(comm_.rank()).loss) [[unlikely]] {
+      !opening_.is_local() || comm_.aborted()) [[unlikely]] {
     return false;
   }
   try {
@@ -162,7 +160,7 @@ Progress Sequence::try_advance(Entry& entry) {
 void Sequence::give_up(Entry& entry, const Error& why, bool is_ours) {
   const bool was_executing = phase_ == Phase::kExecuting;
   entry.failure = why;
-  if (!comm_.peer(comm_.rank()).loss) {
+  if (!comm_.aborted()) {
     std::vector<int> ranks = executor_.partners(entry.call);
     for (const int rank : opening_.partners()) {
       ranks.push_back(rank);
@@ -205,8 +203,7 @@ void Sequence::report(Entry& entry, const char* path) noexcept {
     return;
   }
   const std::uint64_t bytes = entry.call.output.bytes;
-  request.result = {WPL_OK, request.peer,          request.tag, bytes,
-                    bytes,  request.result.cookie, path,        {}};
+  request.set_result(bytes, path);
   comm_.requests().finish(request);
 }
 

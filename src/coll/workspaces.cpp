@@ -22,7 +22,7 @@ constexpr unsigned kCountBits = 36;
 constexpr int kMostFailures = 8;
 constexpr Duration kFirstPause = std::chrono::milliseconds(20);
 
-std::uint64_t share_of(std::uint64_t bytes, std::uint64_t shares) noexcept {
+std::uint64_t share_bytes(std::uint64_t bytes, std::uint64_t shares) noexcept {
   return (bytes + shares * kGrainBytes - 1) / (shares * kGrainBytes) * kGrainBytes;
 }
 
@@ -33,7 +33,7 @@ bool is_shared_out(const Call& call, std::uint64_t size) noexcept {
 }
 
 std::uint64_t part_bytes_of(const Call& call, std::uint64_t size) noexcept {
-  return is_shared_out(call, size) ? share_of(call.part_bytes(), size) : call.part_bytes();
+  return is_shared_out(call, size) ? share_bytes(call.part_bytes(), size) : call.part_bytes();
 }
 
 std::uint64_t signature_of(const Call& call) noexcept {
@@ -87,7 +87,7 @@ WorkspacePlan Workspaces::plan(const Call* call, unsigned lanes) const noexcept 
   plan.output = reinterpret_cast<char*>(call->output.data);
   plan.part_bytes = part_bytes_of(*call, size);
   plan.piece_bytes = static_cast<std::uint32_t>(std::min(
-      {share_of(plan.part_bytes, lanes), kMostPieceBytes, room / kGrainBytes * kGrainBytes}));
+      {share_bytes(plan.part_bytes, lanes), kMostPieceBytes, room / kGrainBytes * kGrainBytes}));
   plan.shared_bytes = is_shared_out(*call, size) ? call->part_bytes() : 0;
   plan.is_early = lanes == 1 && plan.shared_bytes == 0 && plan.part_bytes != 0 &&
                   plan.part_bytes <= Workspace::kEarlyBytes;
@@ -242,8 +242,12 @@ void Workspaces::map(int peer) {
 void Workspaces::settle(const Error* obstacle) {
   is_settled_ = true;
   if (obstacle != nullptr) {
+    int strict = 0;
+    while (strict + 1 < comm_.size() && !comm_.peer(strict).is_strict) {
+      ++strict;
+    }
     refusal_ = comm_.parts().judge_fallback(
-        comm_.rank(), "collectives on streams go through the port, not by workspace", *obstacle);
+        strict, "collectives on streams go through the port, not by workspace", *obstacle);
     obstacle_ = *obstacle;
     return;
   }

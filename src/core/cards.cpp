@@ -7,6 +7,7 @@
 #include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "sys/lobby.hpp"
+#include "sys/identity.hpp"
 #include "sys/network.hpp"
 
 namespace wpl {

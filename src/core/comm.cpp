@@ -218,7 +218,7 @@ void Comm::cancel(Request& request) noexcept {
   or_abort([&] {
     if (request.stage() == Stage::kDelegated) {
       delegate_of(request).withdraw(Error(WPL_ERR_CANCELLED, "it was cancelled"));
-    } else if (!request.ended() && !request.access) {
+    } else if (!request.ended() && !request.other_verb) {
       request.is_send ? sender_.cancel(request) : receiver_.cancel(request);
     }
     return true;
@@ -245,7 +245,7 @@ std::string Comm::explain(const Request& request) const {
   if (request.stage() == Stage::kDelegated) {
     return delegate_of(request).explain();
   }
-  if (request.access) {
+  if (request.other_verb) {
     return accesses_.explain(request);
   }
   return request.is_send ? sender_.explain(request) : receiver_.explain(request);

@@ -134,6 +134,13 @@ class Comm final : private Link::Listener {
   [[nodiscard]] Receiver& receiver() noexcept { return receiver_; }
   [[nodiscard]] const Peer& peer(int other) const noexcept { return parts_.peer(other); }
 
+  [[nodiscard]] const std::optional<Error>& aborted() const noexcept { return parts_.aborted(); }
+  void check_not_aborted() const {
+    if (aborted()) {
+      throw Error(*aborted());
+    }
+  }
+
   /// In the order of peers, and then of paths.
   [[nodiscard]] std::vector<wpl_counter> counters() const;
 
@@ -161,11 +168,11 @@ class Comm final : private Link::Listener {
   /// If this throws, nothing was started. A detached request may be gone on return.
   Request& start(Operation operation);
 
-  /// Throws if a send would, for want of the comm or the peer.
-  [[nodiscard]] Forecast forecast(const Outgoing& message, bool to_gpu) const;
-
   /// The same, but it returns null if the operation is detached, or is done and has no queue.
   Request* start(AccessOrder& order, Queue* queue, void* cookie, bool detached);
+
+  /// Throws if a send would, for want of the comm or the peer.
+  [[nodiscard]] Forecast forecast(const Outgoing& message, bool to_gpu) const;
 
   /// Must come before a request names the queue.
   void join_queue(Queue& queue);

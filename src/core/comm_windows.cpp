@@ -45,7 +45,7 @@ Request* Comm::start(AccessOrder& order, Queue* queue, void* cookie, bool detach
   }
   Request& request = parts_.requests.create(false, kUserSpace, order.peer, 0);
   request.simple = false;
-  request.access = order.verb;
+  request.other_verb = order.verb;
   request.result.cookie = cookie;
   request.detached = detached;
   request.set_stage(Stage::kReceiving);  // Which an abort knows how to end.

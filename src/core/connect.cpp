@@ -122,6 +122,7 @@ void Comm::connect_network(const Cards& cards, Bootstrap& bootstrap, const Deadl
     }
     if (const std::string why = context_->nic(why_no_nic)->why_no_transfers(); !why.empty()) {
       parts_.why_no_rdma = Error(WPL_ERR_UNSUPPORTED, "{}", why);
+      parts_.rdma_name = nic_link->traits.name;
     }
     network_ = std::move(nic_link);
     return;

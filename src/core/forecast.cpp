@@ -37,7 +37,7 @@ class Forecaster {
                                     ? "WARPLINE_TRANSPORT does not allow it"
                                     : "the receiver does not share memory with this rank");
     if (parts_.why_no_rdma) {
-      result_.rejected.add("verbs", parts_.why_no_rdma->what());
+      result_.rejected.add(parts_.rdma_name, parts_.why_no_rdma->what());
       result_.is_fallback = parts_.is_tcp_a_fallback;
     }
   }

@@ -364,8 +364,7 @@ void Offers::on_peer_lost(int peer) {
 void Offers::end(Outbound& out, const char* path, const Error* failure) noexcept {
   Request& request = *out.request;
   const std::uint64_t bytes = failure == nullptr ? request.buffer.bytes : 0;
-  request.result = {WPL_OK, request.peer,          request.tag, bytes,
-                    bytes,  request.result.cookie, path,        {}};
+  request.set_result(bytes, path);
   if (failure != nullptr) {
     parts_.requests.mark_failed(request, *failure);
   }

@@ -50,6 +50,9 @@ struct Parts {
     return peers[static_cast<std::size_t>(other)];
   }
 
+  /// Why the comm has ended, if it has. The rank is then lost to itself.
+  [[nodiscard]] const std::optional<Error>& aborted() const noexcept { return peer(rank).loss; }
+
   /// Null if this rank does not have it, or it does not serve that peer.
   [[nodiscard]] Mover* mover(MoverId id, int other) const noexcept {
     Mover* found = id < MoverId::kCount ? movers[static_cast<std::size_t>(id)].get() : nullptr;
@@ -95,6 +98,7 @@ struct Parts {
   std::array<std::unique_ptr<Mover>, static_cast<std::size_t>(MoverId::kCount)> movers;
   gdrcopy::Table& gdrcopy;
   std::optional<Error> why_no_rdma;  ///< Set if the network has no movers.
+  const char* rdma_name = "verbs";   ///< The transport that this is about.
   bool is_tcp_a_fallback = false;
 
  private:

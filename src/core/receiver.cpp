@@ -56,8 +56,7 @@ void Receiver::consume(std::unique_ptr<Arrival> arrival) {
 }
 
 void Receiver::discard(std::unique_ptr<Arrival> offer) {
-  const bool is_aborted = parts_.peer(parts_.rank).loss.has_value();
-  if (parts_.peer(offer->source).loss && !is_aborted) {
+  if (parts_.peer(offer->source).loss && !parts_.aborted()) {
     gaps_.add(*offer);
   }
   consume(std::move(offer));
@@ -304,7 +303,7 @@ std::optional<Error> Receiver::why_hopeless(int source) const {
   if (source != WPL_ANY_SOURCE) {
     return parts_.peer(source).loss;
   }
-  if (const std::optional<Error>& aborted = parts_.peer(parts_.rank).loss) {
+  if (const std::optional<Error>& aborted = parts_.aborted()) {
     return aborted;
   }
   if (lost_peers_ == 0 || lost_peers_ < parts_.size - 1) {

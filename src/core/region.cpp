@@ -118,7 +118,7 @@ Allocation Region::check(const RegionRequest& request) const {
       Locator(accelerator)
           .locate(piece.data, piece.bytes, request.read_only ? Access::kRead : Access::kWrite,
                   WPL_MEMORY_AUTO);
-  return buffer.plain() ? Allocation{} : buffer.pieces.front().allocation;
+  return buffer.allocation();
 }
 
 void Region::prefetch(std::span<std::byte> range) const {

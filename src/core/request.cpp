@@ -56,7 +56,7 @@ void Requests::record(const Request& request) noexcept {
 }
 
 void Requests::fail(Request& request, const Error& error) noexcept {
-  request.result = {WPL_OK, request.peer, request.tag, 0, 0, request.result.cookie, "", {}};
+  request.set_result(0, "");
   mark_failed(request, error);
   finish(request);
 }
@@ -88,7 +88,7 @@ void Requests::reset(Request& request) noexcept {
   request.comm->locator().recycle(request.buffer);
   request.buffer = {};
   request.protocol = WPL_PROTOCOL_AUTO;
-  request.access.reset();
+  request.other_verb.reset();
   request.detached = false;
   request.queue = nullptr;
   request.transfer = 0;

@@ -58,8 +58,13 @@ struct alignas(64) Request {
     set_stage(Stage::kDelegated);
   }
 
+  /// For one that has moved all of `bytes`, with the peer and the tag that it was given.
+  void set_result(std::uint64_t bytes, const char* path) noexcept {
+    result = {WPL_OK, peer, tag, bytes, bytes, result.cookie, path, {}};
+  }
+
   [[nodiscard]] Verb verb() const noexcept {
-    return access.value_or(is_send ? Verb::kSend : Verb::kReceive);
+    return other_verb.value_or(is_send ? Verb::kSend : Verb::kReceive);
   }
 
   Hook<Request> hook{};
@@ -76,10 +81,10 @@ struct alignas(64) Request {
 
   Buffer buffer;
   wpl_protocol protocol = WPL_PROTOCOL_AUTO;
-  std::optional<Verb> access;  ///< Set for a one-sided operation or a collective.
+  std::optional<Verb> other_verb;  ///< Set for a one-sided operation or a collective.
   bool detached = false;       ///< The caller has no handle, so it is released when it ends.
   Queue* queue = nullptr;
-  std::uint64_t transfer = 0;              ///< The id of its rendezvous, upload or access, or 0.
+  std::uint64_t transfer = 0;              ///< Its rendezvous, upload, access or Delegate, or 0.
   std::uint64_t channel = 0;               ///< The id of the one that it fires, or 0.
   std::optional<std::uint64_t> shown_tag;  ///< For its result, if `tag` is the library's own.
   std::optional<Error> failure;

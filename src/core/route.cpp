@@ -42,8 +42,8 @@ Mover* choose_local_mover(const Parts& parts, const Outgoing& message, Rejection
 
 // A get takes fewer trips, and does not need the sender to call the library again.
 Mover* choose_network_mover(const Parts& parts, const Outgoing& message, Rejections* rejections) {
-  Mover* const get = parts.mover(MoverId::kVerbsGet, message.peer);
-  Mover* const put = parts.mover(MoverId::kVerbsPut, message.peer);
+  Mover* const get = parts.mover(MoverId::kNicGet, message.peer);
+  Mover* const put = parts.mover(MoverId::kNicPut, message.peer);
   const Buffer& buffer = message.buffer;
   if (get == nullptr || buffer.bytes == 0) {
     return nullptr;

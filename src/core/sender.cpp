@@ -91,8 +91,7 @@ void Sender::transmitted(Request& request) noexcept {
     path = peer.link->traits.gdrcopy_path;
     read_ahead_.erase(&request);
   }
-  request.result = {WPL_OK, request.peer,          request.tag, bytes,
-                    bytes,  request.result.cookie, path,        {}};
+  request.set_result(bytes, path);
   parts_.requests.finish(request);
 }
 

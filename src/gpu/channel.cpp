@@ -85,7 +85,7 @@ void Channel::locate_regions(const wpl_channel_options& options) {
                   regions_.size());
     }
     regions_.push_back(
-        {buffer.data, bytes, 0, buffer.plain() ? Allocation{} : buffer.pieces.front().allocation});
+        {buffer.data, bytes, 0, buffer.allocation()});
   }
   // An end with no bytes is only a signal, and its pointer says where that is to be seen.
   Allocation pointed_to;
@@ -236,9 +236,7 @@ Request& Channel::start_on_gpu() {
   Request* request = nullptr;
   {
     const Comm::Pass pass(comm_);
-    if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
-      throw Error(*aborted);
-    }
+    comm_.check_not_aborted();
     if (firing_ != nullptr) {
       throw Error(WPL_ERR_INVALID, "its last firing has not ended");
     }
@@ -271,8 +269,7 @@ void Channel::poll_kernel() {
     reported.status = WPL_PENDING;
     port_->worklist().launch_later(stream_, hosts_launch(), relaunches_);
   } else if (status == WPL_OK) {
-    firing_->result = {WPL_OK,         peer_,   tag_,       reported.bytes,
-                       reported.bytes, nullptr, path_.path, {}};
+    firing_->set_result(reported.bytes, path_.path);
     comm_.requests().finish(*std::exchange(firing_, nullptr));
     withdrawal_.reset();
     publish_ending();

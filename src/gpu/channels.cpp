@@ -192,7 +192,7 @@ bool Channels::close_failed_nic_ends() {
 
 bool Channels::tend(Clock::time_point /*now*/) {
   bool active = false;
-  while (!comm_.peer(comm_.rank()).loss) {
+  while (!comm_.aborted()) {
     const Arrival* const notice = comm_.receiver().find(kChannelSpace, WPL_ANY_SOURCE, kNoticeTag);
     if (notice == nullptr) {
       break;

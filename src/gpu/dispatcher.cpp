@@ -312,7 +312,7 @@ Allocation Dispatcher::locate(std::span<std::byte> range, std::uint64_t id, Acce
   try {
     const Buffer found =
         port_.locator().locate(range.data(), range.size(), access, WPL_MEMORY_AUTO);
-    return found.plain() ? Allocation{} : found.pieces.front().allocation;
+    return found.allocation();
   } catch (const Error& error) {
     if (error.status() != WPL_ERR_UNSUPPORTED) {
       throw;

@@ -103,8 +103,7 @@ void Forwarder::complete(const Error* failure) {
 void Forwarder::end(const Error* failure) noexcept {
   Request& request = *std::exchange(request_, nullptr);
   const std::uint64_t bytes = request.buffer.bytes;
-  request.result = {WPL_OK, request.peer, request.tag,        bytes,
-                    bytes,  nullptr,      kMappedChannelPath, {}};
+  request.set_result(bytes, kMappedChannelPath);
   Requests& requests = port_.comm().requests();
   failure != nullptr ? requests.fail(request, *failure) : requests.finish(request);
   withdrawal_.reset();

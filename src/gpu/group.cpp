@@ -87,8 +87,8 @@ void Group::check_alive() const {
   Comm& comm = port_.comm();
   Comm::Pass pass(comm);
   pass.changed_nothing();
-  if (const std::optional<Error>& aborted = comm.peer(comm.rank()).loss; aborted && !is_started_) {
-    throw Error(*aborted);
+  if (!is_started_) {
+    comm.check_not_aborted();
   }
   for (const std::uint64_t id : windows_) {
     static_cast<void>(port_.windows().find(id));

@@ -25,7 +25,7 @@ bool NicSender::try_finish() noexcept {
   if (!end_.try_send()) {
     return false;
   }
-  request_->result = {WPL_OK, peer_, tag_, bytes_, bytes_, nullptr, kNicChannelPath, {}};
+  request_->set_result(bytes_, kNicChannelPath);
   comm_.requests().finish(*std::exchange(request_, nullptr));
   return true;
 }

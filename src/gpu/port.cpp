@@ -132,7 +132,7 @@ Piece Port::locate(const void* data, std::size_t bytes, Access access) {
   const std::lock_guard lock(callers_mutex_);
   Buffer buffer = callers_locator_.locate(data, bytes, access, WPL_MEMORY_AUTO);
   const Piece found{buffer.data, bytes, 0,
-                    buffer.device != kHost ? buffer.pieces.front().allocation : Allocation{}};
+                    buffer.allocation()};
   callers_locator_.recycle(buffer);
   return found;
 }
@@ -177,7 +177,7 @@ bool Port::tend(Clock::time_point now) {
   // Only a connection tells of a peer's death.
   if (std::atomic_ref(handle_.board->awaited).load(std::memory_order_relaxed) != 0) {
     const Word awaited = std::atomic_ref(handle_.board->awaited).exchange(0);
-    if (awaited - 1 <= static_cast<Word>(comm_.size()) && !comm_.peer(comm_.rank()).loss) {
+    if (awaited - 1 <= static_cast<Word>(comm_.size()) && !comm_.aborted()) {
       comm_.listen_to(static_cast<int>(awaited) - 2);
     }
   }

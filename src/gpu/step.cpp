@@ -48,9 +48,7 @@ class StepMaker {
     if (!is_any_of({WPL_VERB_SEND, WPL_VERB_RECV, WPL_VERB_FIRE}) ||
         operation_.bytes > on_gpu::kSlotBytes || port_.is_aborted()) {
       pass.emplace(comm_).changed_nothing();
-      if (const std::optional<Error>& aborted = comm_.peer(comm_.rank()).loss) {
-        throw Error(*aborted);
-      }
+      comm_.check_not_aborted();
     }
     step_.completion = for_gpu(operation_.completion, Access::kWrite, "`completion`");
     step_.selection = for_gpu(operation_.selection, Access::kRead, "`selection`");

@@ -35,6 +35,7 @@ struct Allocation {
   std::uint64_t id = 0;    ///< Never reused within a process, though addresses are.
   bool shareable = false;  ///< share() takes it, and its memory stays the same while it lives.
   Kind kind = Kind::kPlain;
+  bool has_early_copies = false;  ///< The application's may return before they are done.
 };
 
 /// Physical memory that is mapped into reserved addresses. Other memory may take its place.
@@ -124,8 +125,8 @@ class Accelerator {
   /// Returns false for memory that the CPU may touch, and for addresses it does not know.
   [[nodiscard]] virtual bool locate(const void* address, Allocation& found) = 0;
 
-  /// The same, for memory that is used in stream order. locate() also makes the application's
-  /// synchronous copies wait until they are done, and may itself wait for one.
+  /// The same, for memory that is used in stream order. locate() also puts an end to
+  /// `has_early_copies`, and may then itself wait for such a copy.
   [[nodiscard]] virtual bool peek(const void* address, Allocation& found) {
     return locate(address, found);
   }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "memory/steps.hpp"
-#include "memory/workspace.hpp"
+#include "memory/workspace_lane.hpp"
 
 namespace wpl {
 

@@ -28,6 +28,11 @@ struct Buffer {
   /// One range of host memory.
   [[nodiscard]] bool plain() const noexcept { return pieces.empty(); }
 
+  /// That of its first piece. It is blank for host memory.
+  [[nodiscard]] Allocation allocation() const noexcept {
+    return plain() ? Allocation{} : pieces.front().allocation;
+  }
+
   [[nodiscard]] const Piece& piece_at(std::uint64_t offset) const noexcept {
     return *std::partition_point(pieces.begin(), pieces.end(), [&](const Piece& piece) {
       return piece.offset + piece.bytes <= offset;

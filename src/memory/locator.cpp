@@ -54,7 +54,7 @@ Locator::Locator(Accelerator* accelerator, bool peeks) : accelerator_(accelerato
 bool Locator::is_host(const void* data) noexcept {
   try {
     Allocation allocation;
-    return !accelerator_->locate(data, allocation);
+    return !accelerator_->peek(data, allocation);
   } catch (...) {
     return false;  // locate() meets the failure again, and reports it.
   }

@@ -127,7 +127,7 @@ struct StepWork {
     Team::store(words + 2, result.bytes);
     Team::store(words + 3, result.message_bytes);
     if (step.reports_to_host) {
-      Team::fence_system();  // The acquire is in Channel::poll.
+      Team::fence_system();  // The acquire is in Channel::poll_kernel.
     }
     Team::store(words, on_gpu::Word{static_cast<std::uint32_t>(result.peer)} << 32 |
                            static_cast<std::uint32_t>(result.status));

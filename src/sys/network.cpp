@@ -284,25 +284,4 @@ int unacknowledged_bytes(const Fd& socket) noexcept {
   return ::ioctl(socket.get(), SIOCOUTQ, &bytes) == 0 ? bytes : 0;
 }
 
-Secret machine_identity() {
-  std::string name;
-  if (!std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), name)) {
-    std::array<char, 256> host{};
-    ::gethostname(host.data(), host.size() - 1);
-    name = host.data();
-  }
-  return Secret::from_phrase(name);
-}
-
-Secret host_identity() {
-  struct stat network_namespace {};
-  if (::stat("/proc/thread-self/ns/net", &network_namespace) != 0) {
-    ::stat("/proc/self/ns/net", &network_namespace);
-  }
-  Secret identity = machine_identity();
-  identity.words[0] ^= network_namespace.st_ino;
-  identity.words[1] ^= ::geteuid();
-  return identity;
-}
-
 }  // namespace wpl

@@ -71,10 +71,4 @@ void tune_connection(const Fd& socket, Duration silence) noexcept;
 /// Bytes written that the other machine has not acknowledged.
 [[nodiscard]] int unacknowledged_bytes(const Fd& socket) noexcept;
 
-/// Equal for processes under one running kernel.
-[[nodiscard]] Secret machine_identity();
-
-/// Equal for processes that can also reach each other's Unix sockets and would trust them.
-[[nodiscard]] Secret host_identity();
-
 }  // namespace wpl

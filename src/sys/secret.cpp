@@ -44,11 +44,4 @@ Secret Secret::from_phrase(std::string_view phrase) {
 
 std::string Secret::hex() const { return fmt::format("{:016x}{:016x}", words[0], words[1]); }
 
-Secret process_identity() {
-  static const Secret kInherited = Secret::random();
-  Secret identity = kInherited;
-  identity.words[0] += static_cast<std::uint64_t>(::getpid());
-  return identity;
-}
-
 }  // namespace wpl

@@ -27,7 +27,4 @@ struct Secret {
 };
 static_assert(sizeof(Secret) == 16);
 
-/// Tells this process from every other, across pid namespaces and after fork.
-[[nodiscard]] Secret process_identity();
-
 }  // namespace wpl

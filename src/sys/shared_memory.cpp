@@ -40,6 +40,4 @@ SharedMapping::SharedMapping(const Fd& memory, std::size_t bytes) {
   data_ = {static_cast<std::byte*>(data), Unmap{bytes}};
 }
 
-void SharedMapping::Unmap::operator()(std::byte* data) const noexcept { ::munmap(data, bytes); }
-
 }  // namespace wpl

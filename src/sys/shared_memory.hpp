@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 
+#include "sys/pages.hpp"
 #include "sys/fd.hpp"
 
 namespace wpl {
@@ -22,11 +22,7 @@ class SharedMapping {
   [[nodiscard]] std::byte* data() const noexcept { return data_.get(); }
 
  private:
-  struct Unmap {
-    std::size_t bytes;
-    void operator()(std::byte* data) const noexcept;
-  };
-  std::unique_ptr<std::byte, Unmap> data_;
+  Pages data_;
 };
 
 }  // namespace wpl

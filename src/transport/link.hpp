@@ -98,8 +98,8 @@ class Link {
     std::copy(from.begin(), from.end(), to);
   }
 
-  /// Housekeeping, to be called about once a millisecond while the comm is in use.
-  virtual void tend() noexcept = 0;
+  /// For the local link: it is called about once a millisecond while the comm is in use.
+  virtual void tend() noexcept {}
 
   /// While armed, a new frame, or room for one that was refused, makes the comm's Events or fd()
   /// ready. A frame sent just as the link is armed may not, so keep polling for kArmingGrace.

@@ -11,7 +11,7 @@
 namespace wpl {
 
 /// On the wire, in an offer.
-enum class MoverId : std::uint8_t { kNone, kSingleCopy, kCudaIpc, kVerbsGet, kVerbsPut, kCount };
+enum class MoverId : std::uint8_t { kNone, kSingleCopy, kCudaIpc, kNicGet, kNicPut, kCount };
 
 /// Part of a transfer: `bytes` at `local`, and as many at `remote` in the peer's address space.
 struct Move {

@@ -98,7 +98,7 @@ NicMover::NicMover(MoverId id, const char* path, std::size_t key_bytes, Registry
              .key_bytes = key_bytes,
              .slice_bytes = UINT64_MAX,
              .is_local = false,
-             .sender_moves = id == MoverId::kVerbsPut}),
+             .sender_moves = id == MoverId::kNicPut}),
       registry_(registry) {}
 
 Mover::Cost NicMover::cost(const Buffer& buffer, std::uint64_t bytes, Side side) const {

@@ -1,3 +1,4 @@
+#include "sys/identity.hpp"
 #include "transport/switchboard.hpp"
 
 #include <algorithm>

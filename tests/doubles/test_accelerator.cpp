@@ -235,7 +235,7 @@ std::byte* TestAccelerator::allocate(wpl::Device device, std::size_t bytes, bool
   checked(ftruncate(file_.get(), file_bytes_), "ftruncate");
   Pages pages(file_share, kReadWrite, MAP_SHARED, file_.get(), origin.offset);
   std::memcpy(pages.data(), &origin.id, sizeof origin.id);
-  const wpl::Allocation extent{device, base, bytes, origin.id, shareable};
+  const wpl::Allocation extent{device, base, bytes, origin.id, shareable, {}, true};
   blocks_.emplace(base, Block{Role::kAllocation, extent, std::move(pages), origin});
   return base;
 }
@@ -340,6 +340,20 @@ std::optional<TestAccelerator::Export> TestAccelerator::identify_export(int fd) 
 }
 
 bool TestAccelerator::locate(const void* address, wpl::Allocation& found) {
+  if (!peek(address, found)) {
+    return false;
+  }
+  if (std::exchange(found.has_early_copies, false)) {
+    streams_.check_may_wait();
+    const std::scoped_lock lock(mutex_);
+    if (Block* const block = find(static_cast<const std::byte*>(address))) {
+      block->extent.has_early_copies = false;
+    }
+  }
+  return true;
+}
+
+bool TestAccelerator::peek(const void* address, wpl::Allocation& found) {
   streams_.enter_driver();
   return look_up(address, found);
 }

@@ -92,6 +92,7 @@ class TestAccelerator : public wpl::Accelerator {
   [[nodiscard]] static std::optional<Export> identify_export(int fd);
 
   bool locate(const void* address, wpl::Allocation& found) override;
+  bool peek(const void* address, wpl::Allocation& found) override;
   wpl::ShareHandle share(const wpl::Allocation& allocation) override;
   std::byte* open(wpl::Device device, const wpl::ShareHandle& handle, std::uint64_t bytes) override;
   void close(wpl::Device device, std::byte* base) noexcept override;

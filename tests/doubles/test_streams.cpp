@@ -5,6 +5,7 @@
 #include "doubles/test_accelerator.hpp"
 #include "harness/where.hpp"
 #include "memory/attendant.hpp"
+#include "sys/gate.hpp"
 
 namespace suite {
 namespace {
@@ -304,6 +305,13 @@ bool TestStreams::enter_driver() {
   const bool is_held_up = in_driver_ != 0;
   changed_.wait(lock, [&] { return in_driver_ == 0; });
   return is_held_up;
+}
+
+void TestStreams::check_may_wait() {
+  const std::scoped_lock lock(mutex_);
+  if (is_application_busy() && wpl::Gate::is_any_locked_here()) {
+    Where().fail("a comm's lock is held in a call that may wait for a stream");
+  }
 }
 
 void TestStreams::hold_sweepers(bool held) {

@@ -125,6 +125,9 @@ class TestStreams {
   /// a stream of the application's has work. True if it was held up.
   bool enter_driver();
 
+  /// Fails the test if a call that may wait for the application's streams is made under a gate.
+  void check_may_wait();
+
   /// As with one hardware queue, sweepers then wait until the application's streams are idle.
   void hold_sweepers(bool held);
 

@@ -6,6 +6,7 @@
 #include "core/cards.hpp"
 #include "core/network_cards.hpp"
 #include "fuzz/targets.hpp"
+#include "sys/identity.hpp"
 #include "sys/socket.hpp"
 
 namespace suite::fuzz {

@@ -31,9 +31,11 @@ class Cable {
   std::string undo_;
 };
 
+/// Linux 7.3 fails every queue pair of a device that is taken down, the kernel's own too. So the
+/// device is made anew.
 constexpr const char* kRaiseLink =
-    "ip link set veth1 up && until [ $(rdma link | grep -c 'state ACTIVE') = 2 ]; do sleep 0.1; "
-    "done";
+    "ip link set veth1 up && rdma link delete rxe1 && rdma link add rxe1 type rxe netdev veth1 && "
+    "until [ $(rdma link | grep -c 'state ACTIVE') = 2 ]; do sleep 0.1; done";
 
 TEST(SoftRoce, EveryPathCrossesTheCableWithEitherKindOfAddress) {
   for (const std::string settings : {"rendezvous = get", "rendezvous = put; gid_index = 0"}) {
@@ -186,15 +188,16 @@ TEST(SoftRoce, ALinkThatGoesDownFailsOnlyThePeersBehindIt) {
 }
 
 TEST(SoftRoce, AShortBreakIsOutlived) {
-  const Cable cable(kRaiseLink);
+  const Cable cable("tc qdisc del dev veth0 root 2>/dev/null; true");
   on_soft_roce({.settings = "network_timeout = 20s"}, [](Rank& self) {
     expect_usable(self);
     self.sync();
     if (self.rank() == 0) {
-      Cable::change("ip link set veth1 down");
+      Cable::change("tc qdisc add dev veth0 root netem loss 100%");
       const Payload out = Payload::of(1, kLong);
       Request request = self.comm().isend(out, 1);
-      Cable::change(kRaiseLink);
+      Cable::change("tc -s qdisc show dev veth0 | grep -q 'dropped [1-9]'");
+      Cable::change("tc qdisc del dev veth0 root");
       request.wait();
     } else {
       expect_arrival(self, 0, 0, 1, kLong);

@@ -261,6 +261,26 @@ TEST_P(StreamWaits, EndWhateverTheApplicationIsBlockedIn) {
 }
 
 // The peer's next allocation has the same address, and the old mapping stands in the way.
+TEST_P(StreamWaits, AreNotHeldUpByTheHostsFirstUseOfABuffer) {
+  on_one_transport([](Stage& stage) {
+    Payload awaited(8, stage.gpu);
+    Payload fresh(kLongBytes, stage.gpu);
+    if (stage.is_first()) {
+      fresh.fill(1);
+      stage.recv(From::kStream, awaited, 0);
+      stage.comm.send(fresh, 1, 1);
+      stage.finish_well();
+    } else {
+      awaited.fill(0);
+      stage.comm.recv(fresh, 0, 1);
+      stage.comm.send(awaited, 0, 0);
+    }
+    awaited.expect(0);
+    fresh.expect(1);
+    stage.self.sync();
+  });
+}
+
 TEST_P(StreamWaits, DoNotKeepAPeersFreedMemoryInTheWayForGood) {
   if (transports().front().gpu_path == nullptr) {
     GTEST_SKIP() << "needs ranks that map each other's memory";

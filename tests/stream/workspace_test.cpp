@@ -189,6 +189,22 @@ TEST_P(StreamMappedCollectives, StartInAGraphThatWasCapturedBeforeThem) {
       false);
 }
 
+TEST_P(StreamMappedCollectives, WithoutAWorkspaceAreRefusedIfAnotherRankIsStrict) {
+  if (GetParam().gpu != Gpu::kDouble || GetParam().layout != Layout::kProcesses) {
+    GTEST_SKIP() << "needs a GPU that refuses to allocate for one rank";
+  }
+  const Job job = GetParam().job();
+  run(job, [&](Rank& self) {
+    const std::unique_ptr<Lane> lane = Lane::make(job.layout);
+    const char* const settings = self.rank() == 0 ? "strict = on" : "";
+    play_on(transports(nullptr).front(), self, *lane, settings, [](Stage& stage) {
+      TestAccelerator::current().refuse_allocation(!stage.is_first());
+      stage.stream.run(warpline::barrier());
+      expect_failure(stage, WPL_ERR_UNSUPPORTED, {"rank 0's WARPLINE_STRICT", "workspace"});
+    });
+  });
+}
+
 TEST_P(StreamMappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
   among(3, [](Stage& stage) {
     const int rank = stage.self.rank();

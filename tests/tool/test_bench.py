@@ -101,6 +101,17 @@ class Collectives(BenchCase):
                 self.assert_fails(tool("bench", *arguments.split()), BAD_INPUT, cause)
 
 
+class Halo(BenchCase):
+    def test_the_usual_cube_is_checked_and_its_bytes_are_counted(self) -> None:
+        [row] = self.rows("halo", "--validate")
+        self.assertEqual((row["bytes"], row["window"]), (100, 26))
+        step_bytes = 6 * 240_000 + 12 * 2_400 + 8 * 24
+        self.assert_close(row["bytes_per_s"], step_bytes * row["messages_per_s"])
+
+    def test_wrong_bytes_fail_the_run(self) -> None:
+        self.assert_mismatch_is_caught("--sizes 5 --touch", "--sizes 5 --validate", "halo")
+
+
 class Starters(BenchCase):
     def test_host_fires_channels_of_checked_bytes(self) -> None:
         for transport in ("shm", "tcp"):
@@ -130,6 +141,8 @@ class Starters(BenchCase):
             ("latency --from graph --memory cuda --touch", "takes no --touch"),
             ("latency --from kernel --memory cuda --quiet 1ms", "takes no --quiet"),
             ("bandwidth --channel", "--channel is for latency"),
+            ("halo --channel", "--channel is for latency"),
+            ("halo --from kernel --memory cuda", "halo is started by the host, a stream or"),
             ("startup --channel", "--channel is for latency"),
             ("latency --channel --protocol inline", "--channel takes no --protocol"),
             ("latency --compute 0", "needs --memory cuda"),
@@ -266,6 +279,7 @@ class Input(BenchCase):
         for test, option, values in (
             ("latency", "--sizes", ["8X", "-1", "1.5", "nan", "1e30", "K", ","]),
             ("match", "--sizes", ["0", "1G"]),
+            ("halo", "--sizes", ["0", "1001"]),
             ("latency", "--memory", ["gpu"]),
             ("latency", "--protocol", ["eager"]),
             ("latency", "--transport", ["pigeon"]),
@@ -326,6 +340,13 @@ class Cuda(BenchCase):
                 with self.subTest(arguments=arguments):
                     sizes = self.column("bytes", *arguments.split(), "--sizes", "8,65537")
                     self.assertEqual(sizes, [8, 65537])
+
+    def test_every_starter_of_halos_moves_checked_bytes(self) -> None:
+        self.require_gpu()
+        for starter in ("host", "stream", "stream --channel", "graph --steps 3 --channel"):
+            arguments = f"halo --from {starter} --compute 0 --memory cuda --validate --sizes 3,100"
+            with self.subTest(arguments=arguments):
+                self.assertEqual(self.column("bytes", *arguments.split()), [3, 100])
 
     def test_every_starter_of_collectives_works(self) -> None:
         self.require_gpu()

@@ -11,7 +11,9 @@ SCRIPT = Path(__file__).resolve().parents[2] / "bench" / "beside_nvshmem.py"
 
 
 def row(median_us: float) -> str:
-    return f"""echo '{{"bytes":8,"path":"way","median_us":{median_us},"cpu_share":0.5}}'"""
+    rest = f'"path":"way","median_us":{median_us},"cpu_share":0.5'
+    size = 'case "$*" in *halo*) size=100;; *) size=8;; esac'
+    return f"""{size}; echo '{{"bytes":'$size',{rest}}}'"""
 
 
 class BesideNvshmem(unittest.TestCase):
@@ -40,6 +42,7 @@ class BesideNvshmem(unittest.TestCase):
                 line = rf"{starter} 8 B +{contender} +2.00 +0% \(2\) +0.250 +50% +way"
                 self.assertRegex(result.stdout, line)
         self.assertRegex(result.stdout, r"allreduce 8 B +warpline +2.00 +0% \(2\) +0.250")
+        self.assertRegex(result.stdout, r"halo +host +2.00 +0% \(2\) +0.250")
 
     def test_a_run_that_fails_or_hangs_stops_no_other(self) -> None:
         result = self.compare(f'case "$*" in *stream*) exit 7;; *graph*) sleep 99;; esac; {row(8)}')

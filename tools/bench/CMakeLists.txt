@@ -12,7 +12,7 @@ target_sources(warpline_tool PRIVATE
 
 if(WARPLINE_HAS_CUDA)
   target_sources(warpline_tool PRIVATE
-    cuda_arena.cpp cuda_driver.cpp gpu_collectives.cpp gpu_started.cpp gpu_stream.cpp)
+    cuda_arena.cpp cuda_driver.cpp gpu_collectives.cpp gpu_halo.cpp gpu_started.cpp gpu_stream.cpp)
   target_link_libraries(warpline_tool PRIVATE warpline::cuda_headers ${CMAKE_DL_LIBS})
 endif()
 

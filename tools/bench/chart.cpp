@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <set>
@@ -41,7 +40,7 @@ struct Axis {
 double position_of(std::size_t size) { return size == 0 ? 0.5 : static_cast<double>(size); }
 
 std::string size_text(const Chart& chart, std::size_t size) {
-  return chart.is_by_depth ? fmt::to_string(size) : format_bytes(size);
+  return chart.counted != nullptr ? fmt::to_string(size) : format_bytes(size);
 }
 
 std::string figure_text(double value) {
@@ -96,7 +95,7 @@ std::string grid_svg(const Chart& chart, const std::set<std::size_t>& sizes, con
   return svg +
          fmt::format(
              R"svg(<text x="{}" y="{}">{}</text><text transform="translate(13 {}) rotate(-90)">{}</text>)svg",
-             (kLeft + kRight) / 2, kBottom + 40, chart.is_by_depth ? "posted receives" : "size",
+             (kLeft + kRight) / 2, kBottom + 40, chart.counted != nullptr ? chart.counted : "size",
              (kTop + kBottom) / 2, escaped(chart.unit));
 }
 

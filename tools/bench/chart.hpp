@@ -22,7 +22,7 @@ struct Curve {
 
 struct Chart {
   std::string unit;
-  bool is_by_depth = false;  ///< The sizes count receives, and not bytes.
+  const char* counted = nullptr;  ///< What the sizes count, if not bytes.
   std::vector<Curve> curves;
 };
 

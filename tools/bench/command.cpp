@@ -23,6 +23,7 @@ constexpr const char* kTests = R"(Tests:
   latency    Half a round trip of blocking sends and receives
   bandwidth  A window of 64 messages, then a reply
   match      The cost of a message when many receives are posted; the sizes are queue depths
+  halo       The 26 sides of a cube, both ways at once; the sizes are its cells along an edge
   startup    The time from launch to the first message, and the resident memory of a rank
   put-latency  Half a round trip of puts
   put, get   64 of them, then a flush
@@ -125,7 +126,7 @@ void add_bench_command(CLI::App& app, int& exit_code) {
   add("--compute", arguments->compute, "TIME",
       "The GPU computes this long before each send; 0 is an empty kernel");
   add("--steps", arguments->steps, "N",
-      "Round trips or collectives in a graph (default 100), or windows (1)");
+      "Round trips, halos or collectives in a graph (default 100), or windows (1)");
   // For startup: the monotonic clock, in seconds, just before this command was started.
   add("--launched-at", arguments->launched_at, "SECONDS", "")->group("");
   command->add_flag("--channel", arguments->channel, "Use channels instead of tagged messages");

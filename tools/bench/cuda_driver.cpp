@@ -3,44 +3,12 @@
 #include <fmt/format.h>
 
 #include "bench/quantities.hpp"
-#include "run/library.hpp"
 
 namespace warpline::bench {
 namespace {
 
-#define WARPLINE_FIND(name) WARPLINE_FUNCTION("libcuda.so.1", name)
-
 CudaDriver load() try {
-  return {
-      .init = WARPLINE_FIND(cuInit),
-      .error_string = WARPLINE_FIND(cuGetErrorString),
-      .device_count = WARPLINE_FIND(cuDeviceGetCount),
-      .device = WARPLINE_FIND(cuDeviceGet),
-      .retain_context = WARPLINE_FIND(cuDevicePrimaryCtxRetain),
-      .set_context = WARPLINE_FIND(cuCtxSetCurrent),
-      .allocate = WARPLINE_FIND(cuMemAlloc),
-      .free = WARPLINE_FIND(cuMemFree),
-      .create_stream = WARPLINE_FIND(cuStreamCreate),
-      .destroy_stream = WARPLINE_FIND(cuStreamDestroy),
-      .synchronise = WARPLINE_FIND(cuStreamSynchronize),
-      .fill = WARPLINE_FIND(cuMemsetD8Async),
-      .copy_to_device = WARPLINE_FIND(cuMemcpyHtoDAsync),
-      .copy_to_host = WARPLINE_FIND(cuMemcpyDtoHAsync),
-      .copy_on_device = WARPLINE_FIND(cuMemcpyDtoDAsync),
-      .load_module = WARPLINE_FIND(cuModuleLoadData),
-      .find_kernel = WARPLINE_FIND(cuModuleGetFunction),
-      .launch_kernel = WARPLINE_FIND(cuLaunchKernel),
-      .create_event = WARPLINE_FIND(cuEventCreate),
-      .destroy_event = WARPLINE_FIND(cuEventDestroy),
-      .record_event = WARPLINE_FIND(cuEventRecord),
-      .await_event = WARPLINE_FIND(cuEventSynchronize),
-      .begin_capture = WARPLINE_FIND(cuStreamBeginCapture),
-      .end_capture = WARPLINE_FIND(cuStreamEndCapture),
-      .instantiate_graph = WARPLINE_FIND(cuGraphInstantiateWithFlags),
-      .launch_graph = WARPLINE_FIND(cuGraphLaunch),
-      .destroy_graph = WARPLINE_FIND(cuGraphDestroy),
-      .destroy_graph_instance = WARPLINE_FIND(cuGraphExecDestroy),
-  };
+  return {};
 } catch (const std::runtime_error& error) {
   throw NoGpu(fmt::format("there is no CUDA driver, or it is too old ({})", error.what()));
 }

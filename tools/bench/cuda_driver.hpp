@@ -10,6 +10,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "library.hpp"
+
 namespace warpline::bench {
 
 /// This machine has no driver, or no GPU that the driver can use.
@@ -30,34 +32,36 @@ struct CudaDriver {
 
   [[nodiscard]] std::string describe(CUresult result) const;
 
-  decltype(&cuInit) init;
-  decltype(&cuGetErrorString) error_string;
-  decltype(&cuDeviceGetCount) device_count;
-  decltype(&cuDeviceGet) device;
-  decltype(&cuDevicePrimaryCtxRetain) retain_context;
-  decltype(&cuCtxSetCurrent) set_context;
-  decltype(&cuMemAlloc) allocate;
-  decltype(&cuMemFree) free;
-  decltype(&cuStreamCreate) create_stream;
-  decltype(&cuStreamDestroy) destroy_stream;
-  decltype(&cuStreamSynchronize) synchronise;
-  decltype(&cuMemsetD8Async) fill;
-  decltype(&cuMemcpyHtoDAsync) copy_to_device;
-  decltype(&cuMemcpyDtoHAsync) copy_to_host;
-  decltype(&cuMemcpyDtoDAsync) copy_on_device;
-  decltype(&cuModuleLoadData) load_module;
-  decltype(&cuModuleGetFunction) find_kernel;
-  decltype(&cuLaunchKernel) launch_kernel;
-  decltype(&cuEventCreate) create_event;
-  decltype(&cuEventDestroy) destroy_event;
-  decltype(&cuEventRecord) record_event;
-  decltype(&cuEventSynchronize) await_event;
-  decltype(&cuStreamBeginCapture) begin_capture;
-  decltype(&cuStreamEndCapture) end_capture;
-  decltype(&cuGraphInstantiateWithFlags) instantiate_graph;
-  decltype(&cuGraphLaunch) launch_graph;
-  decltype(&cuGraphDestroy) destroy_graph;
-  decltype(&cuGraphExecDestroy) destroy_graph_instance;
+#define CUDA_FUNCTION(member, name) decltype(&(name)) member = WARPLINE_FUNCTION("libcuda.so.1", name)
+  CUDA_FUNCTION(init, cuInit);
+  CUDA_FUNCTION(error_string, cuGetErrorString);
+  CUDA_FUNCTION(device_count, cuDeviceGetCount);
+  CUDA_FUNCTION(device, cuDeviceGet);
+  CUDA_FUNCTION(retain_context, cuDevicePrimaryCtxRetain);
+  CUDA_FUNCTION(set_context, cuCtxSetCurrent);
+  CUDA_FUNCTION(allocate, cuMemAlloc);
+  CUDA_FUNCTION(free, cuMemFree);
+  CUDA_FUNCTION(create_stream, cuStreamCreate);
+  CUDA_FUNCTION(destroy_stream, cuStreamDestroy);
+  CUDA_FUNCTION(synchronise, cuStreamSynchronize);
+  CUDA_FUNCTION(fill, cuMemsetD8Async);
+  CUDA_FUNCTION(copy_to_device, cuMemcpyHtoDAsync);
+  CUDA_FUNCTION(copy_to_host, cuMemcpyDtoHAsync);
+  CUDA_FUNCTION(copy_on_device, cuMemcpyDtoDAsync);
+  CUDA_FUNCTION(load_module, cuModuleLoadData);
+  CUDA_FUNCTION(find_kernel, cuModuleGetFunction);
+  CUDA_FUNCTION(launch_kernel, cuLaunchKernel);
+  CUDA_FUNCTION(create_event, cuEventCreate);
+  CUDA_FUNCTION(destroy_event, cuEventDestroy);
+  CUDA_FUNCTION(record_event, cuEventRecord);
+  CUDA_FUNCTION(await_event, cuEventSynchronize);
+  CUDA_FUNCTION(begin_capture, cuStreamBeginCapture);
+  CUDA_FUNCTION(end_capture, cuStreamEndCapture);
+  CUDA_FUNCTION(instantiate_graph, cuGraphInstantiateWithFlags);
+  CUDA_FUNCTION(launch_graph, cuGraphLaunch);
+  CUDA_FUNCTION(destroy_graph, cuGraphDestroy);
+  CUDA_FUNCTION(destroy_graph_instance, cuGraphExecDestroy);
+#undef CUDA_FUNCTION
 };
 
 struct CudaRelease {

@@ -22,8 +22,8 @@ GpuStream::GpuStream(int pair) {
   driver_.check(driver_.create_event(&event, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING),
                 "create a CUDA event");
   done_.reset(event);
-  const Ledger blank{first_number_of(pair), 0, 0};
-  driver_.check(driver_.copy_to_device(address_of(ledger_.get()), &blank, sizeof blank, handle()),
+  const Ledgers blank{{{first_number_of(pair), 0, 0}, {first_number_of(pair), 0, 0}}};
+  driver_.check(driver_.copy_to_device(address_of(ledgers_.get()), &blank, sizeof blank, handle()),
                 "copy to the GPU");
   spin_until_done();
 }
@@ -109,13 +109,15 @@ void GpuStream::sleep_until_done() {
 }
 
 void GpuStream::require_valid() {
-  Ledger found{};
-  driver_.check(driver_.copy_to_host(&found, address_of(ledger_.get()), sizeof found, handle()),
+  Ledgers found{};
+  driver_.check(driver_.copy_to_host(&found, address_of(ledgers_.get()), sizeof found, handle()),
                 "copy from the GPU");
   spin_until_done();
-  if (found.wrong_number != 0) {
-    throw std::runtime_error(fmt::format("validation failed: byte {} of payload {} is wrong",
-                                         found.wrong_byte, found.wrong_number));
+  for (const Ledger& each : found) {
+    if (each.wrong_number != 0) {
+      throw std::runtime_error(fmt::format("validation failed: byte {} of payload {} is wrong",
+                                           each.wrong_byte, each.wrong_number));
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -20,7 +21,10 @@ class GpuStream {
   explicit GpuStream(int pair);
 
   [[nodiscard]] CUstream handle() const { return stream_.get(); }
-  [[nodiscard]] Ledger* ledger() const { return reinterpret_cast<Ledger*>(ledger_.get()); }
+  [[nodiscard]] Ledger* ledger() const { return reinterpret_cast<Ledger*>(ledgers_.get()); }
+
+  /// For what arrives, when both ranks send at once.
+  [[nodiscard]] Ledger* second_ledger() const { return ledger() + 1; }
 
   void compute(double seconds);
 
@@ -42,6 +46,8 @@ class GpuStream {
   void require_valid();
 
  private:
+  using Ledgers = std::array<Ledger, 2>;
+
   struct LoopKernels {
     CUfunction thread = nullptr;
     CUfunction block = nullptr;
@@ -52,7 +58,7 @@ class GpuStream {
 
   const CudaDriver& driver_ = CudaDriver::get();
   CudaOwner<CUstream> stream_ = make_stream();
-  CudaOwner<std::byte*> ledger_ = allocate_on_gpu(sizeof(Ledger));
+  CudaOwner<std::byte*> ledgers_ = allocate_on_gpu(sizeof(Ledgers));
   CudaOwner<CUevent> done_;
   CUfunction compute_ = nullptr;
   CUfunction write_ = nullptr;

@@ -1,4 +1,4 @@
-// The latency test from the host, with --channel or --compute.
+// Tests from the host, with --channel or --compute.
 #pragma once
 
 #include <array>
@@ -93,10 +93,15 @@ void sweep_from_host_with(Team<WarplineMessenger>& team, Comm& comm, Arena& aren
   Probe probe(team);
   Payloads<Arena, kHandling> payloads(arena, team.rank() / 2);
   for (const std::size_t size : settings.plan.sizes) {
-    HostPingPong exchange(team, comm, payloads, settings, compute, size);
-    Row row = measure_exchange(team, probe, exchange, settings.plan);
+    Row row;
+    if (settings.plan.test == Test::kHalo) {
+      row = measure_exchange(team, probe, Halo(team, payloads, size, compute), settings.plan);
+    } else {
+      HostPingPong exchange(team, comm, payloads, settings, compute, size);
+      row = measure_exchange(team, probe, exchange, settings.plan);
+      row.path = exchange.path();
+    }
     row.size = size;
-    row.path = exchange.path();
     if (team.rank() == 0) {
       sink(row);
     }

@@ -33,11 +33,17 @@ std::string_view meaning_of(Test test) {
       return "time for each scattered page of one get";
     case Test::kMatch:
       return "time for each match";
+    case Test::kHalo:
+      return "time for each step of 26 messages each way";
     case Test::kStartup:
       return "launch to first message";
     default:
       return "time for each collective";
   }
+}
+
+std::string_view size_heading(Test test) {
+  return test == Test::kMatch ? "depth" : test == Test::kHalo ? "cells" : "size";
 }
 
 /// Six digits, which is more than any measurement here holds.
@@ -95,7 +101,10 @@ double Output::messages_per_s(const Row& row) const {
 }
 
 double Output::bytes_per_s(const Row& row) const {
-  const std::size_t bytes = settings_.plan.test == Test::kMatch ? kMatchBytes : row.size;
+  const Test test = settings_.plan.test;
+  const std::size_t bytes = test == Test::kMatch  ? kMatchBytes
+                            : test == Test::kHalo ? halo_bytes(row.size)
+                                                  : row.size;
   return static_cast<double>(bytes) * messages_per_s(row);
 }
 
@@ -156,7 +165,7 @@ std::string Output::heading() const {
   }
   text +=
       fmt::format(", {} memory, {}\n", settings_.cuda ? "CUDA" : "host", name_of(plan.handling));
-  return text + fmt::format(kColumns, plan.test == Test::kMatch ? "depth" : "size", "path",
+  return text + fmt::format(kColumns, size_heading(plan.test), "path",
                             "median us", "p99 us", "messages/s", "GB/s", "probe ns", "CPU %");
 }
 
@@ -170,7 +179,7 @@ std::string Output::table_line(const Row& row) const {
   }
   const double rate = messages_per_s(row);
   return fmt::format(
-      kColumns, test == Test::kMatch ? fmt::to_string(row.size) : format_bytes(row.size), row.path,
+      kColumns, has_counts(test) ? fmt::to_string(row.size) : format_bytes(row.size), row.path,
       fixed(row.median_us, 3), fixed(row.p99_us, 3), fixed(rate, rate < 100 ? 2 : 0),
       fixed(bytes_per_s(row) / 1e9, 3), probe_text(row), cpu_text(row));
 }

@@ -21,6 +21,7 @@
 #include "bench/cuda_arena.hpp"
 #include "bench/cuda_driver.hpp"
 #include "bench/gpu_collectives.hpp"
+#include "bench/gpu_halo.hpp"
 #include "bench/gpu_started.hpp"
 #include "bench/gpu_stream.hpp"
 #endif
@@ -48,7 +49,8 @@ void sweep_messages(Team<WarplineMessenger>& team, Comm& comm, Arena& arena,
     }
   }
   if (settings.starter != Starter::kHost) {
-    return sweep_from_gpu(team, comm, arena.data(), settings, sink);
+    const auto how = settings.plan.test == Test::kHalo ? sweep_halo_from_gpu : sweep_from_gpu;
+    return how(team, comm, arena.data(), settings, sink);
   }
   if (settings.compute_s) {
     GpuStream stream(team.rank() / 2);

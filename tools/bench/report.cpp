@@ -95,6 +95,10 @@ std::string conditions_of(const nlohmann::json& row) {
   return tool::join(parts);
 }
 
+const char* counted_by(std::string_view test) {
+  return test == "match" ? "posted receives" : test == "halo" ? "cells along an edge" : nullptr;
+}
+
 bool is_bandwidth(std::string_view test) {
   return test == "bandwidth" || test == "put" || test == "get" || test == "paged";
 }
@@ -159,7 +163,7 @@ class Page {
     Section& section = find_or_add(
         sections_,
         [&](const Section& each) { return each.test == test && each.conditions == conditions; },
-        {test, conditions, {is_bandwidth(test) ? "GB/s" : "µs", test == "match", {}}});
+        {test, conditions, {is_bandwidth(test) ? "GB/s" : "µs", counted_by(test), {}}});
     if (sections_.size() > kMostCharts) {
       throw std::runtime_error(fmt::format("a page has at most {} charts", kMostCharts));
     }

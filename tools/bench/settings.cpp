@@ -17,8 +17,8 @@ namespace warpline::bench {
 namespace {
 
 // Each list is in the order of its enumeration.
-constexpr std::array<std::string_view, 13> kTests{
-    "latency", "bandwidth", "match",     "startup",  "put-latency", "put",    "get",
+constexpr std::array<std::string_view, 14> kTests{
+    "latency", "bandwidth", "match", "halo",    "startup",  "put-latency", "put",    "get",
     "paged",   "allreduce", "allgather", "alltoall", "broadcast",   "barrier"};
 constexpr std::array<std::string_view, 3> kHandlings{"untouched", "touched", "validated"};
 constexpr std::array<std::string_view, 4> kProtocols{"auto", "inline", "buffered", "direct"};
@@ -28,11 +28,15 @@ constexpr std::array<std::string_view, 4> kStarters{"host", "stream", "graph", "
 constexpr const char* kDefaultSizes = "8,64,1K,8K,64K,1M,16M";
 constexpr const char* kDefaultDepths = "1000,10000,100000";
 constexpr const char* kDefaultPages = "1K,16K,64K";
+constexpr const char* kDefaultCells = "100";
 constexpr const char* kDefaultTime = "0.2s";
 
 // These two keep the receives and the samples of a row within a few GiB.
 constexpr std::size_t kMostDepth = 10'000'000;
 constexpr double kMostSeconds = 60;
+
+/// What is sent and what is received then still have a buffer each; see inbox_offset.
+constexpr std::size_t kMostCells = 1000;
 
 /// One for each rank still fits a size_t.
 constexpr std::size_t kMostPartBytes = kMiB * kMiB;
@@ -67,6 +71,9 @@ std::size_t read_size(Test test, const std::string& text) {
   if (test == Test::kMatch && (!size || *size < 1 || *size > kMostDepth)) {
     refuse("--sizes", fmt::format("queue depths from 1 to {} for match", kMostDepth), text);
   }
+  if (test == Test::kHalo && (!size || *size < 1 || *size > kMostCells)) {
+    refuse("--sizes", fmt::format("from 1 to {} cells for halo", kMostCells), text);
+  }
   if (!size || (test == Test::kPaged && *size == 0)) {
     refuse("--sizes", "whole numbers of bytes, such as 8,64K,1M", text);
   }
@@ -82,13 +89,24 @@ std::size_t read_size(Test test, const std::string& text) {
   return *size;
 }
 
-std::vector<std::size_t> read_sizes(Test test, const std::optional<std::string>& text) {
-  if (test == Test::kBarrier && !text) {
-    return {0};
+const char* default_sizes(Test test) {
+  switch (test) {
+    case Test::kMatch:
+      return kDefaultDepths;
+    case Test::kHalo:
+      return kDefaultCells;
+    case Test::kPaged:
+      return kDefaultPages;
+    case Test::kBarrier:
+      return "0";
+    default:
+      return kDefaultSizes;
   }
+}
+
+std::vector<std::size_t> read_sizes(Test test, const std::optional<std::string>& text) {
   std::vector<std::size_t> sizes;
-  const char* const usual = test == Test::kPaged ? kDefaultPages : kDefaultSizes;
-  std::istringstream list(text.value_or(test == Test::kMatch ? kDefaultDepths : usual));
+  std::istringstream list(text.value_or(default_sizes(test)));
   for (std::string entry; std::getline(list, entry, ',');) {
     if (!folded(entry).empty()) {
       sizes.push_back(read_size(test, entry));
@@ -182,10 +200,11 @@ void check_starter(const Arguments& arguments, const Settings& settings) {
     }
   };
   const bool is_latency = settings.plan.test == Test::kLatency;
-  const bool is_exchange = is_latency || settings.plan.test == Test::kBandwidth;
+  const bool is_halo = settings.plan.test == Test::kHalo;
+  const bool is_exchange = is_latency || is_halo || settings.plan.test == Test::kBandwidth;
   if (settings.starter == Starter::kHost) {
     forbid(settings.channel && !is_latency,
-           "--channel is for latency, and for bandwidth with --from stream, graph or kernel");
+           "--channel is for latency, and for bandwidth and halo when the GPU starts them");
   } else {
     const std::string from = fmt::format("--from {}", name_of(settings.starter));
     if (is_collective(settings.plan.test)) {
@@ -194,7 +213,9 @@ void check_starter(const Arguments& arguments, const Settings& settings) {
       forbid(arguments.validate && settings.starter == Starter::kGraph,
              "a collective is validated from the host or a stream, not in a graph");
     } else {
-      forbid(!is_exchange, from + " is for latency, bandwidth and collectives");
+      forbid(!is_exchange, from + " is for latency, bandwidth, halo and collectives");
+      forbid(is_halo && settings.starter == Starter::kKernel,
+"halo is started by the host, a stream or a graph");
     }
     forbid(!settings.cuda, from + " needs --memory cuda");
     forbid(arguments.protocol.has_value(),
@@ -204,7 +225,7 @@ void check_starter(const Arguments& arguments, const Settings& settings) {
   }
   forbid(settings.channel && arguments.protocol,
          "--channel takes no --protocol: a channel chooses its own path");
-  forbid(arguments.compute && !is_latency, "--compute is for latency");
+  forbid(arguments.compute && !is_latency && !is_halo, "--compute is for latency and halo");
   forbid(arguments.compute && !settings.cuda, "--compute runs a kernel, and needs --memory cuda");
   forbid(arguments.steps && settings.starter != Starter::kGraph, "--steps is for --from graph");
 }

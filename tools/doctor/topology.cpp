@@ -9,7 +9,7 @@
 
 #include "doctor/text.hpp"
 #include "run/descriptor.hpp"
-#include "run/library.hpp"
+#include "library.hpp"
 
 namespace warpline::doctor {
 namespace {

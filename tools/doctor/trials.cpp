@@ -4,7 +4,7 @@
 #include <warpline/warpline.hpp>
 
 #include "bench/quantities.hpp"
-#include "run/library.hpp"
+#include "library.hpp"
 
 #ifdef WARPLINE_HAS_CUDA
 #include <cuda.h>

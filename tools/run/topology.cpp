@@ -1,12 +1,12 @@
 #include "run/topology.hpp"
 
-#include <dlfcn.h>
 #include <hwloc.h>
 
 #include <memory>
 #include <stdexcept>
 #include <string>
 
+#include "library.hpp"
 #include "run/descriptor.hpp"
 #include "run/scoped_variable.hpp"
 
@@ -16,35 +16,10 @@ namespace {
 static_assert(HWLOC_API_VERSION >> 16 == 2, "the library's file name below is that of hwloc 2");
 constexpr const char* kLibraryName = "libhwloc.so.15";
 
-class Library {
- public:
-  Library() : handle_(dlopen(kLibraryName, RTLD_LAZY | RTLD_LOCAL)) {
-    if (handle_ == nullptr) {
-      throw std::runtime_error(std::string(dlerror()) + "; install hwloc, or pass --no-bind");
-    }
-  }
-  Library(const Library&) = delete;
-  Library& operator=(const Library&) = delete;
-  ~Library() { dlclose(handle_); }
-
-  template <class Function>
-  Function* find(const char* name) const {
-    void* function = dlsym(handle_, name);
-    if (function == nullptr) {
-      throw std::runtime_error(dlerror());
-    }
-    return reinterpret_cast<Function*>(function);
-  }
-
- private:
-  void* handle_;
-};
-
 /// The functions in use, typed from hwloc's own header.
 struct Hwloc {
-  Library library;
 #define HWLOC_FUNCTION(name) \
-  decltype(hwloc_##name)* name = library.find<decltype(hwloc_##name)>("hwloc_" #name)
+  decltype(&hwloc_##name) name = WARPLINE_FUNCTION(kLibraryName, hwloc_##name)
   HWLOC_FUNCTION(topology_init);
   HWLOC_FUNCTION(topology_destroy);
   HWLOC_FUNCTION(topology_set_all_types_filter);
@@ -56,6 +31,12 @@ struct Hwloc {
   HWLOC_FUNCTION(get_obj_by_depth);
 #undef HWLOC_FUNCTION
 };
+
+Hwloc load_hwloc() try {
+  return {};
+} catch (const std::runtime_error& error) {
+  throw std::runtime_error(std::string(error.what()) + "; install hwloc, or pass --no-bind");
+}
 
 /// Discovery is most of a launch, so it skips whatever does not decide the order of the cores.
 /// A refusal by another version of hwloc only costs time, and is ignored.
@@ -91,7 +72,7 @@ std::vector<Threads> group_by_core(hwloc_obj_t first_thread) {
 std::vector<Threads> discover_cores() {
   // The plugins find I/O devices, and load OpenCL, X11 and XML libraries to do it.
   const ScopedVariable no_plugins("HWLOC_PLUGINS_PATH", "");
-  const Hwloc hwloc;
+  const Hwloc hwloc = load_hwloc();
   hwloc_topology_t topology = nullptr;
   checked(hwloc.topology_init(&topology), "hwloc cannot start");
   const std::unique_ptr<hwloc_topology, decltype(hwloc.topology_destroy)> owner(

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <optional>
-#include <stdexcept>
 #include <warpline/collectives.hpp>
 
 namespace warpline::selftest {

@@ -110,7 +110,7 @@ WPL_ON_GPU void post(Team team, const PortHandle& port, Flight& flight, Command 
       Team::store(&slot->first, 0);
       Team::store(&slot->second, 0);
     }
-    Team::fence_system();  // The acquire is in the host's Port::take_commands.
+    Team::fence_system();  // The acquire is in the host's Dispatcher::take_commands.
     Team::store(&port.board->commands[ticket % kSlots], (ticket + 1) << 16 | flight.slot);
   }
   flight.deadline_ns += flight.deadline_ns != 0 ? kGraceNs : 0;

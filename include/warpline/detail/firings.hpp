@@ -30,9 +30,9 @@ struct Firing {
                         const Chain& chain, bool stays) const {
     team.sync();
     Word bytes = channel.bytes;
-    const Cause refusal = sends() ? measure<Team>(bytes) : Cause::kKnownToHost;
+    const Cause refusal = sends() ? measure<Team>(bytes) : Cause::kNone;
     const bool is_mapped = channel.other != nullptr;
-    if (refusal != Cause::kKnownToHost && (is_mapped || chain.id == 0)) {
+    if (refusal != Cause::kNone && (is_mapped || chain.id == 0)) {
       fail(team, port, flight, WPL_ERR_INVALID, refusal);
       return;
     }
@@ -112,7 +112,7 @@ struct Firing {
     return {share.index, share.count, &channel.own->scratch.arrivals};
   }
 
-  /// Returns what is wrong, or else kKnownToHost.
+  /// Returns what is wrong.
   template <class Team>
   WPL_ON_GPU Cause measure(Word& bytes) const {
     if (choice.is_made) {
@@ -123,13 +123,13 @@ struct Firing {
         return Cause::kBadSelection;
       }
     }
-    return bytes > channel.capacity ? Cause::kTooLong : Cause::kKnownToHost;
+    return bytes > channel.capacity ? Cause::kTooLong : Cause::kNone;
   }
 
   template <class Team>
   WPL_ON_GPU void start_by_port(Team team, const PortHandle& port, Flight& flight, Word timeout_us,
                                 const Chain& chain, Word bytes, Cause refusal) const {
-    const bool refused = refusal != Cause::kKnownToHost;
+    const bool refused = refusal != Cause::kNone;
     flight.result.status = WPL_PENDING;
     Command command{};
     command.verb = sends() ? Verb::kSend : Verb::kReceive;

@@ -170,6 +170,7 @@ struct Answer {
 
 enum class Cause : std::uint8_t {
   kKnownToHost,
+  kNone = kKnownToHost,  ///< Where nothing has failed.
   kEnded,  ///< The peer is lost, or the channel or the region is gone.
   kDeadline,
   kNoSlot,
@@ -335,7 +336,7 @@ struct Flight {
   std::uint32_t slot;
   Verb verb;
   bool needs_jobs;
-  bool is_hosts;  ///< The host has fired it, and its failure is not the port's.
+  bool is_hosts;  ///< The host reports how it ends, so its failure is not the port's.
 };
 
 /// One of several teams that do an operation together.

@@ -136,7 +136,7 @@ class AccessChooser {
     const RegionKey& key = target_.key;
     Mover* const mover = access_mover(parts_, is_put, order_.peer);
     if (mover == nullptr && forecast_ != nullptr && parts_.why_no_rdma) {
-      reject(is_put ? "verbs/put" : "verbs/get", parts_.why_no_rdma->what());
+      reject(fmt::format("{}/{}", parts_.rdma_name, is_put ? "put" : "get").c_str(), parts_.why_no_rdma->what());
     }
     if (mover == nullptr || copies_.empty()) {
       return;
@@ -194,7 +194,7 @@ AccessRoute choose_route(Parts& parts, const AccessOrder& order, std::vector<Cop
 }
 
 Mover* access_mover(const Parts& parts, bool is_put, int peer) noexcept {
-  return parts.mover(is_put ? MoverId::kVerbsPut : MoverId::kVerbsGet, peer);
+  return parts.mover(is_put ? MoverId::kNicPut : MoverId::kNicGet, peer);
 }
 
 const char* relayed_path(const Parts& parts, int peer, const Buffer& buffer,

@@ -60,7 +60,7 @@ std::optional<std::uint64_t> read_gpu_word(Comm& comm, Device device, std::uint6
   const Deadline despite_abort(kTimeToRead);
   drive_until(comm, waiter, [&] {
     has_ended = !read->in_flight;
-    return has_ended || (comm.peer(comm.rank()).loss && despite_abort.passed());
+    return has_ended || (comm.aborted() && despite_abort.passed());
   });
   if (has_ended && read->failure) {
     throw Error(*read->failure);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/comm.hpp"
+#include "sys/identity.hpp"
 #include "core/window/plan.hpp"
 
 namespace wpl {

@@ -54,14 +54,15 @@ class CudaAccelerator final : public Accelerator {
     }
     const PointerFacts facts = query(pointer);
     const bool legacy = facts.context != nullptr && facts.managed == 0;
-    if (makes_synchronous && legacy && facts.synchronous == 0) {
+    const bool has_early_copies = legacy && facts.synchronous == 0;
+    if (makes_synchronous && has_early_copies) {
       // Else cudaMemcpy and cudaMemset may return before they are done, and race with our copies.
       const ContextScope scope(driver_, facts.context);
       const unsigned on = 1;
       driver_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, pointer);
     }
     found = {device_of(facts), to_address(facts.base),          facts.bytes,
-             facts.id,         legacy && facts.legacy_ipc != 0, facts.kind()};
+             facts.id,         legacy && facts.legacy_ipc != 0, facts.kind(), has_early_copies && !makes_synchronous};
     return true;
   }
 

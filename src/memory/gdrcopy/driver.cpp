@@ -1,6 +1,5 @@
 #include "memory/gdrcopy/driver.hpp"
 
-#include <cstdlib>
 #include <system_error>
 
 namespace wpl::gdrcopy {

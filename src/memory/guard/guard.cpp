@@ -45,7 +45,7 @@ Worklist& Guard::open_port(Device device) {
     Prepared made;
     made.worklist = std::make_unique<Worklist>(accelerator_, device, *deputy_);
     made.needs_flush = accelerator_.needs_flush(device);
-    made.reserve = {accelerator_.allocate_pinned(device, kReserveBytes), kReserveBytes};
+    made.reserve = Reserve({accelerator_.allocate_pinned(device, kReserveBytes), kReserveBytes});
     const std::lock_guard lock(mutex_);
     prepared_.emplace(device, std::move(made));
   }
@@ -174,44 +174,15 @@ void Guard::free_pinned(Device device, std::byte* memory) noexcept {
 }
 
 std::byte* Guard::try_take_from_reserve(Device device, std::size_t bytes, std::size_t most_used) {
-  constexpr std::size_t kAlignment = 256;
-  const std::size_t whole = (bytes + kAlignment - 1) / kAlignment * kAlignment;
   const std::lock_guard lock(mutex_);
   const auto found = prepared_.find(device);
-  if (found == prepared_.end()) {
-    return nullptr;
-  }
-  Prepared& prepared = found->second;
-  std::byte* memory = prepared.reserve.data() + prepared.used_bytes;
-  const auto [first, last] = prepared.returned.equal_range(whole);
-  const auto spare = std::find_if(first, last, [&](const auto& each) {
-    return each.second + whole <= prepared.reserve.data() + most_used;
-  });
-  if (spare != last) {
-    memory = prepared.returned.extract(spare).mapped();
-  } else if (prepared.used_bytes + whole <= most_used) {
-    prepared.used_bytes += whole;
-  } else {
-    return nullptr;
-  }
-  prepared.lent.emplace(memory, whole);
-  return memory;
+  return found != prepared_.end() ? found->second.reserve.try_take(bytes, most_used) : nullptr;
 }
 
 bool Guard::try_return_to_reserve(Device device, std::byte* memory) noexcept {
   const std::lock_guard lock(mutex_);
   const auto found = prepared_.find(device);
-  if (found == prepared_.end()) {
-    return false;
-  }
-  const auto loan = found->second.lent.extract(memory);
-  try {
-    if (loan) {
-      found->second.returned.emplace(loan.mapped(), memory);
-    }
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the reserve is that much less.
-  }
-  return !loan.empty();
+  return found != prepared_.end() && found->second.reserve.try_give_back(memory);
 }
 
 // ---- The deputy's other calls ------------------------------------------------------------------
@@ -228,7 +199,20 @@ auto Guard::query(Call call) {
 }
 
 bool Guard::locate(const void* address, Allocation& found) {
-  return is_protected ? peek(address, found) : accelerator_.locate(address, found);
+  if (!is_protected && !forbids_calls()) [[likely]] {
+    return accelerator_.locate(address, found);
+  }
+  const bool is_on_gpu = peek(address, found);
+  try {
+    if (is_on_gpu && found.has_early_copies && !is_protected) {
+      ask([=, this] {
+        Allocation same;
+        return accelerator_.locate(address, same);
+      });
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it only forgives a caller's mistake.
+  }
+  return is_on_gpu;
 }
 
 bool Guard::peek(const void* address, Allocation& found) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "memory/guard/reserve.hpp"
 #include "memory/guard/worklist.hpp"
 #include "sys/gate.hpp"
 
@@ -17,6 +18,7 @@ namespace wpl {
 ///
 ///   copies             go to the Worklist
 ///   unmapping, freeing is put off
+///   queries            go to the Deputy only from the progress thread
 ///   other calls        go to the Deputy, and fail if it is blocked, whereupon transfers are staged
 ///   pinned memory      then comes from a reserve
 class Guard final : public Accelerator {
@@ -107,10 +109,7 @@ class Guard final : public Accelerator {
   /// What is kept for a device on which a port has been opened.
   struct Prepared {
     std::unique_ptr<Worklist> worklist;
-    std::span<std::byte> reserve;
-    std::size_t used_bytes = 0;
-    std::map<std::byte*, std::size_t> lent;
-    std::multimap<std::size_t, std::byte*> returned;
+    Reserve reserve;
     bool needs_flush = true;
   };
 

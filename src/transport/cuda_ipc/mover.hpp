@@ -7,6 +7,7 @@
 #include "memory/copier.hpp"
 #include "transport/cuda_ipc/export_cache.hpp"
 #include "transport/cuda_ipc/sharing.hpp"
+#include "sys/identity.hpp"
 #include "transport/mover.hpp"
 
 namespace wpl::cuda_ipc {

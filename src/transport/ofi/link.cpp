@@ -78,7 +78,7 @@ void OfiLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,
 std::vector<std::unique_ptr<Mover>> OfiLink::make_movers() {
   std::vector<std::unique_ptr<Mover>> movers;
   if (lane_) {
-    for (const MoverId id : {MoverId::kVerbsGet, MoverId::kVerbsPut}) {
+    for (const MoverId id : {MoverId::kNicGet, MoverId::kNicPut}) {
       movers.push_back(make_mover(id, *lane_, *registry_, *cache_watch_));
     }
   }

@@ -83,7 +83,7 @@ class RmaClaim final : public NicClaim {
 class RmaMover final : public NicMover {
  public:
   RmaMover(MoverId id, Lane& lane, Registry& registry, CacheWatch& cache_watch)
-      : NicMover(id, id == MoverId::kVerbsPut ? "ofi/put" : "ofi/get", sizeof(RemoteKey), registry),
+      : NicMover(id, id == MoverId::kNicPut ? "ofi/put" : "ofi/get", sizeof(RemoteKey), registry),
         lane_(lane),
         cache_watch_(cache_watch) {}
 

@@ -1,7 +1,5 @@
 #include "transport/ofi/slots.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
 namespace wpl::ofi {
@@ -13,8 +11,6 @@ constexpr std::size_t kLineBytes = 64;
 constexpr std::size_t kStrideBytes = (kSlotBytes + kLineBytes - 1) / kLineBytes * kLineBytes;
 
 }  // namespace
-
-void Slots::Unmap::operator()(std::byte* pages) const noexcept { ::munmap(pages, bytes); }
 
 Slots::Slots(const Domain& domain, const RdmEndpoint::Shape& shape)
     : domain_(domain), endpoint_(std::in_place, domain, shape) {
@@ -42,14 +38,7 @@ void Slots::close() noexcept {
 
 void Slots::add_slab(std::size_t slots, std::uint64_t access, SlotList& list) {
   const std::size_t bytes = slots * kStrideBytes;
-  void* const pages =
-      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) {
-    throw_errno("map buffers for libfabric");
-  }
-  Slab slab{{static_cast<std::byte*>(pages), Unmap{bytes}}, nullptr};
-  // On older kernels, sharing them with a child would part us from the pages that the NIC uses.
-  ::madvise(pages, bytes, MADV_DONTFORK);
+  Slab slab{map_for_nic(bytes, false, "map buffers for libfabric"), nullptr};
   std::byte* const first = slab.pages.get();
   void* descriptor = nullptr;
   if (domain_.requires_mode(FI_MR_LOCAL)) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "sys/pages.hpp"
 #include "base/list.hpp"
 #include "transport/ofi/endpoint.hpp"
 #include "transport/ofi/wire.hpp"
@@ -50,13 +51,8 @@ class Slots {
   [[nodiscard]] bool has_unposted() const noexcept { return !unposted_.empty(); }
 
  private:
-  struct Unmap {
-    void operator()(std::byte* pages) const noexcept;
-    std::size_t bytes;
-  };
-
   struct Slab {
-    std::unique_ptr<std::byte, Unmap> pages;
+    Pages pages;
     Owned<fid_mr> registration;
   };
 

@@ -105,7 +105,11 @@ class Introductions {
     std::byte carrier{};
     Fd memory;
     check(peer, read_all(socket, writable_bytes_of(carrier), deadline_, &memory));
-    neighbour(peer).segment = SharedMapping(memory, layout_.bytes());
+    const SharedMapping& segment = neighbour(peer).segment = SharedMapping(memory, layout_.bytes());
+    if (Layout::header(segment.data()).version != kWireVersion) {
+      throw Error(WPL_ERR_PROTOCOL, "rank {}'s shared memory has the layout of another version",
+                  neighbour(peer).rank);
+    }
   }
 
   void adopt(int peer, Fd socket) {

@@ -31,9 +31,6 @@ class Writer {
 
   [[nodiscard]] std::size_t kept_bytes() const noexcept { return kept_.size() - written_; }
 
-  /// The last write left bytes over.
-  [[nodiscard]] bool is_blocked() const noexcept { return blocked_; }
-
   /// The errno of a failed write, after which frames are dropped; else 0.
   [[nodiscard]] int failure() const noexcept { return failure_; }
 
@@ -43,7 +40,7 @@ class Writer {
 
   std::vector<std::byte> kept_;
   std::size_t written_ = 0;  ///< Of `kept_`.
-  bool blocked_ = false;
+  bool blocked_ = false;  ///< The last write left bytes over.
   int failure_ = 0;
 };
 

@@ -69,7 +69,7 @@ void VerbsLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,
 
 std::vector<std::unique_ptr<Mover>> VerbsLink::make_movers() {
   std::vector<std::unique_ptr<Mover>> movers;
-  for (const MoverId id : {MoverId::kVerbsGet, MoverId::kVerbsPut}) {
+  for (const MoverId id : {MoverId::kNicGet, MoverId::kNicPut}) {
     movers.push_back(make_mover(id, *this, registry_, queues_.send_slots.scrap()));
   }
   return movers;

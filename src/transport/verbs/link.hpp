@@ -40,7 +40,6 @@ class VerbsLink final : public NicLink,
   void contact(int peer) override;
   [[nodiscard]] bool is_connected(int peer) const noexcept override;
   bool poll() override;
-  void tend() noexcept override {}
   void set_armed(bool armed) noexcept override;
   [[nodiscard]] int fd() const noexcept override { return epoll_.get(); }
   void disconnect(int peer) noexcept override;

@@ -62,7 +62,7 @@ class RdmaClaim final : public NicClaim {
 class RdmaMover final : public NicMover {
  public:
   RdmaMover(MoverId id, VerbsLink& link, Registry& registry, const SendSlot& scrap)
-      : NicMover(id, id == MoverId::kVerbsPut ? "verbs/put" : "verbs/get", sizeof(RemoteKey),
+      : NicMover(id, id == MoverId::kNicPut ? "verbs/put" : "verbs/get", sizeof(RemoteKey),
                  registry),
         link_(link),
         scrap_(scrap) {}

@@ -1,7 +1,5 @@
 #include "transport/verbs/slots.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
 #include "base/error.hpp"
@@ -18,19 +16,8 @@ constexpr std::uint32_t kSendSlotsInSlab = 2 * SendSlots::kMostAtOnce + 1;
 }  // namespace
 
 Slab::Slab(const Domain& domain, std::size_t slots, Use use)
-    : pages_(nullptr, Unmap{slots * kSlotBytes}) {
-  const std::size_t bytes = slots * kSlotBytes;
-  void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-  if (pages == MAP_FAILED) {
-    throw_errno("allocate buffers for the NIC");
-  }
-  pages_.reset(static_cast<std::byte*>(pages));
-  ::madvise(pages, bytes, MADV_DONTFORK);
-  pin_ = register_pinned(domain, {pages_.get(), bytes}, use);
-}
-
-void Slab::Unmap::operator()(std::byte* pages) const noexcept { ::munmap(pages, bytes); }
+    : pages_(map_for_nic(slots * kSlotBytes, true, "allocate buffers for the NIC")),
+      pin_(register_pinned(domain, {pages_.get(), slots * kSlotBytes}, use)) {}
 
 void SendSlots::grow() {
   spare_.reserve(all_.size() + kSendSlotsInSlab);

@@ -6,6 +6,7 @@
 #include <deque>
 #include <vector>
 
+#include "sys/pages.hpp"
 #include "base/deadline.hpp"
 #include "base/list.hpp"
 #include "base/log.hpp"
@@ -26,12 +27,7 @@ class Slab {
   [[nodiscard]] std::uint32_t key() const noexcept { return pin_->lkey; }
 
  private:
-  struct Unmap {
-    void operator()(std::byte* pages) const noexcept;
-    std::size_t bytes;
-  };
-
-  std::unique_ptr<std::byte, Unmap> pages_;
+  Pages pages_;
   RegionPin pin_;
 };
 

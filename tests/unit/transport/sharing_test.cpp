@@ -5,6 +5,7 @@
 #include "core/context.hpp"
 #include "doubles/test_accelerator.hpp"
 #include "harness/checks.hpp"
+#include "sys/identity.hpp"
 #include "harness/job.hpp"
 
 namespace suite {

@@ -46,10 +46,9 @@ class MatchPass {
     return payloads_.memory() + slot * kMatchBytes;
   }
 
-  static int tag(std::size_t slot) { return kFirstMatchTag + static_cast<int>(slot); }
 
   void send(std::size_t slot) {
-    messenger_.send(buffer(slot), kMatchBytes, team_.partner(), tag(slot));
+    messenger_.send(buffer(slot), kMatchBytes, team_.partner(), own_tag(slot));
   }
 
   void set_up() {
@@ -59,7 +58,7 @@ class MatchPass {
       return;
     }
     for (std::size_t slot = 0; slot < depth_; ++slot) {
-      messenger_.irecv(buffer(slot), kMatchBytes, team_.partner(), tag(slot), &requests_[slot]);
+      messenger_.irecv(buffer(slot), kMatchBytes, team_.partner(), own_tag(slot), &requests_[slot]);
     }
   }
 

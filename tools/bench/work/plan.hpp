@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -18,6 +19,7 @@ enum class Test {
   kLatency,
   kBandwidth,
   kMatch,
+  kHalo,
   kStartup,
   kPutLatency,
   kPut,
@@ -32,6 +34,9 @@ enum class Test {
 
 constexpr bool is_collective(Test test) { return test >= Test::kAllreduce; }
 constexpr bool is_one_sided(Test test) { return test >= Test::kPutLatency && !is_collective(test); }
+
+/// Its sizes are not bytes, but queue depths or the cells along a cube's edge.
+constexpr bool has_counts(Test test) { return test == Test::kMatch || test == Test::kHalo; }
 
 /// What the ranks do with a payload besides sending it.
 enum class Handling { kUntouched, kTouched, kValidated };
@@ -49,7 +54,7 @@ inline constexpr std::size_t kOneThreadBytes = 16;
 struct Plan {
   Test test = Test::kLatency;
   Handling handling = Handling::kUntouched;
-  std::vector<std::size_t> sizes;  ///< Bytes; for kMatch, queue depths.
+  std::vector<std::size_t> sizes;  ///< Bytes, or what has_counts() says.
   int ranks = 2;                   ///< That take part in a collective.
   double seconds = 0;              ///< Of timed work for each row.
   double quiet_s = 0;              ///< An untimed pause before each step.
@@ -94,6 +99,30 @@ inline std::size_t window_for(const Plan& plan, std::size_t bytes) {
                                  kFullWindow);
 }
 
+/// A face, an edge or a corner of a cube, among the others in one buffer.
+struct HaloSide {
+  std::size_t offset;
+  std::size_t bytes;
+};
+inline constexpr std::size_t kHaloSides = 26;
+
+/// The messages of LLNL's Comb, with its three doubles in a cell.
+inline std::array<HaloSide, kHaloSides> halo_sides(std::size_t cells) {
+  constexpr std::size_t kCellBytes = 24;
+  constexpr std::size_t kFaces = 6;
+  constexpr std::size_t kEdges = 12;
+  std::array<HaloSide, kHaloSides> sides{};
+  for (std::size_t i = 0, offset = 0; i < kHaloSides; offset += sides[i++].bytes) {
+    sides[i] = {offset, kCellBytes * (i < kFaces ? cells * cells : i < kFaces + kEdges ? cells : 1)};
+  }
+  return sides;
+}
+
+inline std::size_t halo_bytes(std::size_t cells) {
+  const HaloSide last = halo_sides(cells).back();
+  return last.offset + last.bytes;
+}
+
 /// How many pages kPaged takes at a time.
 inline std::size_t pages_for(const Plan& plan, std::size_t bytes) {
   constexpr std::size_t kMostPages = 65536;
@@ -126,6 +155,9 @@ inline std::size_t row_bytes(const Plan& plan, std::size_t size) {
   }
   if (plan.test == Test::kMatch) {
     return size * kMatchBytes;
+  }
+  if (plan.test == Test::kHalo) {
+    return inbox_offset(halo_bytes(size)) + halo_bytes(size);
   }
   if (plan.test == Test::kPaged) {
     return size * pages_for(plan, size);

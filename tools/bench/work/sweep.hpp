@@ -6,6 +6,7 @@
 
 #include "bench/work/collectives.hpp"
 #include "bench/work/exchanges.hpp"
+#include "bench/work/halo.hpp"
 #include "bench/work/matching.hpp"
 #include "bench/work/plan.hpp"
 #include "bench/work/probe.hpp"
@@ -20,6 +21,9 @@ template <Messenger M, class P>
 Row measure_row(Team<M>& team, Probe<M>& probe, P& payloads, const Plan& plan, std::size_t size) {
   if (plan.test == Test::kMatch) {
     return measure_matching(team, probe, payloads, plan, size);
+  }
+  if (plan.test == Test::kHalo) {
+    return measure_exchange(team, probe, Halo<M, P>(team, payloads, size, {}), plan);
   }
   if (plan.test == Test::kBandwidth) {
     return measure_exchange(team, probe, Stream<M, P>(team, payloads, plan, size), plan);

@@ -34,8 +34,10 @@ concept Messenger = requires(M messenger, void* data, std::size_t count, int pee
   { messenger.path() } -> std::convertible_to<std::string>;
 };
 
-/// The match test gives each of its messages a tag from kFirstMatchTag up.
-enum Tag : int { kTeamTag, kDataTag, kReplyTag, kFirstMatchTag };
+enum Tag : int { kTeamTag, kDataTag, kReplyTag, kFirstOwnTag };
+
+/// For the tests that give each message a tag of its own.
+inline int own_tag(std::size_t message) { return kFirstOwnTag + static_cast<int>(message); }
 
 /// Rank 2n leads a pair and rank 2n+1 follows. Members that exchange messages are called by every
 /// rank that has a partner, in the same order. They use no collective, so that a rank without a

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+
+namespace wpl {
+
+struct Unmap {
+  std::size_t bytes;
+  void operator()(std::byte* pages) const noexcept;
+};
+
+/// Owns a mapping.
+using Pages = std::unique_ptr<std::byte, Unmap>;
+
+/// Private memory for a NIC's buffers. `action` follows the word "cannot" in the error.
+[[nodiscard]] Pages map_for_nic(std::size_t bytes, bool populates, std::string_view action);
+
+}  // namespace wpl
