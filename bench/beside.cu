@@ -99,9 +99,9 @@ void follow(wpl_comm* comm, void* message) {
 double free_mib(wpl_comm* comm) {
   std::size_t free = 0;
   std::size_t total = 0;
-  check(wpl_barrier(comm, nullptr));
+  check(wpl_barrier(comm, WPL_DEFAULT_TIMEOUT));
   check(cudaMemGetInfo(&free, &total));
-  check(wpl_barrier(comm, nullptr));
+  check(wpl_barrier(comm, WPL_DEFAULT_TIMEOUT));
   return static_cast<double>(free) / (1 << 20);
 }
 

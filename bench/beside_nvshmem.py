@@ -133,7 +133,9 @@ def describe(own: list[Reading], peers: list[Reading]) -> list[str]:
 
 
 def table(readings: Readings, starters: list[str], sizes: list[int]) -> str:
-    lines = [["Half a round trip, a sum or a halo", "", "us", "spread", f"over {PEER}", "CPU", "path"]]
+    lines = [
+        ["Half a round trip, a sum or a halo", "", "us", "spread", f"over {PEER}", "CPU", "path"]
+    ]
     for starter in starters:
         for size in sizes_of(starter, sizes):
             for contender in (*own_forms(starter), PEER):

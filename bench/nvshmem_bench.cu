@@ -4,8 +4,8 @@
 //   nvshmem_bench stream|graph|kernel|allreduce|halo SECONDS SIZE...
 //
 // A message is a put with a signal, and a wait for that signal. The last two forms are `warpline
-// bench allreduce --from stream` and `halo --from graph --compute 0` instead. Rank 0 prints a JSON object for each row, with
-// fields named as in `warpline bench --json`.
+// bench allreduce --from stream` and `halo --from graph --compute 0` instead. Rank 0 prints a JSON
+// object for each row, with fields named as in `warpline bench --json`.
 #include <cuda_runtime.h>
 #include <mpi.h>
 #include <nvshmem.h>
@@ -199,7 +199,8 @@ class Halos {
       for (std::size_t step = 0; step < kGraphSteps; ++step) {
         launch.pair.inbox = memory_ + (1 + step % 2) * stride_;
         compute<<<1, 1, 0, stream_>>>();
-        exchange_halo<<<strips + 1, getenv("XT") ? atoi(getenv("XT")) : kBlockThreads, 0, stream_>>>(launch);
+        exchange_halo<<<strips + 1, getenv("XT") ? atoi(getenv("XT")) : kBlockThreads, 0,
+                        stream_>>>(launch);
       }
     });
     check(cudaDeviceSynchronize());

@@ -33,7 +33,7 @@ endif()
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/warpline)
 install(EXPORT warpline NAMESPACE warpline:: FILE warpline-config.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(${generated}/warpline-config-version.cmake
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY SameMajorVersion)
 install(FILES ${generated}/warpline-config-version.cmake DESTINATION ${package_dir})
 
 file(RELATIVE_PATH pc_to_include

@@ -30,7 +30,7 @@ void wait_until_readable(int fd) {
 void serve(warpline::Comm& comm, warpline::Queue& queue, std::span<std::int64_t> numbers) {
   // An operation's cookie comes back in its completion. Here it is the buffer.
   for (std::int64_t& number : numbers) {
-    comm.irecv({&number, sizeof number}, warpline::kAnySource, kQuestion, queue, &number);
+    comm.irecv(std::span(&number, 1), warpline::kAnySource, kQuestion, queue, &number);
   }
   const int fd = queue.fd();
   std::array<warpline::Completion, 16> space;
@@ -43,7 +43,7 @@ void serve(warpline::Comm& comm, warpline::Queue& queue, std::span<std::int64_t>
       if (completion.tag == kQuestion) {
         auto* number = static_cast<std::int64_t*>(completion.cookie);
         *number *= *number;
-        comm.isend({number, sizeof *number}, completion.peer, kAnswer, queue, number);
+        comm.isend(std::span(number, 1), completion.peer, kAnswer, queue, number);
       } else {
         ++answered;
       }
@@ -55,8 +55,8 @@ void serve(warpline::Comm& comm, warpline::Queue& queue, std::span<std::int64_t>
 void ask(warpline::Comm& comm) {
   const std::int64_t number = 1000 + comm.rank();
   std::int64_t square = 0;
-  comm.send({&number, sizeof number}, 0, kQuestion);
-  comm.recv({&square, sizeof square}, 0, kAnswer);
+  comm.send(std::span(&number, 1), 0, kQuestion);
+  comm.recv(std::span(&square, 1), 0, kAnswer);
   if (square != number * number) {
     throw std::runtime_error("the answer is wrong");
   }

@@ -56,7 +56,7 @@ OnGpu<CUgraphExec_st> capture(cudaStream_t stream, Enqueue enqueue) {
 inline void finish(warpline::Comm& comm, cudaStream_t stream) {
   check(cudaGetLastError());
   check(cudaStreamSynchronize(stream));
-  warpline::check_port(comm);
+  comm.check_port();
 }
 
 /// Calls `example(comm, stream)` on this rank's GPU, and returns the status to exit with.

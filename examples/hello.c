@@ -34,7 +34,7 @@ int main(void) {
   check(wpl_send(comm, greeting, strlen(greeting), next, (uint64_t)rank, NULL));
 
   wpl_completion completion;
-  check(wpl_wait(&receive, WPL_NO_TIMEOUT, &completion));
+  check(wpl_wait(&receive, WPL_DEFAULT_TIMEOUT, &completion));
   printf("rank %d heard \"%s\" by %s\n", rank, heard, completion.path);
   wpl_comm_destroy(comm);
 

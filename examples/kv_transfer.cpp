@@ -15,7 +15,7 @@
 #include <random>
 #include <thread>
 #include <vector>
-#include <warpline/warpline.hpp>
+#include <warpline/window.hpp>
 
 namespace {
 
@@ -41,9 +41,9 @@ struct Invitation {
 void run_client(const std::string& id) {
   auto comm = warpline::Comm::from_id(id, kClient, 2);
   Invitation invitation{};
-  comm.recv({&invitation, sizeof invitation}, kServer);
-  warpline::Window cache(comm, invitation.cache);
-  const warpline::Window done(comm, invitation.done);
+  comm.recv(std::span(&invitation, 1), kServer);
+  warpline::Window cache = warpline::Window::from_key(comm, invitation.cache);
+  const warpline::Window done = warpline::Window::from_key(comm, invitation.done);
 
   const auto mine = warpline::Region::allocate(kLayers * kPagesInRequest * kPageBytes);
   const auto scattered = warpline::Layout::pages(invitation.pages, kPageBytes)
@@ -75,13 +75,12 @@ void serve(const warpline::Region& cache, int pipe_to_client, unsigned request) 
   std::iota(pages.begin(), pages.end(), 0);
   std::shuffle(pages.begin(), pages.end(), std::mt19937(request));
   std::copy_n(pages.begin(), kPagesInRequest, invitation.pages.begin());
-  comm.send({&invitation, sizeof invitation}, kClient);
+  comm.send(std::span(&invitation, 1), kClient);
 
   std::this_thread::sleep_for(20ms);  // Decoding other requests.
 
   // After the signal the pages may be used again. A client that dies ends this wait too.
-  comm.wait_word(done.allocated<std::uint64_t>().data(), 1,
-                 {.source = kClient, .timeout = kPatience});
+  comm.wait_word(done.allocated<std::uint64_t>().data(), 1, kClient, {.timeout = kPatience});
 }
 
 /// Returns the pipe on which the new process waits for its id.

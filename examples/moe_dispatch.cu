@@ -136,11 +136,10 @@ std::vector<warpline::Channel> make_channels(warpline::Comm& comm, Lane* lanes) 
   for (int i = 0; i < comm.size() - 1; ++i) {
     Lane& lane = lanes[i];
     const int peer = peer_of(comm, i);
-    ends.push_back(
-        End::send({lane.outbox, sizeof lane.outbox}, peer, kDispatch).selecting(kExperts));
-    ends.push_back(End::recv({lane.inbox, sizeof lane.inbox}, peer, kDispatch));
-    ends.push_back(End::send({lane.inbox, sizeof lane.inbox}, peer, kCombine).selecting(1));
-    ends.push_back(End::recv({lane.returned, sizeof lane.returned}, peer, kCombine));
+    ends.push_back(End::send(lane.outbox, peer, kDispatch).selecting(kExperts));
+    ends.push_back(End::recv(lane.inbox, peer, kDispatch));
+    ends.push_back(End::send(lane.inbox, peer, kCombine).selecting(1));
+    ends.push_back(End::recv(lane.returned, peer, kCombine));
   }
   return warpline::Channel::create(comm, ends);
 }

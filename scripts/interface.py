@@ -41,7 +41,7 @@ def declared_facts(root: Path) -> list[str]:
     for name, body in STRUCT.findall(header):
         lines.append(f'"struct {name} " << sizeof({name})')
         lines += [
-            f'"member {name}.{each} " << offsetof({name}, {each}) << " " << TYPE({name}::{each})'
+            f'"member {name}.{each} " << offsetof({name}, {each}) << " " << TYPE({name}().{each})'
             for each in MEMBER.findall(body)
         ]
     statements = "".join(f"std::cout << {line} << '\\n';\n" for line in lines)

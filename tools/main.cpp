@@ -32,13 +32,13 @@ std::optional<std::string> value_of(const CLI::App& command, const char* option)
 
 void add_doctor_command(CLI::App& app, int& exit_code) {
   CLI::App* command = app.add_subcommand("doctor", "Say why transfers are slow here, or fail");
-  command->add_option("--root")
+  command->add_option("--sysroot")
       ->description("Only read the sys, proc and dev in this folder, and try nothing")
       ->type_name("FOLDER");
   command->add_flag("--json")->description("Print one JSON object");
   command->footer("It exits with 1 if it finds a problem, which is worse than a warning.");
   command->callback([command, &exit_code] {
-    exit_code = doctor::diagnose(value_of(*command, "--root"), command->count("--json") != 0);
+    exit_code = doctor::diagnose(value_of(*command, "--sysroot"), command->count("--json") != 0);
   });
 }
 

@@ -34,8 +34,8 @@ void report(warpline::Comm& comm, const char* what, std::size_t count,
 
 void swap_word(warpline::Comm& comm, std::uint64_t word) {
   std::uint64_t theirs = ~word;
-  comm.send({&word, sizeof word}, 1 - comm.rank());
-  comm.recv({&theirs, sizeof theirs}, 1 - comm.rank());
+  comm.send(std::span(&word, 1), 1 - comm.rank());
+  comm.recv(std::span(&theirs, 1), 1 - comm.rank());
   require(theirs == word, "a word is wrong");
 }
 
@@ -46,12 +46,12 @@ void post_receives(warpline::Comm& comm, std::size_t count) {
   const int peer = 1 - comm.rank();
   const auto post = [&] {
     for (std::uint64_t tag = 0; tag < count; ++tag) {
-      requests[tag] = comm.irecv({&words[tag], sizeof tag}, peer, tag);
+      requests[tag] = comm.irecv(std::span(&words[tag], 1), peer, tag);
     }
   };
   report(comm, "receives", count, post, [&] {
     for (std::uint64_t tag = count; tag-- != 0;) {
-      comm.send({&tag, sizeof tag}, peer, tag);
+      comm.send(std::span(&tag, 1), peer, tag);
     }
     for (std::uint64_t tag = 0; tag < count; ++tag) {
       requests[tag].wait();
@@ -76,12 +76,12 @@ void open_regions(warpline::Comm& comm, std::size_t count) {
     comm.recv(their_keys, peer);
     sent.wait();
     for (const warpline::RegionKey& key : their_keys) {
-      windows.emplace_back(comm, key);
+      windows.push_back(warpline::Window::from_key(comm, key));
     }
   };
   report(comm, "regions", count, open, [&] {
     for (std::uint64_t i = 0; i < count; ++i) {
-      windows[i].iput({&i, sizeof i}, peer, 0).wait();
+      windows[i].iput(std::span(&i, 1), peer, 0).wait();
     }
     comm.barrier();
     for (std::uint64_t i = 0; i < count; ++i) {

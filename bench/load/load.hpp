@@ -4,6 +4,7 @@
 #include <chrono>
 #include <stdexcept>
 #include <warpline/collectives.hpp>
+#include <warpline/window.hpp>
 
 namespace load {
 

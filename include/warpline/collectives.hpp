@@ -14,25 +14,25 @@ namespace warpline {
 using Collective = wpl_collective;
 
 enum class Type : wpl_type {
-  kByte = WPL_BYTE,
-  kInt8 = WPL_INT8,
-  kUint8 = WPL_UINT8,
-  kInt32 = WPL_INT32,
-  kUint32 = WPL_UINT32,
-  kInt64 = WPL_INT64,
-  kUint64 = WPL_UINT64,
-  kFloat16 = WPL_FLOAT16,
-  kBfloat16 = WPL_BFLOAT16,
-  kFloat32 = WPL_FLOAT32,
-  kFloat64 = WPL_FLOAT64,
+  kByte = WPL_TYPE_BYTE,
+  kInt8 = WPL_TYPE_INT8,
+  kUint8 = WPL_TYPE_UINT8,
+  kInt32 = WPL_TYPE_INT32,
+  kUint32 = WPL_TYPE_UINT32,
+  kInt64 = WPL_TYPE_INT64,
+  kUint64 = WPL_TYPE_UINT64,
+  kFloat16 = WPL_TYPE_FLOAT16,
+  kBfloat16 = WPL_TYPE_BFLOAT16,
+  kFloat32 = WPL_TYPE_FLOAT32,
+  kFloat64 = WPL_TYPE_FLOAT64,
 };
 
 enum class Reduction : wpl_reduction {
-  kSum = WPL_SUM,
-  kProduct = WPL_PRODUCT,
-  kMin = WPL_MIN,
-  kMax = WPL_MAX,
-  kAverage = WPL_AVERAGE,
+  kSum = WPL_REDUCTION_SUM,
+  kProduct = WPL_REDUCTION_PRODUCT,
+  kMin = WPL_REDUCTION_MIN,
+  kMax = WPL_REDUCTION_MAX,
+  kAverage = WPL_REDUCTION_AVERAGE,
 };
 
 namespace detail {
@@ -56,8 +56,8 @@ constexpr Type type_of() {
 }  // namespace detail
 
 /// A view of elements in host or GPU memory: a contiguous range, such as a std::span, or a pointer
-/// with a count and a type. A range of anything that has no Type is taken for bytes, and counted
-/// so.
+/// with a count and a type. A temporary container is refused. A range of anything that has no Type
+/// is taken for bytes, and counted so.
 template <class Void>
 struct BasicElements {
   BasicElements() = default;
@@ -65,7 +65,8 @@ struct BasicElements {
       : data(first), count(elements), type(of) {}
 
   template <std::ranges::contiguous_range Range, class Value = std::ranges::range_value_t<Range>>
-  requires(std::convertible_to<decltype(std::ranges::data(std::declval<Range&>())), Void*> &&
+  requires(std::ranges::borrowed_range<Range>&&
+               std::convertible_to<decltype(std::ranges::data(std::declval<Range&>())), Void*> &&
            (std::is_trivially_copyable_v<Value> || detail::type_of<Value>() != Type::kByte))
       BasicElements(Range&& range)
       : data(std::ranges::data(range)),
@@ -83,7 +84,7 @@ using ConstElements = BasicElements<const void>;
 namespace detail {
 
 inline Collective describe(wpl_collective_kind kind, ConstElements input, Elements output,
-                           int root = 0, Reduction reduction = Reduction::kSum) {
+                           int root = 0, Reduction op = Reduction::kSum) {
   const bool has_input = input.data != nullptr || input.type != Type::kByte;
   if (has_input && output.data != nullptr && input.type != output.type) {
     throw Error(WPL_ERR_INVALID, "a collective's input and output must have one type");
@@ -92,7 +93,7 @@ inline Collective describe(wpl_collective_kind kind, ConstElements input, Elemen
   made.struct_bytes = sizeof made;
   made.kind = kind;
   made.type = static_cast<wpl_type>(has_input ? input.type : output.type);
-  made.reduction = static_cast<wpl_reduction>(reduction);
+  made.op = static_cast<wpl_reduction>(op);
   made.root = root;
   made.input = input.data;
   made.input_count = input.count;
@@ -108,64 +109,64 @@ inline Collective in_place(Collective made) {
 
 }  // namespace detail
 
-[[nodiscard]] inline Collective barrier() { return detail::describe(WPL_BARRIER, {}, {}); }
+[[nodiscard]] inline Collective barrier() {
+  return detail::describe(WPL_COLLECTIVE_BARRIER, {}, {});
+}
 
 [[nodiscard]] inline Collective broadcast(ConstElements input, Elements output, int root) {
-  return detail::describe(WPL_BROADCAST, input, output, root);
+  return detail::describe(WPL_COLLECTIVE_BROADCAST, input, output, root);
 }
 [[nodiscard]] inline Collective broadcast(Elements both, int root) {
   return detail::in_place(broadcast({}, both, root));
 }
 
 [[nodiscard]] inline Collective reduce(ConstElements input, Elements output, int root,
-                                       Reduction reduction = Reduction::kSum) {
-  return detail::describe(WPL_REDUCE, input, output, root, reduction);
+                                       Reduction op = Reduction::kSum) {
+  return detail::describe(WPL_COLLECTIVE_REDUCE, input, output, root, op);
 }
-[[nodiscard]] inline Collective reduce(Elements both, int root,
-                                       Reduction reduction = Reduction::kSum) {
-  return detail::in_place(reduce({}, both, root, reduction));
+[[nodiscard]] inline Collective reduce(Elements both, int root, Reduction op = Reduction::kSum) {
+  return detail::in_place(reduce({}, both, root, op));
 }
 
 [[nodiscard]] inline Collective allreduce(ConstElements input, Elements output,
-                                          Reduction reduction = Reduction::kSum) {
-  return detail::describe(WPL_ALLREDUCE, input, output, 0, reduction);
+                                          Reduction op = Reduction::kSum) {
+  return detail::describe(WPL_COLLECTIVE_ALLREDUCE, input, output, 0, op);
 }
-[[nodiscard]] inline Collective allreduce(Elements both, Reduction reduction = Reduction::kSum) {
-  return detail::in_place(allreduce({}, both, reduction));
+[[nodiscard]] inline Collective allreduce(Elements both, Reduction op = Reduction::kSum) {
+  return detail::in_place(allreduce({}, both, op));
 }
 
 [[nodiscard]] inline Collective reduce_scatter(ConstElements input, Elements output,
-                                               Reduction reduction = Reduction::kSum) {
-  return detail::describe(WPL_REDUCE_SCATTER, input, output, 0, reduction);
+                                               Reduction op = Reduction::kSum) {
+  return detail::describe(WPL_COLLECTIVE_REDUCE_SCATTER, input, output, 0, op);
 }
-[[nodiscard]] inline Collective reduce_scatter(Elements both,
-                                               Reduction reduction = Reduction::kSum) {
-  return detail::in_place(reduce_scatter({}, both, reduction));
+[[nodiscard]] inline Collective reduce_scatter(Elements both, Reduction op = Reduction::kSum) {
+  return detail::in_place(reduce_scatter({}, both, op));
 }
 
 [[nodiscard]] inline Collective gather(ConstElements input, Elements output, int root) {
-  return detail::describe(WPL_GATHER, input, output, root);
+  return detail::describe(WPL_COLLECTIVE_GATHER, input, output, root);
 }
 [[nodiscard]] inline Collective gather(Elements both, int root) {
   return detail::in_place(gather({}, both, root));
 }
 
 [[nodiscard]] inline Collective allgather(ConstElements input, Elements output) {
-  return detail::describe(WPL_ALLGATHER, input, output);
+  return detail::describe(WPL_COLLECTIVE_ALLGATHER, input, output);
 }
 [[nodiscard]] inline Collective allgather(Elements both) {
   return detail::in_place(allgather({}, both));
 }
 
 [[nodiscard]] inline Collective scatter(ConstElements input, Elements output, int root) {
-  return detail::describe(WPL_SCATTER, input, output, root);
+  return detail::describe(WPL_COLLECTIVE_SCATTER, input, output, root);
 }
 [[nodiscard]] inline Collective scatter(Elements both, int root) {
   return detail::in_place(scatter({}, both, root));
 }
 
 [[nodiscard]] inline Collective alltoall(ConstElements input, Elements output) {
-  return detail::describe(WPL_ALLTOALL, input, output);
+  return detail::describe(WPL_COLLECTIVE_ALLTOALL, input, output);
 }
 [[nodiscard]] inline Collective alltoall(Elements both) {
   return detail::in_place(alltoall({}, both));
@@ -173,21 +174,21 @@ inline Collective in_place(Collective made) {
 
 /// Each has an entry for each rank, in host or GPU memory. The last three may be null.
 struct Counts {
-  const std::uint64_t* input = nullptr;
-  const std::uint64_t* output = nullptr;
+  const std::uint64_t* input_counts = nullptr;
+  const std::uint64_t* output_counts = nullptr;
   const std::uint64_t* input_offsets = nullptr;
   const std::uint64_t* output_offsets = nullptr;
-  std::uint64_t* received = nullptr;
+  std::uint64_t* received_counts = nullptr;
 };
 
 [[nodiscard]] inline Collective alltoallv(ConstElements input, Elements output,
                                           const Counts& counts) {
-  Collective made = detail::describe(WPL_ALLTOALLV, input, output);
-  made.input_counts = counts.input;
+  Collective made = detail::describe(WPL_COLLECTIVE_ALLTOALLV, input, output);
+  made.input_counts = counts.input_counts;
   made.input_offsets = counts.input_offsets;
-  made.output_counts = counts.output;
+  made.output_counts = counts.output_counts;
   made.output_offsets = counts.output_offsets;
-  made.received_counts = counts.received;
+  made.received_counts = counts.received_counts;
   return made;
 }
 [[nodiscard]] inline Collective alltoallv(Elements both, const Counts& counts) {

@@ -82,10 +82,14 @@ WPL_ON_GPU Share share_of(Part<Team> part) {
 /// What every handle has.
 class Handle {
  public:
-  /// For the operations that this copy starts from now on, in place of WARPLINE_TIMEOUT.
-  WPL_ON_BOTH void set_timeout(std::uint64_t timeout_us) {
-    constexpr Word kLongestUs = Word{1} << 48;
-    port_.timeout_us = timeout_us == 0 ? 1 : timeout_us < kLongestUs ? timeout_us : kLongestUs;
+  /// For the operations that this copy starts from now on. A negative one changes nothing.
+  WPL_ON_BOTH void set_timeout_us(std::int64_t timeout_us) {
+    constexpr std::int64_t kLongestUs = std::int64_t{1} << 48;
+    if (timeout_us >= 0) {
+      port_.timeout_us = static_cast<Word>(timeout_us == 0           ? 1
+                                           : timeout_us < kLongestUs ? timeout_us
+                                                                     : kLongestUs);
+    }
   }
 
  protected:
@@ -225,18 +229,26 @@ class Window : public detail::Handle {
     std::memcpy(&window_, handle.opaque + sizeof port_ / 8, sizeof window_);
   }
 
-  /// `signal` may be null. A Port waits for the request.
+  /// A Port waits for these four's requests.
   template <class Team>
   WPL_ON_GPU Request iput(Team team, const void* data, std::size_t bytes, int rank,
-                          std::uint64_t offset, const Signal* signal = nullptr) const {
-    return start(detail::team_of(team), detail::share_of(team), detail::Verb::kPut,
-                 const_cast<void*>(data), bytes, rank, offset, signal);
+                          std::uint64_t offset) const {
+    return start(team, detail::Verb::kPut, data, bytes, rank, offset, nullptr);
+  }
+  template <class Team>
+  WPL_ON_GPU Request iput(Team team, const void* data, std::size_t bytes, int rank,
+                          std::uint64_t offset, const Signal& signal) const {
+    return start(team, detail::Verb::kPut, data, bytes, rank, offset, &signal);
+  }
+  template <class Team>
+  WPL_ON_GPU Request iget(Team team, void* data, std::size_t bytes, int rank,
+                          std::uint64_t offset) const {
+    return start(team, detail::Verb::kGet, data, bytes, rank, offset, nullptr);
   }
   template <class Team>
   WPL_ON_GPU Request iget(Team team, void* data, std::size_t bytes, int rank, std::uint64_t offset,
-                          const Signal* signal = nullptr) const {
-    return start(detail::team_of(team), detail::share_of(team), detail::Verb::kGet, data, bytes,
-                 rank, offset, signal);
+                          const Signal& signal) const {
+    return start(team, detail::Verb::kGet, data, bytes, rank, offset, &signal);
   }
 
   template <class Team>
@@ -247,31 +259,37 @@ class Window : public detail::Handle {
   template <class Team>
   WPL_ON_GPU Completion put(Team team, const void* data, std::size_t bytes, int rank,
                             std::uint64_t offset, const Signal& signal) const {
-    return finish(team, iput(team, data, bytes, rank, offset, &signal));
+    return finish(team, iput(team, data, bytes, rank, offset, signal));
   }
   template <class Team>
   WPL_ON_GPU Completion get(Team team, void* data, std::size_t bytes, int rank,
                             std::uint64_t offset) const {
     return finish(team, iget(team, data, bytes, rank, offset));
   }
+  template <class Team>
+  WPL_ON_GPU Completion get(Team team, void* data, std::size_t bytes, int rank,
+                            std::uint64_t offset, const Signal& signal) const {
+    return finish(team, iget(team, data, bytes, rank, offset, signal));
+  }
 
   /// The signal alone, after the team's operations that have ended.
   template <class Team>
   WPL_ON_GPU Completion signal(Team team, int rank, const Signal& signal) const {
-    return finish(team, start(detail::team_of(team), detail::share_of(team), detail::Verb::kSignal,
-                              nullptr, 0, rank, 0, &signal));
+    return finish(team, start(team, detail::Verb::kSignal, nullptr, 0, rank, 0, &signal));
   }
 
  private:
-  template <class Team>
-  WPL_ON_GPU Request start(Team team, const detail::Share& share, detail::Verb verb, void* data,
+  template <class TeamOrPart>
+  WPL_ON_GPU Request start(TeamOrPart caller, detail::Verb verb, const void* data,
                            std::size_t bytes, int rank, std::uint64_t offset,
                            const Signal* signal) const {
+    const auto team = detail::team_of(caller);
+    const detail::Share share = detail::share_of(caller);
     Request request{};
     detail::Command command{};
     command.verb = verb;
     command.peer = rank;
-    command.data = static_cast<char*>(data);
+    command.data = static_cast<char*>(const_cast<void*>(data));
     command.bytes = bytes;
     command.timeout_us = port_.timeout_us;
     command.window = window_.id;

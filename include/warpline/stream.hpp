@@ -3,22 +3,17 @@
 #pragma once
 
 #include <vector>
-#include <warpline/warpline.hpp>
+#include <warpline/window.hpp>
 
 namespace warpline {
 
 using Selection = wpl_selection;
 using DeviceCompletion = wpl_device_completion;
 
-/// wpl_port_open.
-inline void open_port(Comm& comm) {
-  detail::check(wpl_port_open(comm.handle(), WPL_DEVICE_VERSION, nullptr));
-}
-
-/// The same, with the handle that a kernel takes as a device::Port.
+/// For a kernel to take as a device::Port.
 inline wpl_device_port device_handle(Comm& comm) {
   wpl_device_port handle;
-  detail::check(wpl_port_open(comm.handle(), WPL_DEVICE_VERSION, &handle));
+  detail::check(wpl_port_device_handle(comm.handle(), WPL_DEVICE_VERSION, &handle));
   return handle;
 }
 
@@ -27,17 +22,6 @@ inline wpl_device_window device_handle(Window& window) {
   wpl_device_window handle;
   detail::check(wpl_window_device_handle(window.handle(), WPL_DEVICE_VERSION, &handle));
   return handle;
-}
-
-/// Throws the first failure of an operation that the GPU started, once. It does not wait for the
-/// GPU.
-inline void check_port(Comm& comm) {
-  detail::check(wpl_port_status(comm.handle(), WPL_PORT_CLEAR));
-}
-
-/// The same, after waiting for all the GPU's work. See WPL_PORT_SYNCHRONIZE.
-inline void synchronize_port(Comm& comm) {
-  detail::check(wpl_port_status(comm.handle(), WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE));
 }
 
 /// One end of a channel, to be made. See wpl_channel_options.
@@ -51,11 +35,11 @@ class End {
   }
 
   /// Lets the GPU choose what is sent. It only views the list.
-  [[nodiscard]] End selecting(unsigned max_slices, std::span<const Piece> more_regions = {}) const {
+  [[nodiscard]] End selecting(unsigned max_slices, std::span<const Piece> more_buffers = {}) const {
     End end = *this;
     end.options_.max_slices = max_slices;
-    end.options_.more_regions = more_regions.data();
-    end.options_.more_region_count = more_regions.size();
+    end.options_.more_buffers = more_buffers.data();
+    end.options_.more_buffer_count = more_buffers.size();
     return end;
   }
 
@@ -105,9 +89,19 @@ class [[nodiscard]] Channel {
   /// wpl_channel_start.
   Request start() {
     Request request;
-    detail::check(wpl_channel_start(handle(), &detail::Inside::handle_of(request)));
+    detail::check(wpl_channel_start(handle(), nullptr, &detail::Inside::handle_of(request)));
     return request;
   }
+
+  /// Starts a firing whose completion, with `cookie`, goes to `queue`.
+  void start(Queue& queue, void* cookie) {
+    wpl_op_options options{};
+    options.struct_bytes = sizeof options;
+    options.queue = queue.handle();
+    options.cookie = cookie;
+    detail::check(wpl_channel_start(handle(), &options, nullptr));
+  }
+
   Completion fire(Timeout timeout = {}) { return start().wait(timeout); }
 
   /// wpl_channel_path_query.
@@ -232,11 +226,9 @@ class Stream : public detail::Operations<Stream> {
   }
 
   /// wpl_collective_enqueue.
-  Stream& run(wpl_collective collective, Timeout timeout = {}) {
-    if (timeout) {
-      collective.timeout_us = detail::microseconds(timeout, 1);
-    }
-    detail::check(wpl_collective_enqueue(comm_, &collective, stream_));
+  Stream& run(const wpl_collective& collective, const CollectiveOptions& options = {}) {
+    const wpl_collective whole = detail::with(collective, options);
+    detail::check(wpl_collective_enqueue(comm_, &whole, stream_));
     return *this;
   }
 

@@ -1,7 +1,8 @@
 /* Warpline's C interface: messages, one-sided access and collectives, in host and GPU memory.
  *
  * Rules that hold for every function:
- *  - It returns a wpl_status. After a negative one, wpl_last_error() names the cause.
+ *  - If it can fail, it returns a wpl_status. After a negative one, wpl_last_error() names the
+ * cause.
  *  - A refused argument changes nothing, and the comm stays usable. A refused collective fails on
  *    the other ranks too.
  *  - An options pointer may be NULL. Otherwise zero the struct, set struct_bytes to its sizeof,
@@ -26,6 +27,9 @@ extern "C" {
 #define WPL_VERSION_MINOR 1
 #define WPL_VERSION_PATCH 0
 
+/* The library's version, such as "0.1.0". The text is static. */
+WPL_API const char* wpl_version(void);
+
 /* ---- Statuses ------------------------------------------------------------------------------- */
 
 typedef int32_t wpl_status;
@@ -45,17 +49,24 @@ enum {
   WPL_ERR_PROTOCOL = -11    /* A peer runs another version or sent something malformed. */
 };
 
-/* The library's version, such as "0.1.0". The text is static. */
-WPL_API const char* wpl_version(void);
-
 /* A short static name for a status, such as "peer lost". */
 WPL_API const char* wpl_status_name(wpl_status status);
 
 /* What the calling thread's latest failure was about. Valid until that thread's next failure. */
 WPL_API const char* wpl_last_error(void);
 
-/* As a timeout: no deadline of its own. WARPLINE_TIMEOUT, when set, still bounds the wait. */
-#define WPL_NO_TIMEOUT INT64_C(-1)
+/* ---- Timeouts ------------------------------------------------------------------------------- */
+/* A timeout is in microseconds, and a wait that outlasts it gives WPL_ERR_TIMEOUT. As an argument,
+ * 0 is a deadline that has passed already. In a struct it is the default, like any other member. */
+
+/* WARPLINE_TIMEOUT, which is off unless it has been set. */
+#define WPL_DEFAULT_TIMEOUT INT64_C(-1)
+
+/* No deadline, whatever that setting is. */
+#define WPL_FOREVER INT64_MAX
+
+/* Looks once, and gives WPL_PENDING instead of waiting. Only the calls that name it take it. */
+#define WPL_NO_WAIT INT64_MIN
 
 /* ---- Contexts ------------------------------------------------------------------------------- */
 
@@ -101,7 +112,8 @@ WPL_API wpl_status wpl_settings_query(wpl_context* context, wpl_setting* setting
 typedef struct wpl_region wpl_region;
 
 enum {
-  WPL_REGION_READ_ONLY = 1, /* It serves only sends, so the memory need not be writable. */
+  WPL_REGION_READ_ONLY =
+      1, /* It is only sent from, or read by peers, so it need not be writable. */
   WPL_REGION_ON_DEMAND = 2, /* Host memory that is not pinned, and need not be mapped yet. */
   WPL_REGION_DMA_BUF = 4    /* The options give a dma-buf of the memory. */
 };
@@ -266,7 +278,8 @@ WPL_API wpl_status wpl_counters_query(wpl_comm* comm, wpl_counter* counters, siz
 
 /* ---- Messages ------------------------------------------------------------------------------- */
 
-/* An operation in flight. It ends exactly once. NULL stands for one that has ended well. */
+/* An operation in flight. It ends exactly once. NULL stands for one that has ended well, and
+ * a wait for that gives a completion with no peer, tag, length or path. */
 typedef struct wpl_request wpl_request;
 
 /* Collects the completions of operations on any number of comms. */
@@ -305,7 +318,7 @@ typedef struct wpl_op_options {
    * all in host memory or all on one GPU. The list itself is copied before the call returns. */
   const wpl_piece* pieces;
   size_t piece_count;
-  int64_t timeout_us; /* Blocking calls only. Default: none. */
+  int64_t timeout_us; /* Blocking calls only. Default: WARPLINE_TIMEOUT. */
   wpl_queue* queue;   /* Non-blocking calls only: gets exactly one completion for the operation. */
   void* cookie;       /* Comes back in the completion. */
 } wpl_op_options;
@@ -343,8 +356,9 @@ WPL_API wpl_status wpl_isend(wpl_comm* comm, const void* data, size_t bytes, int
 WPL_API wpl_status wpl_irecv(wpl_comm* comm, void* data, size_t bytes, int source, uint64_t tag,
                              const wpl_op_options* options, wpl_request** request);
 
-/* Describes the message that a receive would get, without receiving it. With a timeout of 0 it
- * looks once and returns WPL_PENDING if there is none. `completion` may be NULL. */
+/* Describes the message that a receive would get, without receiving it. Both lengths are the
+ * message's. Another thread's receive may take it first. It takes WPL_NO_WAIT, and `completion` may
+ * be NULL. */
 WPL_API wpl_status wpl_probe(wpl_comm* comm, int source, uint64_t tag, int64_t timeout_us,
                              wpl_completion* completion);
 
@@ -379,8 +393,9 @@ WPL_API wpl_status wpl_test(wpl_request** request, wpl_completion* completion);
 
 WPL_API wpl_status wpl_wait(wpl_request** request, int64_t timeout_us, wpl_completion* completion);
 
-/* Ends one request and stores its position in *index. It skips NULL handles, and stores `count`
- * if there are no others or the deadline passes. */
+/* Ends one request and stores its position in *index. It skips NULL handles, so a send that ended
+ * at once is never reported here; a queue reports every operation. It stores `count` if there are
+ * no other handles or the deadline passes. */
 WPL_API wpl_status wpl_wait_any(wpl_request** requests, size_t count, int64_t timeout_us,
                                 size_t* index, wpl_completion* completion);
 
@@ -406,9 +421,8 @@ WPL_API wpl_status wpl_queue_create(wpl_queue** queue);
 WPL_API wpl_status wpl_queue_destroy(wpl_queue* queue);
 
 /* Takes from 1 to `capacity` completions, oldest first, and returns WPL_OK. A failed operation is
- * the last of its batch, and wpl_last_error() describes it. With a timeout of 0 it looks once and
- * returns WPL_PENDING if there are none. The call counts as a use of every comm that has posted to
- * the queue. */
+ * the last of its batch, and wpl_last_error() describes it. It takes WPL_NO_WAIT. The call counts
+ * as a use of every comm that has posted to the queue. */
 WPL_API wpl_status wpl_queue_wait(wpl_queue* queue, wpl_completion* completions, size_t capacity,
                                   int64_t timeout_us, size_t* count);
 
@@ -490,23 +504,24 @@ typedef struct wpl_access_options {
   void* cookie;
 } wpl_access_options;
 
-/* These three start an operation, which ends when its bytes and its signal are visible where they
- * landed. Until then the buffer belongs to the library. Operations are not ordered with each other
- * or with messages. *request gets a handle, or NULL if it ended at once. If `request` is NULL and
- * the options name no queue, only wpl_flush tells how it ended. An error here, as for an access
- * outside the window, means that nothing was touched. An operation that fails later or is abandoned
- * may have been done in part, and wpl_cancel has no effect on one. */
-WPL_API wpl_status wpl_put(wpl_window* window, const void* data, size_t bytes, int rank,
-                           uint64_t offset, const wpl_access_options* options,
-                           wpl_request** request);
-WPL_API wpl_status wpl_get(wpl_window* window, void* data, size_t bytes, int rank, uint64_t offset,
-                           const wpl_access_options* options, wpl_request** request);
+/* These two and wpl_iatomic start an operation, which ends when its bytes and its signal are
+ * visible where they landed. Until then the buffer belongs to the library. Operations are not
+ * ordered with each other or with messages. *request gets a handle, or NULL if it ended at once. If
+ * `request` is NULL and the options name no queue, only wpl_flush tells how it ended. An error
+ * here, as for an access outside the window, means that nothing was touched. An operation that
+ * fails later or is abandoned may have been done in part, and wpl_cancel has no effect on one. */
+WPL_API wpl_status wpl_iput(wpl_window* window, const void* data, size_t bytes, int rank,
+                            uint64_t offset, const wpl_access_options* options,
+                            wpl_request** request);
+WPL_API wpl_status wpl_iget(wpl_window* window, void* data, size_t bytes, int rank, uint64_t offset,
+                            const wpl_access_options* options, wpl_request** request);
 
 /* Changes an aligned 64-bit word, atomically with respect to all other such changes and signals.
- * `before` is NULL or host memory, and gets the word's old value. */
-WPL_API wpl_status wpl_atomic(wpl_window* window, wpl_atomic_op op, uint64_t operand,
-                              uint64_t expected, uint64_t* before, int rank, uint64_t offset,
-                              const wpl_access_options* options, wpl_request** request);
+ * `expected` is for WPL_ATOMIC_COMPARE_SWAP. `before` is NULL or host memory, and gets the word's
+ * old value. */
+WPL_API wpl_status wpl_iatomic(wpl_window* window, wpl_atomic_op op, uint64_t expected,
+                               uint64_t operand, uint64_t* before, int rank, uint64_t offset,
+                               const wpl_access_options* options, wpl_request** request);
 
 typedef uint32_t wpl_direction;
 enum { WPL_DIRECTION_PUT = 0, WPL_DIRECTION_GET = 1 };
@@ -527,17 +542,17 @@ enum { WPL_WORD_AT_LEAST = 0, WPL_WORD_EQUAL = 1, WPL_WORD_NOT_EQUAL = 2 };
 
 /* Waits until an aligned word of this rank's host or GPU memory compares so with `value`. It fails
  * if `source`, the rank that is to change the word, is lost first; WPL_ANY_SOURCE is as for a
- * receive. With a timeout of 0 it returns WPL_PENDING instead of waiting. `seen` may be NULL, and
- * gets the latest value. */
-WPL_API wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, wpl_comparison comparison,
-                                 uint64_t value, int source, int64_t timeout_us, uint64_t* seen);
+ * receive. It takes WPL_NO_WAIT. `seen` may be NULL, and gets the latest value. */
+WPL_API wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, uint64_t value, int source,
+                                 wpl_comparison comparison, int64_t timeout_us, uint64_t* seen);
 
 /* ---- The GPU as the starter ----------------------------------------------------------------- */
 /* Streams, graphs and kernels reach a comm through its port, which is on one GPU. Every call below
  * that needs the port opens it on the calling thread's GPU, if it is not yet open. */
 
 /* Of the handles that kernels are given, which warpline/device.cuh takes by value. They are valid
- * for as long as what they stand for, on the port's GPU. */
+ * for as long as what they stand for, on the port's GPU. A library refuses a version other than its
+ * own, and the kernels must then be compiled again. */
 #define WPL_DEVICE_VERSION 1
 
 typedef struct wpl_device_port {
@@ -553,8 +568,12 @@ typedef struct wpl_device_channel {
 } wpl_device_channel;
 
 /* Opening loads kernels and allocates memory, which may wait for the GPU's earlier work. No other
- * rank takes part. `version` is WPL_DEVICE_VERSION, and `handle` may be NULL. */
-WPL_API wpl_status wpl_port_open(wpl_comm* comm, uint32_t version, wpl_device_port* handle);
+ * rank takes part. */
+WPL_API wpl_status wpl_port_open(wpl_comm* comm);
+
+/* Here and in the calls like it, `version` is WPL_DEVICE_VERSION. */
+WPL_API wpl_status wpl_port_device_handle(wpl_comm* comm, uint32_t version,
+                                          wpl_device_port* handle);
 
 enum {
   WPL_PORT_CLEAR = 1, /* Forget the failure that is returned. */
@@ -595,7 +614,7 @@ enum {
   WPL_CHANNEL_UNPAIRED = 4
 };
 
-#define WPL_MAX_REGIONS 16
+#define WPL_MAX_CHANNEL_BUFFERS 16
 #define WPL_MAX_SLICES 16
 
 typedef struct wpl_channel_options {
@@ -604,17 +623,17 @@ typedef struct wpl_channel_options {
   uint64_t tag; /* Ends with the same tag pair up in the order of their making. */
   int32_t peer;
   uint32_t max_slices; /* Of a selection. Default: the GPU does not choose what is sent. */
-  void* data;          /* What a firing sends, or where it receives. For a selection, region 0. */
+  void* data;          /* What a firing sends, or where it receives. For a selection, buffer 0. */
   size_t bytes;
-  const wpl_piece* more_regions; /* Regions 1 and up, on the same GPU. The list is copied. */
-  size_t more_region_count;
+  const wpl_piece* more_buffers; /* Buffers 1 and up, on the same GPU. The list is copied. */
+  size_t more_buffer_count;
 } wpl_channel_options;
 
-/* What the GPU has chosen to send: some slices of a channel's regions, one after another. If any is
+/* What the GPU has chosen to send: some slices of a channel's buffers, one after another. If any is
  * out of range, or they come to more than the other end's buffer, the firing fails with
  * WPL_ERR_INVALID and sends nothing. It must stay unchanged until the firing has ended. */
 typedef struct wpl_slice {
-  uint64_t region;
+  uint64_t buffer;
   uint64_t offset;
   uint64_t bytes;
 } wpl_slice;
@@ -635,10 +654,12 @@ WPL_API wpl_status wpl_channels_create(wpl_comm* comm, const wpl_channel_options
  * cudaFree does. NULL is ignored. */
 WPL_API void wpl_channel_destroy(wpl_channel* channel);
 
-/* Fires it from the host, as wpl_isend or wpl_irecv would. After a receive has failed or been
+/* Fires it from the host, as wpl_isend or wpl_irecv would. Of the options it takes `queue` and
+ * `cookie`. After a receive has failed or been
  * abandoned, whoever fired it, a send that had already begun may still write its buffer; the next
  * firing then gets that message. */
-WPL_API wpl_status wpl_channel_start(wpl_channel* channel, wpl_request** request);
+WPL_API wpl_status wpl_channel_start(wpl_channel* channel, const wpl_op_options* options,
+                                     wpl_request** request);
 
 /* As wpl_path_query, for the path that was chosen when it was made. */
 WPL_API wpl_status wpl_channel_path_query(wpl_channel* channel, wpl_path_info* info);
@@ -728,40 +749,40 @@ WPL_API wpl_status wpl_group_enqueue(wpl_group* group, uint64_t phases, wpl_stre
 /* Each has its input and its output, in parts of one length. N is the comm's size. */
 typedef uint32_t wpl_collective_kind;
 enum {
-  WPL_BARRIER = 1,        /* None. */
-  WPL_BROADCAST = 2,      /* 1 at the root; 1. */
-  WPL_REDUCE = 3,         /* 1; 1 at the root. */
-  WPL_ALLREDUCE = 4,      /* 1; 1. */
-  WPL_REDUCE_SCATTER = 5, /* N; 1. */
-  WPL_GATHER = 6,         /* 1; N at the root. */
-  WPL_ALLGATHER = 7,      /* 1; N. */
-  WPL_SCATTER = 8,        /* N at the root; 1. */
-  WPL_ALLTOALL = 9,       /* N; N. */
-  WPL_ALLTOALLV = 10      /* N; N. Their lengths are listed. */
+  WPL_COLLECTIVE_BARRIER = 1,        /* None. */
+  WPL_COLLECTIVE_BROADCAST = 2,      /* 1 at the root; 1. */
+  WPL_COLLECTIVE_REDUCE = 3,         /* 1; 1 at the root. */
+  WPL_COLLECTIVE_ALLREDUCE = 4,      /* 1; 1. */
+  WPL_COLLECTIVE_REDUCE_SCATTER = 5, /* N; 1. */
+  WPL_COLLECTIVE_GATHER = 6,         /* 1; N at the root. */
+  WPL_COLLECTIVE_ALLGATHER = 7,      /* 1; N. */
+  WPL_COLLECTIVE_SCATTER = 8,        /* N at the root; 1. */
+  WPL_COLLECTIVE_ALLTOALL = 9,       /* N; N. */
+  WPL_COLLECTIVE_ALLTOALLV = 10      /* N; N. Their lengths are listed. */
 };
 
 typedef uint32_t wpl_type;
 enum {
-  WPL_BYTE = 0, /* Cannot be reduced. */
-  WPL_INT8 = 1,
-  WPL_UINT8 = 2,
-  WPL_INT32 = 3,
-  WPL_UINT32 = 4,
-  WPL_INT64 = 5,
-  WPL_UINT64 = 6,
-  WPL_FLOAT16 = 7,  /* These two are accumulated in 32 bits, */
-  WPL_BFLOAT16 = 8, /* and rounded once. */
-  WPL_FLOAT32 = 9,
-  WPL_FLOAT64 = 10
+  WPL_TYPE_BYTE = 0, /* Cannot be reduced. */
+  WPL_TYPE_INT8 = 1,
+  WPL_TYPE_UINT8 = 2,
+  WPL_TYPE_INT32 = 3,
+  WPL_TYPE_UINT32 = 4,
+  WPL_TYPE_INT64 = 5,
+  WPL_TYPE_UINT64 = 6,
+  WPL_TYPE_FLOAT16 = 7,  /* These two are accumulated in 32 bits, */
+  WPL_TYPE_BFLOAT16 = 8, /* and rounded once. */
+  WPL_TYPE_FLOAT32 = 9,
+  WPL_TYPE_FLOAT64 = 10
 };
 
 typedef uint32_t wpl_reduction;
 enum {
-  WPL_SUM = 0,     /* For integers, these two */
-  WPL_PRODUCT = 1, /* wrap around. */
-  WPL_MIN = 2,     /* These two give a NaN */
-  WPL_MAX = 3,     /* if any rank has one. */
-  WPL_AVERAGE = 4  /* For integers it is exact, and then rounded toward zero. */
+  WPL_REDUCTION_SUM = 0,     /* For integers, these two */
+  WPL_REDUCTION_PRODUCT = 1, /* wrap around. */
+  WPL_REDUCTION_MIN = 2,     /* These two give a NaN */
+  WPL_REDUCTION_MAX = 3,     /* if any rank has one. */
+  WPL_REDUCTION_AVERAGE = 4  /* For integers it is exact, and then rounded toward zero. */
 };
 
 enum { WPL_IN_PLACE = 1 };
@@ -777,16 +798,17 @@ typedef struct wpl_collective {
   size_t struct_bytes;
   wpl_collective_kind kind;
   wpl_type type;
-  wpl_reduction reduction;
+  wpl_reduction op;
   int32_t root;
   const void* input;
   size_t input_count;
   void* output;
   size_t output_count;
 
-  /* For WPL_ALLTOALLV: lists with an entry for each rank. One in host memory is copied before the
-   * call returns, and one on a GPU is read when the collective's turn comes. Without offsets, the
-   * parts follow each other. In place, the offsets are those of the output on both sides. */
+  /* For WPL_COLLECTIVE_ALLTOALLV: lists with an entry for each rank. One in host memory is copied
+   * before the call returns, and one on a GPU is read when the collective's turn comes. Without
+   * offsets, the parts follow each other. In place, the offsets are those of the output on both
+   * sides. */
   const uint64_t* input_counts;
   const uint64_t* input_offsets;
   const uint64_t* output_counts;
@@ -795,8 +817,9 @@ typedef struct wpl_collective {
    * most that may come. */
   uint64_t* received_counts;
 
+  uint64_t flags;
   wpl_memory memory;
-  uint32_t flags;
+  uint32_t reserved;  /* Zero. */
   int64_t timeout_us; /* Not for wpl_collective_start. Default: WARPLINE_TIMEOUT. */
   wpl_queue* queue;   /* These two are only for wpl_collective_start, */
   void* cookie;       /* and mean what they do in wpl_op_options. */
@@ -819,14 +842,14 @@ WPL_API wpl_status wpl_collective_start(wpl_comm* comm, const wpl_collective* co
 WPL_API wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collective,
                                           wpl_stream stream);
 
-/* Runs a WPL_BARRIER. Of the options it takes `timeout_us`. */
-WPL_API wpl_status wpl_barrier(wpl_comm* comm, const wpl_op_options* options);
+/* Runs a WPL_COLLECTIVE_BARRIER. */
+WPL_API wpl_status wpl_barrier(wpl_comm* comm, int64_t timeout_us);
 
 #define WPL_NO_COLOR (-1)
 
 /* A collective. The ranks with one color, which is 0 or more, get a new comm, in the order of their
  * keys and then of their ranks. It has this one's context and thread rule, and may outlive it. With
- * WPL_NO_COLOR, *part gets NULL. Without a timeout, WARPLINE_START_TIMEOUT bounds the wait. */
+ * WPL_NO_COLOR, *part gets NULL. Its default timeout is WARPLINE_START_TIMEOUT. */
 WPL_API wpl_status wpl_comm_split(wpl_comm* comm, int color, int key, int64_t timeout_us,
                                   wpl_comm** part);
 

@@ -28,8 +28,9 @@ using Completion = wpl_completion;
 using Counter = wpl_counter;
 using Setting = wpl_setting;
 
-/// How long to wait; empty means no deadline.
+/// How long to wait. Empty is WPL_DEFAULT_TIMEOUT.
 using Timeout = std::optional<std::chrono::microseconds>;
+inline constexpr std::chrono::microseconds kForever{WPL_FOREVER};
 
 inline constexpr int kAnySource = WPL_ANY_SOURCE;
 inline constexpr Tag kAnyTag = WPL_ANY_TAG;
@@ -47,23 +48,30 @@ enum class Memory : wpl_memory { kAuto = WPL_MEMORY_AUTO, kHost = WPL_MEMORY_HOS
 /// What every member throws when the C function fails.
 class Error : public std::runtime_error {
  public:
-  Error(wpl_status status, const char* text) : std::runtime_error(text), status_(status) {}
+  Error(wpl_status status, const char* text, std::optional<Completion> completion = {})
+      : std::runtime_error(text), status_(status), completion_(completion) {}
   [[nodiscard]] wpl_status status() const noexcept { return status_; }
+
+  /// From a receive, a test or a wait for one request: the peer, the tag and the lengths.
+  [[nodiscard]] const std::optional<Completion>& completion() const noexcept { return completion_; }
 
  private:
   wpl_status status_;
+  std::optional<Completion> completion_;
 };
 
 namespace detail {
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void raise(wpl_status status) {
-  throw Error(status, wpl_last_error());
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise(wpl_status status,
+                                                         const Completion* ended) {
+  const bool has_one = ended != nullptr && ended->status == status;
+  throw Error(status, wpl_last_error(), has_one ? std::optional(*ended) : std::nullopt);
 }
 
 /// Throws on failure, and returns false for WPL_PENDING.
-inline bool check(wpl_status status) {
+inline bool check(wpl_status status, const Completion* ended = nullptr) {
   if (status < 0) {
-    raise(status);
+    raise(status, ended);
   }
   return status == WPL_OK;
 }
@@ -71,7 +79,7 @@ inline bool check(wpl_status status) {
 /// A timeout that has already run out becomes `least_us`.
 inline std::int64_t microseconds(Timeout timeout, std::int64_t least_us = 0) {
   if (!timeout) {
-    return WPL_NO_TIMEOUT;
+    return WPL_DEFAULT_TIMEOUT;
   }
   return timeout->count() < least_us ? least_us : timeout->count();
 }
@@ -98,24 +106,34 @@ template <class Range>
 concept Contiguous = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
     std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>;
 
+template <class Range>
+concept Temporary = Contiguous<Range> && !std::ranges::borrowed_range<Range>;
+
 struct Inside;
 
 }  // namespace detail
 
-/// A view of what to send or where to receive, in host or GPU memory: a pointer and a length in
-/// bytes, a contiguous range such as a std::span or std::vector, or a contiguous range of Piece.
+/// A view of what to send or where to receive, in host or GPU memory: a contiguous range such as a
+/// std::span or std::vector, a range of Piece, or an untyped pointer and a length in bytes.
 template <class Void>
 class BasicBuffer {
  public:
   BasicBuffer() = default;
   BasicBuffer(Void* data, std::size_t bytes) : data_(data), bytes_(bytes) {}
 
+  /// Its length might be taken for a count of elements. Write std::span(data, count).
+  template <class Element>
+  requires(sizeof(Element) > 1) BasicBuffer(Element* data, std::size_t bytes_or_count)
+  = delete;
+
   template <detail::Contiguous Range>
   requires std::same_as<std::ranges::range_value_t<Range>, Piece> BasicBuffer(Range&& pieces)
       : pieces_(std::ranges::data(pieces), std::ranges::size(pieces)) {}
 
+  /// Not a temporary container, which would be gone before the operation ends.
   template <detail::Contiguous Range>
   requires(!std::same_as<std::ranges::range_value_t<Range>, Piece> &&
+           std::ranges::borrowed_range<Range> &&
            std::convertible_to<decltype(std::ranges::data(std::declval<Range&>())), Void*>)
       BasicBuffer(Range&& range)
       : data_(std::ranges::data(range)),
@@ -155,15 +173,15 @@ class [[nodiscard]] Request {
 
   /// wpl_test. Empty while the operation is in flight.
   std::optional<Completion> test() {
-    Completion completion;
-    return detail::check(wpl_test(&handle_, &completion)) ? std::optional(completion)
-                                                          : std::nullopt;
+    Completion completion{};
+    return detail::check(wpl_test(&handle_, &completion), &completion) ? std::optional(completion)
+                                                                       : std::nullopt;
   }
 
   /// wpl_wait. After a timeout the request is still active.
   Completion wait(Timeout timeout = {}) {
-    Completion completion;
-    detail::check(wpl_wait(&handle_, detail::microseconds(timeout), &completion));
+    Completion completion{};
+    detail::check(wpl_wait(&handle_, detail::microseconds(timeout), &completion), &completion);
     return completion;
   }
 
@@ -208,12 +226,17 @@ inline void wait_all(std::span<Request> requests, Timeout timeout = {}) {
                              detail::microseconds(timeout), nullptr));
 }
 
-/// wpl_wait_any. The position is requests.size() if none was active.
-inline std::pair<std::size_t, Completion> wait_any(std::span<Request> requests,
-                                                   Timeout timeout = {}) {
-  std::pair<std::size_t, Completion> ended;
+struct AnyCompletion {
+  std::size_t index;  ///< The number of requests, if none was active.
+  Completion completion;
+};
+
+/// wpl_wait_any.
+inline AnyCompletion wait_any(std::span<Request> requests, Timeout timeout = {}) {
+  AnyCompletion ended{};
   detail::check(wpl_wait_any(detail::handles(requests), requests.size(),
-                             detail::microseconds(timeout), &ended.first, &ended.second));
+                             detail::microseconds(timeout), &ended.index, &ended.completion),
+                &ended.completion);
   return ended;
 }
 
@@ -230,8 +253,9 @@ class Queue {
   /// A failed operation is reported in its completion, not thrown.
   std::span<Completion> wait(std::span<Completion> space, Timeout timeout = {}) {
     std::size_t count = 0;
-    const wpl_status status =
-        wpl_queue_wait(handle(), space.data(), space.size(), detail::microseconds(timeout), &count);
+    const std::int64_t timeout_us = detail::microseconds(timeout);
+    const wpl_status status = wpl_queue_wait(handle(), space.data(), space.size(),
+                                             timeout_us != 0 ? timeout_us : WPL_NO_WAIT, &count);
     if (status != WPL_ERR_TIMEOUT) {
       detail::check(status);
     }
@@ -404,6 +428,24 @@ struct Options {
   Timeout timeout = {};  ///< Blocking calls only.
 };
 
+/// See wpl_collective.
+struct CollectiveOptions {
+  Memory memory = Memory::kAuto;
+  Timeout timeout = {};
+};
+
+namespace detail {
+inline wpl_collective with(wpl_collective collective, const CollectiveOptions& options) {
+  if (options.memory != Memory::kAuto) {
+    collective.memory = static_cast<wpl_memory>(options.memory);
+  }
+  if (options.timeout) {
+    collective.timeout_us = microseconds(options.timeout, 1);
+  }
+  return collective;
+}
+}  // namespace detail
+
 enum class Receiver : wpl_receiver {
   kAlike = WPL_RECEIVER_ALIKE,
   kHost = WPL_RECEIVER_HOST,
@@ -427,7 +469,6 @@ enum class Comparison : wpl_comparison {
 /// See wpl_wait_word.
 struct WordOptions {
   Comparison comparison = Comparison::kAtLeast;
-  int source = kAnySource;
   Timeout timeout = {};
 };
 
@@ -497,11 +538,17 @@ class Comm {
     detail::check(wpl_send(handle(), buffer.data_, buffer.bytes_, dest, tag, lowered.get()));
   }
 
+  template <detail::Temporary Range>
+  void send(Range&& temporary, int dest, Tag tag = 0, const Options& options = {}) {
+    send(ConstBuffer(temporary), dest, tag, options);
+  }
+
   Completion recv(Buffer buffer, int source, Tag tag = 0, const Options& options = {}) {
     const Lowered lowered(buffer.pieces_, options);
     Completion completion;
     detail::check(
-        wpl_recv(handle(), buffer.data_, buffer.bytes_, source, tag, lowered.get(), &completion));
+        wpl_recv(handle(), buffer.data_, buffer.bytes_, source, tag, lowered.get(), &completion),
+        &completion);
     return completion;
   }
 
@@ -537,24 +584,17 @@ class Comm {
         wpl_irecv(handle(), buffer.data_, buffer.bytes_, source, tag, lowered.get(), nullptr));
   }
 
-  /// A temporary container would be gone before the send ends.
-  template <detail::Contiguous Range>
-  requires(!std::ranges::borrowed_range<Range> &&
-           !std::same_as<std::ranges::range_value_t<Range>, Piece>) void isend(Range&& temporary,
-                                                                               auto&&... rest) =
-      delete;
-
   /// Waits for a matching message and describes it, without receiving it.
-  Completion probe(int source, Tag tag, Timeout timeout = {}) {
+  Completion probe(int source, Tag tag = 0, Timeout timeout = {}) {
     Completion completion;
-    detail::check(wpl_probe(handle(), source, tag, detail::microseconds(timeout, 1), &completion));
+    detail::check(wpl_probe(handle(), source, tag, detail::microseconds(timeout), &completion));
     return completion;
   }
 
   /// Looks once for a matching message.
-  std::optional<Completion> try_probe(int source, Tag tag) {
+  std::optional<Completion> try_probe(int source, Tag tag = 0) {
     Completion completion;
-    return detail::check(wpl_probe(handle(), source, tag, 0, &completion))
+    return detail::check(wpl_probe(handle(), source, tag, WPL_NO_WAIT, &completion))
                ? std::optional(completion)
                : std::nullopt;
   }
@@ -576,19 +616,14 @@ class Comm {
     return detail::list_all(wpl_counters_query, handle());
   }
 
-  void barrier(const Options& options = {}) {
-    detail::check(wpl_barrier(handle(), Lowered({}, options).get()));
+  void barrier(const CollectiveOptions& options = {}) {
+    detail::check(wpl_barrier(handle(), detail::microseconds(options.timeout)));
   }
 
   /// wpl_collective_run. warpline/collectives.hpp has the functions that describe one.
-  void run(wpl_collective collective, const Options& options = {}) {
-    if (options.memory != Memory::kAuto) {
-      collective.memory = static_cast<wpl_memory>(options.memory);
-    }
-    if (options.timeout) {
-      collective.timeout_us = detail::microseconds(options.timeout, 1);
-    }
-    detail::check(wpl_collective_run(handle(), &collective));
+  void run(const wpl_collective& collective, const CollectiveOptions& options = {}) {
+    const wpl_collective whole = detail::with(collective, options);
+    detail::check(wpl_collective_run(handle(), &whole));
   }
 
   /// wpl_collective_start.
@@ -620,14 +655,29 @@ class Comm {
   }
 
   /// wpl_wait_word. Returns the word's value.
-  std::uint64_t wait_word(const std::uint64_t* word, std::uint64_t value,
+  std::uint64_t wait_word(const std::uint64_t* word, std::uint64_t value, int source = kAnySource,
                           const WordOptions& options = {}) {
     std::uint64_t seen = 0;
-    detail::check(wpl_wait_word(handle(), word, static_cast<wpl_comparison>(options.comparison),
-                                value, options.source, detail::microseconds(options.timeout, 1),
-                                &seen));
+    detail::check(wpl_wait_word(handle(), word, value, source,
+                                static_cast<wpl_comparison>(options.comparison),
+                                detail::microseconds(options.timeout, 1), &seen));
     return seen;
   }
+
+  /// wpl_port_open.
+  void open_port() { detail::check(wpl_port_open(handle())); }
+
+  /// Throws the first failure of an operation that the GPU started, once. It does not wait for the
+  /// GPU.
+  void check_port() { detail::check(wpl_port_status(handle(), WPL_PORT_CLEAR)); }
+
+  /// The same, after waiting for all the GPU's work. See WPL_PORT_SYNCHRONIZE.
+  void synchronize_port() {
+    detail::check(wpl_port_status(handle(), WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE));
+  }
+
+  /// wpl_comm_destroy, whose failure the destructor cannot report.
+  void close() { detail::check(wpl_comm_destroy(handle_.release())); }
 
   /// wpl_comm_abort. Any thread may call it.
   void abort(const std::string& reason = {}) {
@@ -674,209 +724,6 @@ class Comm {
   }
 
   std::unique_ptr<wpl_comm, detail::Deleter<wpl_comm_destroy>> handle_;
-};
-
-using Extent = wpl_extent;
-
-/// See wpl_layout. It only views the lists that it is given.
-class Layout {
- public:
-  /// Contiguous.
-  Layout() = default;
-
-  static Layout pages(std::span<const std::uint64_t> indices, std::uint64_t page_bytes,
-                      std::uint64_t stride = 0) {
-    return Layout(
-        {sizeof(wpl_layout), indices.size(), page_bytes, stride, indices.data(), nullptr, 0, 0});
-  }
-  static Layout extents(std::span<const Extent> list) {
-    return Layout({sizeof(wpl_layout), list.size(), 0, 0, nullptr, list.data(), 0, 0});
-  }
-  static Layout rows(std::size_t count, std::uint64_t row_bytes, std::uint64_t stride) {
-    return Layout({sizeof(wpl_layout), count, row_bytes, stride, nullptr, nullptr, 0, 0});
-  }
-
-  /// One of those three, `count` times over.
-  [[nodiscard]] Layout planes(std::size_t count, std::uint64_t stride) const {
-    if (handle() == nullptr || layout_.planes != 0) {
-      throw Error(WPL_ERR_INVALID, "planes() repeats pages, extents or rows, and only once");
-    }
-    wpl_layout repeated = layout_;
-    repeated.count = count != 0 ? repeated.count : 0;
-    repeated.planes = count;
-    repeated.plane_stride = stride;
-    return Layout(repeated);
-  }
-
-  /// Null if it is contiguous.
-  [[nodiscard]] const wpl_layout* handle() const noexcept {
-    return layout_.struct_bytes != 0 ? &layout_ : nullptr;
-  }
-
- private:
-  explicit Layout(const wpl_layout& layout) : layout_(layout) {}
-  wpl_layout layout_{};
-};
-
-class Window;
-
-/// A word that a put or a get changes once its bytes have landed.
-struct Signal {
-  std::uint64_t offset = 0;
-  std::uint64_t value = 1;
-  bool swap = false;               ///< Store the value instead of adding it.
-  const Window* window = nullptr;  ///< Null for the operation's own.
-};
-
-/// See wpl_access_options.
-struct AccessOptions {
-  Layout local = {};
-  Layout remote = {};
-  std::optional<Signal> signal = {};
-  Memory memory = Memory::kAuto;
-  Queue* queue = nullptr;
-  void* cookie = nullptr;
-};
-
-/// Other ranks' regions, to read and write. Declare it after its comm, so that it goes first.
-class [[nodiscard]] Window {
- public:
-  /// wpl_window_create, which every rank calls. `region` may be null.
-  Window(Comm& comm, const Region* region, Timeout timeout = {}) {
-    wpl_window* window = nullptr;
-    detail::check(wpl_window_create(comm.handle(), region != nullptr ? region->handle() : nullptr,
-                                    detail::microseconds(timeout), &window));
-    handle_.reset(window);
-  }
-
-  /// wpl_window_from_key.
-  Window(Comm& comm, const RegionKey& key) {
-    wpl_window* window = nullptr;
-    detail::check(wpl_window_from_key(comm.handle(), &key, &window));
-    handle_.reset(window);
-  }
-
-  [[nodiscard]] std::uint64_t bytes(int rank) const noexcept {
-    return wpl_window_bytes(handle(), rank);
-  }
-  [[nodiscard]] wpl_window* handle() const noexcept { return handle_.get(); }
-
-  // These only start the operation. It has ended after a flush, or when its queue says so.
-
-  void put(ConstBuffer buffer, int rank, std::uint64_t offset, const AccessOptions& options = {}) {
-    start(wpl_put, buffer, rank, offset, options, nullptr);
-  }
-  void get(Buffer buffer, int rank, std::uint64_t offset, const AccessOptions& options = {}) {
-    start(wpl_get, buffer, rank, offset, options, nullptr);
-  }
-  void add(std::uint64_t operand, int rank, std::uint64_t offset) {
-    detail::check(
-        wpl_atomic(handle(), WPL_ATOMIC_ADD, operand, 0, nullptr, rank, offset, nullptr, nullptr));
-  }
-
-  Request iput(ConstBuffer buffer, int rank, std::uint64_t offset,
-               const AccessOptions& options = {}) {
-    Request request;
-    start(wpl_put, buffer, rank, offset, options, &request.handle_);
-    return request;
-  }
-  Request iget(Buffer buffer, int rank, std::uint64_t offset, const AccessOptions& options = {}) {
-    Request request;
-    start(wpl_get, buffer, rank, offset, options, &request.handle_);
-    return request;
-  }
-
-  /// A temporary container would be gone before the put ends.
-  template <detail::Contiguous Range>
-  requires(!std::ranges::borrowed_range<Range>) void put(
-      Range&& temporary, int rank, std::uint64_t offset,
-      const AccessOptions& options = {}) = delete;
-  template <detail::Contiguous Range>
-  requires(!std::ranges::borrowed_range<Range>) void iput(
-      Range&& temporary, int rank, std::uint64_t offset,
-      const AccessOptions& options = {}) = delete;
-
-  // These wait, and return the word's old value.
-
-  std::uint64_t fetch_add(std::uint64_t operand, int rank, std::uint64_t offset,
-                          Timeout timeout = {}) {
-    return fetch(WPL_ATOMIC_ADD, operand, 0, rank, offset, timeout);
-  }
-  std::uint64_t exchange(std::uint64_t value, int rank, std::uint64_t offset,
-                         Timeout timeout = {}) {
-    return fetch(WPL_ATOMIC_SWAP, value, 0, rank, offset, timeout);
-  }
-  std::uint64_t compare_exchange(std::uint64_t expected, std::uint64_t value, int rank,
-                                 std::uint64_t offset, Timeout timeout = {}) {
-    return fetch(WPL_ATOMIC_COMPARE_SWAP, value, expected, rank, offset, timeout);
-  }
-
-  /// wpl_window_path_query.
-  [[nodiscard]] PathInfo query_put(ConstBuffer buffer, int rank, std::uint64_t offset,
-                                   const AccessOptions& options = {}) {
-    return query(WPL_DIRECTION_PUT, buffer, rank, offset, options);
-  }
-  [[nodiscard]] PathInfo query_get(Buffer buffer, int rank, std::uint64_t offset,
-                                   const AccessOptions& options = {}) {
-    return query(WPL_DIRECTION_GET, buffer, rank, offset, options);
-  }
-
-  /// wpl_flush.
-  void flush(int rank, Timeout timeout = {}) {
-    detail::check(wpl_flush(handle(), rank, detail::microseconds(timeout)));
-  }
-  void flush(Timeout timeout = {}) { flush(WPL_ALL_RANKS, timeout); }
-
- private:
-  void start(auto function, auto buffer, int rank, std::uint64_t offset,
-             const AccessOptions& options, wpl_request** request) {
-    if (!buffer.pieces_.empty()) {
-      throw Error(WPL_ERR_INVALID, "a put or a get takes one buffer and a layout, not pieces");
-    }
-    wpl_access_options how{};
-    how.struct_bytes = sizeof how;
-    how.local_layout = options.local.handle();
-    how.remote_layout = options.remote.handle();
-    if (const std::optional<Signal>& signal = options.signal) {
-      how.signal_window = (signal->window != nullptr ? signal->window : this)->handle();
-      how.signal_offset = signal->offset;
-      how.signal_value = signal->value;
-      how.signal_op = signal->swap ? WPL_ATOMIC_SWAP : WPL_ATOMIC_ADD;
-    }
-    how.memory = static_cast<wpl_memory>(options.memory);
-    how.queue = options.queue != nullptr ? options.queue->handle() : nullptr;
-    how.cookie = options.cookie;
-    const bool plain = how.local_layout == nullptr && how.remote_layout == nullptr &&
-                       !options.signal && options.memory == Memory::kAuto && how.queue == nullptr &&
-                       how.cookie == nullptr;
-    detail::check(function(handle(), buffer.data_, buffer.bytes_, rank, offset,
-                           plain ? nullptr : &how, request));
-  }
-
-  PathInfo query(wpl_direction direction, auto buffer, int rank, std::uint64_t offset,
-                 const AccessOptions& options) {
-    wpl_path_info info{};
-    info.struct_bytes = sizeof info;
-    const auto ask = [&](wpl_window* window, const void* data, std::size_t bytes, int /*rank*/,
-                         std::uint64_t /*offset*/, const wpl_access_options* how,
-                         wpl_request** /*request*/) {
-      return wpl_window_path_query(window, direction, data, bytes, rank, offset, how, &info);
-    };
-    start(ask, buffer, rank, offset, options, nullptr);
-    return {info.path, info.is_fallback != 0, info.rejected, info.assumed};
-  }
-
-  std::uint64_t fetch(wpl_atomic_op op, std::uint64_t operand, std::uint64_t expected, int rank,
-                      std::uint64_t offset, Timeout timeout) {
-    std::uint64_t before = 0;
-    Request request;
-    detail::check(wpl_atomic(handle(), op, operand, expected, &before, rank, offset, nullptr,
-                             &request.handle_));
-    request.wait(timeout);
-    return before;
-  }
-
-  std::unique_ptr<wpl_window, detail::Deleter<wpl_window_destroy>> handle_;
 };
 
 }  // namespace warpline

@@ -10,7 +10,7 @@ namespace binding {
 namespace {
 
 /// By wpl_type.
-constexpr std::array<std::string_view, WPL_FLOAT64 + 1> kTypeNames{
+constexpr std::array<std::string_view, WPL_TYPE_FLOAT64 + 1> kTypeNames{
     "",       "int8",    "uint8",    "int32",   "uint32", "int64",
     "uint64", "float16", "bfloat16", "float32", "float64"};
 
@@ -36,15 +36,15 @@ wpl_type type_of_format(std::string_view format, std::size_t bytes) {
     return format.size() == 1 && codes.find(format[0]) != std::string_view::npos;
   };
   if (is_one_of("efd")) {
-    return bytes == 2 ? WPL_FLOAT16 : bytes == 4 ? WPL_FLOAT32 : WPL_FLOAT64;
+    return bytes == 2 ? WPL_TYPE_FLOAT16 : bytes == 4 ? WPL_TYPE_FLOAT32 : WPL_TYPE_FLOAT64;
   }
   if (is_one_of("bilqn")) {
-    return bytes == 1 ? WPL_INT8 : bytes == 4 ? WPL_INT32 : WPL_INT64;
+    return bytes == 1 ? WPL_TYPE_INT8 : bytes == 4 ? WPL_TYPE_INT32 : WPL_TYPE_INT64;
   }
   if (is_one_of("BILQN")) {
-    return bytes == 1 ? WPL_UINT8 : bytes == 4 ? WPL_UINT32 : WPL_UINT64;
+    return bytes == 1 ? WPL_TYPE_UINT8 : bytes == 4 ? WPL_TYPE_UINT32 : WPL_TYPE_UINT64;
   }
-  return WPL_BYTE;
+  return WPL_TYPE_BYTE;
 }
 
 /// Importing a module takes a microsecond even when it is loaded.
@@ -130,7 +130,7 @@ std::string Buffer::type_name() const {
   if (!has_view_) {
     return nb::str(nb::object(memory_[3])).c_str();
   }
-  if (const wpl_type known = type(); known != WPL_BYTE) {
+  if (const wpl_type known = type(); known != WPL_TYPE_BYTE) {
     return std::string(kTypeNames[known]);
   }
   const nb::handle owner = view_.obj != nullptr ? view_.obj : Py_None;

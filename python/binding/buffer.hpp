@@ -37,7 +37,7 @@ class Buffer {
   [[nodiscard]] bool is_read_only() const { return is_read_only_; }
   [[nodiscard]] bool is_on_gpu() const { return is_on_gpu_; }
 
-  /// WPL_BYTE for elements that the library does not know.
+  /// WPL_TYPE_BYTE for elements that the library does not know.
   [[nodiscard]] wpl_type type() const;
   [[nodiscard]] std::string type_name() const;
 

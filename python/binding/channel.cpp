@@ -43,7 +43,7 @@ class Channel : public CommPart<wpl_channel, wpl_channel_destroy> {
   }
 
   Request start() {
-    auto operation = std::make_unique<Operation>();
+    std::unique_ptr<Operation> operation = comm().make_operation();
     operation->owner = nb::find(this);
     begin(*operation);
     return {comm(), std::move(operation), sends_ ? std::optional(comm().rank()) : std::nullopt};
@@ -72,7 +72,9 @@ class Channel : public CommPart<wpl_channel, wpl_channel_destroy> {
     const Use own(*this);
     operation.is_receive = !sends_;
     operation.result.bytes = memory_->buffer.bytes();
-    check(comm().call([&] { return wpl_channel_start(own.handle, &operation.handle); },
+    const wpl_op_options options{
+        .struct_bytes = sizeof options, .queue = operation.queue, .cookie = operation.cookie};
+    check(comm().call([&] { return wpl_channel_start(own.handle, &options, &operation.handle); },
                       memory_->buffer.is_quick()));
   }
 

@@ -17,7 +17,8 @@ struct Arguments {
   std::array<nb::handle, 5> lists;  ///< As in kListNames.
 };
 
-constexpr std::array kListNames{"counts", "out_counts", "offsets", "out_offsets", "received"};
+constexpr std::array kListNames{"input_counts", "output_counts", "input_offsets", "output_offsets",
+                                "received_counts"};
 
 bool is_given(nb::handle argument) { return argument.is_valid() && !argument.is_none(); }
 
@@ -33,12 +34,12 @@ class Description {
       described_.root = to_int(given.root, "root");
     }
     if (given.op.is_valid()) {
-      described_.reduction = to_choice(given.op, "op", {"sum", "product", "min", "max", "average"});
+      described_.op = to_choice(given.op, "op", {"sum", "product", "min", "max", "average"});
     }
-    if (given.kind != WPL_BARRIER) {
+    if (given.kind != WPL_COLLECTIVE_BARRIER) {
       is_given(given.out) && uses_input() && uses_output() ? describe_both() : describe_one();
     }
-    if (given.kind == WPL_ALLTOALLV) {
+    if (given.kind == WPL_COLLECTIVE_ALLTOALLV) {
       described_.input_counts = list(0);
       described_.output_counts = list(1);
       described_.input_offsets = list(2);
@@ -54,10 +55,12 @@ class Description {
     return std::find(kinds.begin(), kinds.end(), given_.kind) != kinds.end();
   }
   [[nodiscard]] bool uses_input() const {
-    return comm_.rank() == described_.root || !is_any_of({WPL_BROADCAST, WPL_SCATTER});
+    return comm_.rank() == described_.root ||
+           !is_any_of({WPL_COLLECTIVE_BROADCAST, WPL_COLLECTIVE_SCATTER});
   }
   [[nodiscard]] bool uses_output() const {
-    return comm_.rank() == described_.root || !is_any_of({WPL_REDUCE, WPL_GATHER});
+    return comm_.rank() == described_.root ||
+           !is_any_of({WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_GATHER});
   }
 
   void describe_both() {
@@ -90,7 +93,9 @@ class Description {
     }
   }
 
-  [[nodiscard]] bool is_only_read() const { return given_.kind == WPL_BROADCAST && uses_input(); }
+  [[nodiscard]] bool is_only_read() const {
+    return given_.kind == WPL_COLLECTIVE_BROADCAST && uses_input();
+  }
 
   /// The library wants a broadcast's output to be writable even at the root, where it is the
   /// input. Read-only memory is therefore copied there.
@@ -109,7 +114,7 @@ class Description {
   void choose_type(const Buffer& buffer) {
     described_.type = buffer.type();
     unit_bytes_ = buffer.element_bytes();
-    if (described_.type != WPL_BYTE) {
+    if (described_.type != WPL_TYPE_BYTE) {
       return;
     }
     if (given_.op.is_valid()) {
@@ -117,7 +122,7 @@ class Description {
              " cannot be reduced; the types are int8, int32, int64, their unsigned forms, "
              "float16, bfloat16, float32 and float64");
     }
-    if (given_.kind == WPL_ALLTOALLV) {
+    if (given_.kind == WPL_COLLECTIVE_ALLTOALLV) {
       described_.type = stand_in_for(buffer);
     } else {
       check_whole_elements(buffer);
@@ -129,13 +134,13 @@ class Description {
   static wpl_type stand_in_for(const Buffer& buffer) {
     switch (buffer.element_bytes()) {
       case 1:
-        return WPL_BYTE;
+        return WPL_TYPE_BYTE;
       case 2:
-        return WPL_FLOAT16;
+        return WPL_TYPE_FLOAT16;
       case 4:
-        return WPL_UINT32;
+        return WPL_TYPE_UINT32;
       case 8:
-        return WPL_UINT64;
+        return WPL_TYPE_UINT64;
       default:
         refuse("alltoallv takes elements of 1, 2, 4 or 8 bytes, not " + buffer.type_name() +
                "; view the buffers as bytes");
@@ -144,8 +149,9 @@ class Description {
 
   /// The library sees only bytes, and would cut an element in two.
   void check_whole_elements(const Buffer& buffer) const {
-    const bool has_all_parts = is_given(given_.out) ? is_any_of({WPL_SCATTER, WPL_ALLTOALL})
-                                                    : given_.kind != WPL_BROADCAST;
+    const bool has_all_parts = is_given(given_.out)
+                                   ? is_any_of({WPL_COLLECTIVE_SCATTER, WPL_COLLECTIVE_ALLTOALL})
+                                   : given_.kind != WPL_COLLECTIVE_BROADCAST;
     const std::size_t elements = buffer.bytes() / std::max<std::size_t>(buffer.element_bytes(), 1);
     if (has_all_parts && uses_input() && uses_output() &&
         elements % static_cast<std::size_t>(comm_.size()) != 0) {
@@ -172,7 +178,7 @@ class Description {
     }
     Buffer& array = operation_.lists.emplace_back();
     array.acquire(given, name.c_str(), is_written ? Access::kWrite : Access::kRead, stream_);
-    if (array.type() != WPL_INT64 && array.type() != WPL_UINT64) {
+    if (array.type() != WPL_TYPE_INT64 && array.type() != WPL_TYPE_UINT64) {
       refuse("`" + name + "` must be an array of int64 or uint64, not of " + array.type_name());
     }
     check_entries(name, array.bytes() / sizeof(std::uint64_t));
@@ -305,24 +311,24 @@ void bind_barrier_and_broadcast(CommClass& comm) {
   comm.def(
           "barrier",
           [](Comm& self, const SecondsArg& timeout, const StreamArg& stream) {
-            run(self, {WPL_BARRIER}, timeout, stream);
+            run(self, {WPL_COLLECTIVE_BARRIER}, timeout, stream);
           },
           nb::kw_only(), timeout_arg(), stream_arg(), "Returns once every rank has called it.")
       .def(
-          "ibarrier", [](Comm& self) { return start(self, {WPL_BARRIER}); },
+          "ibarrier", [](Comm& self) { return start(self, {WPL_COLLECTIVE_BARRIER}); },
           "Starts barrier(), and returns its request.")
       .def(
           "broadcast",
           [](Comm& self, const BufferArg& buf, const IntArg& root, const SecondsArg& timeout,
              const StreamArg& stream) {
-            run(self, {WPL_BROADCAST, buf, {}, root}, timeout, stream);
+            run(self, {WPL_COLLECTIVE_BROADCAST, buf, {}, root}, timeout, stream);
           },
           buf_arg(), "root"_a = 0, nb::kw_only(), timeout_arg(), stream_arg(),
           "Copies the root's `buf` into every other rank's.")
       .def(
           "ibroadcast",
           [](Comm& self, const BufferArg& buf, const IntArg& root) {
-            return start(self, {WPL_BROADCAST, buf, {}, root});
+            return start(self, {WPL_COLLECTIVE_BROADCAST, buf, {}, root});
           },
           buf_arg(), "root"_a = 0, "Starts broadcast(), and returns its request.");
 }
@@ -331,41 +337,42 @@ void bind_barrier_and_broadcast(CommClass& comm) {
 
 void bind_collectives(CommClass& comm) {
   bind_barrier_and_broadcast(comm);
-  bind_reducing(comm, WPL_ALLREDUCE, "allreduce",
+  bind_reducing(comm, WPL_COLLECTIVE_ALLREDUCE, "allreduce",
                 "Combines the ranks' `buf`, element by element, into every rank's `out`, or in "
                 "place.\n\n`op` is 'sum', 'product', 'min', 'max' or 'average'.");
-  bind_reducing(comm, WPL_REDUCE_SCATTER, "reduce_scatter",
+  bind_reducing(comm, WPL_COLLECTIVE_REDUCE_SCATTER, "reduce_scatter",
                 "As allreduce(), but `buf` has a part for each rank, and `out` gets only this "
                 "rank's. Without `out`, that part of `buf` does.");
   bind_pair<BufferArg, BufferArg, IntArg, TextArg>(
-      comm, WPL_REDUCE, "reduce", "As allreduce(), but only the root gets the result.",
+      comm, WPL_COLLECTIVE_REDUCE, "reduce", "As allreduce(), but only the root gets the result.",
       [](auto own, auto& buf, auto& out, auto& root, auto& op) {
         return Arguments{own, buf, out, root, op};
       },
       buf_arg(), out_arg(), nb::kw_only(), "root"_a = 0, "op"_a = "sum");
-  bind_rooted(comm, WPL_GATHER, "gather",
+  bind_rooted(comm, WPL_COLLECTIVE_GATHER, "gather",
               "Puts each rank's `buf` in its part of the root's `out`. If the root gives no "
               "`out`, its `buf` has all the parts, with its own in place.");
-  bind_rooted(comm, WPL_SCATTER, "scatter",
+  bind_rooted(comm, WPL_COLLECTIVE_SCATTER, "scatter",
               "Puts each part of the root's `buf` in that rank's `out`. Without `out`, the "
               "root's part stays where it is, and another rank receives into `buf`.");
-  bind_plain(comm, WPL_ALLGATHER, "allgather",
+  bind_plain(comm, WPL_COLLECTIVE_ALLGATHER, "allgather",
              "Puts each rank's `buf` in its part of every rank's `out`. Without `out`, `buf` has "
              "all the parts, with this rank's in place.");
-  bind_plain(comm, WPL_ALLTOALL, "alltoall",
+  bind_plain(comm, WPL_COLLECTIVE_ALLTOALL, "alltoall",
              "Part j of rank i's `buf` becomes part i of rank j's `out`, or of its `buf`.");
   bind_pair<BufferArg, BufferArg, IntsArg, IntsArg, IntsArg, IntsArg, BufferArg>(
-      comm, WPL_ALLTOALLV, "alltoallv",
+      comm, WPL_COLLECTIVE_ALLTOALLV, "alltoallv",
       "As alltoall(), with parts of listed lengths.\n\n"
       "Counts and offsets are in elements, one for each rank, in a list or an array of int64, "
       "which may be on the GPU. Without offsets, the parts follow each other. With the array "
-      "`received`, which gets the counts that came, `out_counts` are only the most that may come.",
+      "`received_counts`, which gets those that came, `output_counts` are only the most that may "
+      "come.",
       [](auto own, auto& buf, auto& out, auto&... lists) {
         return Arguments{own, buf, out, {}, {}, {lists...}};
       },
-      buf_arg(), out_arg(), nb::kw_only(), "counts"_a, "out_counts"_a,
-      "offsets"_a.none() = nb::none(), "out_offsets"_a.none() = nb::none(),
-      "received"_a.none() = nb::none());
+      buf_arg(), out_arg(), nb::kw_only(), "input_counts"_a, "output_counts"_a,
+      "input_offsets"_a.none() = nb::none(), "output_offsets"_a.none() = nb::none(),
+      "received_counts"_a.none() = nb::none());
 }
 
 }  // namespace binding

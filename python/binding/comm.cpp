@@ -231,7 +231,9 @@ nb::list Comm::take_ended() {
   nb::list cookies;
   std::array<wpl_completion, 64> batch;
   std::size_t count = 0;
-  const auto take = [&] { return wpl_queue_wait(queue_, batch.data(), batch.size(), 0, &count); };
+  const auto take = [&] {
+    return wpl_queue_wait(queue_, batch.data(), batch.size(), WPL_NO_WAIT, &count);
+  };
   while (queue_ != nullptr && state_ != State::kInherited && without_gil(take) == WPL_OK) {
     for (std::size_t i = 0; i < count; ++i) {
       cookies.append(reinterpret_cast<std::uintptr_t>(batch[i].cookie));

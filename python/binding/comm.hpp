@@ -138,7 +138,7 @@ class Comm {
   std::optional<Aside> closer_;  ///< From when closing begins until close() has its outcome.
   nb::object self_;              ///< While it is closing, since `closer_` uses it.
   bool was_given_up_ = false;    ///< Ctrl-C has ended a close(), so exiting does not wait for it.
-  std::int64_t default_timeout_us_ = WPL_NO_TIMEOUT;
+  std::int64_t default_timeout_us_ = WPL_DEFAULT_TIMEOUT;
   std::deque<std::unique_ptr<Operation>> orphans_;
   nb::object holder_;  ///< A warpline._cuda.Holder.
   wpl_queue* queue_ = nullptr;

@@ -18,7 +18,7 @@ std::int64_t seconds_to_us(nb::handle seconds);
 
 /// From seconds or None. It is never 0, which the library takes for its default or for a poll.
 inline std::int64_t to_timeout_us(nb::handle timeout) {
-  return timeout.is_none() ? WPL_NO_TIMEOUT : seconds_to_us(timeout);
+  return timeout.is_none() ? WPL_DEFAULT_TIMEOUT : seconds_to_us(timeout);
 }
 
 /// WARPLINE_TIMEOUT, which the library does not apply to a wait that has a timeout, as slices do.

@@ -109,8 +109,8 @@ std::optional<Status> try_probe(Comm& comm, const IntArg& source, const IntArg& 
   const int peer = to_int(source, "source");
   const std::uint64_t own_tag = to_tag(tag, true);
   Status status{};
-  const wpl_status found =
-      comm.call([&] { return wpl_probe(comm.handle(), peer, own_tag, 0, &status.completion); });
+  const wpl_status found = comm.call(
+      [&] { return wpl_probe(comm.handle(), peer, own_tag, WPL_NO_WAIT, &status.completion); });
   check(found);
   return found == WPL_OK ? std::optional(status) : std::nullopt;
 }

@@ -5,7 +5,7 @@ namespace binding {
 namespace {
 
 void open_port(Comm& comm) {
-  check(comm.call([&] { return wpl_port_open(comm.handle(), WPL_DEVICE_VERSION, nullptr); }));
+  check(comm.call([&] { return wpl_port_open(comm.handle()); }));
 }
 
 void check_port(Comm& comm) {

@@ -119,10 +119,10 @@ struct Transfer {
     const bool is_plain = !local && !remote && !signal && !operation.queue;
     const wpl_access_options* const how = is_plain ? nullptr : &options;
     const auto begin = [&] {
-      return is_put ? wpl_put(own.handle, buffer.data(), buffer.bytes(), rank, offset, how,
-                              &operation.handle)
-                    : wpl_get(own.handle, buffer.data(), buffer.bytes(), rank, offset, how,
-                              &operation.handle);
+      return is_put ? wpl_iput(own.handle, buffer.data(), buffer.bytes(), rank, offset, how,
+                               &operation.handle)
+                    : wpl_iget(own.handle, buffer.data(), buffer.bytes(), rank, offset, how,
+                               &operation.handle);
     };
     check(window.comm().call(begin, is_plain && buffer.is_quick()));
     operation.result.bytes = local != nullptr ? local->bytes() : buffer.bytes();
@@ -218,8 +218,8 @@ std::uint64_t change_word(Window& window, wpl_atomic_op op, std::uint64_t expect
   {
     const Window::Use own(window);
     check(window.comm().call([&] {
-      return wpl_atomic(own.handle, op, operand, expected, &before, peer, at, nullptr,
-                        &operation.handle);
+      return wpl_iatomic(own.handle, op, expected, operand, &before, peer, at, nullptr,
+                         &operation.handle);
     }));
   }
   window.comm().finish(operation, timeout_us);
@@ -238,16 +238,16 @@ void bind_atomics(nb::class_<Window>& window) {
   };
   bind("fetch_add", WPL_ATOMIC_ADD,
        "Adds to the unsigned 64-bit word at byte `offset`, atomically. Returns its old value.");
-  bind("exchange", WPL_ATOMIC_SWAP, "As fetch_add(), but stores `value`.");
+  bind("swap", WPL_ATOMIC_SWAP, "As fetch_add(), but stores `value`.");
   window.def(
-      "compare_exchange",
+      "compare_swap",
       [](Window& self, const IntArg& expected, const IntArg& value, const IntArg& rank,
          const IntArg& offset, const SecondsArg& timeout) {
         return change_word(self, WPL_ATOMIC_COMPARE_SWAP, to_unsigned(expected, "expected"), value,
                            rank, offset, timeout);
       },
       "expected"_a, "value"_a, "rank"_a, "offset"_a = 0, nb::kw_only(), timeout_arg(),
-      "As exchange(), but only if the word is `expected`.");
+      "As swap(), but only if the word is `expected`.");
 }
 
 void create_signal(Signal* self, const IntArg& offset, const IntArg& value, bool swap,

@@ -34,7 +34,7 @@ std::optional<std::uint64_t> wait_word(Comm& comm, const BufferArg& buf, const I
   }
   std::uint64_t seen = 0;
   comm.wait(comm.deadline(wait.timeout_us), [&](std::int64_t slice_us) {
-    return wpl_wait_word(comm.handle(), word, wait.comparison, wait.value, wait.peer, slice_us,
+    return wpl_wait_word(comm.handle(), word, wait.value, wait.peer, wait.comparison, slice_us,
                          &seen);
   });
   return seen;

@@ -189,11 +189,11 @@ class Comm:
         buf: Buffer,
         out: Buffer | None = None,
         *,
-        counts: Iterable[Int] | Buffer,
-        out_counts: Iterable[Int] | Buffer,
-        offsets: Iterable[Int] | Buffer | None = None,
-        out_offsets: Iterable[Int] | Buffer | None = None,
-        received: Buffer | None = None,
+        input_counts: Iterable[Int] | Buffer,
+        output_counts: Iterable[Int] | Buffer,
+        input_offsets: Iterable[Int] | Buffer | None = None,
+        output_offsets: Iterable[Int] | Buffer | None = None,
+        received_counts: Buffer | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
@@ -202,11 +202,11 @@ class Comm:
         buf: Buffer,
         out: Buffer | None = None,
         *,
-        counts: Iterable[Int] | Buffer,
-        out_counts: Iterable[Int] | Buffer,
-        offsets: Iterable[Int] | Buffer | None = None,
-        out_offsets: Iterable[Int] | Buffer | None = None,
-        received: Buffer | None = None,
+        input_counts: Iterable[Int] | Buffer,
+        output_counts: Iterable[Int] | Buffer,
+        input_offsets: Iterable[Int] | Buffer | None = None,
+        output_offsets: Iterable[Int] | Buffer | None = None,
+        received_counts: Buffer | None = None,
     ) -> Request: ...
     def key_of(self, region: Region) -> bytes: ...
     @overload
@@ -345,10 +345,10 @@ class Window:
     def fetch_add(
         self, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None
     ) -> int: ...
-    def exchange(
+    def swap(
         self, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None
     ) -> int: ...
-    def compare_exchange(
+    def compare_swap(
         self, expected: Int, value: Int, rank: Int, offset: Int = 0, *, timeout: float | None = None
     ) -> int: ...
     def close(self) -> None: ...

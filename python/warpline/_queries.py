@@ -1,9 +1,10 @@
 """The answers about paths."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class PathInfo(NamedTuple):
+@dataclass(frozen=True)
+class PathInfo:
     """Which path a transfer takes, and why. The texts have one clause a line.
 
     `rejected` says why each faster path is not taken, and `assumed` what only the receiver can
@@ -16,7 +17,8 @@ class PathInfo(NamedTuple):
     assumed: str
 
 
-class Counter(NamedTuple):
+@dataclass(frozen=True)
+class Counter:
     """What this rank has exchanged with one peer on one path. Puts are sends, and gets receives."""
 
     peer: int

@@ -54,10 +54,19 @@ void fill_path_info(const Forecast& answer, wpl_path_info& info) {
 }
 
 Duration checked_timeout(std::int64_t timeout_us) {
-  if (timeout_us < WPL_NO_TIMEOUT) {
-    throw Error(WPL_ERR_INVALID, "the timeout is {} us; for none, use WPL_NO_TIMEOUT", timeout_us);
+  if (timeout_us == WPL_NO_WAIT) {
+    throw Error(WPL_ERR_INVALID, "this call does not take the timeout WPL_NO_WAIT");
   }
-  return Duration(timeout_us);
+  if (timeout_us < WPL_DEFAULT_TIMEOUT) {
+    throw Error(WPL_ERR_INVALID, "the timeout is {} us; for none, use WPL_FOREVER", timeout_us);
+  }
+  return std::min(Duration(timeout_us), kForever);
+}
+
+void drive_if_watched(Comm& comm, const Queue* queue) {
+  if (queue != nullptr && queue->is_watched()) {
+    drive_in_background(comm);
+  }
 }
 
 void check_struct_bytes(const void* options, std::size_t given, std::size_t known) {

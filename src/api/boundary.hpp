@@ -58,13 +58,24 @@ void check_flags(std::uint64_t flags, std::uint64_t known);
 void check_path_info(const wpl_path_info& info);
 void fill_path_info(const Forecast& answer, wpl_path_info& info);
 
-/// A wait's timeout argument. The result is negative for none.
+/// A wait's timeout argument. The result is negative for the default.
 [[nodiscard]] Duration checked_timeout(std::int64_t timeout_us);
 
-/// The same for an options struct, where zero means none.
+/// The same for an options struct, where zero means the default.
 [[nodiscard]] inline Duration checked_option_timeout(std::int64_t timeout_us) {
-  return checked_timeout(timeout_us == 0 ? WPL_NO_TIMEOUT : timeout_us);
+  return checked_timeout(timeout_us == 0 ? WPL_DEFAULT_TIMEOUT : timeout_us);
 }
+
+/// The same for a call that takes WPL_NO_WAIT. Only that gives zero.
+[[nodiscard]] inline Duration checked_timeout_or_look(std::int64_t timeout_us) {
+  return timeout_us == WPL_NO_WAIT ? Duration::zero()
+                                   : checked_timeout(timeout_us == 0 ? 1 : timeout_us);
+}
+
+/// Has the progress thread drive the comm, if the queue is not null and an event loop watches it.
+/// It comes before a start, which its failure can still refuse, and again after, since the thread
+/// may have let go of the comm meanwhile.
+void drive_if_watched(Comm& comm, const Queue* queue);
 
 void check_struct_bytes(const void* options, std::size_t given, std::size_t known);
 

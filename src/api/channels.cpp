@@ -8,6 +8,41 @@ namespace {
 
 Channel* unwrap_channel(wpl_channel* channel) { return reinterpret_cast<Channel*>(channel); }
 
+void fire(Channel& channel, const wpl_op_options& options, wpl_request** handle) {
+  if (options.protocol != WPL_PROTOCOL_AUTO || options.memory != WPL_MEMORY_AUTO ||
+      options.pieces != nullptr || options.piece_count != 0 || options.timeout_us != 0) {
+    throw Error(WPL_ERR_INVALID, "of the options it takes only `queue` and `cookie`");
+  }
+  Queue* const queue = unwrap(options.queue);
+  if (handle == nullptr && queue == nullptr) {
+    throw Error(WPL_ERR_INVALID, "`request` is NULL, and the options name no queue");
+  }
+  Comm& comm = channel.comm();
+  drive_if_watched(comm, queue);
+  if (queue != nullptr) {
+    const Comm::Pass pass(comm);
+    comm.join_queue(*queue);
+    queue->expect();
+  }
+  Request* request = nullptr;
+  try {
+    request = &channel.start();
+  } catch (...) {
+    if (queue != nullptr) {
+      queue->stop_expecting();
+    }
+    throw;
+  }
+  if (handle != nullptr) {
+    *handle = wrap(request);
+  }
+  if (queue != nullptr || options.cookie != nullptr) {
+    const Comm::Pass pass(comm);
+    comm.requests().redirect(*request, queue, options.cookie, handle == nullptr);
+  }
+  drive_if_watched(comm, queue);
+}
+
 }  // namespace
 }  // namespace wpl
 
@@ -35,10 +70,13 @@ void wpl_channel_destroy(wpl_channel* channel) {
   }
 }
 
-wpl_status wpl_channel_start(wpl_channel* channel, wpl_request** request) {
+wpl_status wpl_channel_start(wpl_channel* channel, const wpl_op_options* options,
+                             wpl_request** request) {
   return guarded("fire a channel", [&] {
-    required(request, "request") = nullptr;
-    *request = wrap(&required(unwrap_channel(channel), "channel").start());
+    if (request != nullptr) {
+      *request = nullptr;
+    }
+    fire(required(unwrap_channel(channel), "channel"), checked_op_options(options), request);
     return WPL_OK;
   });
 }

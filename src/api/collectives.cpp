@@ -47,13 +47,7 @@ Duration timeout_without_queue(const wpl_collective& given) {
   if (given.queue != nullptr) {
     throw Error(WPL_ERR_INVALID, "only wpl_collective_start takes a `queue`");
   }
-  return given.timeout_us == 0 ? Duration(WPL_NO_TIMEOUT) : checked_timeout(given.timeout_us);
-}
-
-void drive_if_watched(Comm& comm, wpl_queue* queue) {
-  if (queue != nullptr && unwrap(queue)->is_watched()) {
-    drive_in_background(comm);
-  }
+  return given.timeout_us == 0 ? Duration(WPL_DEFAULT_TIMEOUT) : checked_timeout(given.timeout_us);
 }
 
 Request* start_without_waiting(Comm& comm, const wpl_collective& given, bool keeps_handle) {
@@ -64,7 +58,7 @@ Request* start_without_waiting(Comm& comm, const wpl_collective& given, bool kee
   if (!keeps_handle && given.queue == nullptr) {
     throw Error(WPL_ERR_INVALID, "`request` is NULL, and there is no `queue`");
   }
-  drive_if_watched(comm, given.queue);  // Here a failure to start the thread can still refuse it.
+  drive_if_watched(comm, unwrap(given.queue));
   return Collectives::start(
       comm, given,
       keeps_handle ? Collectives::Caller::kKeepsHandle : Collectives::Caller::kDetaches);
@@ -72,7 +66,7 @@ Request* start_without_waiting(Comm& comm, const wpl_collective& given, bool kee
 
 constexpr wpl_collective kBarrier = [] {
   wpl_collective barrier{};
-  barrier.kind = WPL_BARRIER;
+  barrier.kind = WPL_COLLECTIVE_BARRIER;
   return barrier;
 }();
 
@@ -104,8 +98,7 @@ wpl_status wpl_collective_start(wpl_comm* comm, const wpl_collective* collective
     if (request != nullptr) {
       *request = wrap(started);
     }
-    drive_if_watched(owner,
-                     collective->queue);  // The thread may have let go of the comm meanwhile.
+    drive_if_watched(owner, unwrap(collective->queue));
   });
 }
 
@@ -122,17 +115,12 @@ wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collecti
   });
 }
 
-wpl_status wpl_barrier(wpl_comm* comm, const wpl_op_options* options) {
+wpl_status wpl_barrier(wpl_comm* comm, int64_t timeout_us) {
   return guarded("barrier", [&] {
     Comm& owner = required(unwrap(comm), "comm");
     Duration timeout{};
     Request* const request = or_forfeit(owner, [&] {
-      const wpl_op_options how = checked_op_options(options);
-      if (how.protocol != WPL_PROTOCOL_AUTO || how.pieces != nullptr || how.piece_count != 0 ||
-          how.queue != nullptr) {
-        throw Error(WPL_ERR_INVALID, "it takes no `protocol`, `pieces` or `queue` option");
-      }
-      timeout = checked_option_timeout(how.timeout_us);
+      timeout = checked_timeout(timeout_us);
       return Collectives::start(owner, kBarrier, Collectives::Caller::kWaits);
     });
     Collectives::finish(request, timeout);

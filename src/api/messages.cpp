@@ -119,10 +119,7 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
   if (request == nullptr && queue == nullptr) {
     throw Error(WPL_ERR_INVALID, "`request` is NULL, and the options name no queue");
   }
-  const bool in_background = queue != nullptr && queue->is_watched();
-  if (in_background) {
-    drive_in_background(comm);  // Here a failure to start the thread can still refuse the call.
-  }
+  drive_if_watched(comm, queue);
   if (comm.attendance.has_port.load(std::memory_order_relaxed)) {
     comm.context().accelerator()->catch_up_if_quiet();
   }
@@ -142,9 +139,7 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
       *request = &started;
     }
   }
-  if (queue != nullptr && queue->is_watched()) {
-    drive_in_background(comm);  // The thread may have let go of the comm meanwhile.
-  }
+  drive_if_watched(comm, queue);
 }
 
 [[gnu::noinline]] wpl_status start_general(const Call& call, wpl_request** handle) noexcept {
@@ -273,7 +268,7 @@ wpl_status wpl_isend(wpl_comm* comm, const void* data, size_t bytes, int dest, u
 wpl_status wpl_recv(wpl_comm* comm, void* data, size_t bytes, int source, uint64_t tag,
                     const wpl_op_options* options, wpl_completion* completion) {
   if (Request* request = try_post_now(unwrap(comm), data, bytes, source, tag, options)) [[likely]] {
-    return finish(*request, Duration(WPL_NO_TIMEOUT), completion);
+    return finish(*request, Duration(WPL_DEFAULT_TIMEOUT), completion);
   }
   return block_general({comm, data, bytes, source, tag, options, false, true}, completion);
 }
@@ -302,8 +297,8 @@ wpl_status wpl_probe(wpl_comm* comm, int source, uint64_t tag, int64_t timeout_u
                      wpl_completion* completion) {
   wpl_status status = WPL_OK;
   try {
-    status =
-        probe(required(unwrap(comm), "comm"), source, tag, checked_timeout(timeout_us), completion);
+    status = probe(required(unwrap(comm), "comm"), source, tag, checked_timeout_or_look(timeout_us),
+                   completion);
   } catch (...) {
     const Error error = current_error();
     status = guarded("probe", [&] {

@@ -27,9 +27,9 @@ wpl_status wpl_queue_wait(wpl_queue* queue, wpl_completion* completions, size_t 
     if (capacity == 0) {
       throw Error(WPL_ERR_INVALID, "`capacity` is 0");
     }
-    const Queue::Batch batch =
-        required(unwrap(queue), "queue")
-            .wait({&required(completions, "completions"), capacity}, checked_timeout(timeout_us));
+    const Queue::Batch batch = required(unwrap(queue), "queue")
+                                   .wait({&required(completions, "completions"), capacity},
+                                         checked_timeout_or_look(timeout_us));
     if (const std::optional<Queue::Entry>& failed = batch.failed) {
       report(failed->verb, failed->completion.peer, failed->completion.tag, *failed->failure);
     }

@@ -202,7 +202,7 @@ wpl_status wpl_test(wpl_request** request, wpl_completion* completion) {
 }
 
 wpl_status wpl_wait(wpl_request** request, int64_t timeout_us, wpl_completion* completion) {
-  if (request != nullptr && *request != nullptr && timeout_us >= WPL_NO_TIMEOUT) [[likely]] {
+  if (request != nullptr && *request != nullptr && timeout_us >= WPL_DEFAULT_TIMEOUT) [[likely]] {
     Request& awaited = *unwrap(*request);
     Comm& comm = *awaited.comm;
     const Comm::Pass pass(comm);

@@ -7,13 +7,18 @@
 
 using namespace wpl;
 
-wpl_status wpl_port_open(wpl_comm* comm, uint32_t version, wpl_device_port* handle) {
+wpl_status wpl_port_open(wpl_comm* comm) {
   return guarded("open the port", [&] {
+    static_cast<void>(Port::of(required(unwrap(comm), "comm")));
+    return WPL_OK;
+  });
+}
+
+wpl_status wpl_port_device_handle(wpl_comm* comm, uint32_t version, wpl_device_port* handle) {
+  return guarded("get the port's device handle", [&] {
     check_device_version(version);
-    Port& port = Port::of(required(unwrap(comm), "comm"));
-    if (handle != nullptr) {
-      hand_out(port, std::uint64_t{0}, *handle);
-    }
+    required(handle, "handle") = {};
+    hand_out(Port::of(required(unwrap(comm), "comm")), std::uint64_t{0}, *handle);
     return WPL_OK;
   });
 }

@@ -100,18 +100,14 @@ template <class Describe>
     order.peer = rank;
     Comm& comm = order.window->comm;
     Queue* const queue = unwrap(options.queue);
-    if (queue != nullptr && queue->is_watched()) {
-      drive_in_background(comm);
-    }
+    drive_if_watched(comm, queue);
     {
       const Comm::Pass pass(comm);
       order.change = signal_of(order, options);
       describe(order, options);
       request = comm.start(order, queue, options.cookie, handle == nullptr);
     }
-    if (queue != nullptr && queue->is_watched()) {
-      drive_in_background(comm);
-    }
+    drive_if_watched(comm, queue);
   } catch (...) {
     status = report(verb, rank, 0, current_error());
   }
@@ -217,19 +213,19 @@ uint64_t wpl_window_bytes(const wpl_window* window, int rank) {
   return target != nullptr ? target->key.bytes : 0;
 }
 
-wpl_status wpl_put(wpl_window* window, const void* data, size_t bytes, int rank, uint64_t offset,
-                   const wpl_access_options* options, wpl_request** request) {
+wpl_status wpl_iput(wpl_window* window, const void* data, size_t bytes, int rank, uint64_t offset,
+                    const wpl_access_options* options, wpl_request** request) {
   return put_or_get<Verb::kPut>(window, data, bytes, rank, offset, options, request);
 }
 
-wpl_status wpl_get(wpl_window* window, void* data, size_t bytes, int rank, uint64_t offset,
-                   const wpl_access_options* options, wpl_request** request) {
+wpl_status wpl_iget(wpl_window* window, void* data, size_t bytes, int rank, uint64_t offset,
+                    const wpl_access_options* options, wpl_request** request) {
   return put_or_get<Verb::kGet>(window, data, bytes, rank, offset, options, request);
 }
 
-wpl_status wpl_atomic(wpl_window* window, wpl_atomic_op op, uint64_t operand, uint64_t expected,
-                      uint64_t* before, int rank, uint64_t offset,
-                      const wpl_access_options* options, wpl_request** request) {
+wpl_status wpl_iatomic(wpl_window* window, wpl_atomic_op op, uint64_t expected, uint64_t operand,
+                       uint64_t* before, int rank, uint64_t offset,
+                       const wpl_access_options* options, wpl_request** request) {
   return start_access(
       Verb::kAtomic, window, rank, options, request,
       [=](AccessOrder& order, const wpl_access_options& how) {
@@ -274,8 +270,8 @@ wpl_status wpl_flush(wpl_window* window, int rank, int64_t timeout_us) {
   });
 }
 
-wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, wpl_comparison comparison,
-                         uint64_t value, int source, int64_t timeout_us, uint64_t* seen) {
+wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, uint64_t value, int source,
+                         wpl_comparison comparison, int64_t timeout_us, uint64_t* seen) {
   return guarded("wait for a word", [&]() -> wpl_status {
     Comm& owner = required(unwrap(comm), "comm");
     if (comparison > WPL_WORD_NOT_EQUAL) {
@@ -286,7 +282,7 @@ wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, wpl_comparison co
       throw Error(WPL_ERR_INVALID, "the word at {} is not aligned to 8 bytes", fmt::ptr(word));
     }
     std::uint64_t unwanted = 0;
-    return wait_word(owner, {word, comparison, value, source}, checked_timeout(timeout_us),
+    return wait_word(owner, {word, comparison, value, source}, checked_timeout_or_look(timeout_us),
                      seen != nullptr ? *seen : unwanted)
                ? WPL_OK
                : WPL_PENDING;

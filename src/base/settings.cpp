@@ -173,7 +173,7 @@ constexpr std::array kTable{
     Setting{"network_timeout", "60 s",
             "How long another machine may be silent before its ranks are lost.",
             [](Settings& s, Text v) { s.network_timeout = parse_timeout(v); }},
-    Setting{"ipc_cache", "128",
+    Setting{"ipc_cache_entries", "128",
             "How many idle GPU allocations stay mapped, and how many stay exported.",
             [](Settings& s, Text v) { s.ipc_cache_mappings = parse_count(v, 0, 1U << 20); }},
     Setting{"ipc_cache_bytes", "4 GiB",

@@ -16,7 +16,7 @@ class Slab {
         plan_(plan),
         folding_(task, plan),
         lanes_(topology_.fewest_ranks),
-        to_all_(call_.signature.kind == WPL_ALLREDUCE),
+        to_all_(call_.signature.kind == WPL_COLLECTIVE_ALLREDUCE),
         has_output_(to_all_ || topology_.rank == call_.signature.root),
         span_(Span{0, call_.signature.count}.piece(
             stage, lanes_ * folding_.most_owned(

@@ -175,7 +175,7 @@ Planned plan_listed(const Task& task, std::uint64_t stage, Plan& plan) {
 }  // namespace
 
 Planned plan_alltoall(const Task& task, std::uint64_t stage, Plan& plan) {
-  if (task.call.signature.kind == WPL_ALLTOALLV) {
+  if (task.call.signature.kind == WPL_COLLECTIVE_ALLTOALLV) {
     return plan_listed(task, stage, plan);
   }
   const std::uint64_t bytes = task.call.part_bytes();

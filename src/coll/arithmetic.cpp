@@ -134,14 +134,14 @@ using Wrapping =
 template <class Set, class Partial>
 constexpr Arithmetic::Combine* combiner(wpl_reduction reduction) {
   switch (reduction) {
-    case WPL_PRODUCT:
-      return &Set::template run<Combining<Wrapping<Partial>, WPL_PRODUCT>>;
-    case WPL_MIN:
-      return &Set::template run<Combining<Partial, WPL_MIN>>;
-    case WPL_MAX:
-      return &Set::template run<Combining<Partial, WPL_MAX>>;
+    case WPL_REDUCTION_PRODUCT:
+      return &Set::template run<Combining<Wrapping<Partial>, WPL_REDUCTION_PRODUCT>>;
+    case WPL_REDUCTION_MIN:
+      return &Set::template run<Combining<Partial, WPL_REDUCTION_MIN>>;
+    case WPL_REDUCTION_MAX:
+      return &Set::template run<Combining<Partial, WPL_REDUCTION_MAX>>;
     default:
-      return &Set::template run<Combining<Wrapping<Partial>, WPL_SUM>>;
+      return &Set::template run<Combining<Wrapping<Partial>, WPL_REDUCTION_SUM>>;
   }
 }
 
@@ -155,13 +155,13 @@ constexpr Arithmetic arithmetic_for(wpl_reduction reduction) {
     made.widen = &Set::template run<Widening<Form>>;
     made.finish = &Set::template run<Finishing<Form, false>>;
   }
-  if (reduction == WPL_AVERAGE) {
+  if (reduction == WPL_REDUCTION_AVERAGE) {
     made.finish = &Set::template run<Finishing<Form, true>>;
   }
   return made;
 }
 
-using Table = std::array<std::array<Arithmetic, WPL_AVERAGE + 1>, WPL_FLOAT64 + 1>;
+using Table = std::array<std::array<Arithmetic, WPL_REDUCTION_AVERAGE + 1>, WPL_TYPE_FLOAT64 + 1>;
 
 template <class Set>
 constexpr Table make_table() {

@@ -27,7 +27,7 @@ struct Arithmetic {
                        std::size_t count) noexcept;
   using Convert = void(std::byte* to, const std::byte* from, std::size_t count, int ranks) noexcept;
 
-  /// Bytes are taken for WPL_UINT8.
+  /// Bytes are taken for WPL_TYPE_UINT8.
   [[nodiscard]] static const Arithmetic& of(wpl_type type, wpl_reduction reduction,
                                             Instructions instructions) noexcept;
 

@@ -17,7 +17,7 @@ struct Shape {
   bool output_is_roots = false;
 };
 
-constexpr std::array<Shape, WPL_ALLTOALLV + 1> kShapes{{
+constexpr std::array<Shape, WPL_COLLECTIVE_ALLTOALLV + 1> kShapes{{
     {},
     {Extent::kNone, Extent::kNone},
     {Extent::kOne, Extent::kOne, true, false},
@@ -41,14 +41,14 @@ template <class... Args>
 }
 
 void check_enumerations(const wpl_collective& given) {
-  if (given.kind - 1 >= WPL_ALLTOALLV) {
+  if (given.kind - 1 >= WPL_COLLECTIVE_ALLTOALLV) {
     refuse("there is no kind of collective {}", given.kind);
   }
   if (given.type >= kTypeNames.size()) {
     refuse("there is no type {}", given.type);
   }
-  if (given.reduction >= kReductionNames.size()) {
-    refuse("there is no reduction {}", given.reduction);
+  if (given.op >= kReductionNames.size()) {
+    refuse("there is no reduction {}", given.op);
   }
   if (given.memory > WPL_MEMORY_HOST) {
     refuse("there is no memory kind {}", given.memory);
@@ -64,20 +64,23 @@ void check_use_of_members(const wpl_collective& given, const Signature& signatur
   if (given.root < 0 || given.root >= size) {
     refuse("the root is {}, in a comm of size {}", given.root, size);
   }
-  if (signature.reduces() && given.type == WPL_BYTE) {
+  if (signature.reduces() && given.type == WPL_TYPE_BYTE) {
     refuse("bytes cannot be reduced; set `type`");
   }
-  if (!signature.reduces() && given.reduction != 0) {
-    stray("reduction");
+  if (!signature.reduces() && given.op != 0) {
+    stray("op");
   }
-  if (given.kind != WPL_ALLTOALLV &&
+  if (given.kind != WPL_COLLECTIVE_ALLTOALLV &&
       (given.input_counts != nullptr || given.input_offsets != nullptr ||
        given.output_counts != nullptr || given.output_offsets != nullptr ||
        given.received_counts != nullptr)) {
     refuse("only an all-to-all-v takes lists of counts and offsets");
   }
-  if (given.kind == WPL_BARRIER && (given.input_count | given.output_count) != 0) {
+  if (given.kind == WPL_COLLECTIVE_BARRIER && (given.input_count | given.output_count) != 0) {
     refuse("a barrier has no input or output");
+  }
+  if (given.reserved != 0) {
+    stray("reserved");
   }
   if (given.flags > WPL_IN_PLACE) {
     refuse("there are unknown flags {:#x}", given.flags);
@@ -265,14 +268,14 @@ void check_call(const wpl_collective& given, int rank, int size, Locator& locato
   call.signature = {0,
                     static_cast<std::uint8_t>(given.kind),
                     static_cast<std::uint8_t>(given.type),
-                    static_cast<std::uint8_t>(given.reduction),
+                    static_cast<std::uint8_t>(given.op),
                     0,
                     given.root};
-  call.arithmetic = &Arithmetic::of(given.type, given.reduction, kInstructions);
+  call.arithmetic = &Arithmetic::of(given.type, given.op, kInstructions);
   check_use_of_members(given, call.signature, size);
   Buffers(given, rank, size, locator, call).find();
   call.lists.reset();
-  if (given.kind == WPL_ALLTOALLV) {
+  if (given.kind == WPL_COLLECTIVE_ALLTOALLV) {
     check_lists(given, static_cast<std::size_t>(size), locator, call);
   }
 }

@@ -27,9 +27,12 @@ struct Signature {
     return count == other.count && kind == other.kind && type == other.type &&
            reduction == other.reduction && root == other.root;
   }
-  [[nodiscard]] bool is_empty() const noexcept { return count == 0 && kind != WPL_ALLTOALLV; }
+  [[nodiscard]] bool is_empty() const noexcept {
+    return count == 0 && kind != WPL_COLLECTIVE_ALLTOALLV;
+  }
   [[nodiscard]] bool reduces() const noexcept {
-    return kind == WPL_REDUCE || kind == WPL_ALLREDUCE || kind == WPL_REDUCE_SCATTER;
+    return kind == WPL_COLLECTIVE_REDUCE || kind == WPL_COLLECTIVE_ALLREDUCE ||
+           kind == WPL_COLLECTIVE_REDUCE_SCATTER;
   }
 };
 static_assert(sizeof(Signature) == 16);

@@ -20,7 +20,8 @@ Topology topology_of(const Comm& comm) {
 Device folding_device(const Call& call, int size) noexcept {
   const bool needs_folder =
       call.input.is_on_gpu() && size > 1 &&
-      (call.signature.reduces() || (call.signature.kind >= WPL_ALLTOALL && call.is_in_place()));
+      (call.signature.reduces() ||
+       (call.signature.kind >= WPL_COLLECTIVE_ALLTOALL && call.is_in_place()));
   return needs_folder ? call.input.allocation.device : kHost;
 }
 
@@ -159,7 +160,7 @@ void Collectives::forfeit_on(Stream stream, Comm& comm, const Error& why) noexce
       plan = Workspaces::are_of_use(comm) ? self->add_workspaces(port)->plan(nullptr, 1) : plan;
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then no rank has any.
     }
-    enqueue_collective(port, stream, {0, plan, {}, 1, Duration(WPL_NO_TIMEOUT), false},
+    enqueue_collective(port, stream, {0, plan, {}, 1, Duration(WPL_DEFAULT_TIMEOUT), false},
                        [self, why](const on_gpu::Command& command) -> Request& {
                          Sequence& sequence = self->from_streams_;
                          sequence.skip_to(command.offset);
@@ -227,7 +228,7 @@ Request& Collectives::take_over(const on_gpu::Command& command, const Call& call
 void Collectives::allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte> all,
                             Duration timeout, Step step) {
   wpl_collective given{};
-  given.kind = WPL_ALLGATHER;
+  given.kind = WPL_COLLECTIVE_ALLGATHER;
   given.input = mine.data();
   given.input_count = mine.size();
   given.output = all.data();

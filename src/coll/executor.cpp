@@ -13,17 +13,17 @@ Algorithm& algorithm_for(const Signature& signature, int size) {
     return plan_alone;
   }
   switch (signature.kind) {
-    case WPL_BROADCAST:
+    case WPL_COLLECTIVE_BROADCAST:
       return plan_broadcast;
-    case WPL_REDUCE:
-    case WPL_ALLREDUCE:
+    case WPL_COLLECTIVE_REDUCE:
+    case WPL_COLLECTIVE_ALLREDUCE:
       return plan_allreduce;
-    case WPL_REDUCE_SCATTER:
+    case WPL_COLLECTIVE_REDUCE_SCATTER:
       return plan_reduce_scatter;
-    case WPL_GATHER:
-    case WPL_SCATTER:
+    case WPL_COLLECTIVE_GATHER:
+    case WPL_COLLECTIVE_SCATTER:
       return plan_gather;
-    case WPL_ALLGATHER:
+    case WPL_COLLECTIVE_ALLGATHER:
       return plan_allgather;
     default:
       return plan_alltoall;

@@ -7,7 +7,7 @@ Planned plan_gather(const Task& task, std::uint64_t /*stage*/, Plan& plan) {
   const Call& call = task.call;
   const int root = call.signature.root;
   const int size = task.topology.size();
-  const bool gathers = call.signature.kind == WPL_GATHER;
+  const bool gathers = call.signature.kind == WPL_COLLECTIVE_GATHER;
   const std::uint64_t bytes = call.part_bytes();
   const Place input = call.input;
   const Place output = call.output;

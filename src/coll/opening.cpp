@@ -28,10 +28,10 @@ void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) noexcep
 
 /// Of the vector.
 std::uint64_t parts_for(wpl_collective_kind kind, std::uint64_t size) noexcept {
-  if (kind <= WPL_ALLREDUCE) {
+  if (kind <= WPL_COLLECTIVE_ALLREDUCE) {
     return 1;
   }
-  return kind == WPL_ALLTOALL ? size * size : size;
+  return kind == WPL_COLLECTIVE_ALLTOALL ? size * size : size;
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ Opening::Opening(Comm& comm, Space space, const Topology& topology)
       agenda_(comm.parts().agenda(space)),
       most_bytes_(kMostDoublingBytes),
       is_local_(topology.machines() == 1),
-      bytewise_(Arithmetic::of(WPL_UINT8, WPL_SUM, best_instructions())) {
+      bytewise_(Arithmetic::of(WPL_TYPE_UINT8, WPL_REDUCTION_SUM, best_instructions())) {
   if (!is_local_ || comm.size() > kMostDirectRanks) {
     plan_two_levels(topology);
     return;
@@ -137,8 +137,9 @@ void Opening::load() {
     arithmetic_->widen(elements(), input.data, count_, comm_.size());
     return;
   }
-  const bool is_one_of_many = signature.kind == WPL_GATHER || signature.kind == WPL_ALLGATHER ||
-                              signature.kind == WPL_ALLTOALL;
+  const bool is_one_of_many = signature.kind == WPL_COLLECTIVE_GATHER ||
+                              signature.kind == WPL_COLLECTIVE_ALLGATHER ||
+                              signature.kind == WPL_COLLECTIVE_ALLTOALL;
   if (input.bytes != bytes_) {
     std::memset(elements(), 0, bytes_);
   }
@@ -154,13 +155,14 @@ void Opening::unload() noexcept {
   if (output.bytes == 0) {
     return;
   }
-  if (signature.kind == WPL_ALLTOALL) {
+  if (signature.kind == WPL_COLLECTIVE_ALLTOALL) {
     for (std::size_t at = 0; at < output.bytes; at += part) {
       copy_bytes(output.data + at, elements() + at * comm_.size() + rank * part, part);
     }
     return;
   }
-  const bool takes_own = signature.kind == WPL_SCATTER || signature.kind == WPL_REDUCE_SCATTER;
+  const bool takes_own =
+      signature.kind == WPL_COLLECTIVE_SCATTER || signature.kind == WPL_COLLECTIVE_REDUCE_SCATTER;
   const std::byte* const from = elements() + (takes_own ? rank * (bytes_ / comm_.size()) : 0);
   if (arithmetic_->finish != nullptr) {
     arithmetic_->finish(output.data, from, signature.count, comm_.size());

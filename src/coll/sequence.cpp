@@ -56,8 +56,8 @@ Request& Sequence::start(const Call& call, GpuFolder* folder, Queue* queue, void
 // Nobody gets past an opening that this rank has not sent, so a barrier's partners are enough.
 Request& Sequence::forfeit(const Error& why, bool detached, wpl_collective_kind kind) {
   Call barrier;
-  barrier.signature.kind = WPL_BARRIER;
-  barrier.arithmetic = &Arithmetic::of(WPL_BYTE, WPL_SUM, Instructions::kPortable);
+  barrier.signature.kind = WPL_COLLECTIVE_BARRIER;
+  barrier.arithmetic = &Arithmetic::of(WPL_TYPE_BYTE, WPL_REDUCTION_SUM, Instructions::kPortable);
   Entry& entry = add(barrier, nullptr, nullptr, nullptr, detached);
   Request& request = *entry.request;
   request.tag = request.result.tag = kind;

@@ -39,7 +39,8 @@ class Sequence final : public Chair {
   Request& start(const Call& call, GpuFolder* folder, Queue* queue, void* cookie, bool detached);
 
   /// The same for one that could not be started, which fails in its place.
-  Request& forfeit(const Error& why, bool detached, wpl_collective_kind kind = WPL_BARRIER);
+  Request& forfeit(const Error& why, bool detached,
+                   wpl_collective_kind kind = WPL_COLLECTIVE_BARRIER);
 
   /// The next one to be started has this place in the order.
   void skip_to(std::uint64_t place) noexcept;

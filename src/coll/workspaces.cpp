@@ -28,7 +28,7 @@ std::uint64_t share_bytes(std::uint64_t bytes, std::uint64_t shares) noexcept {
 
 /// Then each rank reduces only a share, which takes another meeting but moves less.
 bool is_shared_out(const Call& call, std::uint64_t size) noexcept {
-  return call.signature.kind == WPL_ALLREDUCE &&
+  return call.signature.kind == WPL_COLLECTIVE_ALLREDUCE &&
          call.part_bytes() * (size - 1) * (size - 1) > (1U << 20);
 }
 
@@ -41,7 +41,7 @@ std::uint64_t signature_of(const Call& call) noexcept {
     return range.is_on_gpu() || range.bytes == 0;
   };
   const Signature& given = call.signature;
-  if (given.kind == WPL_ALLTOALLV || call.part_bytes() >> kCountBits != 0 ||
+  if (given.kind == WPL_COLLECTIVE_ALLTOALLV || call.part_bytes() >> kCountBits != 0 ||
       !is_within_reach(call.input) || !is_within_reach(call.output)) {
     return 0;
   }
@@ -65,7 +65,7 @@ unsigned Workspaces::most_lanes(const Port& port) noexcept {
 unsigned lanes_for(const Call& call, const Port& port) noexcept {
   const auto size = static_cast<std::uint64_t>(port.comm().size());
   const std::uint64_t bytes =
-      call.signature.kind == WPL_ALLTOALLV
+      call.signature.kind == WPL_COLLECTIVE_ALLTOALLV
           ? std::max(call.input.bytes, call.output.bytes)
           : part_bytes_of(call, size) * std::max<std::uint64_t>(size - 1, 1);
   const bool is_on_gpu = (call.signature.flags & Signature::kOnGpu) != 0;
@@ -100,10 +100,10 @@ WorkspacePlan Workspaces::plan(const Call* call, unsigned lanes) const noexcept 
   const std::uint32_t root = 1U << signature.root;
   const std::uint32_t all_at_root = comm_.rank() == signature.root ? all : 0;
   plan.to = plan.from = all;
-  if (signature.kind == WPL_BROADCAST || signature.kind == WPL_SCATTER) {
+  if (signature.kind == WPL_COLLECTIVE_BROADCAST || signature.kind == WPL_COLLECTIVE_SCATTER) {
     plan.to = all_at_root;
     plan.from = root;
-  } else if (signature.kind == WPL_REDUCE || signature.kind == WPL_GATHER) {
+  } else if (signature.kind == WPL_COLLECTIVE_REDUCE || signature.kind == WPL_COLLECTIVE_GATHER) {
     plan.to = root;
     plan.from = all_at_root;
   }

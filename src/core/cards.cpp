@@ -6,8 +6,8 @@
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
-#include "sys/lobby.hpp"
 #include "sys/identity.hpp"
+#include "sys/lobby.hpp"
 #include "sys/network.hpp"
 
 namespace wpl {

@@ -67,6 +67,16 @@ void Requests::mark_failed(Request& request, const Error& error) noexcept {
   request.failure = error;
 }
 
+void Requests::redirect(Request& request, Queue* queue, void* cookie, bool detached) noexcept {
+  request.simple = false;
+  request.queue = queue;
+  request.result.cookie = cookie;
+  request.detached = detached;
+  if (request.ended()) {
+    finish_fully(request);
+  }
+}
+
 void Requests::finish_fully(Request& request) noexcept {
   const bool failed = request.failure.has_value();
   request.result.tag = request.shown_tag.value_or(request.result.tag);

@@ -82,7 +82,7 @@ struct alignas(64) Request {
   Buffer buffer;
   wpl_protocol protocol = WPL_PROTOCOL_AUTO;
   std::optional<Verb> other_verb;  ///< Set for a one-sided operation or a collective.
-  bool detached = false;       ///< The caller has no handle, so it is released when it ends.
+  bool detached = false;           ///< The caller has no handle, so it is released when it ends.
   Queue* queue = nullptr;
   std::uint64_t transfer = 0;              ///< Its rendezvous, upload, access or Delegate, or 0.
   std::uint64_t channel = 0;               ///< The id of the one that it fires, or 0.
@@ -146,6 +146,9 @@ class Requests {
 
   /// Makes a request that is yet to finish report an error beside its `result`.
   void mark_failed(Request& request, const Error& error) noexcept;
+
+  /// For one that was started with none of these, and may have ended since.
+  void redirect(Request& request, Queue* queue, void* cookie, bool detached) noexcept;
 
   /// Undoes create() for an operation that could not be started.
   void discard(Request& request) noexcept {

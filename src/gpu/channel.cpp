@@ -24,13 +24,13 @@ void check_options(const Comm& comm, const wpl_channel_options& options) {
     throw Error(WPL_ERR_INVALID, "`max_slices` is {}, and the limit is {}", options.max_slices,
                 WPL_MAX_SLICES);
   }
-  if (options.more_region_count >= WPL_MAX_REGIONS) {
-    throw Error(WPL_ERR_INVALID, "there are {} more regions, and the limit is {} in all",
-                options.more_region_count, WPL_MAX_REGIONS);
+  if (options.more_buffer_count >= WPL_MAX_CHANNEL_BUFFERS) {
+    throw Error(WPL_ERR_INVALID, "there are {} more buffers, and the limit is {} in all",
+                options.more_buffer_count, WPL_MAX_CHANNEL_BUFFERS);
   }
-  if (options.more_region_count != 0 &&
-      (options.more_regions == nullptr || options.max_slices == 0)) {
-    throw Error(WPL_ERR_INVALID, "`more_region_count` needs `more_regions` and `max_slices`");
+  if (options.more_buffer_count != 0 &&
+      (options.more_buffers == nullptr || options.max_slices == 0)) {
+    throw Error(WPL_ERR_INVALID, "`more_buffer_count` needs `more_buffers` and `max_slices`");
   }
   if (options.max_slices != 0 && direction != WPL_CHANNEL_SEND) {
     throw Error(WPL_ERR_INVALID, "`max_slices` is for sends");
@@ -50,7 +50,7 @@ Channel::Channel(Comm& comm, std::uint64_t id, const wpl_channel_options& option
       is_paired_((options.flags & WPL_CHANNEL_UNPAIRED) == 0),
       max_slices_(options.max_slices) {
   check_options(comm, options);
-  locate_regions(options);
+  locate_buffers(options);
   path_.path = "messages";
   if (!is_paired_) {
     path_.rejected.add(kMappedChannelPath, "the end is unpaired");
@@ -58,7 +58,7 @@ Channel::Channel(Comm& comm, std::uint64_t id, const wpl_channel_options& option
   if (device_ != kHost) {
     prepare_gpu();
   } else if (may_select()) {
-    throw Error(WPL_ERR_INVALID, "the regions of a selection must be in GPU memory");
+    throw Error(WPL_ERR_INVALID, "the buffers of a selection must be in GPU memory");
   }
 }
 
@@ -71,9 +71,9 @@ Channel::~Channel() {
   }
 }
 
-void Channel::locate_regions(const wpl_channel_options& options) {
+void Channel::locate_buffers(const wpl_channel_options& options) {
   std::vector<wpl_piece> given{{options.data, options.bytes}};
-  given.insert(given.end(), options.more_regions, options.more_regions + options.more_region_count);
+  given.insert(given.end(), options.more_buffers, options.more_buffers + options.more_buffer_count);
   const Comm::Pass pass(comm_);
   std::optional<Device> device;
   for (const auto [data, bytes] : given) {
@@ -81,11 +81,10 @@ void Channel::locate_regions(const wpl_channel_options& options) {
         data, bytes, sends_ ? Access::kRead : Access::kWrite, WPL_MEMORY_AUTO);
     if (bytes != 0 &&
         std::exchange(device, buffer.device).value_or(buffer.device) != buffer.device) {
-      throw Error(WPL_ERR_INVALID, "region {} is in other memory than those before it",
-                  regions_.size());
+      throw Error(WPL_ERR_INVALID, "buffer {} is in other memory than those before it",
+                  buffers_.size());
     }
-    regions_.push_back(
-        {buffer.data, bytes, 0, buffer.allocation()});
+    buffers_.push_back({buffer.data, bytes, 0, buffer.allocation()});
   }
   // An end with no bytes is only a signal, and its pointer says where that is to be seen.
   Allocation pointed_to;
@@ -101,8 +100,8 @@ void Channel::prepare_gpu() {
     throw Error(WPL_ERR_INVALID, "the buffer is on another GPU than the comm's port");
   }
   on_gpu::Mailbox mailbox{};
-  for (std::size_t i = 0; i < regions_.size(); ++i) {
-    mailbox.regions[i] = {regions_[i].data, regions_[i].bytes};
+  for (std::size_t i = 0; i < buffers_.size(); ++i) {
+    mailbox.regions[i] = {buffers_[i].data, buffers_[i].bytes};
   }
   mailbox_ = port_->upload(bytes_of(mailbox));
   board_ = port_->pinned_memory().take(sizeof(Board));
@@ -118,7 +117,7 @@ void Channel::prepare_gpu() {
 void Channel::prepare_nic() {
   try {
     if (Nic* const nic = comm_.context().nic(why_no_nic_)) {
-      nic_.emplace(*port_, *nic, sends_, regions_, mailbox_.piece());
+      nic_.emplace(*port_, *nic, sends_, buffers_, mailbox_.piece());
     }
   } catch (const Error& error) {
     why_no_nic_ = error;
@@ -127,7 +126,7 @@ void Channel::prepare_nic() {
 
 std::uint64_t Channel::longest_bytes() const noexcept {
   std::uint64_t bytes = 0;
-  for (const Piece& region : regions_) {
+  for (const Piece& region : buffers_) {
     bytes += region.bytes;
   }
   return std::min(bytes, capacity_);
@@ -135,7 +134,7 @@ std::uint64_t Channel::longest_bytes() const noexcept {
 
 on_gpu::ChannelHandle Channel::handle(const Port& port) const {
   using Handle = on_gpu::ChannelHandle;
-  const Piece& buffer = regions_.front();
+  const Piece& buffer = buffers_.front();
   const bool on_host = port_ != &port && buffer.bytes != 0;
   Handle made{mailbox_.as<on_gpu::Mailbox>(),
               is_mapped() ? reinterpret_cast<on_gpu::Mailbox*>(other_mailbox_->data()) : nullptr,
@@ -149,7 +148,7 @@ on_gpu::ChannelHandle Channel::handle(const Port& port) const {
               peer_,
               (sends_ ? Handle::kSends : 0U) | (is_same_gpu_ ? Handle::kSameGpu : 0U) |
                   (on_host ? Handle::kOnHost : 0U),
-              static_cast<std::uint32_t>(regions_.size()),
+              static_cast<std::uint32_t>(buffers_.size()),
               max_slices_,
               nic_ ? nic_->plan_on_gpu() : nullptr};
   made.flags |= on_gpu::quick_flags(made);
@@ -159,7 +158,7 @@ on_gpu::ChannelHandle Channel::handle(const Port& port) const {
 // ---- Firing ------------------------------------------------------------------------------------
 
 Buffer Channel::whole_buffer() const {
-  const Piece& whole = regions_.front();
+  const Piece& whole = buffers_.front();
   Buffer buffer{whole.data, whole.bytes, whole.allocation.device, {}};
   if (buffer.device != kHost) {
     buffer.pieces.push_back(whole);
@@ -168,8 +167,8 @@ Buffer Channel::whole_buffer() const {
 }
 
 Request& Channel::start() {
-  if (sends_ && regions_.front().bytes > capacity_) {
-    throw Error(WPL_ERR_INVALID, "region 0 is longer than the other end's {} bytes", capacity_);
+  if (sends_ && buffers_.front().bytes > capacity_) {
+    throw Error(WPL_ERR_INVALID, "buffer 0 is longer than the other end's {} bytes", capacity_);
   }
   if (!uses_messages() && !nic_sender_) {
     return start_on_gpu();
@@ -180,7 +179,7 @@ Request& Channel::start() {
   }
   check_open();
   comm_.annex<Channels>()->watch(*this);
-  return nic_sender_->start(regions_.front().bytes, false);
+  return nic_sender_->start(buffers_.front().bytes, false);
 }
 
 Request& Channel::start_message(Buffer buffer) {

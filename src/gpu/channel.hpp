@@ -42,7 +42,7 @@ class Channel final : private Delegate {
     return nic_ ? nic_->why_no_doorbell().has_value() : !is_mapped();
   }
   [[nodiscard]] bool may_select() const noexcept { return max_slices_ != 0; }
-  [[nodiscard]] const std::vector<Piece>& regions() const noexcept { return regions_; }
+  [[nodiscard]] const std::vector<Piece>& buffers() const noexcept { return buffers_; }
   [[nodiscard]] const Forecast& path() const noexcept { return path_; }
 
   /// A stream or a kernel may fire it from now on.
@@ -82,7 +82,7 @@ class Channel final : private Delegate {
     wpl_device_completion completion;
   };
 
-  void locate_regions(const wpl_channel_options& options);
+  void locate_buffers(const wpl_channel_options& options);
   void prepare_gpu();
   void prepare_nic();
   void check_open() const;
@@ -102,7 +102,7 @@ class Channel final : private Delegate {
   const bool sends_;
   const bool is_paired_;
   const std::uint32_t max_slices_;
-  std::vector<Piece> regions_;
+  std::vector<Piece> buffers_;
   Device device_ = kHost;
   Port* port_ = nullptr;  ///< Null for host memory.
   Pool::Lease mailbox_;

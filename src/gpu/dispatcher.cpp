@@ -299,7 +299,7 @@ Buffer Dispatcher::buffer_of(const Taken& taken, Access access, const Channel* c
 Allocation Dispatcher::locate(std::span<std::byte> range, std::uint64_t id, Access access,
                               const Channel* channel) {
   if (channel != nullptr) {
-    for (const Piece& region : channel->regions()) {
+    for (const Piece& region : channel->buffers()) {
       if (holds(region.allocation, range)) {
         return region.allocation;
       }

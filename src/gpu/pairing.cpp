@@ -81,7 +81,7 @@ class Pairing {
   void start() {
     mine_.id = channel_.id_;
     mine_.tag = channel_.tag_;
-    mine_.bytes = channel_.regions_.front().bytes;
+    mine_.bytes = channel_.buffers_.front().bytes;
     mine_.may_select = channel_.may_select() ? 1 : 0;
     describe_memory();
     describe_nic();
@@ -202,7 +202,7 @@ class Pairing {
       mine_.gpu = accelerator().identify(channel_.device_);
       mine_.mailbox = share(channel_.mailbox_.piece());
       mine_.buffer =
-          channel_.sends_ || mine_.bytes == 0 ? SharedRange{} : share(channel_.regions_.front());
+          channel_.sends_ || mine_.bytes == 0 ? SharedRange{} : share(channel_.buffers_.front());
     } catch (const Error& error) {
       mine_.obstacle.set(error.what(), true);
     }

@@ -131,8 +131,7 @@ bool Port::is_aborted() const noexcept {
 Piece Port::locate(const void* data, std::size_t bytes, Access access) {
   const std::lock_guard lock(callers_mutex_);
   Buffer buffer = callers_locator_.locate(data, bytes, access, WPL_MEMORY_AUTO);
-  const Piece found{buffer.data, bytes, 0,
-                    buffer.allocation()};
+  const Piece found{buffer.data, bytes, 0, buffer.allocation()};
   callers_locator_.recycle(buffer);
   return found;
 }

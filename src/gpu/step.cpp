@@ -71,7 +71,7 @@ class StepMaker {
     if (given.verb < WPL_VERB_SEND || given.verb > WPL_VERB_FIRE) {
       throw Error(WPL_ERR_INVALID, "there is no verb {}", given.verb);
     }
-    if (given.timeout_us < WPL_NO_TIMEOUT) {
+    if (given.timeout_us < WPL_DEFAULT_TIMEOUT) {
       throw Error(WPL_ERR_INVALID, "the timeout is {} us", given.timeout_us);
     }
     const bool is_message = is_any_of({WPL_VERB_SEND, WPL_VERB_RECV});

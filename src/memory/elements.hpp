@@ -99,42 +99,42 @@ struct Form {
 /// An average is a sum until it is divided.
 template <class Partial>
 WPL_ON_BOTH Partial combine(wpl_reduction reduction, Partial a, Partial b) {
-  if (reduction == WPL_MIN || reduction == WPL_MAX) {
+  if (reduction == WPL_REDUCTION_MIN || reduction == WPL_REDUCTION_MAX) {
     const bool is_nan = a != a;  // NOLINT(misc-redundant-expression)
-    return (reduction == WPL_MIN ? a < b : a > b) || is_nan ? a : b;
+    return (reduction == WPL_REDUCTION_MIN ? a < b : a > b) || is_nan ? a : b;
   }
   if constexpr (std::is_floating_point_v<Partial> || std::is_same_v<Partial, Int128>) {
-    return reduction == WPL_PRODUCT ? a * b : a + b;
+    return reduction == WPL_REDUCTION_PRODUCT ? a * b : a + b;
   } else {
     using Wrapping = std::make_unsigned_t<Partial>;
     const auto x = static_cast<Wrapping>(a);
     const auto y = static_cast<Wrapping>(b);
-    return static_cast<Partial>(reduction == WPL_PRODUCT ? x * y : x + y);
+    return static_cast<Partial>(reduction == WPL_REDUCTION_PRODUCT ? x * y : x + y);
   }
 }
 
 /// Calls `visit` with the Form. The sums for an average of integers are too wide to overflow.
 template <class Visit>
 WPL_ON_BOTH constexpr auto visit_form(wpl_type type, wpl_reduction reduction, Visit visit) {
-  const bool averages = reduction == WPL_AVERAGE;
+  const bool averages = reduction == WPL_REDUCTION_AVERAGE;
   switch (type) {
-    case WPL_INT8:
+    case WPL_TYPE_INT8:
       return averages ? visit(Form<std::int8_t, std::int32_t>()) : visit(Form<std::int8_t>());
-    case WPL_INT32:
+    case WPL_TYPE_INT32:
       return averages ? visit(Form<std::int32_t, std::int64_t>()) : visit(Form<std::int32_t>());
-    case WPL_UINT32:
+    case WPL_TYPE_UINT32:
       return averages ? visit(Form<std::uint32_t, std::int64_t>()) : visit(Form<std::uint32_t>());
-    case WPL_INT64:
+    case WPL_TYPE_INT64:
       return averages ? visit(Form<std::int64_t, Int128>()) : visit(Form<std::int64_t>());
-    case WPL_UINT64:
+    case WPL_TYPE_UINT64:
       return averages ? visit(Form<std::uint64_t, Int128>()) : visit(Form<std::uint64_t>());
-    case WPL_FLOAT16:
+    case WPL_TYPE_FLOAT16:
       return visit(Form<Half, float>());
-    case WPL_BFLOAT16:
+    case WPL_TYPE_BFLOAT16:
       return visit(Form<Bfloat, float>());
-    case WPL_FLOAT32:
+    case WPL_TYPE_FLOAT32:
       return visit(Form<float>());
-    case WPL_FLOAT64:
+    case WPL_TYPE_FLOAT64:
       return visit(Form<double>());
     default:
       return averages ? visit(Form<std::uint8_t, std::int32_t>()) : visit(Form<std::uint8_t>());

@@ -57,7 +57,7 @@ struct Pack {
     Element elements[kCount];
     WPL_UNROLLED
     for (unsigned i = 0; i < kCount; ++i) {
-      elements[i] = Form::narrow(kMayAverage && reduction == WPL_AVERAGE
+      elements[i] = Form::narrow(kMayAverage && reduction == WPL_REDUCTION_AVERAGE
                                      ? partials[i] / static_cast<Partial>(ranks)
                                      : partials[i]);
     }

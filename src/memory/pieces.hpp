@@ -84,7 +84,7 @@ WPL_ON_GPU void sum_as(Team team, const FoldOrder& order, unsigned bytes) {
       for (unsigned i = 0; i < kUnits; ++i) {
         Pack<Form> more;
         more.widen(units[i]);
-        sums[i].add(more, WPL_SUM);
+        sums[i].add(more, WPL_REDUCTION_SUM);
       }
     };
     // The order of the first two makes no difference.
@@ -109,7 +109,8 @@ WPL_ON_GPU void sum_as(Team team, const FoldOrder& order, unsigned bytes) {
         next[i] = sums[i].finish(reduction, static_cast<int>(ranks));
       }
     };
-    order.reduction == WPL_AVERAGE ? finish(WPL_AVERAGE) : finish(WPL_SUM);
+    order.reduction == WPL_REDUCTION_AVERAGE ? finish(WPL_REDUCTION_AVERAGE)
+                                             : finish(WPL_REDUCTION_SUM);
     batch.template store<true>(address(order.to), next);
     WPL_ROLLED
     for (unsigned i = 0; i < copies; ++i) {
@@ -140,19 +141,20 @@ template <class Team>
 WPL_ON_GPU unsigned try_sum(Team team, unsigned bytes) {
   const FoldOrder& order = blocks_order<Team>();
   const on_gpu::Word all_bits = order.to | order.own;
-  if (bytes <= 2048 && order.type == WPL_FLOAT32 && order.reduction == WPL_SUM &&
+  if (bytes <= 2048 && order.type == WPL_TYPE_FLOAT32 && order.reduction == WPL_REDUCTION_SUM &&
       order.flags == 0 && all_bits % 4 == 0) {
     return sum_floats(team, order, bytes), bytes;
   }
-  if (all_bits % 16 != 0 || (order.reduction != WPL_SUM && order.reduction != WPL_AVERAGE)) {
+  if (all_bits % 16 != 0 ||
+      (order.reduction != WPL_REDUCTION_SUM && order.reduction != WPL_REDUCTION_AVERAGE)) {
     return 0;
   }
   switch (order.type) {
-    case WPL_FLOAT16:
+    case WPL_TYPE_FLOAT16:
       return sum_as<Form<Half, float>>(team, order, bytes), bytes / 16 * 16;
-    case WPL_BFLOAT16:
+    case WPL_TYPE_BFLOAT16:
       return sum_as<Form<Bfloat, float>>(team, order, bytes), bytes / 16 * 16;
-    case WPL_FLOAT32:
+    case WPL_TYPE_FLOAT32:
       return sum_as<Form<float>>(team, order, bytes), bytes / 16 * 16;
     default:
       return 0;

@@ -1,4 +1,5 @@
-// The memory through which GPUs do collectives; workspace_lane.hpp says how. kWireVersion covers it.
+// The memory through which GPUs do collectives; workspace_lane.hpp says how. kWireVersion covers
+// it.
 #pragma once
 
 #include "memory/mark.hpp"

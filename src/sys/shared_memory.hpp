@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include "sys/pages.hpp"
 #include "sys/fd.hpp"
+#include "sys/pages.hpp"
 
 namespace wpl {
 

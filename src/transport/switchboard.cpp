@@ -1,9 +1,10 @@
-#include "sys/identity.hpp"
 #include "transport/switchboard.hpp"
 
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
+
+#include "sys/identity.hpp"
 
 namespace wpl {
 

@@ -80,7 +80,8 @@ void Player::run_on_stream(Trial& trial) {
 wpl_status Player::run_kernel(Act act) {
   const OnGpu<DeviceCompletion> result(gpu(), 1);
   wpl_device_port port{};
-  if (const wpl_status status = wpl_port_open(comm_, WPL_DEVICE_VERSION, &port); status != WPL_OK) {
+  if (const wpl_status status = wpl_port_device_handle(comm_, WPL_DEVICE_VERSION, &port);
+      status != WPL_OK) {
     return status;
   }
   act.port = as_handle<warpline::device::Port>(port);
@@ -114,7 +115,7 @@ void Player::play(const Duet& duet) {
     const Saboteur::During pairing(saboteur_, kPairingChannels);
     const std::array ends{channel_end(WPL_CHANNEL_SEND, peer, duet.number, out),
                           channel_end(WPL_CHANNEL_RECV, peer, duet.number, in)};
-    status = wpl_channels_create(comm_, ends.data(), 2, WPL_NO_TIMEOUT, channels.data());
+    status = wpl_channels_create(comm_, ends.data(), 2, WPL_DEFAULT_TIMEOUT, channels.data());
     for (std::size_t i = 0; i < 2 && status == WPL_OK; ++i) {
       status = wpl_channel_device_handle(channels.at(i), WPL_DEVICE_VERSION, &handles.at(i));
     }

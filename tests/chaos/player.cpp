@@ -85,7 +85,7 @@ bool Player::try_start_up(Rank& self) {
   }
   saboteur_.aim_at(comm_);
   if (lane_ != nullptr) {
-    expect_ok(wpl_port_open(comm_, WPL_DEVICE_VERSION, nullptr));
+    expect_ok(wpl_port_open(comm_));
   }
   if (std::ranges::any_of(era_.parts,
                           [](auto& part) { return part.fault && part.fault->is_blip(); })) {
@@ -125,7 +125,7 @@ void Player::await_quiet() {
   ledger_.ranks.at(rank_).is_quiet = true;
   const auto is_quiet = [](const Ledger::Entry& each) { return each.is_quiet || each.is_out; };
   sleep_until([&] {
-    wpl_probe(comm_, kAnySource, 0, 0, nullptr);
+    wpl_probe(comm_, kAnySource, 0, WPL_NO_WAIT, nullptr);
     return std::all_of(ledger_.ranks.begin(), ledger_.ranks.begin() + era_.size(), is_quiet);
   });
 }

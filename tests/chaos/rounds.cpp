@@ -181,12 +181,14 @@ void Player::start(Task& task, Batch& batch) {
   } else if (what.verb == WPL_VERB_RECV) {
     status = wpl_irecv(comm_, what.data, what.bytes, what.peer, what.tag, message, &request);
   } else if (what.verb == WPL_VERB_PUT) {
-    status = wpl_put(what.window, what.data, what.bytes, what.peer, what.offset, &access, &request);
+    status =
+        wpl_iput(what.window, what.data, what.bytes, what.peer, what.offset, &access, &request);
   } else if (what.verb == WPL_VERB_GET) {
-    status = wpl_get(what.window, what.data, what.bytes, what.peer, what.offset, &access, &request);
+    status =
+        wpl_iget(what.window, what.data, what.bytes, what.peer, what.offset, &access, &request);
   } else {
-    status = wpl_atomic(what.window, WPL_ATOMIC_ADD, 1, 0, static_cast<std::uint64_t*>(what.data),
-                        what.peer, what.offset, &access, &request);
+    status = wpl_iatomic(what.window, WPL_ATOMIC_ADD, 0, 1, static_cast<std::uint64_t*>(what.data),
+                         what.peer, what.offset, &access, &request);
   }
   task.completions_due += status == WPL_OK && queue != nullptr ? 1 : 0;
   if (request == nullptr) {
@@ -221,8 +223,8 @@ void Player::await_all(Batch& batch) {
     --left;
   }
   for (Task* task : batch.waits) {
-    judge(*task, wpl_wait_word(comm_, static_cast<const std::uint64_t*>(task->operation.data),
-                               WPL_WORD_AT_LEAST, 1, task->peer, WPL_NO_TIMEOUT, nullptr));
+    judge(*task, wpl_wait_word(comm_, static_cast<const std::uint64_t*>(task->operation.data), 1,
+                               task->peer, WPL_WORD_AT_LEAST, WPL_DEFAULT_TIMEOUT, nullptr));
   }
   drain_queue();
 }
@@ -232,7 +234,7 @@ void Player::cancel_hopeless(Batch& batch) {
   for (std::size_t i = 0; i < batch.tasks.size(); ++i) {
     Task& task = *batch.tasks[i];
     if (batch.requests[i] != nullptr && task.operation.peer == kAnySource &&
-        wpl_probe(comm_, task.peer, 0, 0, nullptr) < 0) {
+        wpl_probe(comm_, task.peer, 0, WPL_NO_WAIT, nullptr) < 0) {
       task.is_cancelled = true;
       expect_ok(wpl_cancel(batch.requests[i]));
     }
@@ -241,7 +243,7 @@ void Player::cancel_hopeless(Batch& batch) {
 
 void Player::drain_queue() {
   wpl_completion ended{};
-  for (std::size_t count = 0; wpl_queue_wait(queue_, &ended, 1, 0, &count) == WPL_OK;) {
+  for (std::size_t count = 0; wpl_queue_wait(queue_, &ended, 1, WPL_NO_WAIT, &count) == WPL_OK;) {
     Task& task = *static_cast<Task*>(ended.cookie);
     --task.completions_due;
     EXPECT_EQ(ended.status, task.status) << task.name;

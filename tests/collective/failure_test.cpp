@@ -23,14 +23,14 @@ TEST(CollectiveFailure, RanksThatDisagreeAllLearnTheDifference) {
     std::array<const char*, 3> words;
   };
   const std::array<Quarrel, 7> quarrels{{
-      {{}, {.kind = WPL_ALLGATHER}, {"on the collective", "allreduce", "allgather"}},
-      {{.kind = WPL_SCATTER, .count = 9'000},
-       {.kind = WPL_ALLTOALLV},
+      {{}, {.kind = WPL_COLLECTIVE_ALLGATHER}, {"on the collective", "allreduce", "allgather"}},
+      {{.kind = WPL_COLLECTIVE_SCATTER, .count = 9'000},
+       {.kind = WPL_COLLECTIVE_ALLTOALLV},
        {"", "scatter", "all-to-all-v"}},
-      {{}, {.type = WPL_FLOAT32}, {"on the type", "int32", "float32"}},
-      {{}, {.reduction = WPL_MAX}, {"on the reduction", "sum", "maximum"}},
-      {{.kind = WPL_BROADCAST},
-       {.kind = WPL_BROADCAST, .root = 1},
+      {{}, {.type = WPL_TYPE_FLOAT32}, {"on the type", "int32", "float32"}},
+      {{}, {.reduction = WPL_REDUCTION_MAX}, {"on the reduction", "sum", "maximum"}},
+      {{.kind = WPL_COLLECTIVE_BROADCAST},
+       {.kind = WPL_COLLECTIVE_BROADCAST, .root = 1},
        {"on the root", "has 0", "has 1"}},
       {{.count = 16}, {.count = 100'000}, {"on the count", "has 16", "has 100000"}},
       {{.count = 0}, {.count = 1}, {"on the count", "has 0", "has 1"}},
@@ -57,14 +57,14 @@ TEST(CollectiveFailure, BothOfAPairHearOfCountsThatDoNotFit) {
       const std::array<std::uint64_t, 3> sent{5, self.rank() == 0 ? count : 5, 5};
       const wpl_collective collective =
           warpline::alltoallv(input, output,
-                              {.input = sent.data(),
-                               .output = fives.data(),
-                               .received = count == 6 ? received.data() : nullptr});
+                              {.input_counts = sent.data(),
+                               .output_counts = fives.data(),
+                               .received_counts = count == 6 ? received.data() : nullptr});
       expect_invalid(wpl_collective_run(self.handle(), &collective),
                      {"all-to-all-v", fmt::format("rank 0 sends {} elements to rank 1", count),
                       count == 6 ? "has room for 5" : "expects 5"});
     }
-    try_out(self, {.kind = WPL_ALLTOALLV, .count = 9});
+    try_out(self, {.kind = WPL_COLLECTIVE_ALLTOALLV, .count = 9});
   });
 }
 
@@ -99,7 +99,7 @@ TEST(CollectiveFailure, ASecondOpeningCutsOffItsSender) {
 
 TEST(CollectiveFailure, CountsOnTheGpuAreCheckedWhenTheyAreRead) {
   run({.gpu = Gpu::kDouble}, [](Rank& self) {
-    const Trial trial({.kind = WPL_ALLTOALLV, .count = 30, .list_memory = Kind::kDouble},
+    const Trial trial({.kind = WPL_COLLECTIVE_ALLTOALLV, .count = 30, .list_memory = Kind::kDouble},
                       self.rank(), 2);
     wpl_collective collective = trial.collective();
     collective.output_count -= self.rank();
@@ -129,7 +129,7 @@ TEST(CollectiveFailure, ATimeoutNamesTheLateRankWhichThenFailsToo) {
     self.signal(2);
     try_out(self, {.count = 50'000});
     if (self.rank() == 0) {
-      expect_status(wpl_barrier(self.handle(), With().timeout(10ms)), WPL_ERR_TIMEOUT,
+      expect_status(wpl_barrier(self.handle(), us(10ms)), WPL_ERR_TIMEOUT,
                     {"barrier", "rank ", "has not started it"});
     }
   });
@@ -137,7 +137,8 @@ TEST(CollectiveFailure, ATimeoutNamesTheLateRankWhichThenFailsToo) {
 
 TEST(CollectiveFailure, OneThatIsAbandonedHalfWayEndsOnTheOthersAndWritesNoMore) {
   run_on_every_link({.ranks = 3, .settings = "unexpected_limit = 256K"}, [](Rank& self) {
-    for (const wpl_collective_kind kind : {WPL_ALLREDUCE, WPL_ALLGATHER, WPL_ALLTOALL}) {
+    for (const wpl_collective_kind kind :
+         {WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_ALLGATHER, WPL_COLLECTIVE_ALLTOALL}) {
       const Trial trial({.kind = kind, .count = 400'000, .in_place = true}, self.rank(), 3);
       if (self.rank() != 1) {
         Request request = self.comm().start(trial.collective());
@@ -196,8 +197,8 @@ TEST(CollectiveFailure, OneThatIsCancelledBeforeItsTurnKeepsItsPlace) {
 // The survivors stay until all have failed, so it is not their leaving that ends the others' waits.
 TEST(FaultKilledPeer, FailsACollectiveOnEveryRank) {
   for (const bool has_started : {false, true}) {
-    for (const wpl_collective_kind kind : {WPL_ALLREDUCE, WPL_ALLGATHER}) {
-      const int victim = kind == WPL_ALLREDUCE ? 0 : 3;
+    for (const wpl_collective_kind kind : {WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_ALLGATHER}) {
+      const int victim = kind == WPL_COLLECTIVE_ALLREDUCE ? 0 : 3;
       run_on_every_link({.ranks = 6, .victims = {victim}}, [&](Rank& self) {
         const Trial trial({.kind = kind, .count = 200'000}, self.rank(), self.size());
         self.comm().barrier();
@@ -212,7 +213,7 @@ TEST(FaultKilledPeer, FailsACollectiveOnEveryRank) {
         } else {
           expect_status(status, WPL_ERR_PEER_LOST, {fmt::format("rank {}", victim)});
         }
-        expect_status(wpl_barrier(self.handle(), nullptr), WPL_ERR_PEER_LOST);
+        expect_status(wpl_barrier(self.handle(), WPL_DEFAULT_TIMEOUT), WPL_ERR_PEER_LOST);
       });
     }
   }
@@ -258,7 +259,8 @@ TEST(CollectiveFailure, BadArgumentsOnOneRankFailItOnBoth) {
     using Change = std::function<void(wpl_collective&)>;
     const auto listed = [&](const Change& change) -> Change {
       return [&, change](wpl_collective& c) {
-        c = warpline::alltoallv(in, out, {.input = fours.data(), .output = fours.data()});
+        c = warpline::alltoallv(in, out,
+                                {.input_counts = fours.data(), .output_counts = fours.data()});
         change(c);
       };
     };
@@ -266,18 +268,19 @@ TEST(CollectiveFailure, BadArgumentsOnOneRankFailItOnBoth) {
         {[](auto& c) { c.struct_bytes = 8; }, "struct_bytes"},
         {[](auto& c) { c.kind = 0; }, "no kind"},
         {[](auto& c) { c.kind = 11; }, "no kind"},
-        {[](auto& c) { c.kind = WPL_BARRIER; }, "no input"},
+        {[](auto& c) { c.kind = WPL_COLLECTIVE_BARRIER; }, "no input"},
         {[](auto& c) { c.type = 11; }, "no type"},
-        {[](auto& c) { c.type = WPL_BYTE; }, "cannot be reduced"},
-        {[](auto& c) { c.reduction = 5; }, "no reduction"},
+        {[](auto& c) { c.type = WPL_TYPE_BYTE; }, "cannot be reduced"},
+        {[](auto& c) { c.op = 5; }, "no reduction"},
         {[](auto& c) { c.memory = 2; }, "no memory"},
         {[](auto& c) { c.flags = 2; }, "unknown flags"},
         {[](auto& c) { c.flags = WPL_IN_PLACE; }, "`input` is set"},
-        {[&](auto& c) { c = warpline::allreduce(std::vector<float>(), out); }, "`input` has 0"},
+        {[&](auto& c) { c = warpline::allreduce(std::span<float>(), out); }, "`input` has 0"},
         {[](auto& c) { c.root = 1; }, "`root`"},
+        {[](auto& c) { c.reserved = 1; }, "`reserved`"},
         {[](auto& c) { c.timeout_us = -2; }, "timeout"},
         {[&](auto& c) { c = warpline::broadcast(out, 2); }, "the root is 2"},
-        {[&](auto& c) { (c = warpline::alltoall(out)).reduction = WPL_MAX; }, "`reduction`"},
+        {[&](auto& c) { (c = warpline::alltoall(out)).op = WPL_REDUCTION_MAX; }, "`op`"},
         {[](auto& c) { c.input = nullptr; }, "`input`: the buffer pointer is NULL"},
         {[](auto& c) { c.output = nullptr; }, "`output`: the buffer pointer is NULL"},
         {[](auto& c) { c.output_count = 7; }, "`output` has 7"},

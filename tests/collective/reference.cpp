@@ -12,8 +12,10 @@ namespace {
 /// Elements repeat after so many. No length that the library cuts at is a multiple of it.
 constexpr std::uint64_t kPeriod = 251;
 
-bool is_integer(wpl_type type) { return type <= WPL_UINT64; }
-bool is_signed(wpl_type type) { return type == WPL_INT8 || type == WPL_INT32 || type == WPL_INT64; }
+bool is_integer(wpl_type type) { return type <= WPL_TYPE_UINT64; }
+bool is_signed(wpl_type type) {
+  return type == WPL_TYPE_INT8 || type == WPL_TYPE_INT32 || type == WPL_TYPE_INT64;
+}
 
 /// A floating-point format of 16 bits.
 struct Format {
@@ -44,7 +46,7 @@ struct Format {
   }
 };
 
-Format format_of(wpl_type type) { return {type == WPL_FLOAT16 ? 10 : 7}; }
+Format format_of(wpl_type type) { return {type == WPL_TYPE_FLOAT16 ? 10 : 7}; }
 
 std::uint64_t wrapped(Number value) {
   return value < 0 ? 0 - static_cast<std::uint64_t>(-value) : static_cast<std::uint64_t>(value);
@@ -81,8 +83,8 @@ void encode(wpl_type type, Number value, std::byte* to) {
   const auto write = [&](auto as) { std::memcpy(to, &as, width_of(type)); };
   if (is_integer(type)) {
     write(wrapped(value));
-  } else if (type == WPL_FLOAT32 || type == WPL_FLOAT64) {
-    type == WPL_FLOAT32 ? write(static_cast<float>(value)) : write(static_cast<double>(value));
+  } else if (type == WPL_TYPE_FLOAT32 || type == WPL_TYPE_FLOAT64) {
+    type == WPL_TYPE_FLOAT32 ? write(static_cast<float>(value)) : write(static_cast<double>(value));
   } else {
     write(format_of(type).bits_of(value));
   }
@@ -94,8 +96,8 @@ Number decode(wpl_type type, const std::byte* from) {
     const Number range = std::ldexp(Number{1}, static_cast<int>(8 * width_of(type)));
     return is_signed(type) && plain >= range / 2 ? plain - range : plain;
   }
-  if (type == WPL_FLOAT32 || type == WPL_FLOAT64) {
-    return type == WPL_FLOAT32 ? read_as<float>(from) : read_as<double>(from);
+  if (type == WPL_TYPE_FLOAT32 || type == WPL_TYPE_FLOAT64) {
+    return type == WPL_TYPE_FLOAT32 ? read_as<float>(from) : read_as<double>(from);
   }
   return format_of(type).value_of(read_as<std::uint16_t>(from));
 }
@@ -107,18 +109,18 @@ Number contribution(wpl_type type, wpl_reduction reduction, int rank, std::uint6
   if (is_integer(type)) {
     return decode(type, reinterpret_cast<const std::byte*>(&bits));
   }
-  if (reduction == WPL_PRODUCT) {
+  if (reduction == WPL_REDUCTION_PRODUCT) {
     return std::array<Number, 6>{1, -1, 2, 0.5, 1.5, -3}.at(bits % 6);
   }
   return std::ldexp(static_cast<Number>(bits % 255) - 127, static_cast<int>(bits >> 8 & 3) - 2);
 }
 
 Number reduction_of(wpl_type type, wpl_reduction reduction, std::span<const Number> values) {
-  if (reduction == WPL_MIN || reduction == WPL_MAX) {
-    return reduction == WPL_MIN ? *std::min_element(values.begin(), values.end())
-                                : *std::max_element(values.begin(), values.end());
+  if (reduction == WPL_REDUCTION_MIN || reduction == WPL_REDUCTION_MAX) {
+    return reduction == WPL_REDUCTION_MIN ? *std::min_element(values.begin(), values.end())
+                                          : *std::max_element(values.begin(), values.end());
   }
-  const bool multiplies = reduction == WPL_PRODUCT;
+  const bool multiplies = reduction == WPL_REDUCTION_PRODUCT;
   Number plain = multiplies ? 1 : 0;
   std::uint64_t wrapping = multiplies ? 1 : 0;
   __extension__ __int128 whole = 0;
@@ -129,15 +131,15 @@ Number reduction_of(wpl_type type, wpl_reduction reduction, std::span<const Numb
       whole += static_cast<decltype(whole)>(value);
     }
   }
-  if (reduction != WPL_AVERAGE) {
+  if (reduction != WPL_REDUCTION_AVERAGE) {
     return is_integer(type) ? wrapping : plain;
   }
   if (is_integer(type)) {
     whole /= std::ssize(values);
     return static_cast<Number>(whole);
   }
-  return type == WPL_FLOAT64 ? static_cast<double>(plain) / static_cast<double>(values.size())
-                             : static_cast<float>(plain) / static_cast<float>(values.size());
+  return type == WPL_TYPE_FLOAT64 ? static_cast<double>(plain) / static_cast<double>(values.size())
+                                  : static_cast<float>(plain) / static_cast<float>(values.size());
 }
 
 std::vector<std::byte> contributions(wpl_type type, wpl_reduction reduction, int rank,

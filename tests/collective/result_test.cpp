@@ -25,7 +25,7 @@ void try_every_kind(Rank& self, Kind memory, std::span<const std::uint64_t> coun
         ++turn;
         try_out(self, {.kind = kind,
                        .count = count,
-                       .type = static_cast<wpl_type>(WPL_INT8 + turn * 7 % 10),
+                       .type = static_cast<wpl_type>(WPL_TYPE_INT8 + turn * 7 % 10),
                        .reduction = static_cast<wpl_reduction>(turn / 2 % 5),
                        .root = turn / 3,
                        .memory = memory,
@@ -38,8 +38,9 @@ void try_every_kind(Rank& self, Kind memory, std::span<const std::uint64_t> coun
 }
 
 void try_every_reduction(Rank& self, Kind memory, std::uint64_t count) {
-  for (wpl_type type = WPL_INT8; type <= WPL_FLOAT64; ++type) {
-    for (wpl_reduction reduction = WPL_SUM; reduction <= WPL_AVERAGE; ++reduction) {
+  for (wpl_type type = WPL_TYPE_INT8; type <= WPL_TYPE_FLOAT64; ++type) {
+    for (wpl_reduction reduction = WPL_REDUCTION_SUM; reduction <= WPL_REDUCTION_AVERAGE;
+         ++reduction) {
       try_out(self, {.count = count, .type = type, .reduction = reduction, .memory = memory});
     }
   }
@@ -119,7 +120,7 @@ TEST_P(CollectiveGpuResults, AreRightWhereRanksDifferInMemoryAndPlace) {
       for (const std::uint64_t count : {2, 5'000}) {
         try_out(self, {.kind = what,
                        .count = count,
-                       .type = WPL_BFLOAT16,
+                       .type = WPL_TYPE_BFLOAT16,
                        .memory = self.rank() == 1 ? kind() : Kind::kHost,
                        .in_place = self.rank() == static_cast<int>(count % 3)});
       }
@@ -132,10 +133,11 @@ TEST_P(CollectiveGpuResults, AreRightOverSeveralStages) {
     GTEST_SKIP() << "too slow here";
   }
   run({.gpu = GetParam()}, [](Rank& self) {
-    for (const wpl_collective_kind what : {WPL_ALLREDUCE, WPL_REDUCE_SCATTER, WPL_ALLTOALL}) {
+    for (const wpl_collective_kind what :
+         {WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_REDUCE_SCATTER, WPL_COLLECTIVE_ALLTOALL}) {
       try_out(self, {.kind = what,
-                     .count = what == WPL_REDUCE_SCATTER ? 1'100'001U : 2'200'001U,
-                     .type = WPL_FLOAT64,
+                     .count = what == WPL_COLLECTIVE_REDUCE_SCATTER ? 1'100'001U : 2'200'001U,
+                     .type = WPL_TYPE_FLOAT64,
                      .memory = kind(),
                      .in_place = true});
     }
@@ -157,9 +159,11 @@ TEST(CollectiveResult, IsRightOverSeveralStagesWithLittleCredit) {
     for (const char* settings : {"", "transport = tcp", "eager_limit = 0"}) {
       self.reconnect(fmt::format("unexpected_limit = 256K; {}", settings));
       for (const wpl_collective_kind kind : kKindsWithData) {
-        const std::uint64_t count = kind == WPL_BROADCAST && !is_slow() ? 2'200'001 : 220'001;
-        try_out(self,
-                {.kind = kind, .count = count, .type = WPL_INT64, .root = 1, .in_place = true});
+        const std::uint64_t count =
+            kind == WPL_COLLECTIVE_BROADCAST && !is_slow() ? 2'200'001 : 220'001;
+        try_out(
+            self,
+            {.kind = kind, .count = count, .type = WPL_TYPE_INT64, .root = 1, .in_place = true});
       }
     }
   });
@@ -167,11 +171,12 @@ TEST(CollectiveResult, IsRightOverSeveralStagesWithLittleCredit) {
 
 TEST(CollectiveResult, IsRightOnMoreRanksThanTalkDirectly) {
   run({.ranks = 19}, [](Rank& self) {
-    EXPECT_EQ(try_out(self, {.type = WPL_FLOAT16}), "collective/tree");
+    EXPECT_EQ(try_out(self, {.type = WPL_TYPE_FLOAT16}), "collective/tree");
     try_every_kind(self, Kind::kHost, std::array<std::uint64_t, 1>{700});
     // Parts this long are sent a few at a time.
-    try_out(self, {.kind = WPL_ALLTOALL, .count = 10'000, .in_place = self.rank() % 2 == 0});
-    try_out(self, {.kind = WPL_ALLTOALLV, .count = 5000});
+    try_out(self,
+            {.kind = WPL_COLLECTIVE_ALLTOALL, .count = 10'000, .in_place = self.rank() % 2 == 0});
+    try_out(self, {.kind = WPL_COLLECTIVE_ALLTOALLV, .count = 5000});
   });
 }
 
@@ -196,8 +201,9 @@ TEST(CollectiveResult, IsRightOnTheTestNic) {
 TEST(NetworkCollectives, AreRightOnMachinesOfUnequalSize) {
   run_on_cabled_hosts({0, 1, 1, 0, 1}, {}, [](Rank& self) {
     try_every_kind(self, Kind::kHost);
-    EXPECT_EQ(try_out(self, {.count = 1'200'001, .type = WPL_FLOAT16}), "collective/two-level");
-    try_out(self, {.kind = WPL_REDUCE, .count = 600'001, .root = 4});
+    EXPECT_EQ(try_out(self, {.count = 1'200'001, .type = WPL_TYPE_FLOAT16}),
+              "collective/two-level");
+    try_out(self, {.kind = WPL_COLLECTIVE_REDUCE, .count = 600'001, .root = 4});
   });
 }
 
@@ -213,7 +219,7 @@ TEST(CollectiveResult, NamesItsAlgorithm) {
       };
       EXPECT_EQ(try_out(self, {.count = 8}), path(0));
       EXPECT_EQ(try_out(self, {.count = 50'000}), path(1));
-      EXPECT_EQ(try_out(self, {.kind = WPL_ALLGATHER, .count = 50'000}), path(2));
+      EXPECT_EQ(try_out(self, {.kind = WPL_COLLECTIVE_ALLGATHER, .count = 50'000}), path(2));
     }
   });
 }
@@ -254,7 +260,8 @@ TEST(CollectiveResult, HasTheSameBitsOnEveryRankRunAfterRun) {
 // Any sum of a large element and a one would lose the one, if it were rounded.
 TEST(CollectiveResult, OfHalvesIsRoundedOnce) {
   on_every_allreduce([](Rank& self, std::size_t count) {
-    for (const auto& [type, large] : {std::pair{WPL_FLOAT16, 2048}, {WPL_BFLOAT16, 256}}) {
+    for (const auto& [type, large] :
+         {std::pair{WPL_TYPE_FLOAT16, 2048}, {WPL_TYPE_BFLOAT16, 256}}) {
       std::vector<std::byte> values(2 * count);
       for (std::size_t i = 0; i < count; ++i) {
         encode(type, static_cast<int>(i % 5) == self.rank() ? large : 1, &values[2 * i]);

@@ -37,7 +37,8 @@ TEST(NetworkCollectives, SplitIntoPartsWithAndWithoutANetwork) {
   run_on_cabled_hosts({0, 0, 1, 0}, {}, [](Rank& self) {
     warpline::Comm part = self.comm().split(self.rank() / 2).value();
     expect_usable(part, 1 - part.rank());
-    EXPECT_EQ(part.query_path(Payload(8), 1 - part.rank()).path,
+    const Payload word(8);
+    EXPECT_EQ(part.query_path(word, 1 - part.rank()).path,
               self.rank() < 2 ? "shm/inline" : "tcp/inline");
     self.sync();
   });
@@ -64,18 +65,20 @@ TEST(CollectiveSplit, OneThatTimesOutLeavesTheRanksInStep) {
 TEST(CollectiveSplit, SaysWhatIsWrong) {
   run({.ranks = 3, .victims = {2}}, [](Rank& self) {
     wpl_comm* part = nullptr;
-    expect_invalid(wpl_comm_split(self.handle(), -2, 0, WPL_NO_TIMEOUT, &part), {"color is -2"});
-    expect_invalid(wpl_comm_split(self.handle(), 0, 0, WPL_NO_TIMEOUT, nullptr), {"`part`"});
-    expect_invalid(self.rank() == 0 ? wpl_barrier(self.handle(), nullptr)
-                                    : wpl_comm_split(self.handle(), 0, 0, WPL_NO_TIMEOUT, &part),
+    expect_invalid(wpl_comm_split(self.handle(), -2, 0, WPL_DEFAULT_TIMEOUT, &part),
+                   {"color is -2"});
+    expect_invalid(wpl_comm_split(self.handle(), 0, 0, WPL_DEFAULT_TIMEOUT, nullptr), {"`part`"});
+    expect_invalid(self.rank() == 0
+                       ? wpl_barrier(self.handle(), WPL_DEFAULT_TIMEOUT)
+                       : wpl_comm_split(self.handle(), 0, 0, WPL_DEFAULT_TIMEOUT, &part),
                    {"disagree", "barrier", "split"});
     try_out(self, {});
     self.sync();
     if (self.rank() == 2) {
       die();
     }
-    expect_status(wpl_comm_split(self.handle(), 0, 0, WPL_NO_TIMEOUT, &part), WPL_ERR_PEER_LOST,
-                  {"split", "rank 2"});
+    expect_status(wpl_comm_split(self.handle(), 0, 0, WPL_DEFAULT_TIMEOUT, &part),
+                  WPL_ERR_PEER_LOST, {"split", "rank 2"});
     EXPECT_EQ(part, nullptr);
   });
 }

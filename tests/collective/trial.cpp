@@ -39,13 +39,16 @@ Trial::Trial(const Case& what, int rank, int size) : case_(what) {
   collective_.kind = what.kind;
   collective_.type = what.type;
   collective_.flags = what.in_place ? WPL_IN_PLACE : 0;
-  if (is_any_of(what.kind, {WPL_REDUCE, WPL_ALLREDUCE, WPL_REDUCE_SCATTER})) {
-    collective_.reduction = what.reduction;
+  if (is_any_of(what.kind,
+                {WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_REDUCE_SCATTER})) {
+    collective_.op = what.reduction;
   }
-  if (is_any_of(what.kind, {WPL_BROADCAST, WPL_REDUCE, WPL_GATHER, WPL_SCATTER})) {
+  if (is_any_of(what.kind, {WPL_COLLECTIVE_BROADCAST, WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_GATHER,
+                            WPL_COLLECTIVE_SCATTER})) {
     collective_.root = what.root % size;
   }
-  what.kind == WPL_ALLTOALLV ? describe_lists(what, rank, size) : describe_parts(what, rank, size);
+  what.kind == WPL_COLLECTIVE_ALLTOALLV ? describe_lists(what, rank, size)
+                                        : describe_parts(what, rank, size);
 
   // The output has room on both sides, where nothing must be written.
   constexpr std::size_t kMargin = 64;
@@ -71,16 +74,21 @@ void Trial::expect_part(std::uint64_t at, const std::vector<std::byte>& part) {
 void Trial::describe_parts(const Case& what, int rank, int size) {
   const wpl_collective_kind kind = what.kind;
   const int root = collective_.root;
-  const bool has_input = rank == root || !is_any_of(kind, {WPL_BROADCAST, WPL_SCATTER});
-  const bool has_output = rank == root || !is_any_of(kind, {WPL_REDUCE, WPL_GATHER});
+  const bool has_input =
+      rank == root || !is_any_of(kind, {WPL_COLLECTIVE_BROADCAST, WPL_COLLECTIVE_SCATTER});
+  const bool has_output =
+      rank == root || !is_any_of(kind, {WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_GATHER});
   const std::uint64_t n = what.count;
   const std::uint64_t ins = !has_input ? 0
-                            : is_any_of(kind, {WPL_REDUCE_SCATTER, WPL_SCATTER, WPL_ALLTOALL})
+                            : is_any_of(kind, {WPL_COLLECTIVE_REDUCE_SCATTER,
+                                               WPL_COLLECTIVE_SCATTER, WPL_COLLECTIVE_ALLTOALL})
                                 ? size
                                 : 1;
-  const std::uint64_t outs = !has_output                                                  ? 0
-                             : is_any_of(kind, {WPL_GATHER, WPL_ALLGATHER, WPL_ALLTOALL}) ? size
-                                                                                          : 1;
+  const std::uint64_t outs =
+      !has_output ? 0
+      : is_any_of(kind, {WPL_COLLECTIVE_GATHER, WPL_COLLECTIVE_ALLGATHER, WPL_COLLECTIVE_ALLTOALL})
+          ? size
+          : 1;
   const auto from = [&](int source, std::uint64_t part, std::uint64_t parts = 1) {
     return contributions(what.type, what.reduction, source, part * n, parts * n);
   };
@@ -91,11 +99,12 @@ void Trial::describe_parts(const Case& what, int rank, int size) {
     expect_part(ins != 0 && ins < outs ? rank * n : 0, given_);
   }
   blank_ = wanted_;
-  const std::uint64_t own = ins > 1 || kind == WPL_SCATTER ? rank : 0;
+  const std::uint64_t own = ins > 1 || kind == WPL_COLLECTIVE_SCATTER ? rank : 0;
   for (std::uint64_t part = 0; part < outs; ++part) {
-    const bool is_roots = is_any_of(kind, {WPL_BROADCAST, WPL_SCATTER});
+    const bool is_roots = is_any_of(kind, {WPL_COLLECTIVE_BROADCAST, WPL_COLLECTIVE_SCATTER});
     expect_part(what.in_place && ins > outs ? rank * n : part * n,
-                is_any_of(kind, {WPL_REDUCE, WPL_ALLREDUCE, WPL_REDUCE_SCATTER})
+                is_any_of(kind, {WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_ALLREDUCE,
+                                 WPL_COLLECTIVE_REDUCE_SCATTER})
                     ? reduced(what.type, what.reduction, size, own * n, n)
                     : from(is_roots ? root : static_cast<int>(part), own));
   }

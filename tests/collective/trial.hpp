@@ -12,10 +12,10 @@
 namespace suite {
 
 struct Case {
-  wpl_collective_kind kind = WPL_ALLREDUCE;
+  wpl_collective_kind kind = WPL_COLLECTIVE_ALLREDUCE;
   std::uint64_t count = 1;  ///< Of a part. In an all-to-all-v, the most.
-  wpl_type type = WPL_INT32;
-  wpl_reduction reduction = WPL_SUM;
+  wpl_type type = WPL_TYPE_INT32;
+  wpl_reduction reduction = WPL_REDUCTION_SUM;
   int root = 0;  ///< Both are left out where the kind has none.
   Kind memory = Kind::kHost;
   bool in_place = false;
@@ -62,7 +62,8 @@ std::string try_out(Rank& self, const Case& what, Where where = {});
 
 /// Every kind but the barrier.
 inline constexpr std::array<wpl_collective_kind, 9> kKindsWithData{
-    WPL_BROADCAST, WPL_REDUCE,  WPL_ALLREDUCE, WPL_REDUCE_SCATTER, WPL_GATHER,
-    WPL_ALLGATHER, WPL_SCATTER, WPL_ALLTOALL,  WPL_ALLTOALLV};
+    WPL_COLLECTIVE_BROADCAST,      WPL_COLLECTIVE_REDUCE,   WPL_COLLECTIVE_ALLREDUCE,
+    WPL_COLLECTIVE_REDUCE_SCATTER, WPL_COLLECTIVE_GATHER,   WPL_COLLECTIVE_ALLGATHER,
+    WPL_COLLECTIVE_SCATTER,        WPL_COLLECTIVE_ALLTOALL, WPL_COLLECTIVE_ALLTOALLV};
 
 }  // namespace suite

@@ -272,8 +272,9 @@ TEST(Chunks, AreExportedAndMappedOnceAndLetGoWhenReplaced) {
 
 TEST(Chunks, StayExportedOnlyWithinTheSettingsAndTheLimitOnDescriptors) {
   constexpr std::size_t kChunks = 40;
-  for (const auto& bound : {std::pair{"ipc_cache = 0", 0U}, std::pair{"ipc_cache = 3", 3U},
-                            std::pair{"ipc_cache_bytes = 4M", 2U}, std::pair{"", 32U}}) {
+  for (const auto& bound :
+       {std::pair{"ipc_cache_entries = 0", 0U}, std::pair{"ipc_cache_entries = 3", 3U},
+        std::pair{"ipc_cache_bytes = 4M", 2U}, std::pair{"", 32U}}) {
     run({.gpu = Gpu::kDouble, .settings = bound.first}, [&](Rank& self) {
       limit_descriptors(128);
       std::byte* const base = self.rank() == 0
@@ -315,7 +316,7 @@ TEST(Chunks, OfSendsInFlightStayExportedAndLaterSendsAreStaged) {
 }
 
 TEST(Chunks, AreHandedOverWhileTheSenderIsAway) {
-  run({.gpu = Gpu::kDouble, .settings = "ipc_cache = 0"}, [](Rank& self) {
+  run({.gpu = Gpu::kDouble, .settings = "ipc_cache_entries = 0"}, [](Rank& self) {
     if (self.rank() == 1) {
       EXPECT_EQ(expect_arrival(self, 0, 0, 1, kThreeChunks, Kind::kDouble), kDirect);
       self.signal(0);

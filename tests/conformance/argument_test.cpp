@@ -62,7 +62,8 @@ TEST(BadArguments, Rank) {
   misuse([](Rank& self, const Payload& good) {
     for (const int rank : {2, -2, 1000, INT_MAX, INT_MIN}) {
       expect_refused(self, {good.data(), 8, rank}, {"rank", std::to_string(rank)});
-      expect_invalid(wpl_probe(self.handle(), rank, 0, 0, nullptr), {"rank", std::to_string(rank)});
+      expect_invalid(wpl_probe(self.handle(), rank, 0, WPL_NO_WAIT, nullptr),
+                     {"rank", std::to_string(rank)});
     }
     expect_sends_refused(self, {good.data(), 8, kAnySource}, {"rank", "-1"});
   });
@@ -99,7 +100,7 @@ TEST(BadArguments, ReadOnlyReceiveBuffer) {
     self.comm().send({middle, 8}, self.peer(), 1);
     expect_receives_refused(self, {middle, 8, self.peer(), 1}, {"pointer", "writable"});
     std::uint64_t value = 1;
-    self.comm().recv({&value, sizeof value}, self.peer(), 1);
+    self.comm().recv(std::span(&value, 1), self.peer(), 1);
     EXPECT_EQ(value, 0U);
   });
 }
@@ -192,8 +193,8 @@ TEST(BadArguments, NullHandlesAndResults) {
     expect_invalid(wpl_recv(nullptr, good.data(), 8, 0, 0, nullptr, nullptr), {"comm"});
     expect_invalid(wpl_isend(nullptr, good.data(), 8, 0, 0, nullptr, &request), {"comm"});
     expect_invalid(wpl_irecv(nullptr, good.data(), 8, 0, 0, nullptr, &request), {"comm"});
-    expect_invalid(wpl_probe(nullptr, 0, 0, 0, nullptr), {"comm"});
-    expect_invalid(wpl_barrier(nullptr, nullptr), {"comm"});
+    expect_invalid(wpl_probe(nullptr, 0, 0, WPL_NO_WAIT, nullptr), {"comm"});
+    expect_invalid(wpl_barrier(nullptr, WPL_DEFAULT_TIMEOUT), {"comm"});
     expect_invalid(wpl_comm_abort(nullptr, nullptr), {"comm"});
     expect_invalid(wpl_isend(self.handle(), good.data(), 8, peer, 0, nullptr, nullptr),
                    {"request"});
@@ -207,10 +208,12 @@ TEST(BadArguments, NullHandlesAndResults) {
     expect_invalid(wpl_queue_create(nullptr), {"queue"});
     expect_invalid(wpl_queue_fd(nullptr, &fd), {"queue"});
     expect_invalid(wpl_queue_fd(queue.handle(), nullptr), {"fd"});
-    expect_invalid(wpl_queue_wait(nullptr, &completion, 1, 0, &count), {"queue"});
-    expect_invalid(wpl_queue_wait(queue.handle(), nullptr, 1, 0, &count), {"completions"});
-    expect_invalid(wpl_queue_wait(queue.handle(), &completion, 0, 0, &count), {"capacity"});
-    expect_invalid(wpl_queue_wait(queue.handle(), &completion, 1, 0, nullptr), {"count"});
+    expect_invalid(wpl_queue_wait(nullptr, &completion, 1, WPL_NO_WAIT, &count), {"queue"});
+    expect_invalid(wpl_queue_wait(queue.handle(), nullptr, 1, WPL_NO_WAIT, &count),
+                   {"completions"});
+    expect_invalid(wpl_queue_wait(queue.handle(), &completion, 0, WPL_NO_WAIT, &count),
+                   {"capacity"});
+    expect_invalid(wpl_queue_wait(queue.handle(), &completion, 1, WPL_NO_WAIT, nullptr), {"count"});
     expect_invalid(wpl_context_create(nullptr, nullptr), {"context"});
     expect_invalid(wpl_comm_create(nullptr, nullptr, nullptr), {"comm"});
     expect_invalid(wpl_comm_id_create(nullptr, 0, nullptr), {"id"});
@@ -226,7 +229,7 @@ TEST(BadArguments, Timeout) {
     Payload in(8);
     wpl_request* request = irecv(self, in, self.peer(), 1);
     expect_invalid(wpl_wait(&request, -2, nullptr), {"timeout", "-2"});
-    expect_invalid(wpl_probe(self.handle(), 0, 1, INT64_MIN, nullptr), {"timeout"});
+    expect_invalid(wpl_probe(self.handle(), 0, 1, INT64_MIN + 1, nullptr), {"timeout"});
     self.sync();
     std::this_thread::sleep_for(self.rank() * 5ms);
     self.comm().send(Payload::of(2, 8), self.peer(), 1);
@@ -286,7 +289,7 @@ TEST(BadSettings, AreNamedWithTheirValue) {
         {"TIMEOUT", "-3s"},
         {"START_TIMEOUT", "soon"},
         {"NETWORK_TIMEOUT", "long"},
-        {"IPC_CACHE", "many"},
+        {"IPC_CACHE_ENTRIES", "many"},
         {"IPC_CACHE_BYTES", "99999999999999999999G"},
         {"LOG", "loud"}};
     for (const auto& [name, value] : bad) {
@@ -306,7 +309,7 @@ TEST(GoodSettings, AreAcceptedAsPeopleTypeThem) {
     for (const char* settings :
          {"", " ; ", "eager_limit=8K", " Eager_Limit = 8 KiB ;", "unexpected_limit = 1.5 MiB",
           "single_copy = On; log = OFF", "transport = shm, cuda_ipc", "spin = 0; timeout = 2.5s",
-          "timeout = off; start_timeout = 500 ms; ipc_cache = 0"}) {
+          "timeout = off; start_timeout = 500 ms; ipc_cache_entries = 0"}) {
       SCOPED_TRACE(settings);
       expect_ok(try_settings(settings));
     }

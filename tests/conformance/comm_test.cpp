@@ -87,6 +87,20 @@ TEST(Comms, HaveOneRankWithoutALauncher) {
   });
 }
 
+TEST(Comms, CanBeClosedBeforeTheirDestructors) {
+  run({}, [](Rank& self) {
+    warpline::Comm part = self.comm().split(0).value();
+    if (self.rank() == 0) {
+      part.close();
+      EXPECT_EQ(part.handle(), nullptr);
+    } else {
+      expect_status(wpl_probe(part.handle(), 0, 0, WPL_DEFAULT_TIMEOUT, nullptr), WPL_ERR_PEER_LOST,
+                    {"rank 0 closed"});
+    }
+    self.sync();
+  });
+}
+
 TEST(Comms, OutliveTheHandleOfTheirContext) {
   run({.gpu = Gpu::kDouble, .connected = false}, [](Rank& self) {
     const std::string id = self.agree_on_id();

@@ -113,7 +113,7 @@ TEST_P(EndingEarly, ASendThatGivesUpArrivesWholeOrNotAtAll) {
           }
           send_marker(self);
           bool arrived = false;
-          self.comm().recv({&arrived, sizeof arrived}, 1, 1);
+          self.comm().recv(std::span(&arrived, 1), 1, 1);
           EXPECT_TRUE(arrived || status != WPL_OK) << "round " << round;
         }
       },
@@ -125,7 +125,7 @@ TEST_P(EndingEarly, ASendThatGivesUpArrivesWholeOrNotAtAll) {
             self.await_signal(0);
           }
           const bool arrived = arrives_before_marker(self, route, round);
-          self.comm().send({&arrived, sizeof arrived}, 0, 1);
+          self.comm().send(std::span(&arrived, 1), 0, 1);
         }
       });
 }
@@ -155,7 +155,7 @@ TEST_P(Cancelling, ACancelledSendIsDeliveredExactlyIfItEndedWell) {
           }
           send_marker(self);
           bool arrived = false;
-          self.comm().recv({&arrived, sizeof arrived}, 1, 1);
+          self.comm().recv(std::span(&arrived, 1), 1, 1);
           EXPECT_EQ(arrived, status == WPL_OK) << "round " << round;
         }
       },
@@ -166,7 +166,7 @@ TEST_P(Cancelling, ACancelledSendIsDeliveredExactlyIfItEndedWell) {
             self.progress_until_signal(0);
           }
           const bool arrived = arrives_before_marker(self, route, round);
-          self.comm().send({&arrived, sizeof arrived}, 0, 1);
+          self.comm().send(std::span(&arrived, 1), 0, 1);
         }
       });
 }
@@ -325,7 +325,7 @@ std::vector<bool> receive_chaos(Rank& self, std::mt19937& random) {
 }
 
 TEST(Withdrawal, MixedWithCancelsAndTimeoutsKeepsOrderAndContents) {
-  for (const char* settings : {"", "single_copy = on; spin = 0; ipc_cache = 1",
+  for (const char* settings : {"", "single_copy = on; spin = 0; ipc_cache_entries = 1",
                                "transport = shm; unexpected_limit = 256K; spin = 20us",
                                "transport = tcp; unexpected_limit = 256K; spin = 20us"}) {
     SCOPED_TRACE(settings);

@@ -126,7 +126,8 @@ TEST(Gdrcopy, ReadingAndWritingHaveTheirOwnLimits) {
       EXPECT_EQ(carry(self, payload), self.rank() == 0 ? each.sent : each.received);
     }
     self.reconnect("gdrcopy_read_limit = 0; gdrcopy_write_limit = 0");
-    EXPECT_EQ(gpu_region(self, Payload(8, Kind::kDouble)).gdrcopy(), Gdrcopy::kNone);
+    const Payload word(8, Kind::kDouble);
+    EXPECT_EQ(gpu_region(self, word).gdrcopy(), Gdrcopy::kNone);
   });
 }
 

@@ -44,9 +44,10 @@ TEST(MappingCache, OpensEachAllocationOnce) {
 
 TEST(MappingCache, IsBoundedInMappings) {
   for (const std::size_t most : {0, 4}) {
-    run({.gpu = Gpu::kDouble, .settings = fmt::format("ipc_cache = {}", most)}, [&](Rank& self) {
-      cycle_through(self, 12, 2, [&] { EXPECT_LE(gpu().counts().mappings, most); });
-    });
+    run({.gpu = Gpu::kDouble, .settings = fmt::format("ipc_cache_entries = {}", most)},
+        [&](Rank& self) {
+          cycle_through(self, 12, 2, [&] { EXPECT_LE(gpu().counts().mappings, most); });
+        });
   }
 }
 
@@ -57,7 +58,7 @@ TEST(MappingCache, IsBoundedInBytes) {
 }
 
 TEST(MappingCache, KeepsMappingsThatCopiesUse) {
-  run({.gpu = Gpu::kDouble, .settings = "ipc_cache = 1"}, [](Rank& self) {
+  run({.gpu = Gpu::kDouble, .settings = "ipc_cache_entries = 1"}, [](Rank& self) {
     std::vector<Payload> payloads;
     std::vector<Request> requests;
     gpu().hold_copies(true);
@@ -114,7 +115,7 @@ TEST(MappingCache, NoticesAReusedAddress) {
 }
 
 TEST(MappingCache, NoticesAReusedCudaAddress) {
-  run({.gpu = Gpu::kCuda, .settings = "ipc_cache = 2"},
+  run({.gpu = Gpu::kCuda, .settings = "ipc_cache_entries = 2"},
       [](Rank& self) { reuse_addresses(self, Kind::kCuda); });
 }
 
@@ -334,7 +335,7 @@ TEST(Cuda, WorksOnAThreadWithNoCurrentContextAndLeavesItSo) {
       std::jthread([&] {
         expect_ok(self.rank() == 0 ? send(self, payload, 1, 0, route.options())
                                    : recv(self, payload, 0, 0));
-        expect_ok(wpl_barrier(self.handle(), nullptr));
+        expect_ok(wpl_barrier(self.handle(), WPL_DEFAULT_TIMEOUT));
         self.close();
         EXPECT_EQ(cuda_state(), CudaState::kNoCurrentContext);
       }).join();

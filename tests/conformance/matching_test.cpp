@@ -273,14 +273,14 @@ TEST(Matching, ProbeSeesNothingThatAReceiveHasClaimed) {
       self.comm().send(Payload::of(2, 8), 1, 2);
       return;
     }
-    expect_status(wpl_probe(self.handle(), 0, 1, 0, nullptr), WPL_PENDING);
+    expect_status(wpl_probe(self.handle(), 0, 1, WPL_NO_WAIT, nullptr), WPL_PENDING);
     expect_status(wpl_probe(self.handle(), 0, 1, us(5ms), nullptr), WPL_ERR_TIMEOUT);
     Payload in(8);
     Request receive = self.comm().irecv(in, 0, 1);
     self.signal(0);
     EXPECT_EQ(self.comm().probe(kAnySource, kAnyTag).tag, 2U);
-    expect_ok(wpl_probe(self.handle(), 0, 2, 0, nullptr));
-    expect_status(wpl_probe(self.handle(), 1, kAnyTag, 0, nullptr), WPL_PENDING);
+    expect_ok(wpl_probe(self.handle(), 0, 2, WPL_NO_WAIT, nullptr));
+    expect_status(wpl_probe(self.handle(), 1, kAnyTag, WPL_NO_WAIT, nullptr), WPL_PENDING);
     receive.wait();
     in.expect(1);
   });

@@ -235,7 +235,8 @@ TEST(Strict, TcpBesideANicFailsTheCommOnEveryRank) {
       .layout = Layout::kThreads, .nic = &features, .transport = "tcp, verbs", .connected = false};
   run(job, [](Rank& self) {
     const std::string uneven = self.rank() == 1 ? "nic = absent" : "";
-    const auto query = [&] { return self.comm().query_path(Payload(8), self.peer()); };
+    const Payload word(8);
+    const auto query = [&] { return self.comm().query_path(word, self.peer()); };
     self.reconnect(uneven);
     EXPECT_TRUE(query().is_fallback);
     EXPECT_PRED_FORMAT2(IsSubstring, "WARPLINE_NIC=absent", query().rejected);

@@ -28,7 +28,8 @@ Completion take_one(warpline::Queue& queue) {
 void expect_empty(warpline::Queue& queue, Where where = {}) {
   Completion completion{};
   std::size_t count = 1;
-  expect_status(wpl_queue_wait(queue.handle(), &completion, 1, 0, &count), WPL_PENDING, {}, where);
+  expect_status(wpl_queue_wait(queue.handle(), &completion, 1, WPL_NO_WAIT, &count), WPL_PENDING,
+                {}, where);
   EXPECT_EQ(count, 0U);
 }
 

@@ -45,9 +45,9 @@ TEST(Waiting, ANullHandleHasEndedWell) {
     expect_ok(wpl_wait_all(none.data(), 2, 0, completions.data()));
     expect_ok(completions[1].status);
     EXPECT_STREQ(completions[1].path, "");
-    expect_ok(wpl_wait_all(nullptr, 0, WPL_NO_TIMEOUT, nullptr));
+    expect_ok(wpl_wait_all(nullptr, 0, WPL_DEFAULT_TIMEOUT, nullptr));
     std::size_t index = 0;
-    expect_ok(wpl_wait_any(none.data(), 2, WPL_NO_TIMEOUT, &index, nullptr));
+    expect_ok(wpl_wait_any(none.data(), 2, WPL_DEFAULT_TIMEOUT, &index, nullptr));
     EXPECT_EQ(index, 2U);
     expect_ok(wpl_cancel(nullptr));
     expect_ok(wpl_abandon(nullptr));
@@ -100,7 +100,7 @@ TEST(Waiting, AnyEndsOneRequestAtATimeAcrossComms) {
       EXPECT_EQ(index, 3U);
       self.signal(0);
       Completion completion{};
-      expect_ok(wpl_wait_any(comms.handles.data(), 3, WPL_NO_TIMEOUT, &index, &completion));
+      expect_ok(wpl_wait_any(comms.handles.data(), 3, WPL_DEFAULT_TIMEOUT, &index, &completion));
       EXPECT_EQ(index, next);
       EXPECT_EQ(comms.handles.at(next), nullptr);
       expect_message(completion, 0, next, ThreeComms::kBytes);
@@ -125,14 +125,14 @@ TEST(Waiting, AllStopsAtAFailureOrTheDeadlineAndLeavesTheRestInFlight) {
     const auto wait_all = [&](std::int64_t timeout_us) {
       return wpl_wait_all(comms.handles.data(), 3, timeout_us, ended.data());
     };
-    expect_status(wait_all(WPL_NO_TIMEOUT), WPL_ERR_TRUNCATED);
+    expect_status(wait_all(WPL_DEFAULT_TIMEOUT), WPL_ERR_TRUNCATED);
     EXPECT_EQ(std::tuple(ended[0].status, ended[1].status, ended[2].status),
               std::tuple(WPL_PENDING, WPL_ERR_TRUNCATED, WPL_OK));
     EXPECT_TRUE(comms.handles[0] && !comms.handles[1] && !comms.handles[2]);
     expect_status(wait_all(us(3ms)), WPL_ERR_TIMEOUT);
     expect_status(ended[0].status, WPL_PENDING);
     self.signal(0);
-    expect_ok(wait_all(WPL_NO_TIMEOUT));
+    expect_ok(wait_all(WPL_DEFAULT_TIMEOUT));
     expect_message(ended[0], 0, 0, ThreeComms::kBytes);
     for (std::size_t i = 0; i < 3; ++i) {
       comms.payloads[i].expect(i);
@@ -150,20 +150,82 @@ TEST(Waiting, TheTimeoutSettingBoundsEveryWait) {
     const Words receive{"receive from rank 1 with tag 7", "no matching message"};
     expect_status(send(self, buffer, 1, 7), WPL_ERR_TIMEOUT, {"send to rank 1 with tag 7"});
     expect_status(recv(self, buffer, 1, 7), WPL_ERR_TIMEOUT, receive);
-    expect_status(wpl_probe(self.handle(), 1, 7, WPL_NO_TIMEOUT, nullptr), WPL_ERR_TIMEOUT,
+    expect_status(wpl_probe(self.handle(), 1, 7, WPL_DEFAULT_TIMEOUT, nullptr), WPL_ERR_TIMEOUT,
                   receive);
     std::size_t count = 0;
     const warpline::Queue queue;
     wpl_request* request = irecv(self, buffer, 1, 7, With().queue(queue.handle()));
     Completion completion{};
     expect_status(await(request), WPL_ERR_TIMEOUT, receive);
-    expect_status(wpl_wait_any(&request, 1, WPL_NO_TIMEOUT, &count, nullptr), WPL_ERR_TIMEOUT,
+    expect_status(wpl_wait_any(&request, 1, WPL_DEFAULT_TIMEOUT, &count, nullptr), WPL_ERR_TIMEOUT,
                   receive);
-    expect_status(wpl_wait_all(&request, 1, WPL_NO_TIMEOUT, nullptr), WPL_ERR_TIMEOUT, receive);
-    expect_status(wpl_queue_wait(queue.handle(), &completion, 1, WPL_NO_TIMEOUT, &count),
+    expect_status(wpl_wait_all(&request, 1, WPL_DEFAULT_TIMEOUT, nullptr), WPL_ERR_TIMEOUT,
+                  receive);
+    expect_status(wpl_queue_wait(queue.handle(), &completion, 1, WPL_DEFAULT_TIMEOUT, &count),
                   WPL_ERR_TIMEOUT, receive);
     expect_ok(wpl_abandon(request));
-    expect_status(wpl_barrier(self.handle(), nullptr), WPL_ERR_TIMEOUT, {"barrier", "rank 1"});
+    expect_status(wpl_barrier(self.handle(), WPL_DEFAULT_TIMEOUT), WPL_ERR_TIMEOUT,
+                  {"barrier", "rank 1"});
+  });
+}
+
+TEST(Waiting, ForeverOutlastsTheTimeoutSetting) {
+  run({.settings = "timeout = 1 ms"}, [](Rank& self) {
+    Payload buffer(8);
+    self.sync();
+    if (self.rank() == 0) {
+      self.comm().probe(1, 0, warpline::kForever);
+      self.comm().recv(buffer, 1);
+      self.comm().recv(buffer, 1, 0, {.timeout = warpline::kForever});
+      buffer.expect(1);
+    }
+    for (std::uint64_t number = 0; self.rank() == 1 && number < 2; ++number) {
+      std::this_thread::sleep_for(30ms);
+      self.comm().send(Payload::of(number, 8), 0);
+    }
+  });
+}
+
+TEST(Waiting, NoTimeLeftIsATimeoutEverywhereAndOnlyALookIsPending) {
+  run({.ranks = 1}, [](Rank& self) {
+    Payload buffer(8);
+    const warpline::Queue queue;
+    wpl_request* request = irecv(self, buffer, 0, 7, With().queue(queue.handle()));
+    const std::uint64_t word = 0;
+    Completion completion{};
+    std::size_t count = 0;
+    for (const std::int64_t timeout_us : {INT64_C(0), WPL_NO_WAIT}) {
+      const wpl_status wanted = timeout_us == 0 ? WPL_ERR_TIMEOUT : WPL_PENDING;
+      expect_status(wpl_probe(self.handle(), 0, 7, timeout_us, nullptr), wanted);
+      expect_status(wpl_queue_wait(queue.handle(), &completion, 1, timeout_us, &count), wanted);
+      expect_status(wpl_wait_word(self.handle(), &word, 1, 0, WPL_WORD_EQUAL, timeout_us, nullptr),
+                    wanted);
+    }
+    expect_status(wpl_wait(&request, 0, nullptr), WPL_ERR_TIMEOUT);
+    expect_invalid(wpl_wait(&request, WPL_NO_WAIT, nullptr), {"does not take", "WPL_NO_WAIT"});
+    expect_ok(wpl_abandon(request));
+  });
+}
+
+// What would send the wrong length, or dangle, does not compile.
+static_assert(!std::constructible_from<warpline::ConstBuffer, float*, std::size_t>);
+static_assert(std::constructible_from<warpline::ConstBuffer, char*, std::size_t>);
+static_assert(!std::constructible_from<warpline::ConstBuffer, std::vector<float>>);
+static_assert(!std::constructible_from<warpline::ConstElements, std::vector<float>>);
+
+TEST(Waiting, TheCxxLayersErrorDescribesATruncatedMessage) {
+  run({}, [](Rank& self) {
+    if (self.rank() == 1) {
+      return self.comm().send(std::vector<float>(10), 0, 7);
+    }
+    std::array<float, 2> room{};
+    try {
+      self.comm().recv(room, kAnySource, kAnyTag);
+      ADD_FAILURE() << "it was not truncated";
+    } catch (const warpline::Error& error) {
+      const Completion ended = error.completion().value_or(Completion{});
+      EXPECT_EQ(std::tuple(ended.peer, ended.tag, ended.message_bytes), std::tuple(1, 7U, 40U));
+    }
   });
 }
 

@@ -30,14 +30,14 @@ TEST(Scale, AHundredThousandPostedReceives) {
       self.await_signal(1);
       for (const Tag tag : shuffled_tags(kCount)) {
         const Tag value = ~tag;
-        self.comm().send({&value, sizeof value}, 1, tag << 20);
+        self.comm().send(std::span(&value, 1), 1, tag << 20);
       }
       return;
     }
     std::vector<Tag> values(kCount);
     std::vector<Request> requests;
     for (Tag tag = 0; tag < kCount; ++tag) {
-      requests.push_back(self.comm().irecv({&values[tag], sizeof(Tag)}, 0, tag << 20));
+      requests.push_back(self.comm().irecv(std::span(&values[tag], 1), 0, tag << 20));
     }
     self.signal(0);
     warpline::wait_all(requests);
@@ -52,14 +52,14 @@ TEST(Scale, FiftyThousandUnexpectedMessages) {
     constexpr std::size_t kCount = 50'000;
     if (self.rank() == 0) {
       for (Tag tag = 0; tag < kCount; ++tag) {
-        self.comm().send({&tag, sizeof tag}, 1, tag);
+        self.comm().send(std::span(&tag, 1), 1, tag);
       }
       return;
     }
     self.comm().probe(0, kCount - 1);
     for (const Tag tag : shuffled_tags(kCount)) {
       Tag value = kAnyTag;
-      self.comm().recv({&value, sizeof value}, 0, tag);
+      self.comm().recv(std::span(&value, 1), 0, tag);
       ASSERT_EQ(value, tag);
     }
   });
@@ -106,7 +106,7 @@ TEST(Scale, ManySendersKeepTheirOrderAndTakeTurnsAtBeingBusy) {
     constexpr std::uint64_t kEach = 3000;
     if (self.rank() != 0) {
       for (std::uint64_t i = 0; i < kEach; ++i) {
-        self.comm().send({&i, sizeof i}, 0);
+        self.comm().send(std::span(&i, 1), 0);
       }
       self.comm().recv({}, 0);
       self.comm().send({}, 0);
@@ -115,7 +115,7 @@ TEST(Scale, ManySendersKeepTheirOrderAndTakeTurnsAtBeingBusy) {
     std::vector<std::uint64_t> next(self.size());
     for (std::uint64_t i = 0; i < kEach * (self.size() - 1); ++i) {
       std::uint64_t value = 0;
-      const int from = self.comm().recv({&value, sizeof value}, kAnySource).peer;
+      const int from = self.comm().recv(std::span(&value, 1), kAnySource).peer;
       ASSERT_EQ(value, next.at(from)++) << "from rank " << from;
     }
     // By now most peers have been quiet for long, and each must still be heard.
@@ -137,7 +137,7 @@ struct Flood {
       last.fill(count++);
       held = isend(self, last, 1, 0);
       // A receiver that was merely off its core must not pass for the limit.
-      status = wpl_wait(&held, count < most / 2 ? WPL_NO_TIMEOUT : us(100ms), nullptr);
+      status = wpl_wait(&held, count < most / 2 ? WPL_DEFAULT_TIMEOUT : us(100ms), nullptr);
     }
     expect_status(status, WPL_ERR_TIMEOUT, {"rank 1"});
     reason = wpl_last_error();
@@ -192,7 +192,8 @@ TEST(FlowControl, LeavesCollectivesOtherCommsAndTheOtherDirectionFree) {
     }
     self.comm().barrier();
     Payload all(2 * kLimit);
-    self.comm().run(warpline::allgather(Payload::of(self.rank(), kLimit), all));
+    const Payload mine = Payload::of(self.rank(), kLimit);
+    self.comm().run(warpline::allgather(mine, all));
     expect_usable(other, self.peer());
     if (flood) {
       expect_status(wpl_test(&flood->held, nullptr), WPL_PENDING);

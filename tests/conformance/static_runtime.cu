@@ -69,7 +69,7 @@ void exchange() {
   for (const unsigned count : {1U, 1000U, kMostWords}) {
     (wpl_comm_rank(comm) == 0 ? send : receive)(comm, words, count);
   }
-  check(wpl_barrier(comm, nullptr));
+  check(wpl_barrier(comm, WPL_DEFAULT_TIMEOUT));
   wpl_comm_destroy(comm);
   check(cudaFree(words));
 }

@@ -28,7 +28,7 @@ class Life {
     if (did("context", wpl_context_create(&context, &context_)) &&
         did("comm", wpl_comm_create(context_, &comm, &comm_)) && swap(8) && swap(out_.size()) &&
         use_queue() && use_window() && reduce() && fire()) {
-      did("barrier", wpl_barrier(comm_, nullptr));
+      did("barrier", wpl_barrier(comm_, WPL_DEFAULT_TIMEOUT));
     }
     wpl_comm_destroy(std::exchange(comm_, nullptr));
     wpl_region_destroy(std::exchange(region_, nullptr));
@@ -63,7 +63,7 @@ class Life {
   bool swap(std::size_t bytes) {
     wpl_request* sent = nullptr;
     return did("isend", wpl_isend(comm_, out_.data(), bytes, peer_, 0, nullptr, &sent)) &&
-           did("probe", wpl_probe(comm_, peer_, 0, WPL_NO_TIMEOUT, nullptr)) &&
+           did("probe", wpl_probe(comm_, peer_, 0, WPL_DEFAULT_TIMEOUT, nullptr)) &&
            did("recv", wpl_recv(comm_, in_.data(), bytes, peer_, 0, nullptr, nullptr)) &&
            has_come(bytes) && did("wait", await(sent));
   }
@@ -76,7 +76,7 @@ class Life {
            did("irecv",
                wpl_irecv(comm_, in_.data(), 999, peer_, 1, With().queue(queue_), nullptr)) &&
            did("send", wpl_send(comm_, out_.data(), 999, peer_, 1, nullptr)) &&
-           did("queue wait", wpl_queue_wait(queue_, &ended, 1, WPL_NO_TIMEOUT, &count)) &&
+           did("queue wait", wpl_queue_wait(queue_, &ended, 1, WPL_DEFAULT_TIMEOUT, &count)) &&
            did("completion", ended.status) && has_come(999);
   }
 
@@ -85,10 +85,10 @@ class Life {
     void* own = nullptr;
     wpl_window* window = nullptr;
     return did("region", wpl_region_allocate(context_, kBytes, 0, &own, &region_)) &&
-           did("window", wpl_window_create(comm_, region_, WPL_NO_TIMEOUT, &window)) &&
-           did("put", wpl_put(window, out_.data(), kBytes, peer_, 0, nullptr, nullptr)) &&
-           did("flush", wpl_flush(window, peer_, WPL_NO_TIMEOUT)) &&
-           did("barrier", wpl_barrier(comm_, nullptr)) &&
+           did("window", wpl_window_create(comm_, region_, WPL_DEFAULT_TIMEOUT, &window)) &&
+           did("put", wpl_iput(window, out_.data(), kBytes, peer_, 0, nullptr, nullptr)) &&
+           did("flush", wpl_flush(window, peer_, WPL_DEFAULT_TIMEOUT)) &&
+           did("barrier", wpl_barrier(comm_, WPL_DEFAULT_TIMEOUT)) &&
            std::memcpy(in_.data(), own, kBytes) != nullptr && has_come(kBytes);
   }
 
@@ -107,10 +107,10 @@ class Life {
     std::array<wpl_channel*, 2> channels{};
     std::array<wpl_request*, 2> firings{};
     return did("pair",
-               wpl_channels_create(comm_, ends.data(), 2, WPL_NO_TIMEOUT, channels.data())) &&
-           did("fire", wpl_channel_start(channels[0], firings.data())) &&
-           did("fire", wpl_channel_start(channels[1], &firings[1])) &&
-           did("firings", wpl_wait_all(firings.data(), 2, WPL_NO_TIMEOUT, nullptr)) &&
+               wpl_channels_create(comm_, ends.data(), 2, WPL_DEFAULT_TIMEOUT, channels.data())) &&
+           did("fire", wpl_channel_start(channels[0], nullptr, firings.data())) &&
+           did("fire", wpl_channel_start(channels[1], nullptr, &firings[1])) &&
+           did("firings", wpl_wait_all(firings.data(), 2, WPL_DEFAULT_TIMEOUT, nullptr)) &&
            has_come(100);
   }
 
@@ -266,7 +266,7 @@ void run_out_of_gpu_memory(Gpu gpu, Kind kind) {
     swap();
     for (const bool has_port : {false, true}) {
       if (has_port) {
-        warpline::open_port(self.comm());
+        self.comm().open_port();
       }
       self.sync();
       const Glutton glutton(kind);

@@ -36,11 +36,12 @@ TEST(FaultLeaving, AReceiveFailsInPlaceOfAMessageThatWasOnlyOffered) {
       expect_arrival(self, 1, 5, 0, 8);
       wpl_request* early = is_posted_early ? irecv(self, in, 1, 5) : nullptr;
       self.signal(1);
-      expect_status(wpl_probe(self.handle(), 1, 8, WPL_NO_TIMEOUT, nullptr), WPL_ERR_PEER_LOST);
+      expect_status(wpl_probe(self.handle(), 1, 8, WPL_DEFAULT_TIMEOUT, nullptr),
+                    WPL_ERR_PEER_LOST);
       expect_status(is_posted_early ? await(early) : recv(self, in, 1, 5), WPL_ERR_PEER_LOST);
       expect_arrival(self, 1, 5, 2, 8);
       expect_message(self.comm().recv(in, 1, kAnyTag), 1, 6, 8);
-      expect_status(wpl_probe(self.handle(), 1, kAnyTag, 0, nullptr), WPL_ERR_PEER_LOST);
+      expect_status(wpl_probe(self.handle(), 1, kAnyTag, WPL_NO_WAIT, nullptr), WPL_ERR_PEER_LOST);
       expect_status(recv(self, in, 1, kAnyTag), WPL_ERR_PEER_LOST);
       expect_arrival(self, 1, 6, 2, 8);
     });
@@ -150,7 +151,8 @@ TEST_P(FaultStreams, AGroupThatNamesALostPeerStillServesTheOthers) {
     } else if (self.rank() == 1) {
       expect_arrival(self, 0, 0, 1, 100, gpu);
     } else {
-      expect_status(wpl_probe(self.handle(), 2, 0, WPL_NO_TIMEOUT, nullptr), WPL_ERR_PEER_LOST);
+      expect_status(wpl_probe(self.handle(), 2, 0, WPL_DEFAULT_TIMEOUT, nullptr),
+                    WPL_ERR_PEER_LOST);
       Group group(self.comm());
       group.put(window, out, 2, 0).send(out, 1, 0).enqueue(lane->handle());
       lane->synchronize();

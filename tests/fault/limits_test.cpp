@@ -46,8 +46,8 @@ TEST(FaultLimits, EmptyOperationsWithNoBufferEachEndOnce) {
       Window window(self.comm(), place.region());
       warpline::Queue queue;
       for (const int other : {self.rank(), self.peer()}) {
-        window.put({nullptr, 0}, other, 0, {.queue = &queue});
-        window.get({nullptr, 0}, other, 64, {.queue = &queue});
+        window.post_put({nullptr, 0}, other, 0, {.queue = &queue});
+        window.post_get({nullptr, 0}, other, 64, {.queue = &queue});
         self.comm().irecv({nullptr, 0}, other, 0, queue, nullptr);
         self.comm().isend({nullptr, 0}, other, 0, queue, nullptr);
       }
@@ -58,7 +58,7 @@ TEST(FaultLimits, EmptyOperationsWithNoBufferEachEndOnce) {
       }
       self.comm().barrier();
       std::size_t count = 0;
-      EXPECT_EQ(wpl_queue_wait(queue.handle(), ended.data(), 1, 0, &count), WPL_PENDING);
+      EXPECT_EQ(wpl_queue_wait(queue.handle(), ended.data(), 1, WPL_NO_WAIT, &count), WPL_PENDING);
     }
   });
 }

@@ -21,43 +21,43 @@ std::vector<std::pair<const char*, std::function<wpl_status(Rank&)>>> blocking_c
       return status != WPL_OK ? status : wait(&request);
     };
   };
-  return {
-      {"recv",
-       [](Rank& self) { return wpl_recv(self.handle(), nullptr, 0, 1, 0, nullptr, nullptr); }},
-      {"send", [](Rank& self) { return send(self, Payload(300 * kKiB), 1, 0); }},
-      {"send into a full ring",
-       [](Rank& self) {
-         const Payload out(8);
-         wpl_status status = WPL_OK;
-         while (status == WPL_OK) {
-           status = send(self, out, 1, 0);
-         }
-         return status;
-       }},
-      {"probe", [](Rank& self) { return wpl_probe(self.handle(), 1, 0, WPL_NO_TIMEOUT, nullptr); }},
-      {"barrier", [](Rank& self) { return wpl_barrier(self.handle(), nullptr); }},
-      {"wait", on_request([](wpl_request** request) { return await(*request); })},
-      {"wait_all", on_request([](wpl_request** request) {
-         return wpl_wait_all(request, 1, WPL_NO_TIMEOUT, nullptr);
-       })},
-      {"wait_any", on_request([](wpl_request** request) {
-         std::size_t index = 0;
-         return wpl_wait_any(request, 1, WPL_NO_TIMEOUT, &index, nullptr);
-       })},
-      {"test", on_request([](wpl_request** request) {
-         wpl_status status = WPL_PENDING;
-         while (status == WPL_PENDING) {
-           status = wpl_test(request, nullptr);
-         }
-         return status;
-       })},
-      {"queue", [](Rank& self) {
-         warpline::Queue queue;
-         std::array<Completion, 1> ended{};
-         const wpl_status status =
-             wpl_irecv(self.handle(), nullptr, 0, 1, 0, With().queue(queue.handle()), nullptr);
-         return status != WPL_OK ? status : queue.wait(ended)[0].status;
-       }}};
+  return {{"recv",
+           [](Rank& self) { return wpl_recv(self.handle(), nullptr, 0, 1, 0, nullptr, nullptr); }},
+          {"send", [](Rank& self) { return send(self, Payload(300 * kKiB), 1, 0); }},
+          {"send into a full ring",
+           [](Rank& self) {
+             const Payload out(8);
+             wpl_status status = WPL_OK;
+             while (status == WPL_OK) {
+               status = send(self, out, 1, 0);
+             }
+             return status;
+           }},
+          {"probe",
+           [](Rank& self) { return wpl_probe(self.handle(), 1, 0, WPL_DEFAULT_TIMEOUT, nullptr); }},
+          {"barrier", [](Rank& self) { return wpl_barrier(self.handle(), WPL_DEFAULT_TIMEOUT); }},
+          {"wait", on_request([](wpl_request** request) { return await(*request); })},
+          {"wait_all", on_request([](wpl_request** request) {
+             return wpl_wait_all(request, 1, WPL_DEFAULT_TIMEOUT, nullptr);
+           })},
+          {"wait_any", on_request([](wpl_request** request) {
+             std::size_t index = 0;
+             return wpl_wait_any(request, 1, WPL_DEFAULT_TIMEOUT, &index, nullptr);
+           })},
+          {"test", on_request([](wpl_request** request) {
+             wpl_status status = WPL_PENDING;
+             while (status == WPL_PENDING) {
+               status = wpl_test(request, nullptr);
+             }
+             return status;
+           })},
+          {"queue", [](Rank& self) {
+             warpline::Queue queue;
+             std::array<Completion, 1> ended{};
+             const wpl_status status =
+                 wpl_irecv(self.handle(), nullptr, 0, 1, 0, With().queue(queue.handle()), nullptr);
+             return status != WPL_OK ? status : queue.wait(ended)[0].status;
+           }}};
 }
 
 // ---- Killed ----
@@ -238,7 +238,7 @@ TEST(FaultKilledPeer, FailsAnAnySourceReceiveOnlyWhenNoSenderRemains) {
     self.signal(1);
     expect_status(await(second), WPL_ERR_PEER_LOST);
     expect_status(recv(self, in, kAnySource, kAnyTag), WPL_ERR_PEER_LOST);
-    expect_status(wpl_probe(self.handle(), kAnySource, 0, WPL_NO_TIMEOUT, nullptr),
+    expect_status(wpl_probe(self.handle(), kAnySource, 0, WPL_DEFAULT_TIMEOUT, nullptr),
                   WPL_ERR_PEER_LOST);
   });
 }

@@ -1,6 +1,7 @@
 // Frames of every kind. Each target makes a few choices, and leaves the rest of the input to a
 // Duel.
 #include <thread>
+#include <warpline/window.hpp>
 
 #include "fuzz/duel.hpp"
 
@@ -93,12 +94,12 @@ void access_in_every_way(Duel& duel, wpl_window* window, const Exact& out, const
   const wpl_layout layout{sizeof layout, 2, 0, 0, nullptr, extents.data(), 0, 0};
   const wpl_access_options listed{sizeof listed, nullptr, &layout, window, bytes, 1, 0, 0,
                                   nullptr,       nullptr};
-  duel.note(wpl_put(window, out.data(), bytes, 1, 0, &listed, duel.request()));
+  duel.note(wpl_iput(window, out.data(), bytes, 1, 0, &listed, duel.request()));
   duel.settle();
-  duel.note(wpl_atomic(window, WPL_ATOMIC_COMPARE_SWAP, 5, 1, &before, 1, bytes, nullptr,
-                       duel.request()));
-  duel.note(wpl_get(window, in.data(), bytes, 1, 0, &listed, duel.request()));
-  duel.note(wpl_get(window, in.data(), 8, 1, 0, nullptr, duel.request()));
+  duel.note(wpl_iatomic(window, WPL_ATOMIC_COMPARE_SWAP, 1, 5, &before, 1, bytes, nullptr,
+                        duel.request()));
+  duel.note(wpl_iget(window, in.data(), bytes, 1, 0, &listed, duel.request()));
+  duel.note(wpl_iget(window, in.data(), 8, 1, 0, nullptr, duel.request()));
 }
 
 bool access_windows(Input input, wpl::Duration patience) {
@@ -111,13 +112,13 @@ bool access_windows(Input input, wpl::Duration patience) {
   const Exact& guarded = duel.memory(region_on_gpu, bytes, 3);
   const warpline::Region region({exposed.data(), exposed.size()}, in_context);
   const warpline::Region read_only({guarded.data(), bytes}, {in_context.context, true});
-  const warpline::Window window(duel.comms()[0], duel.comms()[1].key_of(region));
-  const warpline::Window forbidden(duel.comms()[0], duel.comms()[1].key_of(read_only));
+  const auto window = warpline::Window::from_key(duel.comms()[0], duel.comms()[1].key_of(region));
+  const auto forbidden = warpline::Window::from_key(duel.comms()[0], duel.comms()[1].key_of(read_only));
 
   const Exact& in = duel.memory(buffer_on_gpu, bytes);
   std::uint64_t before = 0;
-  duel.note(wpl_get(forbidden.handle(), duel.memory(buffer_on_gpu, 8).data(), 8, 1, 0, nullptr,
-                    duel.request()));
+  duel.note(wpl_iget(forbidden.handle(), duel.memory(buffer_on_gpu, 8).data(), 8, 1, 0, nullptr,
+                     duel.request()));
   access_in_every_way(duel, window.handle(), duel.memory(buffer_on_gpu, bytes, 7), in, before);
   const bool is_well = duel.settle();
   require(guarded.holds(3), "a read-only region is only read");
@@ -134,24 +135,25 @@ Seeds window_seeds() {
 
 wpl_collective describe_collective(Duel& duel, wpl_collective_kind kind, int rank, bool on_gpu,
                                    const std::array<std::uint64_t, 2>& counts) {
-  const bool takes_parts = kind == WPL_REDUCE_SCATTER || kind >= WPL_SCATTER;
-  const bool gives_parts = kind == WPL_GATHER || kind == WPL_ALLGATHER || kind >= WPL_ALLTOALL;
+  const bool takes_parts = kind == WPL_COLLECTIVE_REDUCE_SCATTER || kind >= WPL_COLLECTIVE_SCATTER;
+  const bool gives_parts = kind == WPL_COLLECTIVE_GATHER || kind == WPL_COLLECTIVE_ALLGATHER ||
+                           kind >= WPL_COLLECTIVE_ALLTOALL;
   wpl_collective call{};
   call.struct_bytes = sizeof call;
   call.kind = kind;
-  if (kind == WPL_BARRIER) {
+  if (kind == WPL_COLLECTIVE_BARRIER) {
     return call;
   }
-  call.type = WPL_UINT32;
-  if (rank == 0 || (kind != WPL_BROADCAST && kind != WPL_SCATTER)) {
+  call.type = WPL_TYPE_UINT32;
+  if (rank == 0 || (kind != WPL_COLLECTIVE_BROADCAST && kind != WPL_COLLECTIVE_SCATTER)) {
     call.input_count = counts[0] * (takes_parts ? 2 : 1);
     call.input = duel.memory(on_gpu, 4 * call.input_count, 1).data();
   }
-  if (rank == 0 || (kind != WPL_REDUCE && kind != WPL_GATHER)) {
+  if (rank == 0 || (kind != WPL_COLLECTIVE_REDUCE && kind != WPL_COLLECTIVE_GATHER)) {
     call.output_count = counts[0] * (gives_parts ? 2 : 1);
     call.output = duel.memory(on_gpu, 4 * call.output_count).data();
   }
-  if (kind == WPL_ALLTOALLV) {
+  if (kind == WPL_COLLECTIVE_ALLTOALLV) {
     call.input_counts = counts.data();
     call.output_counts = counts.data();
     call.received_counts = reinterpret_cast<std::uint64_t*>(duel.memory(false, 16).data());
@@ -160,7 +162,7 @@ wpl_collective describe_collective(Duel& duel, wpl_collective_kind kind, int ran
 }
 
 bool run_collectives(Input input, wpl::Duration patience) {
-  const wpl_collective_kind kind = WPL_BARRIER + input.choose(WPL_ALLTOALLV);
+  const wpl_collective_kind kind = WPL_COLLECTIVE_BARRIER + input.choose(WPL_COLLECTIVE_ALLTOALLV);
   const std::uint64_t count = input.one_of(std::array<std::uint64_t, 3>{3, 5000, 20'000});
   const bool one_gives_up = input.flip();
   const bool on_gpu = input.choose(4) == 1;
@@ -168,7 +170,8 @@ bool run_collectives(Input input, wpl::Duration patience) {
   Duel duel(input, patience);
   if (one_gives_up) {
     for (const int rank : {0, 1}) {
-      const wpl_collective barrier = describe_collective(duel, WPL_BARRIER, rank, false, counts);
+      const wpl_collective barrier =
+          describe_collective(duel, WPL_COLLECTIVE_BARRIER, rank, false, counts);
       wpl_request* request = nullptr;
       if (wpl_collective_start(duel[rank], &barrier, &request) == WPL_OK && request != nullptr) {
         wpl_abandon(request);
@@ -183,9 +186,9 @@ bool run_collectives(Input input, wpl::Duration patience) {
 }
 
 Seeds collective_seeds() {
-  Seeds seeds = every_choice({WPL_ALLTOALLV, 3, 2, 1, 1});
-  seeds.push_back(choices(WPL_ALLREDUCE - 1, 1, 0, 1, 0));
-  seeds.push_back(choices(WPL_ALLTOALLV - 1, 0, 0, 1, 0));
+  Seeds seeds = every_choice({WPL_COLLECTIVE_ALLTOALLV, 3, 2, 1, 1});
+  seeds.push_back(choices(WPL_COLLECTIVE_ALLREDUCE - 1, 1, 0, 1, 0));
+  seeds.push_back(choices(WPL_COLLECTIVE_ALLTOALLV - 1, 0, 0, 1, 0));
   return seeds;
 }
 
@@ -197,7 +200,8 @@ bool enqueue_collectives(Input input, wpl::Duration patience) {
   const std::array<wpl_stream, 2> of_rank{streams.create(true), streams.create(true)};
   for (int round = 0; round < 3; ++round) {
     for (const int rank : {0, 1}) {
-      wpl_collective call = describe_collective(duel, WPL_ALLREDUCE, rank, true, {count, count});
+      wpl_collective call =
+          describe_collective(duel, WPL_COLLECTIVE_ALLREDUCE, rank, true, {count, count});
       call.timeout_us = 5 * patience.count();
       duel.note(wpl_collective_enqueue(duel[rank], &call, of_rank.at(rank)));
     }
@@ -233,7 +237,7 @@ bool pair_channels(Input input, wpl::Duration patience) {
     make_end(0);
   }
   for (wpl_channel* end : ends) {
-    duel.note(wpl_channel_start(end, duel.request()));
+    duel.note(wpl_channel_start(end, nullptr, duel.request()));
   }
   const bool is_well = duel.settle();
   for (wpl_channel* end : ends) {

@@ -13,15 +13,15 @@ void use_window(Duel& duel, wpl_window* window, int rank, bool from_gpu) {
   const std::uint64_t bytes = wpl_window_bytes(window, rank);
   std::byte* const buffer = duel.memory(from_gpu, 16).data();
   for (const std::uint64_t offset : {std::uint64_t{0}, std::uint64_t{4}, bytes - 16}) {
-    duel.note(wpl_put(window, buffer, 16, rank, offset, nullptr, duel.request()));
-    duel.note(wpl_get(window, buffer, 16, rank, offset, nullptr, duel.request()));
+    duel.note(wpl_iput(window, buffer, 16, rank, offset, nullptr, duel.request()));
+    duel.note(wpl_iget(window, buffer, 16, rank, offset, nullptr, duel.request()));
   }
   // Which words the key calls aligned is up to the input.
   for (std::uint64_t offset = 0; offset < 8; ++offset) {
     const wpl_access_options signalled{sizeof signalled, nullptr, nullptr, window, offset, 1, 0, 0,
                                        nullptr,          nullptr};
-    wpl_put(window, buffer, 16, rank, 16, &signalled, duel.request());
-    wpl_atomic(window, WPL_ATOMIC_ADD, 1, 0, nullptr, rank, offset, nullptr, duel.request());
+    wpl_iput(window, buffer, 16, rank, 16, &signalled, duel.request());
+    wpl_iatomic(window, WPL_ATOMIC_ADD, 0, 1, nullptr, rank, offset, nullptr, duel.request());
   }
 }
 
@@ -152,7 +152,7 @@ class Importing {
 
   Input input_;
   PretendDriver& driver_ = PretendDriver::current();
-  wpl::Context context_{"ipc_cache = 2"};
+  wpl::Context context_{"ipc_cache_entries = 2"};
   wpl::cuda_ipc::MappingCache& cache_ = context_.mappings();
   const Exact whole_{true, kBytes};
   std::byte* const chunks_ = driver_.reserve(0, kBytes);

@@ -67,8 +67,9 @@ TEST(FuzzFindings, AKeyToMappedMemoryHasAMisalignedAddress) {
     const warpline::Region region = warpline::Region::allocate(64, {self.context()});
     const warpline::RegionKey key =
         changed_key(self.comm().key_of(region), [](wpl::RegionKey& each) { ++each.address; });
-    expect_refusal([&] { const warpline::Window window(self.comm(), key); }, WPL_ERR_INVALID,
-                   {"not a region's key"});
+    expect_refusal(
+        [&] { const warpline::Window window = warpline::Window::from_key(self.comm(), key); },
+        WPL_ERR_INVALID, {"not a region's key"});
   });
 }
 
@@ -83,7 +84,7 @@ TEST(FuzzFindings, AKeyToAGpuHasAMisalignedAllocation) {
           edit(each.gpu_key, base);
         });
     if (self.rank() == 0) {
-      warpline::Window window(self.comm(), key);
+      warpline::Window window = warpline::Window::from_key(self.comm(), key);
       const warpline::PathInfo info = window.query_put(memory, 1, 0);
       EXPECT_EQ(info.path, "shm/staged");
       EXPECT_NE(info.rejected.find("misaligned"), std::string::npos) << info.rejected;

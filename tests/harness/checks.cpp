@@ -100,7 +100,7 @@ wpl_request* irecv(Rank& self, Payload& payload, int source, Tag tag,
 }
 
 wpl_status await(wpl_request*& request, Completion* completion) {
-  return wpl_wait(&request, WPL_NO_TIMEOUT, completion);
+  return wpl_wait(&request, WPL_DEFAULT_TIMEOUT, completion);
 }
 
 std::string expect_arrival(Rank& self, int source, Tag tag, std::uint64_t number, std::size_t bytes,

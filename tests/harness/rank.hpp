@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <warpline/collectives.hpp>
+#include <warpline/window.hpp>
 
 namespace suite {
 

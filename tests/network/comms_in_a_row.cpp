@@ -10,8 +10,8 @@ bool passes_round_ring(warpline::Comm& comm, int round, const std::string& path)
   const int previous = (comm.rank() + comm.size() - 1) % comm.size();
   const int mine = 100 * round + comm.rank();
   int heard = -1;
-  comm.send({&mine, sizeof mine}, (comm.rank() + 1) % comm.size());
-  const warpline::Completion got = comm.recv({&heard, sizeof heard}, previous);
+  comm.send(std::span(&mine, 1), (comm.rank() + 1) % comm.size());
+  const warpline::Completion got = comm.recv(std::span(&heard, 1), previous);
   std::printf("rank %d of %d heard %d by %s\n", comm.rank(), comm.size(), heard, got.path);
   return heard == 100 * round + previous && got.path == path;
 }

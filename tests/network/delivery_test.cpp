@@ -160,7 +160,8 @@ TEST(NetworkLoss, IsNotReportedForAPeerThatIsStoppedOrDoesNotRead) {
       self.signal(rank);
     }
     for (Backlog& backlog : backlogs) {
-      expect_ok(wpl_wait_all(backlog.sends.data(), backlog.sends.size(), WPL_NO_TIMEOUT, nullptr));
+      expect_ok(
+          wpl_wait_all(backlog.sends.data(), backlog.sends.size(), WPL_DEFAULT_TIMEOUT, nullptr));
     }
     for (const int rank : {1, 2, 3}) {
       expect_usable(self.comm(), rank);

@@ -86,7 +86,8 @@ TEST(OfiChoice, SaysWhyAProviderCannotBeUsed) {
     expect_refused(on_provider(self.rank() == 0 ? "tcp" : "shm"),
                    {"rank 0 is on libfabric's tcp", "rank 1 on libfabric's shm"});
     self.reconnect("transport = ofi, tcp; ofi_provider = pigeon");
-    const warpline::PathInfo info = self.comm().query_path(Payload(8), self.peer());
+    const Payload word(8);
+    const warpline::PathInfo info = self.comm().query_path(word, self.peer());
     EXPECT_EQ(info.path, "tcp/inline");
     EXPECT_PRED_FORMAT2(testing::IsSubstring, "pigeon", info.rejected);
   });

@@ -100,12 +100,12 @@ def test_listed_lengths(trio, call, dtype):
         rank = comm.rank
         mine, counts = np.full(3 * rank, rank, dtype), [rank] * 3
         out = np.zeros(3, dtype)
-        call(comm, "alltoallv", mine, out, counts=counts, out_counts=np.arange(3))
+        call(comm, "alltoallv", mine, out, input_counts=counts, output_counts=np.arange(3))
         assert out.tolist() == [1, 2, 2]
 
         out, received = np.zeros(9, dtype), np.full(3, -1)
         room = {"out_counts": (3, 3, 3), "out_offsets": [6, 3, 0], "received": received}
-        call(comm, "alltoallv", mine, out, counts=counts, offsets=[0] * 3, **room)
+        call(comm, "alltoallv", mine, out, input_counts=counts, input_offsets=[0] * 3, **room)
         assert (out.tolist(), received.tolist()) == ([2, 2, 0, 1, 0, 0, 0, 0, 0], [0, 1, 2])
 
     together(trio, body)
@@ -130,8 +130,14 @@ def test_the_root_may_broadcast_read_only_memory(pair):
         (lambda comm: comm.allreduce(np.ones(3)), "disagree"),
         (lambda comm: comm.allgather(np.ones(3, np.int16)), "not one part for each"),
         (lambda comm: comm.broadcast(bytearray(1), root=2), "root is 2"),
-        (lambda comm: comm.alltoallv(np.ones(2), counts=[1], out_counts=[1, 1]), "has 1 entries"),
-        (lambda comm: comm.alltoallv(np.ones(2), counts=np.ones(2), out_counts=[1, 1]), "int64"),
+        (
+            lambda comm: comm.alltoallv(np.ones(2), input_counts=[1], output_counts=[1, 1]),
+            "has 1 entries",
+        ),
+        (
+            lambda comm: comm.alltoallv(np.ones(2), input_counts=np.ones(2), output_counts=[1, 1]),
+            "int64",
+        ),
         (lambda comm: comm.split(-1), "`color` is -1"),
         (lambda comm: warpline.Window(comm, np.ones(4)[::2]), "not contiguous"),
     ],

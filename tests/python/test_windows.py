@@ -70,9 +70,9 @@ def test_atomic_operations_return_the_old_word(pair, make_memory):
     windows = windows_of(pair, memory)
     olds = together(pair, lambda comm: [windows[comm.rank].fetch_add(1, 1, 8) for _ in range(20)])
     assert sorted(olds[0] + olds[1]) == list(range(40))
-    assert windows[0].compare_exchange(39, 1, 1, 8) == 40
-    assert windows[0].compare_exchange(40, 7, 1, 8) == 40
-    assert windows[0].exchange(2**64 - 1, 1, 8) == 7
+    assert windows[0].compare_swap(39, 1, 1, 8) == 40
+    assert windows[0].compare_swap(40, 7, 1, 8) == 40
+    assert windows[0].swap(2**64 - 1, 1, 8) == 7
     assert pair[1].wait_word(memory, 2**64 - 1, offset=8, comparison="==") == 2**64 - 1
 
 

@@ -261,7 +261,7 @@ TEST(VerbsLink, DestroyingSaysThatTheLastMessagesWereLost) {
                                    id.c_str(),     nullptr, nullptr,     0};
     wpl_comm* comm = nullptr;
     expect_ok(wpl_comm_create(self.context()->handle(), &options, &comm));
-    expect_ok(wpl_barrier(comm, nullptr));
+    expect_ok(wpl_barrier(comm, WPL_DEFAULT_TIMEOUT));
     self.sync();
     if (self.rank() == 0) {
       TestNic::current().set_link_up(false);

@@ -73,7 +73,7 @@ class Mlx5Entries : public testing::Test {
                           std::uint64_t& bytes) {
     std::vector<Bytes16> data;
     for (const wpl_slice& slice : slices) {
-      const on_gpu::NicPlan::Region& region = plan.regions[slice.region];
+      const on_gpu::NicPlan::Region& region = plan.regions[slice.buffer];
       mlx5_wqe_data_seg segment{};
       mlx5dv_set_data_seg(&segment, static_cast<std::uint32_t>(slice.bytes),
                           static_cast<std::uint32_t>(region.key), region.address + slice.offset);

@@ -86,12 +86,13 @@ WPL_ON_GPU wpl_device_completion play(Team team, const Act& act, unsigned block)
     case Act::kFlood:
       return flood(team, act);
     case Act::kPut:
+      return act.value != 0
+                 ? act.window.put(part, act.data, act.bytes, act.peer, act.offset, signal)
+                 : act.window.put(part, act.data, act.bytes, act.peer, act.offset);
     case Act::kGet: {
-      const auto* const signalled = act.value != 0 ? &signal : nullptr;
-      auto request =
-          act.kind == Act::kPut
-              ? act.window.iput(part, act.data, act.bytes, act.peer, act.offset, signalled)
-              : act.window.iget(part, act.data, act.bytes, act.peer, act.offset, signalled);
+      auto request = act.value != 0
+                         ? act.window.iget(part, act.data, act.bytes, act.peer, act.offset, signal)
+                         : act.window.iget(part, act.data, act.bytes, act.peer, act.offset);
       return act.port.wait(team, request);
     }
     case Act::kSignal:
@@ -122,10 +123,10 @@ WPL_ON_GPU wpl_device_completion play(Team team, const Act& act, unsigned block)
 
 template <class Team>
 WPL_ON_GPU void perform(Team team, Act act, unsigned block) {
-  act.port.set_timeout(act.timeout_us);
-  act.window.set_timeout(act.timeout_us);
-  act.channel.set_timeout(act.timeout_us);
-  act.second.set_timeout(act.timeout_us);
+  act.port.set_timeout_us(act.timeout_us);
+  act.window.set_timeout_us(act.timeout_us);
+  act.channel.set_timeout_us(act.timeout_us);
+  act.second.set_timeout_us(act.timeout_us);
   const wpl_device_completion result = play(team, act, block);
   // Not the leader, since every thread is to have it.
   if (act.out != nullptr && team.thread() == team.threads() - 1) {

@@ -219,6 +219,30 @@ TEST_P(Channels, ThatTheHostHasFiredDoNotHoldUpTheGpu) {
   });
 }
 
+TEST_P(Channels, ThatTheHostFiresCanReportToAQueue) {
+  on_every_transport([](Stage& stage) {
+    warpline::Queue queue;
+    for (const Kind kind : {Kind::kHost, stage.gpu}) {
+      Payload buffer(8, kind);
+      Channel channel = stage.one_way(buffer, 4);
+      for (std::uint64_t number = 0; number < 3; ++number) {
+        stage.is_first() ? buffer.fill(number) : buffer.blank();
+        channel.start(queue, &buffer);
+        std::array<Completion, 2> space{};
+        EXPECT_EQ(queue.wait(space).size(), 1U);
+        expect_message(space[0], stage.peer, 4, 8);
+        EXPECT_EQ(space[0].cookie, &buffer);
+        buffer.expect(number);
+      }
+      expect_invalid(wpl_channel_start(channel.handle(), nullptr, nullptr), {"no queue"});
+      wpl_request* request = nullptr;
+      expect_invalid(wpl_channel_start(channel.handle(), With().timeout(1s), &request),
+                     {"only `queue`"});
+      stage.self.sync();
+    }
+  });
+}
+
 TEST_P(Channels, SendWhatTheGpuHasChosen) {
   const std::array selections{Selection{0, {}},
                               Selection{1, {{1, 1000, 0}}},
@@ -310,8 +334,8 @@ TEST_P(HostChannels, PairUpAfterAnEndHasGivenUp) {
                                       .max_slices = 0,
                                       .data = buffer.data(),
                                       .bytes = buffer.size(),
-                                      .more_regions = nullptr,
-                                      .more_region_count = 0};
+                                      .more_buffers = nullptr,
+                                      .more_buffer_count = 0};
     wpl_channel* none = nullptr;
     self.comm().barrier();
     for (int attempt = 0; self.rank() == 0 && attempt < 2; ++attempt) {

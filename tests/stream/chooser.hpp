@@ -35,7 +35,7 @@ struct Chooser {
     Bytes wanted;
     for (const wpl_slice& slice : std::span(selection.slices, selection.count)) {
       wanted.resize(wanted.size() + slice.bytes);
-      write_pattern(std::span(wanted).last(slice.bytes), slice.region + 1, slice.offset);
+      write_pattern(std::span(wanted).last(slice.bytes), slice.buffer + 1, slice.offset);
     }
     buffer.fill(3);
     stage.fire(from, *channel);

@@ -20,7 +20,7 @@ TEST_P(StreamCollectives, GiveWhatTheHostsDo) {
         const bool is_odd = trials.size() % 3 == 1;
         trials.emplace_back(Case{.kind = kind,
                                  .count = count,
-                                 .type = is_odd ? WPL_FLOAT16 : WPL_FLOAT32,
+                                 .type = is_odd ? WPL_TYPE_FLOAT16 : WPL_TYPE_FLOAT32,
                                  .root = 1,
                                  .memory = trials.size() % 7 == 0 ? Kind::kHost : stage.gpu,
                                  .in_place = is_odd,
@@ -58,9 +58,9 @@ TEST_P(StreamCollectives, ComeBetweenKernelsAndReplay) {
       stage.copy(values.bytes(1), values.bytes(0));
       stage.stream.run(warpline::allreduce(sums));
       stage.stream.run(warpline::alltoallv(sums, std::span(values.at(2)->data(), kCount),
-                                           {.input = counts.at(0)->data(),
-                                            .output = counts.at(1)->data(),
-                                            .received = counts.at(2)->data()}));
+                                           {.input_counts = counts.at(0)->data(),
+                                            .output_counts = counts.at(1)->data(),
+                                            .received_counts = counts.at(2)->data()}));
       stage.copy(values.bytes(0), values.bytes(2));
     });
     counts.set({kCount / 2, kCount / 2}, 1);
@@ -94,7 +94,7 @@ TEST_P(StreamCollectives, FailOnThePortAndReleaseTheStream) {
     expect_invalid(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR),
                    {"allreduce", "disagree on the count"});
     wpl_collective refused = good.collective();
-    refused.reduction = stage.is_first() ? 9 : WPL_SUM;
+    refused.op = stage.is_first() ? 9 : WPL_REDUCTION_SUM;
     EXPECT_EQ(wpl_collective_enqueue(stage.comm.handle(), &refused, stage.lane.handle()),
               stage.is_first() ? WPL_ERR_INVALID : WPL_OK);
     stage.finish();
@@ -102,7 +102,7 @@ TEST_P(StreamCollectives, FailOnThePortAndReleaseTheStream) {
     // Rank 1 comes after rank 0 has given up.
     for (const int rank : {0, 1}) {
       if (stage.self.rank() == rank) {
-        stage.stream.run(good.collective(), rank == 0 ? 5ms : 10s);
+        stage.stream.run(good.collective(), {.timeout = rank == 0 ? 5ms : 10s});
         stage.finish();
         expect_status(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR), WPL_ERR_TIMEOUT,
                       {"allreduce", "timed out after 5 ms"});
@@ -117,7 +117,7 @@ TEST_P(StreamCollectives, FailOnThePortAndReleaseTheStream) {
     wpl_request* request = nullptr;
     const wpl_collective barrier = warpline::barrier();
     expect_ok(wpl_collective_start(stage.comm.handle(), &barrier, &request));
-    expect_invalid(wpl_enqueue_wait(&request, WPL_NO_TIMEOUT, stage.lane.handle()),
+    expect_invalid(wpl_enqueue_wait(&request, WPL_DEFAULT_TIMEOUT, stage.lane.handle()),
                    {"wpl_collective_enqueue"});
     expect_ok(await(request));
   });
@@ -125,7 +125,7 @@ TEST_P(StreamCollectives, FailOnThePortAndReleaseTheStream) {
 
 TEST_P(StreamCollectives, LeaveTheHostsOwnWorking) {
   on_one_transport([](Stage& stage) {
-    try_out(stage.self, {.count = 70'001, .type = WPL_BFLOAT16, .memory = stage.gpu});
+    try_out(stage.self, {.count = 70'001, .type = WPL_TYPE_BFLOAT16, .memory = stage.gpu});
   });
 }
 

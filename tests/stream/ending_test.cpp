@@ -182,7 +182,7 @@ TEST_P(StreamWaits, OfTheHostsFiringCanBeCancelled) {
     Waits waits(stage);
     if (stage.is_first()) {
       wpl_request* request = nullptr;
-      expect_ok(wpl_channel_start(waits.channels.at(0).handle(), &request));
+      expect_ok(wpl_channel_start(waits.channels.at(0).handle(), nullptr, &request));
       expect_status(wpl_wait(&request, us(10ms), nullptr), WPL_ERR_TIMEOUT);
       expect_ok(wpl_cancel(request));
       expect_status(await(request), WPL_ERR_CANCELLED);
@@ -240,7 +240,7 @@ TEST_P(StreamWaits, EndWhateverTheApplicationIsBlockedIn) {
         }
         stage.comm.recv(buffers[3], 1, 3);
         const Bytes on_host = pattern(5, kLongBytes);
-        window.put(on_host, 1, 8, {.signal = warpline::Signal{}});
+        window.post_put(on_host, 1, 8, {.signal = warpline::Signal{}});
         window.flush();
       } else {
         Request posted = stage.comm.irecv(buffers[2], 0, 2);
@@ -296,7 +296,7 @@ TEST_P(StreamWaits, DoNotKeepAPeersFreedMemoryInTheWayForGood) {
       Payload buffer(2 * kMiB, stage.gpu);
       if (turn == 1) {
         carry(buffer);
-        warpline::synchronize_port(stage.comm);
+        stage.comm.synchronize_port();
       } else if (turn == 2) {
         EXPECT_EQ(stage.one_way(buffer).query_path().rejected, "");
       } else if (turn == 3) {
@@ -319,7 +319,7 @@ TEST_P(StreamWaits, OutlastAFullCacheOfMappings) {
   }
   on_one_transport([](Stage& first) {
     Rank& self = first.self;
-    self.reconnect(first.transport.settings() + kBounded + "; ipc_cache = 1");
+    self.reconnect(first.transport.settings() + kBounded + "; ipc_cache_entries = 1");
     Stage stage(self, first.lane, first.gpu, first.transport);
     std::vector<Payload> buffers;
     for (std::uint64_t i = 0; i < 5; ++i) {

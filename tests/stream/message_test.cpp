@@ -371,7 +371,7 @@ TEST_P(StreamAccesses, ReachHostMemoryAndAreReachedFromIt) {
       back.expect(6);
     } else {
       EXPECT_EQ(stage.comm.wait_word(place.word(0), 42), 42);
-      window.put(place.span(8), 0, 8, {.signal = warpline::Signal{}});
+      window.post_put(place.span(8), 0, 8, {.signal = warpline::Signal{}});
       window.flush();
     }
     stage.self.sync();

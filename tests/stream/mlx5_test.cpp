@@ -40,7 +40,7 @@ void hold_nic(Stage& stage, bool held) {
 
 wpl_request* fire_from_host(Channel& channel) {
   wpl_request* request = nullptr;
-  expect_ok(wpl_channel_start(channel.handle(), &request));
+  expect_ok(wpl_channel_start(channel.handle(), nullptr, &request));
   return request;
 }
 

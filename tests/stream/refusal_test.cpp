@@ -36,7 +36,7 @@ TEST_P(StreamRefusals, ComeBeforeAnythingIsEnqueued) {
     expect_invalid(wpl_enqueue(stage.comm.handle(), &blank, nullptr), {"struct_bytes"});
     blank.struct_bytes = sizeof blank;
     expect_invalid(wpl_enqueue(stage.comm.handle(), &blank, nullptr), {"no verb 0"});
-    expect_status(wpl_port_open(stage.comm.handle(), 99, nullptr), WPL_ERR_UNSUPPORTED,
+    expect_status(wpl_port_device_handle(stage.comm.handle(), 99, nullptr), WPL_ERR_UNSUPPORTED,
                   {"WPL_DEVICE_VERSION is 99"});
     EXPECT_TRUE(stage.lane.is_idle());
     expect_ok(wpl_port_status(stage.comm.handle(), 0));
@@ -53,8 +53,8 @@ TEST_P(StreamRefusals, OfGroupsAndChannelsNameTheirCause) {
     const auto make = [&](const End& end) { static_cast<void>(Channel(stage.comm, end)); };
     const std::vector<warpline::Piece> sixteen(16, {on_host.data(), 8});
     refuses([&] { make(End::send(buffer, peer).selecting(17)); }, {"17", "limit is 16"});
-    refuses([&] { make(End::send(buffer, peer).selecting(1, sixteen)); }, {"regions", "limit"});
-    refuses([&] { make(End::send(buffer, peer).selecting(1, {sixteen.data(), 1})); }, {"region 1"});
+    refuses([&] { make(End::send(buffer, peer).selecting(1, sixteen)); }, {"buffers", "limit"});
+    refuses([&] { make(End::send(buffer, peer).selecting(1, {sixteen.data(), 1})); }, {"buffer 1"});
     refuses([&] { make(End::send(on_host, peer).selecting(1)); }, {"GPU memory"});
     refuses([&] { make(End::recv(buffer, peer).selecting(1)); }, {"for sends"});
     refuses([&] { make(End::recv(buffer, kAnySource)); }, {"wildcard"});
@@ -154,7 +154,7 @@ TEST_P(StreamRefusals, OfOneReceiveTooManyLeaveRoomForSends) {
 
 TEST(StreamsWithoutAGpu, AreRefused) {
   run({.ranks = 1}, [](Rank& self) {
-    const wpl_status status = wpl_port_open(self.handle(), WPL_DEVICE_VERSION, nullptr);
+    const wpl_status status = wpl_port_open(self.handle());
     expect_status(status, status == WPL_ERR_INVALID ? status : WPL_ERR_UNSUPPORTED, {"no GPU"});
     expect_ok(wpl_port_status(self.handle(), 0));
   });

@@ -256,7 +256,7 @@ class StageTest : public testing::TestWithParam<Platform> {
     }
     self.reconnect(fmt::format("{}{}; mlx5 = {}; {}", transport.settings(), kBounded, platform.mlx5,
                                settings));
-    warpline::open_port(self.comm());
+    self.comm().open_port();
     Stage stage(self, lane, platform.gpu == Gpu::kCuda ? Kind::kCuda : Kind::kDouble, transport);
     self.sync();
     play(stage);

@@ -93,13 +93,13 @@ TEST_P(StreamMappedCollectives, OfEveryKindNeedNoHost) {
         for (const std::uint64_t count : {0UL, 3UL, 1'003UL, 9'001UL, lapping / ranks}) {
           const int turn = static_cast<int>(cases.size()) + ranks;
           const bool is_long = count > 9'001;
-          if (is_long && is_slow() && kind != WPL_ALLREDUCE && turn % 4 != ranks % 4) {
+          if (is_long && is_slow() && kind != WPL_COLLECTIVE_ALLREDUCE && turn % 4 != ranks % 4) {
             continue;
           }
           cases.push_back(
               {.kind = kind,
                .count = count,
-               .type = static_cast<wpl_type>(is_long ? +WPL_FLOAT32 : 1 + turn * 7 % 10),
+               .type = static_cast<wpl_type>(is_long ? +WPL_TYPE_FLOAT32 : 1 + turn * 7 % 10),
                .reduction = static_cast<wpl_reduction>(is_long ? 0 : turn / 3 % 5),
                .root = turn / 5,
                .memory = stage.gpu,
@@ -115,14 +115,18 @@ TEST_P(StreamMappedCollectives, OfEveryKindNeedNoHost) {
 TEST_P(StreamMappedCollectives, ReduceEveryTypeEveryWay) {
   among(3, [](Stage& stage) {
     std::vector<Case> cases;
-    for (wpl_type type = WPL_INT8; type <= WPL_FLOAT64; ++type) {
-      for (wpl_reduction reduction = WPL_SUM; reduction <= WPL_AVERAGE; ++reduction) {
+    for (wpl_type type = WPL_TYPE_INT8; type <= WPL_TYPE_FLOAT64; ++type) {
+      for (wpl_reduction reduction = WPL_REDUCTION_SUM; reduction <= WPL_REDUCTION_AVERAGE;
+           ++reduction) {
         cases.push_back({.count = 75, .type = type, .reduction = reduction, .memory = stage.gpu});
       }
     }
-    for (const wpl_type type : {WPL_FLOAT16, WPL_BFLOAT16, WPL_INT32}) {  // These are shared out.
-      cases.push_back(
-          {.count = 140'001, .type = type, .reduction = WPL_AVERAGE, .memory = stage.gpu});
+    for (const wpl_type type :
+         {WPL_TYPE_FLOAT16, WPL_TYPE_BFLOAT16, WPL_TYPE_INT32}) {  // These are shared out.
+      cases.push_back({.count = 140'001,
+                       .type = type,
+                       .reduction = WPL_REDUCTION_AVERAGE,
+                       .memory = stage.gpu});
     }
     EXPECT_EQ(run_all(stage, cases), 0U);
   });
@@ -159,9 +163,9 @@ TEST_P(StreamMappedCollectives, GiveTheSameBitsAsThePort) {
 TEST_P(StreamMappedCollectives, TakeTurnsWithThoseThatNeedThePort) {
   among(3, [](Stage& stage) {
     const Case plain{.count = 20'000, .memory = stage.gpu};
-    const Case tiny{.count = 2, .type = WPL_FLOAT32, .memory = stage.gpu};
+    const Case tiny{.count = 2, .type = WPL_TYPE_FLOAT32, .memory = stage.gpu};
     const Case mixed{.count = 20'000, .memory = stage.self.rank() == 1 ? Kind::kHost : stage.gpu};
-    const Case listed{.kind = WPL_ALLTOALLV, .count = 50, .memory = stage.gpu};
+    const Case listed{.kind = WPL_COLLECTIVE_ALLTOALLV, .count = 50, .memory = stage.gpu};
     EXPECT_EQ(run_all(stage, {plain, mixed, tiny, tiny, listed, listed, plain, mixed, tiny}), 4U);
   });
 }
@@ -218,7 +222,7 @@ TEST_P(StreamMappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
       EXPECT_EQ(run_all(stage, {good}), 0U);
 
       wpl_collective refused = trial.collective();
-      refused.reduction = rank == 1 ? 9 : WPL_SUM;
+      refused.op = rank == 1 ? 9 : WPL_REDUCTION_SUM;
       EXPECT_EQ(wpl_collective_enqueue(stage.comm.handle(), &refused, stage.lane.handle()),
                 rank == 1 ? WPL_ERR_INVALID : WPL_OK);
       expect_failure(stage, WPL_ERR_INVALID, {"no reduction 9"});
@@ -227,7 +231,7 @@ TEST_P(StreamMappedCollectives, FailAsOthersDoAndKeepTheirOrder) {
       // Rank 0 gives up three before the others come. Rank 1 hears of each without rank 2.
       for (int turn = 0; turn < 3; ++turn) {
         for (int i = 0; i < 3 && turn == rank; ++i) {
-          stage.stream.run(trial.collective(), rank == 0 ? 5ms : 10s);
+          stage.stream.run(trial.collective(), {.timeout = rank == 0 ? 5ms : 10s});
           expect_failure(stage, WPL_ERR_TIMEOUT,
                          {"allreduce", "timed out after 5 ms", "not started"});
         }

@@ -58,7 +58,7 @@ class MadeUpMachines(DoctorCase):
         self.machine = Machine(self.folder / "a machine")
 
     def look(self) -> Any:
-        return self.examine("--root", self.machine.root)
+        return self.examine("--sysroot", self.machine.root)
 
     def add_pair(self, bus: int = 0x10, name: str = "mlx5_0", acs: int = 0, **nic: Any) -> None:
         gpu_slot, nic_slot = self.machine.add_switch(bus, acs)
@@ -86,7 +86,7 @@ class MadeUpMachines(DoctorCase):
     def test_tree_is_drawn_and_the_paths_come_last(self) -> None:
         self.add_pair()
         self.machine.add_switch(0x90)
-        text = tool("doctor", "--root", self.machine.root).stdout
+        text = tool("doctor", "--sysroot", self.machine.root).stdout
         self.assertIn(
             """
   machine: processors 0-3, NUMA 0-1
@@ -210,7 +210,7 @@ class MadeUpMachines(DoctorCase):
 
     def test_nothing_that_is_hidden_is_called_good(self) -> None:
         (self.folder / "proc").mkdir()
-        answer = self.examine("--root", self.folder)
+        answer = self.examine("--sysroot", self.folder)
         self.assertEqual({finding["status"] for finding in answer["findings"]}, {"unknown"})
         self.assertEqual((answer["topology"], answer["kernel"]), (None, None))
 
@@ -233,7 +233,7 @@ class MadeUpMachines(DoctorCase):
 
     def test_bad_input_is_named(self) -> None:
         for root in ("", "absent", str(self.folder)):
-            self.assert_refused(tool("doctor", "--root", root), "--root")
+            self.assert_refused(tool("doctor", "--sysroot", root), "--sysroot")
         self.assert_refused(tool("doctor", "--jsno"), "--jsno")
 
 

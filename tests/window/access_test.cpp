@@ -61,10 +61,10 @@ TEST_P(Windows, PutAndGetEverySizeByThePromisedPath) {
       EXPECT_EQ(expected.rejected.empty(), expected.path != setup.relayed_path())
           << expected.rejected;
       EXPECT_EQ(window.query_get(place.span(), 1, 0).path, setup.path("get"));
-      each_size("put", wpl_put);
+      each_size("put", wpl_iput);
       self.signal(1);
       self.await_signal(1);
-      each_size("get", wpl_get);
+      each_size("get", wpl_iget);
       EXPECT_TRUE(place.read() == with_gaps(pattern(2, total), pattern(1, total)));
     } else {
       await_peers_accesses(self);
@@ -143,7 +143,8 @@ TEST_P(Windows, PagesExtentsAndStridesMayDifferOnTheTwoSides) {
         const auto buffer =
             place.span(0, local.layout.handle() != nullptr ? kArea : kPages * kPageBytes);
         const warpline::AccessOptions options{.local = local.layout, .remote = remote.layout};
-        is_put ? window.put(buffer, 1, kStart, options) : window.get(buffer, 1, kStart, options);
+        is_put ? window.post_put(buffer, 1, kStart, options)
+               : window.post_get(buffer, 1, kStart, options);
         window.flush();
       }
       self.comm().barrier();
@@ -168,10 +169,10 @@ TEST_P(Windows, PagesMayGoPageForPageAfterManyRefusedLists) {
     const Bytes source = pattern(1, kBytes);
     if (self.rank() == 0) {
       const auto put = [&](const std::vector<std::uint64_t>& pages) {
-        window.put(place.span(0, kBytes), 1, 0,
-                   {.local = Shape::pages(local, kPageBytes),
-                    .remote = Shape::pages(pages, kPageBytes),
-                    .signal = Signal{kBytes, 1, true}});
+        window.post_put(place.span(0, kBytes), 1, 0,
+                        {.local = Shape::pages(local, kPageBytes),
+                         .remote = Shape::pages(pages, kPageBytes),
+                         .signal = Signal{kBytes, 1, true}});
       };
       place.write(source);
       for (int i = 0; i < 80; ++i) {
@@ -207,19 +208,21 @@ TEST_P(Windows, ASignalIsNeverSeenBeforeItsData) {
       if (self.rank() == 0) {
         const Window* where = apart ? &beside : nullptr;
         place.write(data);
-        window.put(place.span(0, kLongPut), 1, 0, {.signal = Signal{kData, round, true, where}});
-        window.put(place.span(kLongPut, 40), 1, kLongPut,
-                   {.signal = Signal{kData + 8, 5, false, where}});
+        window.post_put(place.span(0, kLongPut), 1, 0,
+                        {.signal = Signal{kData, round, true, where}});
+        window.post_put(place.span(kLongPut, 40), 1, kLongPut,
+                        {.signal = Signal{kData + 8, 5, false, where}});
         window.flush(1);
-        window.get(place.span(0, kLongPut), 1, 0,
-                   {.signal = Signal{kData + 16, round, true, where}});
+        window.post_get(place.span(0, kLongPut), 1, 0,
+                        {.signal = Signal{kData + 16, round, true, where}});
         window.flush(1);
         EXPECT_TRUE(place.read(0, kData) == data);
       } else {
         const Place& words = apart ? flags : place;
         self.comm().wait_word(words.word(kData + 8), round % 2 == 1 ? 5 : 10);
         EXPECT_TRUE(place.read(kLongPut, 40) == Bytes(data.begin() + kLongPut, data.end()));
-        EXPECT_EQ(self.comm().wait_word(words.word(kData), round, {warpline::Comparison::kEqual}),
+        EXPECT_EQ(self.comm().wait_word(words.word(kData), round, kAnySource,
+                                        {warpline::Comparison::kEqual}),
                   round);
         EXPECT_TRUE(place.read(0, kData) == data);
         self.comm().wait_word(words.word(kData + 16), round);
@@ -240,18 +243,18 @@ TEST_P(Windows, AtomicOperationsLoseNothing) {
     const Place place = setup.place(self, 32);
     Window window = window_on_rank_1(self, place);
     for (std::uint64_t i = 0; i < kAdds; ++i) {
-      window.add(1 + self.rank(), 1, 0);
+      window.post_add(1 + self.rank(), 1, 0);
     }
     for (int turn = 0; turn < 10; ++turn) {
-      while (window.compare_exchange(0, 1 + self.rank(), 1, 8) != 0) {
+      while (window.compare_swap(0, 1 + self.rank(), 1, 8) != 0) {
       }
-      window.exchange(window.fetch_add(0, 1, 16) + 1, 1, 16);
-      EXPECT_EQ(window.exchange(0, 1, 8), 1 + self.rank());
+      window.swap(window.fetch_add(0, 1, 16) + 1, 1, 16);
+      EXPECT_EQ(window.swap(0, 1, 8), 1 + self.rank());
     }
     window.flush();
     self.comm().barrier();
     EXPECT_EQ(window.fetch_add(0, 1, 0), 3 * kAdds);
-    EXPECT_EQ(window.compare_exchange(7, 9, 1, 16), 20);
+    EXPECT_EQ(window.compare_swap(7, 9, 1, 16), 20);
     self.comm().barrier();
   });
 }
@@ -266,7 +269,7 @@ TEST_P(Windows, ManySignalledPutsEachEndOnce) {
       warpline::Queue queue;
       std::vector<int> ends(kPuts + 1);
       for (std::size_t i = 0; i <= kPuts; ++i) {  // The last has no bytes.
-        window.put(
+        window.post_put(
             i < kPuts ? warpline::ConstBuffer(place.span(8 * i, 8)) : warpline::ConstBuffer(), 1,
             8 * i, {.signal = Signal{8 * kPuts}, .queue = &queue, .cookie = &ends[i]});
       }
@@ -278,7 +281,7 @@ TEST_P(Windows, ManySignalledPutsEachEndOnce) {
       }
       EXPECT_EQ(ends, std::vector<int>(kPuts + 1, 1));
     } else {
-      self.comm().wait_word(place.word(8 * kPuts), kPuts + 1, {.source = 0});
+      self.comm().wait_word(place.word(8 * kPuts), kPuts + 1, 0);
       EXPECT_TRUE(place.read(0, 8 * kPuts) == pattern(1, 8 * kPuts));
     }
     self.comm().barrier();
@@ -302,25 +305,43 @@ TEST_P(Windows, AKeyWorksWithNoCollectiveUntilItsRegionIsDestroyed) {
       return;
     }
     self.comm().recv(key, 1);
-    Window early(self.comm(), key[0]);
+    Window early = Window::from_key(self.comm(), key[0]);
     place.write(pattern(1, kBytes));
     early.iput(place.span(), 1, 0).wait();
     self.signal(1);
     self.await_signal(1);
     place.write(pattern(2, kBytes));
-    Window late(self.comm(), key[0]);
+    Window late = Window::from_key(self.comm(), key[0]);
     const auto expect_gone = [&](Window& window, const auto& start) {
       const wpl_status status =
           start(window.handle(), place.span().data(), kBytes, 1, 0, nullptr, nullptr);
-      expect_invalid(status != WPL_OK ? status : wpl_flush(window.handle(), 1, WPL_NO_TIMEOUT),
+      expect_invalid(status != WPL_OK ? status : wpl_flush(window.handle(), 1, WPL_DEFAULT_TIMEOUT),
                      {"rank 1 has destroyed the region"});
       window.flush();
     };
-    expect_gone(early, wpl_put);
-    expect_gone(early, wpl_get);
-    expect_gone(late, wpl_get);
+    expect_gone(early, wpl_iput);
+    expect_gone(early, wpl_iget);
+    expect_gone(late, wpl_iget);
     EXPECT_TRUE(place.read() == pattern(2, kBytes));
     self.signal(1);
+  });
+}
+
+TEST_P(Windows, ABarePutOrGetHasLandedOnReturn) {
+  constexpr std::size_t kBytes = 100 * kKiB;
+  on_every_setup([&](Rank& self, const Setting& setup) {
+    Place place = setup.place(self, kBytes);
+    place.write(pattern(self.rank(), kBytes));
+    Window window = window_on_rank_1(self, place);
+    if (self.rank() == 0) {
+      window.get(place.span(), 1, 0, {.timeout = 20s});
+      EXPECT_TRUE(place.read() == pattern(1, kBytes));
+      place.write(pattern(2, kBytes));
+      window.put(place.span(), 1, 0);
+      EXPECT_THROW(window.post_put(place.span(), 1, 0, {.timeout = 1s}), warpline::Error);
+    }
+    self.comm().barrier();
+    EXPECT_TRUE(place.read() == pattern(2, kBytes));
   });
 }
 
@@ -338,7 +359,7 @@ TEST_P(Windows, AnAbandonedGetLeavesItsBufferAlone) {
       Bytes expected = pattern(1, 8);
       expected.resize(kBytes);
       EXPECT_TRUE(place.read() == expected);
-      window.get(place.span(), 1, 0);
+      window.post_get(place.span(), 1, 0);
     }
     window = Window(self.comm(), nullptr);  // It abandons the last.
     self.comm().barrier();

@@ -18,7 +18,7 @@ TEST(WindowArguments, ABadAccessIsRefusedAndTouchesNothing) {
     wpl_window* const handle = window.handle();
     const auto put = [&](std::size_t bytes, std::uint64_t offset, wpl_access_options options = {}) {
       options.struct_bytes = sizeof options;
-      return wpl_put(handle, data.data(), bytes, 1, offset, &options, nullptr);
+      return wpl_iput(handle, data.data(), bytes, 1, offset, &options, nullptr);
     };
     const auto put_to = [&](const warpline::Layout& layout, std::size_t bytes) {
       wpl_access_options options{};
@@ -30,9 +30,9 @@ TEST(WindowArguments, ABadAccessIsRefusedAndTouchesNothing) {
     };
     using Pages = std::vector<std::uint64_t>;
     expect_invalid(put(1025, 0), {"put to rank 1", "outside the window"});
-    expect_invalid(wpl_put(handle, data.data(), 8, 1, UINT64_MAX - 3, nullptr, nullptr),
+    expect_invalid(wpl_iput(handle, data.data(), 8, 1, UINT64_MAX - 3, nullptr, nullptr),
                    {"outside"});
-    expect_invalid(wpl_get(handle, data.data(), 8, 1, 1017, nullptr, nullptr),
+    expect_invalid(wpl_iget(handle, data.data(), 8, 1, 1017, nullptr, nullptr),
                    {"get from", "outside"});
     expect_invalid(put_to(Shape::pages(Pages{0, 1, 16}, 64), 192), {"piece 2", "outside"});
     expect_invalid(put_to(Shape::pages(Pages{0, std::uint64_t{1} << 58}, 64), 128), {"piece 1"});
@@ -53,18 +53,22 @@ TEST(WindowArguments, ABadAccessIsRefusedAndTouchesNothing) {
     expect_invalid(signal(0, WPL_ATOMIC_COMPARE_SWAP), {"add or a swap"});
     expect_invalid(put(8, 0, {0, nullptr, nullptr, nullptr, 8, 1, 0, 0, nullptr, nullptr}),
                    {"signal_window"});
-    expect_invalid(wpl_put(handle, nullptr, 8, 1, 0, nullptr, nullptr), {"NULL"});
-    expect_invalid(wpl_put(nullptr, data.data(), 8, 1, 0, nullptr, nullptr), {"window"});
+    expect_invalid(wpl_iput(handle, nullptr, 8, 1, 0, nullptr, nullptr), {"NULL"});
+    expect_invalid(wpl_iput(nullptr, data.data(), 8, 1, 0, nullptr, nullptr), {"window"});
     for (const int rank : {-1, 0, 2}) {
-      expect_invalid(wpl_put(handle, data.data(), 8, rank, 0, nullptr, nullptr), {"no region"});
+      expect_invalid(wpl_iput(handle, data.data(), 8, rank, 0, nullptr, nullptr), {"no region"});
     }
-    expect_invalid(wpl_atomic(handle, 3, 1, 0, nullptr, 1, 0, nullptr, nullptr), {"no atomic"});
+    expect_invalid(wpl_iatomic(handle, 3, 0, 1, nullptr, 1, 0, nullptr, nullptr), {"no atomic"});
     expect_invalid(wpl_flush(handle, 2, 0), {"rank 2"});
-    expect_invalid(wpl_wait_word(self.handle(), place.word(4), 0, 0, 1, 0, nullptr), {"aligned"});
-    expect_invalid(wpl_wait_word(self.handle(), nullptr, 0, 0, 1, 0, nullptr), {"NULL"});
-    expect_ok(wpl_put(handle, nullptr, 0, 1, 1024, nullptr, nullptr));
-    expect_ok(wpl_get(handle, nullptr, 0, 1, 0, nullptr, nullptr));
-    expect_ok(wpl_flush(handle, WPL_ALL_RANKS, WPL_NO_TIMEOUT));
+    expect_invalid(
+        wpl_wait_word(self.handle(), place.word(4), 0, 1, WPL_WORD_AT_LEAST, WPL_NO_WAIT, nullptr),
+        {"aligned"});
+    expect_invalid(
+        wpl_wait_word(self.handle(), nullptr, 0, 1, WPL_WORD_AT_LEAST, WPL_NO_WAIT, nullptr),
+        {"NULL"});
+    expect_ok(wpl_iput(handle, nullptr, 0, 1, 1024, nullptr, nullptr));
+    expect_ok(wpl_iget(handle, nullptr, 0, 1, 0, nullptr, nullptr));
+    expect_ok(wpl_flush(handle, WPL_ALL_RANKS, WPL_DEFAULT_TIMEOUT));
     self.comm().barrier();
     EXPECT_TRUE(place.read() == Bytes(1024));
     EXPECT_TRUE(data == pattern(1, 2048));
@@ -79,7 +83,7 @@ TEST(WindowArguments, AKeyServesOneCommAndAReadOnlyRegionOnlyGets) {
     Bytes got(64);
     window.iget(got, self.peer(), 0).wait();
     EXPECT_TRUE(got == pattern(self.peer(), 64));
-    expect_invalid(wpl_put(window.handle(), got.data(), 8, 0, 0, nullptr, nullptr), {"read-only"});
+    expect_invalid(wpl_iput(window.handle(), got.data(), 8, 0, 0, nullptr, nullptr), {"read-only"});
 
     warpline::RegionKey key = self.comm().key_of(region);
     const warpline::Comm other = self.make_comm();
@@ -95,7 +99,7 @@ TEST(WindowArguments, AKeyServesOneCommAndAReadOnlyRegionOnlyGets) {
     const warpline::Context foreign;
     const Region stranger(got, {.context = &foreign});
     expect_invalid(wpl_window_create(self.handle(), (self.rank() == 0 ? stranger : region).handle(),
-                                     WPL_NO_TIMEOUT, &refused),
+                                     WPL_DEFAULT_TIMEOUT, &refused),
                    {self.rank() == 0 ? "different contexts" : "rank 0's region was refused"});
     expect_invalid(wpl_region_key_create(Region::whole_address_space(self.context()).handle(),
                                          self.handle(), &key),
@@ -115,12 +119,12 @@ TEST(WindowArguments, AKeyThatClaimsTooMuchGetsNothing) {
     forged.bytes = 128;
     forged.read_only = 0;
     std::memcpy(&key, &forged, sizeof forged);
-    const Window window(self.comm(), key);
+    const Window window = Window::from_key(self.comm(), key);
     Bytes data = pattern(1, 8);
-    expect_ok(wpl_put(window.handle(), data.data(), 8, 1, 0, nullptr, nullptr));
-    expect_invalid(wpl_flush(window.handle(), 1, WPL_NO_TIMEOUT), {"not as its key says"});
-    expect_ok(wpl_get(window.handle(), data.data(), 8, 1, 60, nullptr, nullptr));
-    expect_invalid(wpl_flush(window.handle(), 1, WPL_NO_TIMEOUT), {"not as its key says"});
+    expect_ok(wpl_iput(window.handle(), data.data(), 8, 1, 0, nullptr, nullptr));
+    expect_invalid(wpl_flush(window.handle(), 1, WPL_DEFAULT_TIMEOUT), {"not as its key says"});
+    expect_ok(wpl_iget(window.handle(), data.data(), 8, 1, 60, nullptr, nullptr));
+    expect_invalid(wpl_flush(window.handle(), 1, WPL_DEFAULT_TIMEOUT), {"not as its key says"});
     self.comm().barrier();
     EXPECT_TRUE(memory == Bytes(128) && data == pattern(1, 8));
   });
@@ -160,21 +164,25 @@ TEST(FaultWindows, AStoppedOwnerIsAwaitedAndADeadOneEndsEveryWait) {
     std::uint64_t seen = 1;
     do {  // Until the owner has stopped.
       expect_ok(
-          wpl_atomic(window.handle(), WPL_ATOMIC_ADD, 1, 0, nullptr, 1, 0, nullptr, &request));
+          wpl_iatomic(window.handle(), WPL_ATOMIC_ADD, 0, 1, nullptr, 1, 0, nullptr, &request));
     } while (wpl_wait(&request, us(200ms), nullptr) == WPL_OK);
-    expect_ok(wpl_put(window.handle(), &seen, 8, 1, 8, nullptr, nullptr));
+    expect_ok(wpl_iput(window.handle(), &seen, 8, 1, 8, nullptr, nullptr));
     expect_status(wpl_flush(window.handle(), 1, us(5ms)), WPL_ERR_TIMEOUT,
                   {"rank 1 has not answered"});
-    EXPECT_EQ(wpl_wait_word(self.handle(), place.word(0), 0, 1, 1, 0, &seen), WPL_PENDING);
+    EXPECT_EQ(
+        wpl_wait_word(self.handle(), place.word(0), 1, 1, WPL_WORD_AT_LEAST, WPL_NO_WAIT, &seen),
+        WPL_PENDING);
     EXPECT_EQ(seen, 0);
-    expect_status(wpl_wait_word(self.handle(), place.word(0), 0, 1, 1, us(5ms), nullptr),
-                  WPL_ERR_TIMEOUT, {"still 0"});
+    expect_status(
+        wpl_wait_word(self.handle(), place.word(0), 1, 1, WPL_WORD_AT_LEAST, us(5ms), nullptr),
+        WPL_ERR_TIMEOUT, {"still 0"});
     kill(self.pid_of(1), SIGKILL);
-    expect_status(wpl_wait_word(self.handle(), place.word(0), 0, 1, 1, WPL_NO_TIMEOUT, nullptr),
+    expect_status(wpl_wait_word(self.handle(), place.word(0), 1, 1, WPL_WORD_AT_LEAST,
+                                WPL_DEFAULT_TIMEOUT, nullptr),
                   WPL_ERR_PEER_LOST);
     expect_status(await(request), WPL_ERR_PEER_LOST, {"atomic operation on rank 1"});
-    expect_status(wpl_flush(window.handle(), 1, WPL_NO_TIMEOUT), WPL_ERR_PEER_LOST);
-    expect_status(wpl_put(window.handle(), &seen, 8, 1, 0, nullptr, nullptr), WPL_ERR_PEER_LOST);
+    expect_status(wpl_flush(window.handle(), 1, WPL_DEFAULT_TIMEOUT), WPL_ERR_PEER_LOST);
+    expect_status(wpl_iput(window.handle(), &seen, 8, 1, 0, nullptr, nullptr), WPL_ERR_PEER_LOST);
   });
 }
 
@@ -187,8 +195,8 @@ TEST(FaultWindows, AnAbortEndsAWaitForAWord) {
         std::this_thread::sleep_for(20ms);
         self.comm().abort("enough");
       });
-      expect_status(wpl_wait_word(self.handle(), place.word(0), WPL_WORD_NOT_EQUAL, 0,
-                                  WPL_ANY_SOURCE, WPL_NO_TIMEOUT, nullptr),
+      expect_status(wpl_wait_word(self.handle(), place.word(0), 0, WPL_ANY_SOURCE,
+                                  WPL_WORD_NOT_EQUAL, WPL_DEFAULT_TIMEOUT, nullptr),
                     WPL_ERR_ABORTED, {"enough"});
     }
   });
@@ -199,7 +207,7 @@ TEST(FaultWindows, AWaitForAWordOnABusyGpuKeepsItsDeadline) {
     const Place place(self, 8, Kind::kDouble, true);
     TestAccelerator::current().hold_copies(true);
     expect_status(
-        wpl_wait_word(self.handle(), place.word(0), WPL_WORD_EQUAL, 0, 0, us(1ms), nullptr),
+        wpl_wait_word(self.handle(), place.word(0), 0, 0, WPL_WORD_EQUAL, us(1ms), nullptr),
         WPL_ERR_TIMEOUT, {"too busy"});
     TestAccelerator::current().hold_copies(false);
     EXPECT_EQ(self.comm().wait_word(place.word(0), 0), 0);
@@ -241,8 +249,8 @@ TEST(FaultWindows, AKeyEndsWithItsRegionThoughAMessageStillUsesThat) {
       request.wait();
     } else {
       self.await_signal(1);
-      expect_ok(wpl_put(window.handle(), place.span().data(), kBytes, 1, 0, nullptr, nullptr));
-      expect_invalid(wpl_flush(window.handle(), 1, WPL_NO_TIMEOUT), {"destroyed the region"});
+      expect_ok(wpl_iput(window.handle(), place.span().data(), kBytes, 1, 0, nullptr, nullptr));
+      expect_invalid(wpl_flush(window.handle(), 1, WPL_DEFAULT_TIMEOUT), {"destroyed the region"});
       self.comm().recv(place.span(), 1);
     }
     EXPECT_TRUE(place.read() == pattern(1, kBytes));
@@ -255,7 +263,7 @@ TEST(WindowPaths, StrictModeRefusesARegionThatCannotBeMapped) {
     Window window = window_on_rank_1(self, place);
     if (self.rank() == 0) {
       EXPECT_TRUE(window.query_put(place.span(), 1, 0).is_fallback);
-      expect_status(wpl_put(window.handle(), place.span().data(), 64, 1, 0, nullptr, nullptr),
+      expect_status(wpl_iput(window.handle(), place.span().data(), 64, 1, 0, nullptr, nullptr),
                     WPL_ERR_UNSUPPORTED, {"WARPLINE_STRICT", "not cuda_ipc/direct"});
     }
     self.comm().barrier();

@@ -7,9 +7,7 @@
 namespace warpline::bench {
 namespace {
 
-CudaDriver load() try {
-  return {};
-} catch (const std::runtime_error& error) {
+CudaDriver load() try { return {}; } catch (const std::runtime_error& error) {
   throw NoGpu(fmt::format("there is no CUDA driver, or it is too old ({})", error.what()));
 }
 

@@ -32,7 +32,8 @@ struct CudaDriver {
 
   [[nodiscard]] std::string describe(CUresult result) const;
 
-#define CUDA_FUNCTION(member, name) decltype(&(name)) member = WARPLINE_FUNCTION("libcuda.so.1", name)
+#define CUDA_FUNCTION(member, name) \
+  decltype(&(name)) member = WARPLINE_FUNCTION("libcuda.so.1", name)
   CUDA_FUNCTION(init, cuInit);
   CUDA_FUNCTION(error_string, cuGetErrorString);
   CUDA_FUNCTION(device_count, cuDeviceGetCount);

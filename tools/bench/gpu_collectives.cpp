@@ -35,19 +35,20 @@ class TogetherOnStream {
       graph_ ? stream_.replay(graph_.get()) : enqueue();
       if (settings_.plan.handling == Handling::kValidated) {
         stream_.spin_until_done();
-        check_port(comm_);
+        comm_.check_port();
         steps_.accept();
       }
     }
     stream_.sleep_until_done();
     watchdog_.disarm();
-    check_port(comm_);
+    comm_.check_port();
   }
 
  private:
   void enqueue() {
     warpline::Stream(comm_, stream_.handle())
-        .run(WarplineMessenger::describe(steps_.prepare(), comm_.size()), kOperationTimeout);
+        .run(WarplineMessenger::describe(steps_.prepare(), comm_.size()),
+             {.timeout = kOperationTimeout});
   }
 
   Comm& comm_;
@@ -64,7 +65,7 @@ void sweep_collectives_from_gpu(Team<WarplineMessenger>& team, Comm& comm, CudaA
                                 const Settings& settings, const RowSink& sink) {
   Probe probe(team);
   GpuStream stream(0);
-  open_port(comm);
+  comm.open_port();
   for (const std::size_t size : settings.plan.sizes) {
     Row row = measure_exchange(
         team, probe, TogetherOnStream(team, comm, arena, stream, settings, size), settings.plan);

@@ -40,7 +40,7 @@ class GpuHalo {
     }
     stream_.sleep_until_done();
     watchdog_.disarm();
-    check_port(comm_);
+    comm_.check_port();
     if (in_.ledger != nullptr) {
       stream_.require_valid();
     }
@@ -96,7 +96,7 @@ void sweep_halo_from_gpu(Team<WarplineMessenger>& team, Comm& comm, std::byte* m
                          const Settings& settings, const RowSink& sink) {
   Probe probe(team);
   GpuStream stream(team.rank() / 2);
-  open_port(comm);
+  comm.open_port();
   for (const std::size_t cells : settings.plan.sizes) {
     GpuHalo halo(team.partner(), comm, stream, settings, memory, cells);
     Row row = measure_exchange(team, probe, halo, settings.plan);

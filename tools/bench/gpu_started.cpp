@@ -85,7 +85,7 @@ class GpuExchange {
     }
     stream_.sleep_until_done();
     watchdog_.disarm();
-    check_port(comm_);
+    comm_.check_port();
     if (validates()) {
       stream_.require_valid();
     }
@@ -138,13 +138,13 @@ class GpuExchange {
       described.messages = leg.messages;
       if (!leg.channels.empty()) {
         described.channel = device_handle(leg.channels.front());
-        described.channel.set_timeout(kTimeoutUs);
+        described.channel.set_timeout_us(kTimeoutUs);
       }
     };
     describe(out_, loop_.out);
     describe(in_, loop_.in);
     loop_.port = device_handle(comm_);
-    loop_.port.set_timeout(kTimeoutUs);
+    loop_.port.set_timeout_us(kTimeoutUs);
     loop_.compute_ns = to_nanoseconds(settings_.compute_s.value_or(0));
     loop_.tag = kDataTag;
     loop_.partner = partner_;
@@ -217,7 +217,7 @@ void sweep_from_gpu(Team<WarplineMessenger>& team, Comm& comm, std::byte* memory
   Probe probe(team);
   GpuStream stream(team.rank() / 2);
   // Opening allocates, so it must not be left to an operation that is being captured.
-  open_port(comm);
+  comm.open_port();
   for (const std::size_t size : settings.plan.sizes) {
     GpuExchange exchange(team, comm, stream, settings, {memory, size});
     Row row = measure_exchange(team, probe, exchange, settings.plan);

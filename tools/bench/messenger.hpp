@@ -43,10 +43,10 @@ class WarplineMessenger {
     check(wpl_irecv(comm_, data, bytes, peer, tag, nullptr, request));
   }
 
-  void wait(Request* request) { check(wpl_wait(request, WPL_NO_TIMEOUT, completions_)); }
+  void wait(Request* request) { check(wpl_wait(request, WPL_DEFAULT_TIMEOUT, completions_)); }
 
   void wait_all(Request* requests, std::size_t count) {
-    check(wpl_wait_all(requests, count, WPL_NO_TIMEOUT, completions_));
+    check(wpl_wait_all(requests, count, WPL_DEFAULT_TIMEOUT, completions_));
   }
 
   void run(const CollectiveCall& call) {

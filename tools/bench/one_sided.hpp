@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 #include <vector>
-#include <warpline/warpline.hpp>
+#include <warpline/window.hpp>
 
 #include "bench/messenger.hpp"
 #include "bench/work/sweep.hpp"
@@ -26,7 +26,7 @@ class Exposed {
         signal_offset((arena.size() + kLineBytes - 1) / kLineBytes * kLineBytes),
         arena_region_(arena),
         own_(Region::allocate(signal_offset + kLineBytes, {.gpu = cuda})),
-        window_(comm, swap_keys(team.messenger())) {}
+        window_(Window::from_key(comm, swap_keys(team.messenger()))) {}
 
   [[nodiscard]] Window& window() { return window_; }
   [[nodiscard]] std::byte* own() const { return own_.allocated().data(); }
@@ -36,12 +36,12 @@ class Exposed {
     Queue queue;
     std::array<Completion, 1> space{};
     const auto finish = [&] { return queue.wait(space).front().path; };
-    window_.get({local, bytes}, partner, 0, {.queue = &queue});
+    window_.post_get({local, bytes}, partner, 0, {.queue = &queue});
     const char* const path = finish();
     if (!is_put) {
       return path;
     }
-    window_.put({local, bytes}, partner, 0, {.queue = &queue});
+    window_.post_put({local, bytes}, partner, 0, {.queue = &queue});
     return finish();
   }
 
@@ -89,7 +89,7 @@ class PutPingPong {
     if (ends_.leads) {
       put(number);
     }
-    ends_.comm.wait_word(awaited_, number, {Comparison::kEqual, ends_.partner});
+    ends_.comm.wait_word(awaited_, number, ends_.partner, {Comparison::kEqual});
     payloads_.accept(ends_.own(), bytes_);
     if (!ends_.leads) {
       put(number);
@@ -177,16 +177,16 @@ class AccessStream {
   void access() {
     Window& window = ends_.window();
     if (test_ == Test::kPaged) {
-      window.get(
+      window.post_get(
           {ends_.local, local_.size() * bytes_}, ends_.partner, 0,
           {.local = Layout::pages(local_, bytes_), .remote = Layout::pages(remote_, bytes_)});
     }
     for (std::size_t i = 0; test_ != Test::kPaged && i < local_.size(); ++i) {
       const std::size_t offset = i * stride_;
       if (test_ == Test::kPut) {
-        window.put({ends_.local + offset, bytes_}, ends_.partner, offset);
+        window.post_put({ends_.local + offset, bytes_}, ends_.partner, offset);
       } else {
-        window.get({ends_.local + offset, bytes_}, ends_.partner, offset);
+        window.post_get({ends_.local + offset, bytes_}, ends_.partner, offset);
       }
     }
     window.flush();

@@ -165,8 +165,8 @@ std::string Output::heading() const {
   }
   text +=
       fmt::format(", {} memory, {}\n", settings_.cuda ? "CUDA" : "host", name_of(plan.handling));
-  return text + fmt::format(kColumns, size_heading(plan.test), "path",
-                            "median us", "p99 us", "messages/s", "GB/s", "probe ns", "CPU %");
+  return text + fmt::format(kColumns, size_heading(plan.test), "path", "median us", "p99 us",
+                            "messages/s", "GB/s", "probe ns", "CPU %");
 }
 
 std::string Output::table_line(const Row& row) const {
@@ -178,10 +178,10 @@ std::string Output::table_line(const Row& row) const {
                        fixed(static_cast<double>(row.resident_bytes) / kMiB, 1));
   }
   const double rate = messages_per_s(row);
-  return fmt::format(
-      kColumns, has_counts(test) ? fmt::to_string(row.size) : format_bytes(row.size), row.path,
-      fixed(row.median_us, 3), fixed(row.p99_us, 3), fixed(rate, rate < 100 ? 2 : 0),
-      fixed(bytes_per_s(row) / 1e9, 3), probe_text(row), cpu_text(row));
+  return fmt::format(kColumns, has_counts(test) ? fmt::to_string(row.size) : format_bytes(row.size),
+                     row.path, fixed(row.median_us, 3), fixed(row.p99_us, 3),
+                     fixed(rate, rate < 100 ? 2 : 0), fixed(bytes_per_s(row) / 1e9, 3),
+                     probe_text(row), cpu_text(row));
 }
 
 Row read_startup_row(std::string_view json_line) {

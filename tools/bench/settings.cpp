@@ -18,8 +18,8 @@ namespace {
 
 // Each list is in the order of its enumeration.
 constexpr std::array<std::string_view, 14> kTests{
-    "latency", "bandwidth", "match", "halo",    "startup",  "put-latency", "put",    "get",
-    "paged",   "allreduce", "allgather", "alltoall", "broadcast",   "barrier"};
+    "latency", "bandwidth", "match",     "halo",      "startup",  "put-latency", "put",
+    "get",     "paged",     "allreduce", "allgather", "alltoall", "broadcast",   "barrier"};
 constexpr std::array<std::string_view, 3> kHandlings{"untouched", "touched", "validated"};
 constexpr std::array<std::string_view, 4> kProtocols{"auto", "inline", "buffered", "direct"};
 constexpr std::array<std::string_view, 2> kMemories{"host", "cuda"};
@@ -215,7 +215,7 @@ void check_starter(const Arguments& arguments, const Settings& settings) {
     } else {
       forbid(!is_exchange, from + " is for latency, bandwidth, halo and collectives");
       forbid(is_halo && settings.starter == Starter::kKernel,
-"halo is started by the host, a stream or a graph");
+             "halo is started by the host, a stream or a graph");
     }
     forbid(!settings.cuda, from + " needs --memory cuda");
     forbid(arguments.protocol.has_value(),

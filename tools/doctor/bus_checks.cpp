@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-
 #include "doctor/findings.hpp"
 
 namespace warpline::doctor {

@@ -9,7 +9,8 @@ namespace warpline::doctor {
 
 int diagnose(const std::optional<std::string>& root, bool json) {
   if (root && (root->empty() || !(Files(*root).exists("sys/") || Files(*root).exists("proc/")))) {
-    throw std::runtime_error("--root takes a folder that holds sys or proc, not '" + *root + "'");
+    throw std::runtime_error("--sysroot takes a folder that holds sys or proc, not '" + *root +
+                             "'");
   }
   const Examination found = examine(root);
   Findings findings;

@@ -8,8 +8,8 @@
 #include <cstdlib>
 
 #include "doctor/text.hpp"
-#include "run/descriptor.hpp"
 #include "library.hpp"
+#include "run/descriptor.hpp"
 
 namespace warpline::doctor {
 namespace {

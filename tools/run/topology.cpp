@@ -32,9 +32,7 @@ struct Hwloc {
 #undef HWLOC_FUNCTION
 };
 
-Hwloc load_hwloc() try {
-  return {};
-} catch (const std::runtime_error& error) {
+Hwloc load_hwloc() try { return {}; } catch (const std::runtime_error& error) {
   throw std::runtime_error(std::string(error.what()) + "; install hwloc, or pass --no-bind");
 }
 

@@ -49,14 +49,14 @@ void run_rounds(Trial& trial, Enqueue enqueue) {
     trial.fill();
     enqueue();
     stream_of(trial).sleep_until_done();
-    check_port(trial.comm);
+    trial.comm.check_port();
     trial.check();
   }
 }
 
 void run_on_stream(Trial& trial, Group& group, bool as_graph) {
   bench::GpuStream& stream = stream_of(trial);
-  open_port(trial.comm);
+  trial.comm.open_port();
   group.prepare();
   const auto enqueue = [&] { group.enqueue(stream.handle()); };
   if (as_graph) {
@@ -95,7 +95,7 @@ void put_on_stream(Trial& trial) {
       .put(window, trial.out, trial.next, 0, {.signal = Signal{.offset = bytes}})
       .wait_word(word, 1, trial.previous);
   stream_of(trial).sleep_until_done();
-  check_port(trial.comm);
+  trial.comm.check_port();
   trial.check(region.allocated().first(bytes), trial.previous);
   trial.end({});
 }
@@ -111,7 +111,7 @@ void sum_on_stream(Trial& trial) {
     trial.destination.upload(trial.in, values.data());
     Stream(trial.comm, stream_of(trial).handle()).run(allreduce(on_gpu));
     stream_of(trial).sleep_until_done();
-    check_port(trial.comm);
+    trial.comm.check_port();
     trial.destination.download(values.data(), trial.in);
     for (std::size_t i = 0; i < values.size(); ++i) {
       require_value(values[i], round * ranks * (ranks - 1) / 2 + ranks * i);

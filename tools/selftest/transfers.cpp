@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 #include <warpline/collectives.hpp>
+#include <warpline/window.hpp>
 
 namespace warpline::selftest {
 namespace {
@@ -112,13 +113,13 @@ void put_and_get(Trial& trial, const Region& region, Bytes exposed) {
   const std::size_t bytes = trial.out.size();
   const Signal signal{.offset = bytes, .value = trial.fill(), .swap = true};
   trial.begin();
-  window.put(trial.out, trial.next, 0, {.signal = signal});
+  window.post_put(trial.out, trial.next, 0, {.signal = signal});
   trial.comm.wait_word(reinterpret_cast<const std::uint64_t*>(&exposed[bytes]),
-                       trial.number_of(trial.previous),
-                       {.comparison = Comparison::kEqual, .source = trial.previous});
+                       trial.number_of(trial.previous), trial.previous,
+                       {.comparison = Comparison::kEqual});
   trial.check(exposed.first(bytes), trial.previous);
   window.flush();
-  window.get(trial.in, trial.next, 0);
+  window.post_get(trial.in, trial.next, 0);
   window.flush();
   trial.check(trial.in, trial.comm.rank());
   trial.end(window.query_put(trial.out, trial.next, 0));
@@ -140,9 +141,9 @@ void atomics(Trial& trial) {
   Window window(trial.comm, &region);
   trial.begin();
   require_value(window.fetch_add(5, trial.next, 0), 0);
-  require_value(window.compare_exchange(4, 9, trial.next, 0), 5);
-  require_value(window.compare_exchange(5, 7, trial.next, 0), 5);
-  require_value(window.exchange(11, trial.next, 0), 7);
+  require_value(window.compare_swap(4, 9, trial.next, 0), 5);
+  require_value(window.compare_swap(5, 7, trial.next, 0), 5);
+  require_value(window.swap(11, trial.next, 0), 7);
   trial.end({});
   std::uint64_t word = 0;
   trial.destination.download(&word, region.allocated());

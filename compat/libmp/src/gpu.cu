@@ -98,7 +98,7 @@ class CudaGpu final : public Gpu {
     // With the handle given out, Warpline closes no mapping in the proxy's calls, which would
     // block.
     wpl_device_port handle{};
-    check(wpl_port_open(comm, WPL_DEVICE_VERSION, &handle));
+    check(wpl_port_device_handle(comm, WPL_DEVICE_VERSION, &handle));
     port_ = handle;
     port_on_gpu_ = allocate(sizeof port_, true);
     finish(cudaMemcpyAsync(port_on_gpu_.get(), &port_, sizeof port_, cudaMemcpyDefault, stream_));

@@ -61,8 +61,8 @@ wpl_status start_access(Work& work, wpl_queue* queue, void* cookie) {
   void* const data = work.inlined.empty() ? work.buffer.data : work.inlined.data();
   const size_t bytes = work.buffer.bytes;
   return work.verb == WPL_VERB_PUT
-             ? wpl_put(work.window, data, bytes, work.peer, work.offset, &options, nullptr)
-             : wpl_get(work.window, data, bytes, work.peer, work.offset, &options, nullptr);
+             ? wpl_iput(work.window, data, bytes, work.peer, work.offset, &options, nullptr)
+             : wpl_iget(work.window, data, bytes, work.peer, work.offset, &options, nullptr);
 }
 
 }  // namespace
@@ -355,7 +355,7 @@ void Queues::start(Operation& operation) {
 bool Queues::take_completions() {
   std::array<wpl_completion, 16> batch;
   size_t count = 0;
-  if (wpl_queue_wait(completions_, batch.data(), batch.size(), 0, &count) < 0) {
+  if (wpl_queue_wait(completions_, batch.data(), batch.size(), WPL_NO_WAIT, &count) < 0) {
     throw Failure{wpl_last_error()};
   }
   for (const wpl_completion& completion : std::span(batch).first(count)) {

@@ -99,11 +99,11 @@ void Session::open(const wpl_comm_options& options, std::span<const int> peers) 
 // A rank that closes its comm looks lost, so all stop looking before the second barrier.
 void Session::leave() {
   proxy_->change([](Queues& queues) { queues.check_port(); });
-  if (wpl_barrier(comm_, nullptr) != WPL_OK) {
+  if (wpl_barrier(comm_, WPL_DEFAULT_TIMEOUT) != WPL_OK) {
     proxy_->fail(wpl_last_error());
   }
   proxy_->stop();
-  check(wpl_barrier(comm_, nullptr));
+  check(wpl_barrier(comm_, WPL_DEFAULT_TIMEOUT));
 }
 
 // The comm goes first: it ends the operations that use the members' memory, and the GPU's waits.
@@ -150,7 +150,7 @@ mp_window_t Session::create_window(void* data, size_t bytes) {
   } catch (const Refusal&) {
     refusal = std::current_exception();  // The other ranks are waiting for this one all the same.
   }
-  if (wpl_window_create(comm_, made.region.get(), WPL_NO_TIMEOUT, &made.window) != WPL_OK) {
+  if (wpl_window_create(comm_, made.region.get(), WPL_DEFAULT_TIMEOUT, &made.window) != WPL_OK) {
     proxy_->fail(wpl_last_error());
   }
   if (refusal) {
@@ -288,8 +288,8 @@ void Session::wait_word(const uint32_t* word, int condition, uint32_t value) {
 wpl_status Session::wait_watchfully(const uint64_t* word, wpl_comparison comparison, uint64_t value,
                                     uint64_t* seen) {
   watch(Gpu::Watch::kOn);
-  const wpl_status status =
-      wpl_wait_word(comm_, word, comparison, value, wpl_comm_rank(comm_), WPL_NO_TIMEOUT, seen);
+  const wpl_status status = wpl_wait_word(comm_, word, value, wpl_comm_rank(comm_), comparison,
+                                          WPL_DEFAULT_TIMEOUT, seen);
   watch(Gpu::Watch::kOff);
   return status;
 }

@@ -171,7 +171,7 @@ struct Answer {
 enum class Cause : std::uint8_t {
   kKnownToHost,
   kNone = kKnownToHost,  ///< Where nothing has failed.
-  kEnded,  ///< The peer is lost, or the channel or the region is gone.
+  kEnded,                ///< The peer is lost, or the channel or the region is gone.
   kDeadline,
   kNoSlot,
   kBadSelection,
@@ -292,7 +292,7 @@ struct Mailbox {
   Scratch scratch;
   alignas(128) Word receives_begun;  ///< In the sender's, and stored by the receiver.
   Letter letters[kLetters];          ///< The other way round.
-  wpl_piece regions[WPL_MAX_REGIONS];
+  wpl_piece regions[WPL_MAX_CHANNEL_BUFFERS];
 };
 
 struct NicPlan;

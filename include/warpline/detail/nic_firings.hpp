@@ -47,7 +47,7 @@ struct NicPlan {
   Segment to_buffer;
   Segment to_letter[kLetters];
   Segment to_length[kLetters];
-  Region regions[WPL_MAX_REGIONS];
+  Region regions[WPL_MAX_CHANNEL_BUFFERS];
 
   Segment to_count;  ///< A receiver's.
   const Letter* letters;
@@ -139,7 +139,7 @@ struct NicPoster {
  private:
   WPL_ON_GPU void add_slice(Entry<Memory>& message, const wpl_slice& slice) const {
     if (slice.bytes != 0) {
-      const NicPlan::Region& region = plan.regions[slice.region];
+      const NicPlan::Region& region = plan.regions[slice.buffer];
       message.add(data_segment(region.address + slice.offset, slice.bytes, region.key));
     }
   }

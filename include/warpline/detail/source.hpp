@@ -32,10 +32,10 @@ struct Source {
     WPL_ROLLED
     for (Word i = 0; i < count; ++i) {
       const wpl_slice slice = Team::read(&slices[i]);
-      if (slice.region >= region_count) {
+      if (slice.buffer >= region_count) {
         return false;
       }
-      const wpl_piece region = Team::read(&regions[slice.region]);
+      const wpl_piece region = Team::read(&regions[slice.buffer]);
       if (slice.offset > region.bytes || slice.bytes > region.bytes - slice.offset ||
           slice.bytes > bytes - at) {
         return false;

@@ -98,7 +98,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def set_timeout(self, timeout: timedelta) -> None:
+    def set_timeout_us(self, timeout: timedelta) -> None:
         self._timeout = timeout
 
     def shutdown(self) -> None:
@@ -162,7 +162,7 @@ class ProcessGroup(dist.ProcessGroup):
                 call.start(self._comm.iallgather, mine, whole)
             else:
                 to_all = {"counts": [mine.numel()] * size, "offsets": [0] * size}
-                call.start(self._comm.ialltoallv, mine, whole, **to_all, out_counts=counts)
+                call.start(self._comm.ialltoallv, mine, whole, **to_all, output_counts=counts)
         return self._work(call, parts)
 
     def allgather_into_tensor_coalesced(
@@ -224,8 +224,8 @@ class ProcessGroup(dist.ProcessGroup):
                 self._comm.ialltoallv,
                 call.read_all(inputs),
                 call.write_all(outputs),
-                counts=counts_of(inputs),
-                out_counts=counts_of(outputs),
+                input_counts=counts_of(inputs),
+                output_counts=counts_of(outputs),
             )
         return self._work(call, outputs)
 
@@ -242,8 +242,8 @@ class ProcessGroup(dist.ProcessGroup):
                 self._comm.ialltoallv,
                 call.read(input),
                 call.write(output),
-                counts=self._counts_of_rows(input, input_rows),
-                out_counts=self._counts_of_rows(output, output_rows),
+                input_counts=self._counts_of_rows(input, input_rows),
+                output_counts=self._counts_of_rows(output, output_rows),
             )
         return self._work(call, [output])
 

@@ -136,7 +136,8 @@ class AccessChooser {
     const RegionKey& key = target_.key;
     Mover* const mover = access_mover(parts_, is_put, order_.peer);
     if (mover == nullptr && forecast_ != nullptr && parts_.why_no_rdma) {
-      reject(fmt::format("{}/{}", parts_.rdma_name, is_put ? "put" : "get").c_str(), parts_.why_no_rdma->what());
+      reject(fmt::format("{}/{}", parts_.rdma_name, is_put ? "put" : "get").c_str(),
+             parts_.why_no_rdma->what());
     }
     if (mover == nullptr || copies_.empty()) {
       return;

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "core/comm.hpp"
-#include "sys/identity.hpp"
 #include "core/window/plan.hpp"
+#include "sys/identity.hpp"
 
 namespace wpl {
 

@@ -61,8 +61,13 @@ class CudaAccelerator final : public Accelerator {
       const unsigned on = 1;
       driver_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, pointer);
     }
-    found = {device_of(facts), to_address(facts.base),          facts.bytes,
-             facts.id,         legacy && facts.legacy_ipc != 0, facts.kind(), has_early_copies && !makes_synchronous};
+    found = {device_of(facts),
+             to_address(facts.base),
+             facts.bytes,
+             facts.id,
+             legacy && facts.legacy_ipc != 0,
+             facts.kind(),
+             has_early_copies && !makes_synchronous};
     return true;
   }
 

@@ -8,8 +8,8 @@
 
 #include "base/list.hpp"
 #include "memory/accelerator.hpp"
-#include "sys/secret.hpp"
 #include "sys/identity.hpp"
+#include "sys/secret.hpp"
 #include "transport/cuda_ipc/key.hpp"
 
 namespace wpl::cuda_ipc {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "memory/copier.hpp"
+#include "sys/identity.hpp"
 #include "transport/cuda_ipc/export_cache.hpp"
 #include "transport/cuda_ipc/sharing.hpp"
-#include "sys/identity.hpp"
 #include "transport/mover.hpp"
 
 namespace wpl::cuda_ipc {

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "sys/pages.hpp"
 #include "base/list.hpp"
+#include "sys/pages.hpp"
 #include "transport/ofi/endpoint.hpp"
 #include "transport/ofi/wire.hpp"
 

@@ -40,7 +40,7 @@ class Writer {
 
   std::vector<std::byte> kept_;
   std::size_t written_ = 0;  ///< Of `kept_`.
-  bool blocked_ = false;  ///< The last write left bytes over.
+  bool blocked_ = false;     ///< The last write left bytes over.
   int failure_ = 0;
 };
 

@@ -6,10 +6,10 @@
 #include <deque>
 #include <vector>
 
-#include "sys/pages.hpp"
 #include "base/deadline.hpp"
 #include "base/list.hpp"
 #include "base/log.hpp"
+#include "sys/pages.hpp"
 #include "transport/verbs/registration.hpp"
 #include "transport/verbs/wire.hpp"
 

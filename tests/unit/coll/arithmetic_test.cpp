@@ -32,8 +32,9 @@ INSTANTIATE_TEST_SUITE_P(, UnitArithmetic,
 
 TEST_P(UnitArithmetic, FoldsEveryTypeAtOddLengthsAndAddresses) {
   constexpr std::size_t kCount = 2'111;
-  for (wpl_type type = WPL_INT8; type <= WPL_FLOAT64; ++type) {
-    for (wpl_reduction reduction = WPL_SUM; reduction <= WPL_AVERAGE; ++reduction) {
+  for (wpl_type type = WPL_TYPE_INT8; type <= WPL_TYPE_FLOAT64; ++type) {
+    for (wpl_reduction reduction = WPL_REDUCTION_SUM; reduction <= WPL_REDUCTION_AVERAGE;
+         ++reduction) {
       const Arithmetic& arithmetic = Arithmetic::of(type, reduction, GetParam());
       const auto of = [&](int rank) {
         return suite::contributions(type, reduction, rank, 0, kCount);
@@ -51,8 +52,8 @@ TEST_P(UnitArithmetic, FoldsEveryTypeAtOddLengthsAndAddresses) {
 
 // Every half is widened, and comes back as it was. So do the floats on either side of each tie.
 TEST_P(UnitArithmetic, ConvertsHalvesExactlyAndRoundsToEven) {
-  for (const wpl_type type : {WPL_FLOAT16, WPL_BFLOAT16}) {
-    const Arithmetic& arithmetic = Arithmetic::of(type, WPL_SUM, GetParam());
+  for (const wpl_type type : {WPL_TYPE_FLOAT16, WPL_TYPE_BFLOAT16}) {
+    const Arithmetic& arithmetic = Arithmetic::of(type, WPL_REDUCTION_SUM, GetParam());
     std::vector<std::uint16_t> halves(1 << 16);
     std::vector<float> floats(halves.size());
     std::iota(halves.begin(), halves.end(), 0);
@@ -80,14 +81,14 @@ TEST_P(UnitArithmetic, ConvertsHalvesExactlyAndRoundsToEven) {
 }
 
 TEST_P(UnitArithmetic, TheLeastAndTheGreatestOfANanAreNans) {
-  for (const wpl_reduction reduction : {WPL_MIN, WPL_MAX}) {
+  for (const wpl_reduction reduction : {WPL_REDUCTION_MIN, WPL_REDUCTION_MAX}) {
     std::array<float, 37> a{};
     std::array<float, 37> b{};
     for (std::size_t i = 0; i < a.size(); ++i) {
       (i % 2 == 0 ? a : b)[i] = NAN;
     }
     auto* const to = reinterpret_cast<std::byte*>(a.data());
-    Arithmetic::of(WPL_FLOAT32, reduction, GetParam())
+    Arithmetic::of(WPL_TYPE_FLOAT32, reduction, GetParam())
         .combine(to, to, reinterpret_cast<std::byte*>(b.data()), a.size());
     EXPECT_TRUE(std::all_of(a.begin(), a.end(), [](float value) { return std::isnan(value); }));
   }

@@ -82,12 +82,12 @@ TEST(UnitCounters, CountAccessesOnTheRankThatStartsThem) {
     const Counts before = counts_of(self, self.peer(), put_path);
     self.sync();
     if (self.rank() == 0) {
-      window.put(buffer, 1, 0);
+      window.post_put(buffer, 1, 0);
       window.iput(buffer, 1, 100, {.memory = warpline::Memory::kHost}).wait();
       window.flush();
       EXPECT_EQ(counts_of(self, 1, put_path),
                 (Counts{before[0] + 2, before[1] + 200, before[2], before[3]}));
-      window.get(buffer, 1, 0);
+      window.post_get(buffer, 1, 0);
       window.flush();
       EXPECT_EQ(counts_of(self, 1, get_path)[3], before[3] + 100);
       self.signal(1);

@@ -93,12 +93,12 @@ void access_peer(Rank& self, Tag tag, Kind kind) {
   std::array keys{comm.key_of(region), warpline::RegionKey{}};
   comm.send(keys[0].bytes, self.peer(), tag);
   comm.recv(keys[1].bytes, self.peer(), tag);
-  warpline::Window window(comm, keys[1]);
-  window.exchange(0, self.peer(), kBytes);
+  warpline::Window window = warpline::Window::from_key(comm, keys[1]);
+  window.swap(0, self.peer(), kBytes);
   for (int round = 0; round < kRaceRounds / 2; ++round) {
     const Payload out = Payload::of(round, kBytes, kind);
     Payload in(kBytes, kind);
-    window.put(out, self.peer(), 0, {.signal = warpline::Signal{kBytes}});
+    window.post_put(out, self.peer(), 0, {.signal = warpline::Signal{kBytes}});
     window.flush();
     window.iget(in, self.peer(), 0).wait();
     in.expect(round);
@@ -122,7 +122,7 @@ void swap_on_a_stream(Rank& self, Tag tag) {
     in.expect(bytes + self.peer());
   }
   streams.destroy(handle);
-  warpline::check_port(self.comm());
+  self.comm().check_port();
 }
 
 TEST(Races, MessagesCollectivesAndQueriesShareAThreadSafeComm) {

@@ -5,8 +5,8 @@
 #include "core/context.hpp"
 #include "doubles/test_accelerator.hpp"
 #include "harness/checks.hpp"
-#include "sys/identity.hpp"
 #include "harness/job.hpp"
+#include "sys/identity.hpp"
 
 namespace suite {
 namespace {

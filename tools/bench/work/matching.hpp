@@ -46,7 +46,6 @@ class MatchPass {
     return payloads_.memory() + slot * kMatchBytes;
   }
 
-
   void send(std::size_t slot) {
     messenger_.send(buffer(slot), kMatchBytes, team_.partner(), own_tag(slot));
   }

@@ -113,7 +113,9 @@ inline std::array<HaloSide, kHaloSides> halo_sides(std::size_t cells) {
   constexpr std::size_t kEdges = 12;
   std::array<HaloSide, kHaloSides> sides{};
   for (std::size_t i = 0, offset = 0; i < kHaloSides; offset += sides[i++].bytes) {
-    sides[i] = {offset, kCellBytes * (i < kFaces ? cells * cells : i < kFaces + kEdges ? cells : 1)};
+    sides[i] = {offset, kCellBytes * (i < kFaces            ? cells * cells
+                                      : i < kFaces + kEdges ? cells
+                                                            : 1)};
   }
   return sides;
 }
