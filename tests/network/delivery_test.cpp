@@ -32,6 +32,26 @@ TEST(NetworkDelivery, ABurstArrivesWithNoFurtherCall) {
   });
 }
 
+TEST(NetworkDelivery, ALoneSendAfterARunOfBurstsArrivesWithNoFurtherCall) {
+  run_on_cabled_hosts({0, 1}, {}, [](Rank& self) {
+    constexpr std::uint64_t kBursts = 50;
+    constexpr std::uint64_t kLast = 16 * kBursts;
+    for (std::uint64_t number = 0; number <= kLast; ++number) {
+      std::uint64_t word = number;
+      if (self.rank() == 1) {
+        self.comm().recv(std::span(&word, 1), 0);
+        EXPECT_EQ(word, number);
+        continue;
+      }
+      if (number % 16 == 0) {
+        EXPECT_FALSE(self.comm().try_probe(1));  // A poll ends the burst.
+      }
+      self.comm().send(std::span(&word, 1), 1);
+    }
+    self.sync();
+  });
+}
+
 TEST(NetworkDelivery, SendsBeforeADestroyReachALateReceiver) {
   run_on_cabled_hosts({0, 1}, {.connected = false}, [](Rank& self) {
     constexpr std::array<std::size_t, 4> kSizes{8, 0, 5000, 200 * kKiB};

@@ -26,6 +26,11 @@ constexpr Link::Traits kTraits{
 /// A frame is held if it comes this soon after a write to the same peer, with no poll between.
 constexpr Duration kBurstGap = 50us;
 
+/// After so many long bursts, each this soon after the last, even a burst's first frame is held.
+constexpr std::uint32_t kLongBurstsInARun = 4;
+constexpr std::uint32_t kLongBurstFrames = 8;
+constexpr Duration kRunGap = 100us;
+
 /// Past these, copying a frame costs about as much as the system call that it would save.
 constexpr std::uint32_t kLongestHeldFrameBytes = 16 * 1024;
 constexpr std::size_t kMostHeldBytes = 60 * 1024;
@@ -102,10 +107,23 @@ bool TcpLink::try_stream(int peer, std::uint8_t kind, std::uint64_t word, const 
   return try_put(peer, {bytes, kind, Form::kStream, 0, word}, payload);
 }
 
-bool TcpLink::is_in_burst(const Connection& to, const WireHeader& header) const noexcept {
-  return header.bytes <= kLongestHeldFrameBytes &&
-         to.writer.kept_bytes() + header.bytes <= kMostHeldBytes &&
-         (polling_ || (to.written_in_poll == polls_ && Clock::now() - to.written_at < kBurstGap));
+bool TcpLink::is_in_burst(Connection& to, const WireHeader& header) const noexcept {
+  if (header.bytes > kLongestHeldFrameBytes ||
+      to.writer.kept_bytes() + header.bytes > kMostHeldBytes) {
+    return false;
+  }
+  if (polling_) {
+    return true;
+  }
+  Burst& burst = to.burst;
+  if (burst.poll == polls_) {
+    ++burst.frames;
+    return Clock::now() - burst.start < kBurstGap;
+  }
+  const Clock::time_point now = Clock::now();
+  const bool goes_on = burst.frames >= kLongBurstFrames && now - burst.start < kRunGap;
+  burst = {polls_, now, 1, goes_on ? std::min(burst.long_ones + 1, kLongBurstsInARun) : 0};
+  return burst.long_ones == kLongBurstsInARun;
 }
 
 bool TcpLink::try_put(int peer, const WireHeader& header, const std::byte* payload) noexcept {
@@ -123,8 +141,8 @@ bool TcpLink::try_put(int peer, const WireHeader& header, const std::byte* paylo
       to.writer.hold(header, payload);
     } else {
       to.writer.write(to.socket, header, payload);
-      to.written_in_poll = polls_;
-      to.written_at = Clock::now();
+      to.burst.poll = polls_;
+      to.burst.start = Clock::now();
     }
     if (to.writer.kept_bytes() != 0) {
       note_unflushed(to);

@@ -48,6 +48,14 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   static constexpr Duration kTick{400};
   static constexpr int kQuietTicks = 8;
 
+  /// The frames to one peer with no poll between them.
+  struct Burst {
+    std::uint64_t poll = UINT64_MAX;
+    Clock::time_point start;  ///< Or its latest write.
+    std::uint32_t frames = 0;
+    std::uint32_t long_ones = 0;  ///< That came just before it, in a row.
+  };
+
   struct Connection {
     explicit Connection(int rank) : peer(rank) {}
     const int peer;
@@ -61,8 +69,7 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
     bool unflushed = false;    ///< It is in `unflushed_`.
     bool refused = false;      ///< A frame found no room, and none has been taken since.
     bool awaits_room = false;  ///< The epoll set watches it for writing.
-    std::uint64_t written_in_poll = UINT64_MAX;
-    Clock::time_point written_at;
+    Burst burst;
 
     // The comm's thread's own.
     bool open = false;
@@ -72,7 +79,7 @@ class TcpLink final : public Link, private Chore, private Switchboard::Listener 
   [[nodiscard]] Connection& connection(int peer);
   [[nodiscard]] Connection& contacted(int peer);
   [[nodiscard]] bool try_put(int peer, const WireHeader& header, const std::byte* payload) noexcept;
-  [[nodiscard]] bool is_in_burst(const Connection& to, const WireHeader& header) const noexcept;
+  [[nodiscard]] bool is_in_burst(Connection& to, const WireHeader& header) const noexcept;
   void note_unflushed(Connection& to) noexcept;
   void expect_no_poll() noexcept;
   bool flush_all() noexcept;
