@@ -199,8 +199,7 @@ class Halos {
       for (std::size_t step = 0; step < kGraphSteps; ++step) {
         launch.pair.inbox = memory_ + (1 + step % 2) * stride_;
         compute<<<1, 1, 0, stream_>>>();
-        exchange_halo<<<strips + 1, getenv("XT") ? atoi(getenv("XT")) : kBlockThreads, 0,
-                        stream_>>>(launch);
+        exchange_halo<<<strips + 1, kBlockThreads, 0, stream_>>>(launch);
       }
     });
     check(cudaDeviceSynchronize());
@@ -233,7 +232,7 @@ class Halos {
 
  private:
   static unsigned cut_into_strips(std::size_t cells, Strip* strips) {
-    const std::size_t kStripsOfAFace = getenv("XS") ? atoi(getenv("XS")) : 8;
+    constexpr std::size_t kStripsOfAFace = 8;  // The fastest of 4, 8 and 14 on an H100.
     const auto sides = halo_sides(cells);
     const std::size_t longest =
         std::max<std::size_t>((sides[0].bytes / kStripsOfAFace + 16) / 16 * 16, 8 * 1024);

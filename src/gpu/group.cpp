@@ -57,7 +57,13 @@ void Group::chain(std::vector<Step>& steps, bool sends) {
 
 // Gives each share a step of its own, and long transfers the blocks that the operations leave.
 std::vector<Step> Group::deal_out(std::vector<Step> steps) {
-  const std::size_t blocks = port_.launcher().most_blocks();
+  const bool is_crowded =
+      port_.comm().size() > 2 && std::ranges::any_of(steps, [](const Step& step) {
+        return (step.channel.flags & on_gpu::ChannelHandle::kSameGpu) != 0;
+      });
+  // Half as many again still leave room for four such groups on one GPU.
+  const std::size_t most = port_.launcher().most_blocks();
+  const std::size_t blocks = is_crowded || steps.size() > most ? most : most + most / 2;
   const std::size_t spare = blocks - std::min(blocks, steps.size());
   std::size_t wanted = 0;
   for (const Step& step : steps) {
@@ -80,6 +86,7 @@ std::vector<Step> Group::deal_out(std::vector<Step> steps) {
       dealt.push_back(step);
     }
   }
+  blocks_ = static_cast<unsigned>(std::min(blocks, dealt.size()));
   return dealt;
 }
 
@@ -116,7 +123,7 @@ void Group::enqueue(std::uint64_t phases, Stream stream) {
                   flights_.as<on_gpu::Flight>(),
                   count_,
                   static_cast<std::uint32_t>(phases)},
-                 needs_host_ || phases == WPL_GROUP_START);
+                 blocks_, needs_host_ || phases == WPL_GROUP_START);
   }
   is_started_ = (phases & WPL_GROUP_WAIT) == 0;
 }

@@ -27,6 +27,7 @@ class Group {
   bool needs_host_ = false;
   bool is_started_ = false;
   std::uint32_t count_ = 0;
+  unsigned blocks_ = 0;
   Pool::Lease steps_;
   Pool::Lease flights_;
   Pool::Lease scratch_;

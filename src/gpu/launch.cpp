@@ -52,10 +52,10 @@ void enqueue(Port& port, Stream stream, Step step) {
   });
 }
 
-void enqueue(Port& port, Stream stream, GroupLaunch launch, bool commands_come) {
+void enqueue(Port& port, Stream stream, GroupLaunch launch, unsigned blocks, bool commands_come) {
   launch_on(port, stream, commands_come, [&](const Mark& mark, bool /*is_captured*/) {
     launch.mark = mark;
-    port.launcher().launch(stream, launch, std::min(launch.count, port.launcher().most_blocks()));
+    port.launcher().launch(stream, launch, blocks);
   });
 }
 

@@ -62,8 +62,9 @@ struct StepWork {
   /// For a team that has no other step. Does all of it and reports it, or returns false.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU bool try_quickly(Team team) const {
-    const on_gpu::ChannelHandle& end = step.channel;
-    const on_gpu::QuickFiring quick(end);
+    // A copy, so that its loads are in flight together, and none is repeated after a fence.
+    const on_gpu::ChannelHandle end = step.channel;
+    const on_gpu::QuickFiring quick(end, /*is_untouched*/ true);
     if (step.selection != nullptr ||
         !(step.shares == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share))) {
       return false;

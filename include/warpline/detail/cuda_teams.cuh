@@ -73,7 +73,7 @@ struct CudaMemory {
 
 /// The copies of a team, to which each of its threads comes with the same arguments. They do not
 /// wait for each other.
-template <class Team>
+template <class Team, unsigned kEarlyLoads = 4>
 struct CudaTeam : CudaMemory {
   [[nodiscard]] WPL_ON_GPU bool is_leader() const { return Team::thread() == 0; }
 
@@ -92,7 +92,7 @@ struct CudaTeam : CudaMemory {
   WPL_ON_GPU bool copy_if(char* to, const char* from, unsigned bytes, Ask may_store) const {
     const unsigned count = bytes / sizeof(uint4);
     unsigned at = Team::thread();
-    uint4 units[kLoads] = {};
+    uint4 units[kEarlyLoads] = {};
     load_units<false>(units, reinterpret_cast<const uint4*>(from), at, count);
     if (!may_store()) {
       return false;
@@ -100,7 +100,7 @@ struct CudaTeam : CudaMemory {
     WPL_ROLLED
     for (;;) {
       store_units(reinterpret_cast<uint4*>(to), units, at, count);
-      if ((at += kLoads * Team::threads()) >= count) {
+      if ((at += kEarlyLoads * Team::threads()) >= count) {
         return true;
       }
       load_units<false>(units, reinterpret_cast<const uint4*>(from), at, count);
@@ -145,21 +145,21 @@ struct CudaTeam : CudaMemory {
     }
   }
 
-  template <bool kFresh, class Unit, class Index>
-  static WPL_ON_GPU void load_units(Unit (&units)[kLoads], const Unit* from, Index at,
+  template <bool kFresh, class Unit, unsigned kUnits, class Index>
+  static WPL_ON_GPU void load_units(Unit (&units)[kUnits], const Unit* from, Index at,
                                     Index count) {
     WPL_UNROLLED
-    for (unsigned i = 0; i < kLoads; ++i, at += Team::threads()) {
+    for (unsigned i = 0; i < kUnits; ++i, at += Team::threads()) {
       if (at < count) {
         units[i] = kFresh ? __ldcv(from + at) : from[at];
       }
     }
   }
 
-  template <class Unit, class Index>
-  static WPL_ON_GPU void store_units(Unit* to, const Unit (&units)[kLoads], Index at, Index count) {
+  template <class Unit, unsigned kUnits, class Index>
+  static WPL_ON_GPU void store_units(Unit* to, const Unit (&units)[kUnits], Index at, Index count) {
     WPL_UNROLLED
-    for (unsigned i = 0; i < kLoads; ++i, at += Team::threads()) {
+    for (unsigned i = 0; i < kUnits; ++i, at += Team::threads()) {
       if (at < count) {
         to[at] = units[i];
       }
@@ -198,9 +198,10 @@ struct CudaWarp : CudaTeam<CudaWarp> {
   }
 };
 
-/// `kThreads` is its length if that is known and it has one dimension, or else 0.
+/// `kThreads` is its length if that is known and it has one dimension, or else 0. Only then is it
+/// known to have registers to spare.
 template <unsigned kThreads>
-struct CudaBlock : CudaTeam<CudaBlock<kThreads>> {
+struct CudaBlock : CudaTeam<CudaBlock<kThreads>, kThreads != 0 ? 8 : 4> {
   static WPL_ON_GPU unsigned thread() { return kThreads != 0 ? threadIdx.x : thread_in_block(); }
   static WPL_ON_GPU unsigned threads() {
     return kThreads != 0 ? kThreads : blockDim.x * blockDim.y * blockDim.z;

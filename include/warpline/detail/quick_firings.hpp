@@ -23,11 +23,13 @@ inline std::uint32_t quick_flags(const ChannelHandle& channel) {
   return sends ? ChannelHandle::kTinySend : ChannelHandle::kTinyReceive;
 }
 
-/// For the leader. Returns the firing's number. It may be done twice.
+/// For the leader. Returns the firing's number. It may be done twice. `is_untouched` says that no
+/// running kernel has used the buffer.
 template <class Team>
-WPL_ON_GPU Word begin_receive(const ChannelHandle& channel) {
+WPL_ON_GPU Word begin_receive(const ChannelHandle& channel, bool is_untouched = false) {
   const Word number = Team::load(&channel.own->fired);
-  if (channel.bytes > kLetterBytes) {  // Our use of the buffer comes before the sender's.
+  if (channel.bytes > kLetterBytes &&
+      !is_untouched) {  // Our use of the buffer comes before the sender's.
     fence_for<Team>((channel.flags & ChannelHandle::kSameGpu) != 0);
   }
   Team::store(&channel.other->receives_begun, number + 1);
@@ -38,7 +40,9 @@ class QuickFiring {
   using Half = std::uint32_t;
 
  public:
-  WPL_ON_GPU explicit QuickFiring(const ChannelHandle& channel) : channel_(channel) {}
+  /// See begin_receive.
+  WPL_ON_GPU explicit QuickFiring(const ChannelHandle& channel, bool is_untouched = false)
+      : channel_(channel), is_untouched_(is_untouched) {}
 
   /// As try_fire(), for one of several teams.
   template <class Team>
@@ -238,7 +242,10 @@ class QuickFiring {
     Word* const place = &letter_in(channel_.other, stamp)->bytes;
     team.sync();
     if (team.is_leader() && arrive<Team>(share, false) == kLastToArrive) {
-      fence_for<Team>(has(ChannelHandle::kSameGpu));  // The acquire is in await_length.
+      // The acquire is in await_length. Among several teams, arriving has fenced for this GPU.
+      if (share.count == 1 || !has(ChannelHandle::kSameGpu)) {
+        fence_for<Team>(has(ChannelHandle::kSameGpu));
+      }
       Team::store(place, stamped(stamp, bytes()));
       Team::store(&channel_.own->fired, number + 1);
     }
@@ -251,7 +258,7 @@ class QuickFiring {
   WPL_ON_GPU bool try_await_copy(Team team) const {
     bool has_come = true;
     if (team.is_leader()) {
-      const Word number = begin_receive<Team>(channel_);
+      const Word number = begin_receive<Team>(channel_, is_untouched_);
       if ((has_come = await_length<true, Team>(number) == bytes())) {
         Team::store(&channel_.own->fired, number + 1);
       }
@@ -260,6 +267,7 @@ class QuickFiring {
   }
 
   const ChannelHandle& channel_;
+  bool is_untouched_;
 };
 
 }  // namespace warpline::device::detail
