@@ -51,7 +51,7 @@ bool is_rank(const Comm& comm, int rank) noexcept {
   if (comm->receiver().is_clear() && comm->is_listening_to(source) &&
       comm->requests().has_spare() &&
       comm->locator().is_plain(data, bytes, Access::kWrite, WPL_MEMORY_AUTO)) [[likely]] {
-    request = &comm->requests().create(false, kUserSpace, source, tag);
+    request = &comm->requests().create_from_spare(false, kUserSpace, source, tag);
     request->buffer.data = static_cast<std::byte*>(data);
     request->buffer.bytes = bytes;
     comm->receiver().post_now(*request);

@@ -305,6 +305,8 @@ class Comm final : private Link::Listener {
   Link::Verdict on_frame(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
                          std::uint32_t bytes) override;
   [[nodiscard]] std::span<std::byte> landing(int peer, std::uint64_t word) override;
+  Link::Verdict on_usual_frame(int peer, std::uint8_t kind, std::uint64_t word,
+                               const std::byte* payload, std::uint32_t bytes);
   Link::Verdict on_other_frame(int peer, std::uint8_t kind, std::uint64_t word,
                                const std::byte* payload, std::uint32_t bytes);
   [[nodiscard]] bool try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,

@@ -9,10 +9,23 @@ constexpr Duration kTendingPeriod = std::chrono::milliseconds(1);
 
 }  // namespace
 
+// Three tiers, so that the shortest messages do not pay for the registers of the others.
 Link::Verdict Comm::on_frame(int peer, std::uint8_t kind, std::uint64_t word,
                              const std::byte* payload, std::uint32_t bytes) {
-  if (kind == kMessage && word != WPL_ANY_TAG) [[likely]] {
-    if (const Request* request = receiver_.try_receive_now(peer, word, payload, bytes)) [[likely]] {
+  if (kind == kMessage && word != WPL_ANY_TAG && bytes <= WPL_MAX_INLINE_BYTES) [[likely]] {
+    if (const Request* request = receiver_.try_receive_now<true>(peer, word, payload, bytes))
+        [[likely]] {
+      return request == awaited_ ? Link::Verdict::kEnough : Link::Verdict::kTaken;
+    }
+  }
+  return on_usual_frame(peer, kind, word, payload, bytes);
+}
+
+[[gnu::noinline]] Link::Verdict Comm::on_usual_frame(int peer, std::uint8_t kind,
+                                                     std::uint64_t word, const std::byte* payload,
+                                                     std::uint32_t bytes) {
+  if (kind == kMessage && word != WPL_ANY_TAG && bytes > WPL_MAX_INLINE_BYTES) {
+    if (const Request* request = receiver_.try_receive_now<false>(peer, word, payload, bytes)) {
       return request == awaited_ ? Link::Verdict::kEnough : Link::Verdict::kTaken;
     }
   } else if (kind == in_space(kOpening, kCollectiveSpace) &&

@@ -35,6 +35,7 @@ void Counters::append_to(std::vector<wpl_counter>& list, int peer, const Link& l
   merge_fast(kSentInline, link.traits.inline_path, true);
   merge_fast(kReceivedInline, link.traits.inline_path, false);
   merge_fast(kSentBuffered, link.traits.buffered_path, true);
+  merge_fast(kReceivedBuffered, link.traits.buffered_path, false);
   merge_fast(kSentMapped, kMappedPath, true);
   merge_fast(kReceivedMapped, kMappedPath, false);
   for (const wpl_counter& other : others_) {

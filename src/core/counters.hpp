@@ -25,7 +25,9 @@ class Counters {
       add(kSentBuffered, bytes);
     }
   }
-  void count_inline_receive(std::uint64_t bytes) noexcept { add(kReceivedInline, bytes); }
+  void count_eager_receive(bool is_inline, std::uint64_t bytes) noexcept {
+    add(is_inline ? kReceivedInline : kReceivedBuffered, bytes);
+  }
   void count_mapped_access(bool is_sent, std::uint64_t bytes) noexcept {
     add(is_sent ? kSentMapped : kReceivedMapped, bytes);
   }
@@ -50,6 +52,7 @@ class Counters {
     kSentInline,
     kReceivedInline,
     kSentBuffered,
+    kReceivedBuffered,
     kSentMapped,
     kReceivedMapped,
     kFastPaths

@@ -47,6 +47,8 @@ class Receiver {
   [[nodiscard]] std::optional<Error> why_hopeless(int source) const;
 
   /// The common case of on_message(): the next receive matches and is plain. Returns it, or null.
+  /// `kIsInline` is whether the payload is that short.
+  template <bool kIsInline>
   [[nodiscard, gnu::always_inline]] Request* try_receive_now(int source, std::uint64_t tag,
                                                              const std::byte* payload,
                                                              std::uint32_t bytes) noexcept {
@@ -55,15 +57,23 @@ class Receiver {
     Flow& flow = peer.flows[kUserSpace];
     const std::uint64_t owed = flow.owed + bytes + kMessageOverheadBytes;
     if (request == nullptr || !request->simple || bytes > request->buffer.bytes ||
-        bytes > WPL_MAX_INLINE_BYTES || owed >= flow.owed_limit) [[unlikely]] {
+        owed >= flow.owed_limit) [[unlikely]] {
       return nullptr;
     }
     flow.owed = owed;
-    peer.counters.count_inline_receive(bytes);
+    peer.counters.count_eager_receive(kIsInline, bytes);
     posted_.pop_next();
-    request->result = {WPL_OK, source, tag, bytes, bytes, nullptr, peer.link->traits.inline_path,
-                       {}};
-    copy_small(request->buffer.data, payload, bytes);
+    wpl_completion& result = request->result;  // The rest of a simple one's is zero.
+    result.peer = source;
+    result.tag = tag;
+    result.bytes = result.message_bytes = bytes;
+    if constexpr (kIsInline) {
+      result.path = peer.link->traits.inline_path;
+      copy_small(request->buffer.data, payload, bytes);
+    } else {
+      result.path = peer.link->traits.buffered_path;
+      peer.link->copy_payload(request->buffer.data, {payload, bytes});
+    }
     parts_.requests.finish_simple(*request);
     return request;
   }

@@ -111,6 +111,10 @@ class Requests {
     if (!has_spare()) [[unlikely]] {
       grow();
     }
+    return create_from_spare(is_send, space, peer, tag);
+  }
+  [[nodiscard]] Request& create_from_spare(bool is_send, Space space, int peer,
+                                           std::uint64_t tag) noexcept {
     Request& request = *spare_;
     spare_ = request.hook.next;
     request.tag = tag;

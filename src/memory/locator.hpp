@@ -26,8 +26,8 @@ class Locator {
   explicit Locator(Accelerator* accelerator, bool peeks = false);
 
   /// True if the range is known to be good host memory without more ado. Else call locate().
-  [[nodiscard]] bool is_plain(const void* data, std::size_t bytes, Access access,
-                              wpl_memory promise) noexcept {
+  [[nodiscard, gnu::always_inline]] bool is_plain(const void* data, std::size_t bytes,
+                                                  Access access, wpl_memory promise) noexcept {
     const auto first = reinterpret_cast<std::uintptr_t>(data);
     const bool seen =
         is_seen(first, access) && is_seen(first + bytes - 1, access) && bytes - 1 < kMostBytes;

@@ -36,4 +36,14 @@ inline void prefetch_for_write(const void* address) noexcept {
 #endif
 }
 
+/// Whether that gains anything for a line that this core and another have both read. Measured: it
+/// does on Zen 3 and on Intel's Xeon, and not on Zen 4, which is AMD's first with AVX-512.
+[[nodiscard]] inline bool can_prefetch_shared_lines() noexcept {
+#if defined(__x86_64__)
+  return !(__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"));
+#else
+  return true;
+#endif
+}
+
 }  // namespace wpl

@@ -113,7 +113,8 @@ bool access_windows(Input input, wpl::Duration patience) {
   const warpline::Region region({exposed.data(), exposed.size()}, in_context);
   const warpline::Region read_only({guarded.data(), bytes}, {in_context.context, true});
   const auto window = warpline::Window::from_key(duel.comms()[0], duel.comms()[1].key_of(region));
-  const auto forbidden = warpline::Window::from_key(duel.comms()[0], duel.comms()[1].key_of(read_only));
+  const auto forbidden =
+      warpline::Window::from_key(duel.comms()[0], duel.comms()[1].key_of(read_only));
 
   const Exact& in = duel.memory(buffer_on_gpu, bytes);
   std::uint64_t before = 0;

@@ -119,7 +119,8 @@ class Scribbling {
     }
     const std::size_t coming = listeners_[0].frames[1] + input_.choose(2);
     wpl::shm::Slot* const ring = links_.layout.ring(links_.segment(1, 0), 1);
-    return wpl::writable_bytes_of(ring[coming % links_.layout.slots()]).first(32);
+    return wpl::writable_bytes_of(ring[coming * ShmLinks::step_of(0) % links_.layout.slots()])
+        .first(32);
   }
 
   Input input_;

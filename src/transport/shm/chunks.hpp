@@ -23,7 +23,7 @@ class Chunks {
   [[nodiscard]] std::uint32_t try_take(int peer, std::uint32_t bytes,
                                        std::uint32_t frame) noexcept {
     Holder& holder = holders_[static_cast<std::size_t>(peer)];
-    const std::uint32_t lines = (bytes + 63) & ~63U;
+    const std::uint32_t lines = whole_lines(bytes);
     if (holder.room < lines && !try_open(holder)) {
       return kNoRoom;
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "sys/cpu.hpp"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
@@ -13,17 +15,19 @@ namespace {
 #if defined(__x86_64__)
 
 enum class Store { kCached, kUncached };
+enum class Prefetch { kNothing, kSource, kTarget };
 
 /// Returns how many bytes it copied, which leaves less than one stride.
-template <Store kStore, bool kPrefetchSource>
+template <Store kStore, Prefetch kPrefetch>
 [[gnu::target("avx2,prfchw")]] std::size_t copy_vectors(std::byte* to, const std::byte* from,
                                                         std::size_t bytes) noexcept {
   constexpr std::size_t kStride = 128;
   constexpr std::size_t kAhead = 2048;
+  constexpr bool kPrefetchSource = kPrefetch == Prefetch::kSource;
   std::size_t at = 0;
   for (; at + kStride <= bytes; at += kStride) {
     // Never past the end, where the other side may be at work.
-    if (kStore == Store::kCached && at + kAhead + kStride <= bytes) {
+    if (kPrefetch != Prefetch::kNothing && at + kAhead + kStride <= bytes) {
       const std::byte* ahead = (kPrefetchSource ? from : to) + at + kAhead;
       __builtin_prefetch(ahead, kPrefetchSource ? 0 : 1);
       __builtin_prefetch(ahead + kStride / 2, kPrefetchSource ? 0 : 1);
@@ -62,9 +66,11 @@ void copy_to_chunk([[maybe_unused]] CopyStyle style, std::byte* to, const std::b
   std::size_t done = 0;
 #if defined(__x86_64__)
   if (style == CopyStyle::kVector) {
-    done = copy_vectors<Store::kCached, false>(to, from, bytes);
+    done = can_prefetch_shared_lines()
+               ? copy_vectors<Store::kCached, Prefetch::kTarget>(to, from, bytes)
+               : copy_vectors<Store::kCached, Prefetch::kNothing>(to, from, bytes);
   } else if (style == CopyStyle::kViaMemory) {
-    done = copy_vectors<Store::kUncached, false>(to, from, bytes);
+    done = copy_vectors<Store::kUncached, Prefetch::kNothing>(to, from, bytes);
   }
 #endif
   std::memcpy(to + done, from + done, bytes - done);
@@ -75,7 +81,7 @@ void copy_from_chunk([[maybe_unused]] CopyStyle style, std::byte* to, const std:
   std::size_t done = 0;
 #if defined(__x86_64__)
   if (style == CopyStyle::kVector) {
-    done = copy_vectors<Store::kCached, true>(to, from, bytes);
+    done = copy_vectors<Store::kCached, Prefetch::kSource>(to, from, bytes);
   }
 #endif
   std::memcpy(to + done, from + done, bytes - done);

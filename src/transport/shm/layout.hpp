@@ -39,6 +39,17 @@ struct alignas(64) Slot {
 static_assert(sizeof(Slot) == 64);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
+/// A step between slots that is longer than a page, so that the receiver's prefetcher does not take
+/// the next ones from a sender that has just claimed them.
+inline constexpr std::uint32_t kScatteringStep = 67;
+
+inline constexpr std::uint32_t kLineBytes = 64;
+
+/// What a payload takes of a chunk.
+constexpr std::uint32_t whole_lines(std::uint32_t bytes) noexcept {
+  return (bytes + kLineBytes - 1) & ~(kLineBytes - 1);
+}
+
 struct ChunkReference {
   std::uint32_t offset;       ///< Among the sender's chunks.
   std::uint32_t nanoseconds;  ///< That the sender's copy took, or 0 if it was not timed.
@@ -65,6 +76,8 @@ static_assert(sizeof(LaneControl) == 256);
 
 struct Header {
   std::uint32_t version;
+  /// Frame n, from 0, is in slot n times this of the owner's rings. Its lowest bit is taken as 1.
+  std::uint32_t slot_step;
   /// Where the owner has this header mapped, and a value by which a reader of the owner's memory
   /// knows that it has the right process.
   std::uint64_t own_address;

@@ -17,10 +17,12 @@ constexpr std::uint32_t kInlineBytes = WPL_MAX_INLINE_BYTES;
 /// Frames within one tending that earn a lane a place among the watched.
 constexpr std::uint32_t kFramesToWatch = 8;
 
-/// Measured: from 2 to 4 do best, and 6 or more gain nothing.
-constexpr std::uint32_t kPrefetchSlots = 3;
-
-constexpr std::uint32_t kPrefetchBytes = 512;
+// These five are measured.
+constexpr std::uint32_t kPrefetchedSlots = 3;
+constexpr std::uint32_t kClaimedSlots = 8;
+constexpr std::uint32_t kClaimedBytes = 512;
+constexpr std::uint32_t kSlotsReadAhead = 2;
+constexpr std::uint32_t kLongestExpectedBytes = 256;
 
 /// In an event's token, beside the peer's rank.
 constexpr std::uint32_t kProcessEnded = 1U << 31;
@@ -71,6 +73,7 @@ ShmLink::ShmLink(int rank, int size, std::vector<Neighbour> neighbours, Events& 
       notice_words_((neighbours.size() + 63) / 64),
       neighbours_(std::move(neighbours)),
       own_header_(Layout::header(own_segment())),
+      in_step_(own_header_.slot_step | 1),
       own_chunks_(layout_for(neighbours_).chunks(own_segment())),
       lanes_(neighbours_.size()),
       lane_of_(static_cast<std::size_t>(size)),
@@ -84,6 +87,7 @@ ShmLink::ShmLink(int rank, int size, std::vector<Neighbour> neighbours, Events& 
     Lane& made = lanes_[place] = {.out = layout.ring(theirs, place_),
                                   .out_control = &Layout::control(theirs, place_),
                                   .send_limit = layout.slots(),
+                                  .out_step = Layout::header(theirs).slot_step | 1,
                                   .in = layout.ring(own_segment(), place),
                                   .in_control = &Layout::control(own_segment(), place),
                                   .in_chunks = layout.chunks(theirs),
@@ -118,6 +122,37 @@ inline void ShmLink::publish(Lane& lane, Slot& slot, std::uint8_t kind, std::uin
   if (lane.out_control->watched.load(std::memory_order_relaxed) == 0) [[unlikely]] {
     give_notice(lane);
   }
+  // The receiver still has the coming slots cached from the last lap. Asking for them early keeps
+  // a burst from paying for them one by one.
+  if (lane.out_step == 1) {
+    if (lane.send_limit - lane.sent > kPrefetchedSlots) {
+      prefetch_for_write(&lane.out[(lane.sent + kPrefetchedSlots) & slot_mask_]);
+    }
+  } else if (lane.sent % kClaimedSlots == 0) [[unlikely]] {
+    claim_slots(lane);
+  }
+}
+
+// Where a prefetch will not do. Stores that follow each other wait for their lines together, but
+// the store queue is too short to reach from one frame's to the next one's.
+[[gnu::noinline]] void ShmLink::claim_slots(Lane& lane) const noexcept {
+  const std::uint32_t free = std::min(kClaimedSlots, lane.send_limit - lane.sent);
+  for (std::uint32_t i = 0; i < free; ++i) {
+    lane.out[(lane.sent + i) * lane.out_step & slot_mask_].word = 0;
+  }
+}
+
+// The same for the rest of the chunk, where the lane's next payloads go.
+inline void ShmLink::claim_after(std::uint32_t offset, std::uint32_t bytes) noexcept {
+  const std::uint32_t end = offset + whole_lines(bytes);
+  if (bytes >= kStyledBytes || end / kClaimedBytes == offset / kClaimedBytes) {
+    return;
+  }
+  const std::uint32_t chunk_end = (offset / kChunkBytes + 1) * kChunkBytes;
+  const std::uint32_t last = std::min(end + std::max(kClaimedBytes, end - offset), chunk_end);
+  for (std::uint32_t at = end; at < last; at += kLineBytes) {
+    own_chunks_[at] = {};
+  }
 }
 
 bool ShmLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const std::byte* payload,
@@ -126,14 +161,9 @@ bool ShmLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const st
   if (bytes > kInlineBytes || to.sent == to.send_limit) [[unlikely]] {
     return try_send_slowly(to, kind, word, payload, bytes, false);
   }
-  Slot& slot = to.out[to.sent & slot_mask_];
+  Slot& slot = to.out[to.sent * to.out_step & slot_mask_];
   copy_small(slot.payload.data(), payload, bytes);
   publish(to, slot, kind, word, bytes);
-  // The receiver still has the coming slots cached from the last lap. Asking for them early keeps
-  // a burst from paying for them one by one.
-  if (to.send_limit - to.sent > kPrefetchSlots) {
-    prefetch_for_write(&to.out[(to.sent + kPrefetchSlots) & slot_mask_]);
-  }
   return true;
 }
 
@@ -147,11 +177,6 @@ inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::by
   std::byte* const to = own_chunks_ + chunk.offset;
   if (bytes < kStyledBytes) {
     std::memcpy(to, payload, bytes);
-    // The next payload most likely goes right after this one, and is as long.
-    const std::uint32_t lines = (bytes + 63) & ~63U;
-    for (std::uint32_t at = lines; at < lines + std::min(lines, kPrefetchBytes); at += 64) {
-      prefetch_for_write(to + at);
-    }
     return;
   }
   const std::uint32_t style = lane.out_control->style.load(std::memory_order_relaxed);
@@ -177,20 +202,22 @@ inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::by
       return false;
     }
   }
-  Slot& slot = lane.out[lane.sent & slot_mask_];
+  Slot& slot = lane.out[lane.sent * lane.out_step & slot_mask_];
   if (bytes <= kInlineBytes) {
     copy_small(slot.payload.data(), payload, bytes);
-  } else {
-    const std::uint32_t offset = chunks_.try_take(lane.place, bytes, lane.sent + 1);
-    if (offset == Chunks::kNoRoom) {
-      lane.refused = true;
-      return false;
-    }
-    ChunkReference chunk{offset, 0, CopyStyle::kPlain, is_stream, 0};
-    fill_chunk(lane, chunk, payload, bytes);
-    std::memcpy(slot.payload.data(), &chunk, sizeof chunk);
+    publish(lane, slot, kind, word, bytes);
+    return true;
   }
+  const std::uint32_t offset = chunks_.try_take(lane.place, bytes, lane.sent + 1);
+  if (offset == Chunks::kNoRoom) {
+    lane.refused = true;
+    return false;
+  }
+  ChunkReference chunk{offset, 0, CopyStyle::kPlain, is_stream, 0};
+  fill_chunk(lane, chunk, payload, bytes);
+  std::memcpy(slot.payload.data(), &chunk, sizeof chunk);
   publish(lane, slot, kind, word, bytes);
+  claim_after(offset, bytes);
   return true;
 }
 
@@ -211,7 +238,7 @@ inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::by
 // ---- Receiving ---------------------------------------------------------------------------------
 
 inline bool ShmLink::has_frame(const Lane& lane) const noexcept {
-  const Slot& slot = lane.in[lane.received & slot_mask_];
+  const Slot& slot = lane.in[lane.received * in_step_ & slot_mask_];
   return static_cast<std::uint32_t>(slot.control.load(std::memory_order_relaxed)) ==
          lane.received + 1;
 }
@@ -229,6 +256,10 @@ inline bool ShmLink::has_frame(const Lane& lane) const noexcept {
   delivering_ = chunk.style;
   const std::uint64_t word = slot.word;
   const std::byte* payload = lane.in_chunks + chunk.offset;
+  lane.expected_offset = chunk.offset + whole_lines(bytes);
+  const bool expects =
+      bytes <= kLongestExpectedBytes && lane.expected_offset <= chunk_bytes_ - bytes;
+  lane.expected_bytes = expects ? bytes : 0;
   const Clock::time_point start = chunk.nanoseconds != 0 ? Clock::now() : Clock::time_point();
   if (chunk.is_stream != 0 && chunk.style != CopyStyle::kPlain) {
     if (const std::span<std::byte> landing = listener_.landing(lane.peer, word);
@@ -256,10 +287,17 @@ void ShmLink::copy_payload(std::byte* to, std::span<const std::byte> from) const
   const std::uint32_t first = lane.received;
   // At most a ring at a time, so that a fast sender cannot keep us here.
   do {
-    const Slot& slot = lane.in[lane.received & slot_mask_];
+    const Slot& slot = lane.in[lane.received * in_step_ & slot_mask_];
     const std::uint64_t control = slot.control.load(std::memory_order_acquire);
     if (static_cast<std::uint32_t>(control) != lane.received + 1) {
+      // So that a short payload comes with its frame, and not after it.
+      for (std::uint32_t at = 0; at < lane.expected_bytes; at += kLineBytes) {
+        __builtin_prefetch(lane.in_chunks + lane.expected_offset + at);
+      }
       break;
+    }
+    if (in_step_ != 1 && lane.received - first >= kSlotsReadAhead) {
+      __builtin_prefetch(&lane.in[(lane.received + kSlotsReadAhead) * in_step_ & slot_mask_]);
     }
     const auto bytes = static_cast<std::uint32_t>(control >> 40);
     const auto kind = static_cast<std::uint8_t>(control >> 32);

@@ -50,6 +50,7 @@ class ShmLink final : public Link, private Events::Handler {
     LaneControl* out_control = nullptr;
     std::uint32_t sent = 0;
     std::uint32_t send_limit = 0;  ///< The value of `sent` at which the ring was last known full.
+    std::uint32_t out_step = 1;
     const Slot* in = nullptr;
     LaneControl* in_control = nullptr;
     const std::byte* in_chunks = nullptr;
@@ -61,6 +62,8 @@ class ShmLink final : public Link, private Events::Handler {
     bool refused = false;  ///< try_send found no room since the link was last disarmed.
     bool watched = false;
     std::uint32_t untimed_bytes = 0;
+    std::uint32_t expected_offset = 0;  ///< Where the next short payload is likely to be.
+    std::uint32_t expected_bytes = 0;
     StyleChooser chooser;
   };
 
@@ -80,6 +83,8 @@ class ShmLink final : public Link, private Events::Handler {
                   std::uint32_t bytes) noexcept;
   void publish(Lane& lane, Slot& slot, std::uint8_t kind, std::uint64_t word,
                std::uint32_t bytes) noexcept;
+  void claim_slots(Lane& lane) const noexcept;
+  void claim_after(std::uint32_t offset, std::uint32_t bytes) noexcept;
   void give_notice(Lane& lane) noexcept;
   void wake(int peer) noexcept;
 
@@ -101,6 +106,7 @@ class ShmLink final : public Link, private Events::Handler {
   const std::size_t styles_ = copy_styles_available();
   std::vector<Neighbour> neighbours_;
   Header& own_header_;
+  const std::uint32_t in_step_;
   std::byte* const own_chunks_;
   std::vector<Lane> lanes_;
   std::vector<Lane*> lane_of_;  ///< By rank.

@@ -34,6 +34,7 @@ class Introductions {
     self.process = ::getpid();
     Header& header = Layout::header(self.segment.data());
     header.version = kWireVersion;
+    header.slot_step = can_prefetch_shared_lines() ? 1 : kScatteringStep;
     header.own_address = reinterpret_cast<std::uintptr_t>(&header);
     header.proof = Secret::random();
   }

@@ -24,6 +24,7 @@ class ShmLinks {
       for (std::vector<wpl::shm::Neighbour>& list : neighbours) {
         list.push_back({owner, wpl::SharedMapping(memory, layout.bytes()), {}, {}});
       }
+      wpl::shm::Layout::header(neighbours[0].back().segment.data()).slot_step = step_of(owner);
       for (int other = 0; other < owner; ++other) {
         std::array<int, 2> ends{};
         checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), "socketpair");
@@ -34,6 +35,11 @@ class ShmLinks {
     for (int rank = 0; rank < size; ++rank) {
       links_.emplace_back(rank, size, std::move(neighbours[rank]), events_[rank], listeners[rank]);
     }
+  }
+
+  /// Both orders of slots are tried, whichever this processor would have.
+  [[nodiscard]] static std::uint32_t step_of(int owner) {
+    return owner % 2 == 0 ? wpl::shm::kScatteringStep : 1;
   }
 
   [[nodiscard]] wpl::shm::ShmLink& operator[](int rank) { return links_.at(rank); }
