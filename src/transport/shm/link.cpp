@@ -290,13 +290,14 @@ void ShmLink::copy_payload(std::byte* to, std::span<const std::byte> from) const
     const Slot& slot = lane.in[lane.received * in_step_ & slot_mask_];
     const std::uint64_t control = slot.control.load(std::memory_order_acquire);
     if (static_cast<std::uint32_t>(control) != lane.received + 1) {
+      lane.received_when_empty = lane.received;
       // So that a short payload comes with its frame, and not after it.
       for (std::uint32_t at = 0; at < lane.expected_bytes; at += kLineBytes) {
         __builtin_prefetch(lane.in_chunks + lane.expected_offset + at);
       }
       break;
     }
-    if (in_step_ != 1 && lane.received - first >= kSlotsReadAhead) {
+    if (in_step_ != 1 && lane.received - lane.received_when_empty >= kSlotsReadAhead) {
       __builtin_prefetch(&lane.in[(lane.received + kSlotsReadAhead) * in_step_ & slot_mask_]);
     }
     const auto bytes = static_cast<std::uint32_t>(control >> 40);

@@ -55,6 +55,7 @@ class ShmLink final : public Link, private Events::Handler {
     LaneControl* in_control = nullptr;
     const std::byte* in_chunks = nullptr;
     std::uint32_t received = 0;
+    std::uint32_t received_when_empty = 0;
     std::uint32_t received_when_tended = 0;
     int peer = 0;
     std::uint16_t place = 0;  ///< Among the neighbours.
