@@ -20,6 +20,8 @@ from work import RunFailed, format_size, parse_size
 STARTERS = ("stream", "kernel", "allreduce", "halo", "graph")
 HALO_CELLS = 100
 PEER = "nvshmem"
+ON_A_SHARE = "channel, same share"
+SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 
 PEER_SETTINGS = {
     **EVERY_PEER,
@@ -27,7 +29,7 @@ PEER_SETTINGS = {
     "NVSHMEM_REMOTE_TRANSPORT": "none",
     "NVSHMEM_DISABLE_NCCL": "1",
     # Ranks on one GPU may wait for each other only if their shares add up to 100 at most.
-    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50",
+    SHARE: "50",
 }
 
 
@@ -91,6 +93,9 @@ def runs_of(starter: str, options: argparse.Namespace, program: Path | None) -> 
     ours = [str(options.build / "bin" / "warpline"), "bench", "--memory", "cuda", "--json"]
     ours += ["--sizes", ",".join(sizes), "--time", str(options.seconds)]
     runs = [Run(starter, name, ours + more, {}) for name, more in own_forms(starter).items()]
+    if starter == "halo":  # Its many blocks feel the share of the GPU that NVSHMEM is kept to.
+        share = {SHARE: os.environ.get(SHARE, PEER_SETTINGS[SHARE])}
+        runs.append(Run(starter, ON_A_SHARE, runs[0].command, share))
     if program is not None:
         settings = {name: os.environ.get(name, value) for name, value in PEER_SETTINGS.items()}
         folders = [str(options.nvshmem.resolve() / "lib"), os.environ.get("LD_LIBRARY_PATH", "")]
@@ -138,7 +143,7 @@ def table(readings: Readings, starters: list[str], sizes: list[int]) -> str:
     ]
     for starter in starters:
         for size in sizes_of(starter, sizes):
-            for contender in (*own_forms(starter), PEER):
+            for contender in (*own_forms(starter), *[ON_A_SHARE] * (starter == "halo"), PEER):
                 cells = describe(readings[starter, size, contender], readings[starter, size, PEER])
                 lines.append([name_row(starter, size), contender, *cells])
     return aligned(lines)

@@ -1,6 +1,7 @@
 """Compares the C interface and the settings with the record of what has been released."""
 
 import argparse
+import hashlib
 import json
 import os
 import re
@@ -10,14 +11,16 @@ import tempfile
 from pathlib import Path
 
 HEADER = "include/warpline/warpline.h"
+DEVICE_LAYOUT = "include/warpline/detail/layout.hpp"
 RECORD = "src/api/released.txt"
 
-COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
-FUNCTION = re.compile(r"^WPL_API [^(;]*\b(wpl_\w+)\(", re.MULTILINE)
+COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
+FUNCTION = re.compile(r"^WPL_API [^(;]*\b(wpl_\w+)\(([^)]*)\)", re.MULTILINE)
+PARAMETER = re.compile(r"(\w+)(?:,|$)")
 STRUCT = re.compile(r"typedef struct (\w+) \{(.*?)\}", re.DOTALL)
 MEMBER = re.compile(r"(\w+)(?:\[\w+\])?;")
 ALIAS = re.compile(r"^typedef (?:u?int\d+_t |\w+ \(\*|struct \w+\* )(wpl_\w+)", re.MULTILINE)
-CONSTANT = re.compile(r"(?<=#define )WPL_(?!API|VERSION_)\w+|\bWPL_\w+(?= =)")
+CONSTANT = re.compile(r"(?<=#define )WPL_(?!API|VERSION_|DEVICE_)\w+|\bWPL_\w+(?=\s*[=,}])")
 
 PRELUDE = """
 #include <cxxabi.h>
@@ -37,7 +40,13 @@ def declared_facts(root: Path) -> list[str]:
     header = COMMENT.sub("", (root / HEADER).read_text(encoding="utf-8"))
     lines = [f'"constant {name} " << {name}' for name in CONSTANT.findall(header)]
     lines += [f'"type {name} " << TYPE({name})' for name in ALIAS.findall(header)]
-    lines += [f'"function {name} " << TYPE({name})' for name in FUNCTION.findall(header)]
+    lines += [
+        f'"function {name}({", ".join(PARAMETER.findall(parameters))}) " << TYPE({name})'
+        for name, parameters in FUNCTION.findall(header)
+    ]
+    layout = COMMENT.sub("", (root / DEVICE_LAYOUT).read_text(encoding="utf-8"))
+    digest = hashlib.sha256("".join(layout.split()).encode()).hexdigest()[:16]
+    lines.append(f'"device " << WPL_DEVICE_VERSION << " {digest}"')
     for name, body in STRUCT.findall(header):
         lines.append(f'"struct {name} " << sizeof({name})')
         lines += [
@@ -60,6 +69,21 @@ def built_facts(build: Path) -> list[str]:
     ]
 
 
+def breaks(recorded: set[str], present: set[str]) -> list[str]:
+    """The device's layout may change together with its version."""
+    devices = {line.split()[1] for line in present if line.startswith("device ")}
+    nodes = {line.partition("@@")[2] for line in recorded} - {""}
+    return [
+        f"released, and now changed or gone: {line}"
+        for line in recorded - present
+        if not line.startswith("device ") or line.split()[1] in devices
+    ] + [
+        f"new, and so needs a new node in exports.map: {line}"
+        for line in present - recorded
+        if line.partition("@@")[2] in nodes
+    ]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--add", action="store_true", help="record what is new")
@@ -72,9 +96,11 @@ def main() -> int:
         present = {*declared_facts(options.root), *built_facts(options.build)}
     except (OSError, subprocess.CalledProcessError) as error:
         parser.error(str(error))
-    complaints = [f"released, and now changed or gone: {line}" for line in recorded - present]
+    complaints = breaks(recorded, present)
     if options.add and not complaints:
-        record.write_text("".join(f"{line}\n" for line in sorted(present)), encoding="utf-8")
+        record.write_text(
+            "".join(f"{line}\n" for line in sorted(present | recorded)), encoding="utf-8"
+        )
         return 0
     complaints += [f"not in {RECORD}; run with --add: {line}" for line in present - recorded]
     for complaint in sorted(complaints, reverse=True):

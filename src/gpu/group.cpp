@@ -61,7 +61,7 @@ std::vector<Step> Group::deal_out(std::vector<Step> steps) {
       port_.comm().size() > 2 && std::ranges::any_of(steps, [](const Step& step) {
         return (step.channel.flags & on_gpu::ChannelHandle::kSameGpu) != 0;
       });
-  // Half as many again still leave room for four such groups on one GPU.
+  // Four groups of half as many again still fit on one GPU.
   const std::size_t most = port_.launcher().most_blocks();
   const std::size_t blocks = is_crowded || steps.size() > most ? most : most + most / 2;
   const std::size_t spare = blocks - std::min(blocks, steps.size());

@@ -104,7 +104,11 @@ def test_listed_lengths(trio, call, dtype):
         assert out.tolist() == [1, 2, 2]
 
         out, received = np.zeros(9, dtype), np.full(3, -1)
-        room = {"out_counts": (3, 3, 3), "out_offsets": [6, 3, 0], "received": received}
+        room = {
+            "output_counts": (3, 3, 3),
+            "output_offsets": [6, 3, 0],
+            "received_counts": received,
+        }
         call(comm, "alltoallv", mine, out, input_counts=counts, input_offsets=[0] * 3, **room)
         assert (out.tolist(), received.tolist()) == ([2, 2, 0, 1, 0, 0, 0, 0, 0], [0, 1, 2])
 

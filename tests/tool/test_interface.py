@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["TOOL_UNDER_TEST"]).parents[1]
 HEADER = "include/warpline/warpline.h"
+LAYOUT = "include/warpline/detail/layout.hpp"
 RECORD = "src/api/released.txt"
 
 
@@ -24,7 +25,7 @@ class Interface(unittest.TestCase):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
         root = Path(folder.name)
-        for name in (HEADER, RECORD):
+        for name in (HEADER, LAYOUT, RECORD):
             (root / name).parent.mkdir(parents=True)
             shutil.copy(ROOT / name, root / name)
         for name, old, new in edits:
@@ -42,6 +43,9 @@ class Interface(unittest.TestCase):
             (HEADER, "WPL_PENDING = 1", "WPL_PENDING = 2"),
             (HEADER, "  int32_t peer;", "  int64_t peer;"),
             (HEADER, "int wpl_comm_rank(", "long wpl_comm_rank("),
+            (HEADER, "int color, int key", "int key, int color"),
+            (LAYOUT, "kLetters = 4", "kLetters = 8"),
+            (RECORD, "symbol wpl_send@@WARPLINE_0.1\n", ""),
             (RECORD, "symbol ", "symbol wpl_gone@@WARPLINE_0.1\nsetting WARPLINE_GONE\nsymbol "),
         )
         before = (root / RECORD).read_text()
@@ -51,15 +55,22 @@ class Interface(unittest.TestCase):
             "constant WPL_PENDING 1",
             "member wpl_counter.peer 8 int",
             "struct wpl_counter 64",
-            "function wpl_comm_rank int",
+            "function wpl_comm_rank(comm) int",
+            "function wpl_comm_split(comm, color, key",
+            "device ",
             "symbol wpl_gone",
             "setting WARPLINE_GONE",
         ):
             self.assertIn(f"changed or gone: {fact}", result.stderr)
+        self.assertIn("new node in exports.map: symbol wpl_send@@", result.stderr)
         self.assertEqual((root / RECORD).read_text(), before)
 
     def test_an_addition_fails_until_it_is_recorded(self):
-        root = self.copy_with((HEADER, "WPL_OK = 0,", "WPL_OK = 0, WPL_NEW = 7,"))
+        root = self.copy_with(
+            (HEADER, "WPL_OK = 0,", "WPL_OK = 0, WPL_NEW = 7,"),
+            (HEADER, "#define WPL_DEVICE_VERSION ", "#define WPL_DEVICE_VERSION 100"),
+            (LAYOUT, "kLetters = 4", "kLetters = 8"),
+        )
         self.assertIn("--add: constant WPL_NEW 7", compare(root).stderr)
         self.assertEqual(compare(root, "--add").returncode, 0)
         self.assertIn("constant WPL_NEW 7\n", (root / RECORD).read_text())

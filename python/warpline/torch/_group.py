@@ -161,7 +161,7 @@ class ProcessGroup(dist.ProcessGroup):
             if len(set(counts)) == 1:
                 call.start(self._comm.iallgather, mine, whole)
             else:
-                to_all = {"counts": [mine.numel()] * size, "offsets": [0] * size}
+                to_all = {"input_counts": [mine.numel()] * size, "input_offsets": [0] * size}
                 call.start(self._comm.ialltoallv, mine, whole, **to_all, output_counts=counts)
         return self._work(call, parts)
 

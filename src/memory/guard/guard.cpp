@@ -209,8 +209,9 @@ bool Guard::locate(const void* address, Allocation& found) {
         Allocation same;
         return accelerator_.locate(address, same);
       });
+      found.has_early_copies = false;
     }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it only forgives a caller's mistake.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the buffer's next use tries again.
   }
   return is_on_gpu;
 }

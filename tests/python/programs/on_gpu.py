@@ -100,7 +100,11 @@ def collectives(stream=None):
         comm.broadcast(values, root=1, stream=stream)
         assert holds(values, 4)
     out, received = full(4, 0), gpu.of(np.zeros(2, np.int64))
-    lists = {"counts": gpu.of(np.full(2, RANK + 1)), "out_counts": [2, 2], "received": received}
+    lists = {
+        "counts": gpu.of(np.full(2, RANK + 1)),
+        "output_counts": [2, 2],
+        "received_counts": received,
+    }
     comm.alltoallv(full(4, RANK + 1), out, **lists, stream=stream)
     assert holds(out, [1, 0, 2, 2]) and holds(received, [1, 2])
 
