@@ -61,9 +61,10 @@ std::vector<Step> Group::deal_out(std::vector<Step> steps) {
       port_.comm().size() > 2 && std::ranges::any_of(steps, [](const Step& step) {
         return (step.channel.flags & on_gpu::ChannelHandle::kSameGpu) != 0;
       });
-  // Four groups of half as many again still fit on one GPU.
+  // Operations that share a block are several times slower, so they may have all multiprocessors.
   const std::size_t most = port_.launcher().most_blocks();
-  const std::size_t blocks = is_crowded || steps.size() > most ? most : most + most / 2;
+  const std::size_t blocks =
+      is_crowded ? most : std::clamp(steps.size(), most + most / 2, 2 * most);
   const std::size_t spare = blocks - std::min(blocks, steps.size());
   std::size_t wanted = 0;
   for (const Step& step : steps) {
