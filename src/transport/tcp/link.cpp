@@ -120,8 +120,12 @@ bool TcpLink::is_in_burst(Connection& to, const WireHeader& header) const noexce
     ++burst.frames;
     return Clock::now() - burst.start < kBurstGap;
   }
+  if (burst.frames < kLongBurstFrames) {
+    burst = {polls_, {}, 1, 0};  // The write sets its start.
+    return false;
+  }
   const Clock::time_point now = Clock::now();
-  const bool goes_on = burst.frames >= kLongBurstFrames && now - burst.start < kRunGap;
+  const bool goes_on = now - burst.start < kRunGap;
   burst = {polls_, now, 1, goes_on ? std::min(burst.long_ones + 1, kLongBurstsInARun) : 0};
   return burst.long_ones == kLongBurstsInARun;
 }
