@@ -101,7 +101,7 @@ def collectives(stream=None):
         assert holds(values, 4)
     out, received = full(4, 0), gpu.of(np.zeros(2, np.int64))
     lists = {
-        "counts": gpu.of(np.full(2, RANK + 1)),
+        "input_counts": gpu.of(np.full(2, RANK + 1)),
         "output_counts": [2, 2],
         "received_counts": received,
     }
