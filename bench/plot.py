@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from work import format_size
 
 TESTS = {"latency": "Half a round trip, µs", "bandwidth": "Bandwidth, GB/s"}
@@ -34,6 +35,8 @@ def draw(axes: Any, rows: list[Row]) -> None:
     own = [value_of(row, "warpline") for row in rows]
     axes.loglog(sizes, own, "o-", color="#0b62c4", markersize=4, label="Warpline")
     axes.set_xticks(sizes, [format_size(size) for size in sizes], rotation=45, ha="right")
+    if max(own + peers, default=0) < 100 * min(own + peers, default=0):
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.grid(color="#e4e4e4")
