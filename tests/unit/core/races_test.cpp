@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include <latch>
+#include <optional>
 #include <thread>
 #include <warpline/stream.hpp>
 
@@ -49,13 +50,14 @@ void race_on_every_link(bool thread_safe, const Body& body) {
                     body);
 }
 
-void swap_messages(warpline::Comm& comm, Tag tag, Kind kind) {
+/// What is being sent is in `out`, where it outlives a call that throws.
+void swap_messages(warpline::Comm& comm, Tag tag, Kind kind, std::optional<Payload>& out) {
   const int peer = 1 - comm.rank();
   for (int round = 0; round < kRaceRounds; ++round) {
     const std::size_t bytes = kRaceBytes.at(round % kRaceBytes.size());
-    const Payload out = Payload::of(tag + round, bytes, kind);
+    out.emplace(Payload::of(tag + round, bytes, kind));
     Payload in(bytes, kind);
-    Request sending = comm.isend(out, peer, tag);
+    Request sending = comm.isend(*out, peer, tag);
     if (round % 3 == 0) {
       EXPECT_EQ(comm.probe(peer, tag).message_bytes, bytes);
     }
@@ -63,6 +65,11 @@ void swap_messages(warpline::Comm& comm, Tag tag, Kind kind) {
     sending.wait();
     in.expect(tag + round);
   }
+}
+
+void swap_messages(warpline::Comm& comm, Tag tag, Kind kind) {
+  std::optional<Payload> out;
+  swap_messages(comm, tag, kind, out);
 }
 
 void ask_and_cancel(Rank& self) {
@@ -201,10 +208,11 @@ TEST(Races, AnAbortMeetsWorkAtAnyPoint) {
     race_on_every_link(thread_safe, [&](Rank& self) {
       for (int round = 0; round < 4; ++round) {
         warpline::Comm comm = self.make_comm(thread_safe);
+        std::optional<Payload> out;
         const auto work = [&] {
           try {
             for (;;) {
-              swap_messages(comm, 100, round % 2 == 0 ? Kind::kHost : Kind::kDouble);
+              swap_messages(comm, 100, round % 2 == 0 ? Kind::kHost : Kind::kDouble, out);
             }
           } catch (const warpline::Error& error) {
             EXPECT_TRUE(error.status() == WPL_ERR_ABORTED || error.status() == WPL_ERR_PEER_LOST)
@@ -216,6 +224,10 @@ TEST(Races, AnAbortMeetsWorkAtAnyPoint) {
           comm.abort("enough");
         };
         at_once({work, abort, abort});
+        // A rank in this process may read a GPU send until it has stopped too (docs/faults.md).
+        if (round % 2 != 0) {
+          self.comm().barrier();
+        }
       }
     });
   }
