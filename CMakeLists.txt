@@ -26,6 +26,10 @@ if(WARPLINE_SANITIZE)
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${WARPLINE_SANITIZE})
 endif()
+if(WARPLINE_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # The same checks, as calls: inline, they take much of the time to compile.
+  add_compile_options(--param=asan-instrumentation-with-call-threshold=0)
+endif()
 if(WARPLINE_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-Wno-tsan)  # It ignores fences. Ours are for other processes and the GPU.
 endif()
