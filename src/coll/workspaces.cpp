@@ -1,7 +1,5 @@
 #include "coll/workspaces.hpp"
 
-#include <map>
-
 #include "gpu/channels.hpp"
 
 namespace wpl::coll {
@@ -116,28 +114,6 @@ WorkspacePlan Workspaces::plan(const Call* call, unsigned lanes) const noexcept 
 
 // ---- Setting up --------------------------------------------------------------------------------
 
-/// A mapping keeps a workspace alive for another process. For another thread, a share of this does.
-struct Workspaces::Memory {
-  Memory(std::shared_ptr<Context> owner, Device device)
-      : context(std::move(owner)),
-        allocation(context->accelerator()->allocate_shareable(device, Workspace::kBytes)) {}
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
-  ~Memory() { context->accelerator()->free_shareable(allocation); }
-
-  /// Looks one up by its allocation's id, and first lists `made` if that is given.
-  static std::shared_ptr<Memory> find(std::uint64_t id, const std::shared_ptr<Memory>& made = {}) {
-    static std::mutex mutex;
-    static std::map<std::uint64_t, std::weak_ptr<Memory>> all;
-    const std::lock_guard lock(mutex);
-    std::erase_if(all, [](const auto& each) { return each.second.expired(); });
-    return (made ? all[id] = made : all[id]).lock();
-  }
-
-  const std::shared_ptr<Context> context;
-  const Allocation allocation;
-};
-
 bool Workspaces::are_of_use(const Comm& comm) noexcept {
   bool are = comm.size() > 1 && comm.size() <= Workspace::kMostRanks;
   for (int rank = 0; are && rank < comm.size(); ++rank) {
@@ -157,12 +133,12 @@ Workspaces::Workspaces(Port& port)
   }
   try {
     Guard& guard = *comm_.context().accelerator();
-    const auto made = std::make_shared<Memory>(comm_.shared_context(), device_);
-    const Allocation& whole = made->allocation;
+    auto made = KeptAllocation::make({comm_.shared_context(), &guard}, device_, Workspace::kBytes);
+    const Allocation& whole = made->allocation();
     Card card{cuda_ipc::local_key(guard, {whole.base, whole.bytes, 0, whole}),
               guard.identify(device_), most_lanes(port)};
     card.key.handle = guard.share(whole);
-    own_ = Memory::find(whole.id, made);
+    own_ = std::move(made);
     directory->of[comm_.rank()] = reinterpret_cast<Workspace*>(whole.base);
     cards_[comm_.rank()] = card;
   } catch (const Error& error) {
@@ -228,9 +204,8 @@ void Workspaces::map(int peer) {
   }
   const cuda_ipc::Key& key = cards_[peer].key;
   const Secret& process = comm_.peer(peer).process;
-  if (process == comm_.peer(comm_.rank()).process &&
-      !borrowed_.emplace_back(Memory::find(key.id))) {
-    throw Error(WPL_ERR_PEER_LOST, "rank {} has destroyed its comm", peer);
+  if (process == comm_.peer(comm_.rank()).process) {
+    borrowed_.push_back(KeptAllocation::share(peer, key.id));
   }
   cuda_ipc::Import& import =
       imports_.emplace_back(*comm_.context().accelerator(), comm_.context().mappings(), process,

@@ -42,8 +42,6 @@ class Workspaces {
   [[nodiscard]] const std::optional<Error>& refusal() const noexcept { return refusal_; }
 
  private:
-  struct Memory;
-
   /// kWireVersion covers it.
   struct Card {
     cuda_ipc::Key key;  ///< Zero if the rank has no workspace.
@@ -58,8 +56,8 @@ class Workspaces {
   const Device device_;
   std::vector<Card> cards_;
   std::vector<Request*> requests_;
-  std::shared_ptr<Memory> own_;
-  std::vector<std::shared_ptr<Memory>> borrowed_;  ///< From ranks that are threads of this process.
+  std::shared_ptr<KeptAllocation> own_;
+  std::vector<std::shared_ptr<KeptAllocation>> borrowed_;  ///< From other threads.
   std::deque<cuda_ipc::Import> imports_;
   Pool::Lease directory_;
   int mapped_ranks_ = 0;

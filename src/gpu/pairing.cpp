@@ -177,9 +177,13 @@ class Pairing {
 
   [[nodiscard]] Guard& accelerator() const { return *comm_.context().accelerator(); }
 
+  [[nodiscard]] bool is_this_process() const {
+    return comm_.peer(peer_).process == comm_.peer(comm_.rank()).process;
+  }
+
   SharedRange share(const Piece& piece) {
     SharedRange range{{}, reinterpret_cast<std::uintptr_t>(piece.data)};
-    if (comm_.peer(peer_).process == comm_.peer(comm_.rank()).process) {
+    if (is_this_process()) {
       range.key = cuda_ipc::local_key(accelerator(), piece);
     } else {
       channel_.exports_.emplace_back(accelerator(), comm_.context().lender(), piece);
@@ -240,6 +244,9 @@ class Pairing {
     verdict_ = {theirs_.id, {}};
     try {
       if (mine_.obstacle.view().empty() && theirs_.obstacle.view().empty()) {
+        if (is_this_process()) {
+          channel_.port_->gpu_memory().keep(KeptAllocation::share(peer_, theirs_.mailbox.key.id));
+        }
         map(channel_.other_mailbox_, theirs_.mailbox, sizeof(on_gpu::Mailbox));
         if (channel_.sends_ && theirs_.bytes != 0) {
           map(channel_.landing_, theirs_.buffer, theirs_.bytes);

@@ -29,10 +29,25 @@ Pool::Lease::~Lease() {
 }
 
 Pool::~Pool() {
-  for (const Allocation& chunk : chunks_) {
-    kind_ == Kind::kGpu ? accelerator_.free_shareable(chunk)
-                        : accelerator_.free_pinned(device_, chunk.base);
+  if (kind_ == Kind::kPinned) {
+    for (const Allocation& chunk : chunks_) {
+      accelerator_->free_pinned(device_, chunk.base);
+    }
   }
+}
+
+void Pool::keep(std::shared_ptr<KeptAllocation> memory) {
+  const std::lock_guard lock(spare_mutex_);
+  kept_.insert(std::move(memory));
+}
+
+Allocation Pool::allocate_chunk() {
+  if (kind_ == Kind::kPinned) {
+    return {kHost, accelerator_->allocate_pinned(device_, kChunkBytes), kChunkBytes};
+  }
+  const auto made = KeptAllocation::make(accelerator_, device_, kChunkBytes);
+  keep(made);
+  return made->allocation();
 }
 
 Pool::Lease Pool::take(std::size_t bytes) {
@@ -50,10 +65,7 @@ Pool::Lease Pool::take_fresh(std::size_t bytes) {
   const std::lock_guard lock(growth_mutex_);
   if (whole > kChunkBytes - used_bytes_) {
     chunks_.reserve(chunks_.size() + 1);
-    chunks_.push_back(
-        kind_ == Kind::kGpu
-            ? accelerator_.allocate_shareable(device_, kChunkBytes)
-            : Allocation{kHost, accelerator_.allocate_pinned(device_, kChunkBytes), kChunkBytes});
+    chunks_.push_back(allocate_chunk());
     used_bytes_ = 0;
   }
   used_bytes_ += whole;

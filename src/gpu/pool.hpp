@@ -2,9 +2,11 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "memory/buffer.hpp"
+#include "memory/kept_allocation.hpp"
 
 namespace wpl {
 
@@ -45,8 +47,8 @@ class Pool {
     Piece piece_{};
   };
 
-  Pool(Accelerator& accelerator, Device device, Kind kind)
-      : accelerator_(accelerator), device_(device), kind_(kind) {}
+  Pool(std::shared_ptr<Accelerator> accelerator, Device device, Kind kind)
+      : accelerator_(std::move(accelerator)), device_(device), kind_(kind) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool();
@@ -58,8 +60,13 @@ class Pool {
   /// Memory that has not been used before. On the GPU, that is zero.
   [[nodiscard]] Lease take_fresh(std::size_t bytes);
 
+  /// Keeps GPU memory, which may be another pool's, for as long as this lives.
+  void keep(std::shared_ptr<KeptAllocation> memory);
+
  private:
-  Accelerator& accelerator_;
+  [[nodiscard]] Allocation allocate_chunk();
+
+  const std::shared_ptr<Accelerator> accelerator_;
   const Device device_;
   const Kind kind_;
   std::mutex growth_mutex_;
@@ -67,6 +74,7 @@ class Pool {
   std::size_t used_bytes_ = kChunkBytes;  ///< Of the last chunk.
   std::mutex spare_mutex_;                ///< Never held in a call of the driver.
   std::multimap<std::size_t, Piece> spare_;
+  std::set<std::shared_ptr<KeptAllocation>> kept_;  ///< Under `spare_mutex_`.
 };
 
 }  // namespace wpl

@@ -302,6 +302,32 @@ TEST_P(Channels, ThatAreRefusedInAGroupDoNotHoldUpTheSendsBehindThem) {
   });
 }
 
+using ThreadChannels = StageTest;
+INSTANTIATE_TEST_SUITE_P(, ThreadChannels,
+                         testing::Values(Platform{"Double", Layout::kThreads, Gpu::kDouble},
+                                         Platform{"Cuda", Layout::kThreads, Gpu::kCuda}),
+                         testing::PrintToStringParamName());
+
+// A receive writes its credit to the other end's mailbox before it looks for a failure.
+TEST_P(ThreadChannels, MayBeFiredAfterTheOtherEndsCommHasGone) {
+  on_one_transport([](Stage& stage) {
+    Payload buffer(kLongBytes, stage.gpu);
+    std::optional<Channel> channel = stage.one_way(buffer);
+    if (stage.is_first()) {
+      stage.self.await_signal(1);
+      channel.reset();
+      stage.self.close();
+      stage.self.signal(1);
+      return;
+    }
+    const Act firing{.kind = Act::kFire, .channel = warpline::device_handle(*channel)};
+    stage.self.signal(0);
+    stage.self.await_signal(0);
+    stage.act(firing);
+    EXPECT_EQ(stage.finish().at(0).status, WPL_ERR_PEER_LOST);
+  });
+}
+
 class HostChannels : public RouteTest {};
 INSTANTIATE_TEST_SUITE_P(, HostChannels, testing::Values(kPlatforms[0]),
                          testing::PrintToStringParamName());
