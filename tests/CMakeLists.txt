@@ -41,7 +41,8 @@ warpline_suite_group(messages
   conformance/buffer_test.cpp conformance/ending_early_test.cpp conformance/gpu_test.cpp
   conformance/matching_test.cpp conformance/matrix_test.cpp)
 warpline_suite_group(allocators
-  conformance/allocator_test.cpp unit/transport/lender_test.cpp unit/transport/sharing_test.cpp)
+  conformance/allocator_test.cpp unit/memory/permit_test.cpp unit/transport/lender_test.cpp
+  unit/transport/sharing_test.cpp)
 warpline_suite_group(comms
   conformance/argument_test.cpp conformance/comm_test.cpp conformance/progress_test.cpp
   conformance/request_test.cpp conformance/scale_test.cpp)

@@ -236,7 +236,8 @@ class Comm final : private Link::Listener {
 
   /// Work is in flight on the GPU, whose end nothing will announce.
   [[nodiscard]] bool must_poll() const noexcept {
-    return parts_.copier.busy() || parts_.agendas[0].awaits_gpu || parts_.agendas[1].awaits_gpu;
+    return parts_.copier.busy() || sender_.awaits_gpu() || parts_.agendas[0].awaits_gpu ||
+           parts_.agendas[1].awaits_gpu;
   }
 
   /// While there are sleepers the link is armed, and any other thread's Pass wakes them all.

@@ -160,7 +160,7 @@ void Offers::start_stream(Outbound& out) noexcept {
 }
 
 bool Offers::pump() {
-  bool active = false;
+  bool active = poll_recalls();
   for (const int peer : streaming_peers_) {
     if (Outbound* out = streams(peer).front()) {
       active |= stream(*out);
@@ -369,13 +369,31 @@ void Offers::end(Outbound& out, const char* path, const Error* failure) noexcept
     parts_.requests.mark_failed(request, *failure);
   }
   stop_stream(out);
-  out.claim.reset();
   out.ending = true;
+  if (out.claim && !out.claim->try_recall()) [[unlikely]] {
+    recalling_.push_back(out);
+    parts_.has_work = true;
+    return;
+  }
+  out.claim.reset();
   finish_if_idle(out);
 }
 
+bool Offers::poll_recalls() noexcept {
+  bool active = false;
+  recalling_.for_each([&](Outbound& out) {
+    if (out.claim->try_recall()) {
+      recalling_.remove(out);
+      out.claim.reset();
+      finish_if_idle(out);
+      active = true;
+    }
+  });
+  return active;
+}
+
 void Offers::finish_if_idle(Outbound& out) noexcept {
-  if (out.ending && out.copying.empty()) {
+  if (out.ending && out.copying.empty() && !out.claim) {
     Request& request = *out.request;
     outbound_.erase(request.transfer);
     parts_.requests.finish(request);
@@ -384,7 +402,7 @@ void Offers::finish_if_idle(Outbound& out) noexcept {
 
 std::string Offers::explain(const Request& request) const {
   const Outbound& out = outbound_.at(request.transfer);
-  if (!out.copying.empty()) {
+  if (out.ending || !out.copying.empty()) {
     return "a copy on the GPU has not finished";
   }
   if (out.stream.bytes != 0) {

@@ -41,7 +41,12 @@ class Offers {
   [[nodiscard]] bool any() const noexcept { return !outbound_.empty(); }
 
   bool pump();
-  [[nodiscard]] bool has_work() const noexcept { return !streaming_peers_.empty(); }
+  [[nodiscard]] bool has_work() const noexcept {
+    return !streaming_peers_.empty() || is_recalling();
+  }
+
+  /// A send has ended early, and waits for its receiver's copy, whose end nothing will announce.
+  [[nodiscard]] bool is_recalling() const noexcept { return !recalling_.empty(); }
 
  private:
   struct Outbound;
@@ -71,7 +76,7 @@ class Offers {
     int stale_blocks = 0;  ///< The first in `copying`, which belong to a stream that was stopped.
     bool streaming = false;
     bool cancelling = false;
-    bool ending = false;  ///< The result is known, and only `copying` is awaited.
+    bool ending = false;  ///< The result is known, and only `copying` and `claim` are awaited.
   };
   using Streams = List<Outbound, &Outbound::hook>;
 
@@ -96,6 +101,7 @@ class Offers {
 
   void withdraw(Outbound& out, const Error& why);
   void end(Outbound& out, const char* path, const Error* failure) noexcept;
+  bool poll_recalls() noexcept;
   void finish_if_idle(Outbound& out) noexcept;
 
   Parts& parts_;
@@ -105,6 +111,7 @@ class Offers {
   std::uint64_t last_id_ = 0;
   std::vector<Streams> streams_;  ///< For each peer. Only the first of each list sends.
   std::vector<int> streaming_peers_;
+  List<Outbound, &Outbound::hook> recalling_;
   std::vector<Move> moves_;
 };
 

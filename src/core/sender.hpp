@@ -41,6 +41,8 @@ class Sender {
   bool pump();
   [[nodiscard]] bool has_work() const noexcept { return !backlog_.empty() || offers_.has_work(); }
 
+  [[nodiscard]] bool awaits_gpu() const noexcept { return offers_.is_recalling(); }
+
   void on_credit(int peer, Space space, std::uint64_t bytes);
   void on_peer_lost(int peer);
 

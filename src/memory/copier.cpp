@@ -1,5 +1,7 @@
 #include "memory/copier.hpp"
 
+#include <bit>
+
 namespace wpl {
 namespace {
 
@@ -8,23 +10,31 @@ constexpr std::size_t kLongList = 1024;
 
 }  // namespace
 
+Copier::Lane::~Lane() {
+  const auto held = lock();
+  watched->engine.reset();
+}
+
 void Copier::prepare(Device device) {
   const auto index = static_cast<std::size_t>(device);
   if (lanes_.size() <= index) {
     lanes_.resize(index + 1);
   }
   if (!lanes_[index]) {
-    lanes_[index] =
-        std::make_unique<Lane>(Lane{accelerator_->make_copy_engine(device), {}, {}, {}});
-    lanes_[index]->engine->set_burst(burst_);
+    auto lane = std::make_unique<Lane>();
+    lane->watched->engine = accelerator_->make_copy_engine(device);
+    lane->engine().set_burst(burst_);
+    lanes_[index] = std::move(lane);
   }
 }
 
 std::span<Copy> Copier::reserve_list(Device device, std::size_t copies) {
   Lane& lane = *lanes_[static_cast<std::size_t>(device)];
-  return copies >= kLongList && lane.batch.empty() && lane.updates.empty()
-             ? lane.engine->reserve_list(copies)
-             : std::span<Copy>();
+  if (copies < kLongList || !lane.batch.empty() || !lane.updates.empty()) {
+    return {};
+  }
+  const auto held = lane.lock();
+  return lane.engine().reserve_list(copies);
 }
 
 void Copier::add(Device device, std::span<const Copy> copies, Completion& completion,
@@ -47,8 +57,22 @@ void Copier::add(Device device, std::span<const Copy> copies, Completion& comple
   }
   ++waiting_;
   if (alone) {
+    const auto held = lane.lock();
     submit(lane, copies);
   }
+}
+
+void Copier::add(Device device, std::span<const Copy> copies, Completion& completion,
+                 std::shared_ptr<Permit> permit) {
+  Lane& lane = *lanes_[static_cast<std::size_t>(device)];
+  lane.batch.reserve(std::bit_ceil(lane.batch.size() + copies.size()));
+  lane.permitted.reserve(std::bit_ceil(lane.permitted.size() + 1));
+  lane.waiting.push_back({&completion, kUnsubmitted, nullptr});
+  ++waiting_;
+  const std::ptrdiff_t first = std::ssize(lane.batch);
+  lane.batch.insert(lane.batch.end(), copies.begin(), copies.end());
+  lane.permitted.push_back({std::move(permit), first, std::ssize(lane.batch)});
+  lane.is_watched = true;
 }
 
 bool Copier::poll() {
@@ -60,6 +84,8 @@ bool Copier::poll() {
       continue;
     }
     if (lane->waiting.back().batch == kUnsubmitted) {
+      const auto held = lane->lock();
+      leave_out_revoked(*lane);
       submit(*lane, lane->batch);
       active = true;
     }
@@ -68,11 +94,21 @@ bool Copier::poll() {
   return active;
 }
 
+void Copier::leave_out_revoked(Lane& lane) noexcept {
+  for (; !lane.permitted.empty(); lane.permitted.pop_back()) {
+    if (const Permitted& last = lane.permitted.back(); !last.permit->try_use(lane.watched)) {
+      lane.batch.erase(lane.batch.begin() + last.first, lane.batch.begin() + last.end);
+    }
+  }
+}
+
+// The caller holds the lane's lock.
 void Copier::submit(Lane& lane, std::span<const Copy> copies) {
   std::uint64_t batch = 0;
   std::unique_ptr<Error> failure;
   try {
-    batch = lane.engine->submit(copies, lane.updates);
+    batch = lane.engine().submit(copies, lane.updates);
+    lane.watched->submitted = batch;
   } catch (const Error& error) {
     failure = std::make_unique<Error>(error);
   }
@@ -86,7 +122,10 @@ void Copier::submit(Lane& lane, std::span<const Copy> copies) {
 }
 
 bool Copier::report(Lane& lane) {
-  const std::uint64_t completed = lane.engine->completed();
+  const std::uint64_t completed = [&] {
+    const auto held = lane.lock();
+    return lane.engine().completed();
+  }();
   bool reported = false;
   while (!lane.waiting.empty() && lane.waiting.front().batch <= completed) {
     const Waiting ended = std::move(lane.waiting.front());
@@ -104,10 +143,12 @@ void Copier::check_devices() {
       continue;
     }
     try {
-      lane->engine->check();
+      const auto held = lane->lock();
+      lane->engine().check();
     } catch (const Error& error) {
       lane->batch.clear();
       lane->updates.clear();
+      lane->permitted.clear();
       for (Waiting& waiting : lane->waiting) {
         waiting.batch = 0;
         waiting.failure = std::make_unique<Error>(error);

@@ -9,6 +9,7 @@
 
 #include "base/completion.hpp"
 #include "memory/accelerator.hpp"
+#include "memory/permit.hpp"
 
 namespace wpl {
 
@@ -24,6 +25,11 @@ class Copier {
   /// that were added with it or before it. Needs prepare().
   void add(Device device, std::span<const Copy> copies, Completion& completion,
            const WordUpdate* update = nullptr);
+
+  /// The same for copies from another thread's buffer. They are left out if the permit is revoked
+  /// before they start, which the caller must learn from the buffer's owner.
+  void add(Device device, std::span<const Copy> copies, Completion& completion,
+           std::shared_ptr<Permit> permit);
 
   /// As CopyEngine::reserve_list, for the very next add(). Needs prepare().
   [[nodiscard]] std::span<Copy> reserve_list(Device device, std::size_t copies);
@@ -45,13 +51,31 @@ class Copier {
     std::unique_ptr<Error> failure;
   };
 
+  /// Some of a batch's copies.
+  struct Permitted {
+    std::shared_ptr<Permit> permit;
+    std::ptrdiff_t first;
+    std::ptrdiff_t end;
+  };
+
   struct Lane {
-    std::unique_ptr<CopyEngine> engine;
+    ~Lane();
+
+    /// Is held while the engine is used. It locks nothing until a permit has been seen.
+    [[nodiscard]] std::unique_lock<std::mutex> lock() const {
+      return is_watched ? std::unique_lock(watched->mutex) : std::unique_lock<std::mutex>();
+    }
+    [[nodiscard]] CopyEngine& engine() const noexcept { return *watched->engine; }
+
+    const std::shared_ptr<WatchedEngine> watched = std::make_shared<WatchedEngine>();
+    bool is_watched = false;
     std::vector<Copy> batch;
     std::vector<WordUpdate> updates;
+    std::vector<Permitted> permitted;
     std::deque<Waiting> waiting;
   };
 
+  static void leave_out_revoked(Lane& lane) noexcept;
   static void submit(Lane& lane, std::span<const Copy> copies);
   bool report(Lane& lane);
 

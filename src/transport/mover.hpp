@@ -36,6 +36,10 @@ class Claim {
   /// The peer has finished with the keys, so it need not be shut out, which is dear. Makes what it
   /// wrote visible. Throws Error only for a destination.
   virtual void settle() = 0;
+
+  /// Shuts the peer out of a source, where that takes time. It is called until it gives true, and
+  /// only then is the claim destroyed.
+  [[nodiscard]] virtual bool try_recall() noexcept { return true; }
 };
 
 /// Moves bytes straight from a sender's buffer to a receiver's. One of the two describes its

@@ -150,16 +150,37 @@ TEST(GpuCopies, EndNeitherSideBeforeTheyAreDone) {
   });
 }
 
+using Ending = void (*)(Rank& self, wpl_request* request);
+constexpr std::array<Ending, 3> kEndings{
+    [](Rank& /*self*/, wpl_request* request) { expect_ok(wpl_abandon(request)); },
+    [](Rank& self, wpl_request* request) {
+      self.comm().abort();
+      EXPECT_NE(await(request), WPL_PENDING);
+    },
+    [](Rank& self, wpl_request* /*request*/) { self.close(); }};
+
+/// Returns a receive from rank 0 whose copy has started, and is held.
+wpl_request* receive_slowly(Rank& self, Payload& payload) {
+  gpu().hold_copies(true);
+  wpl_request* request = irecv(self, payload, 0, 0);
+  while (gpu().counts().batches_in_flight == 0 && wpl_test(&request, nullptr) == WPL_PENDING) {
+  }
+  EXPECT_NE(request, nullptr);
+  return request;
+}
+
+void expect_to_outlast_the_held_copy(const std::function<void()>& call) {
+  const std::jthread slow_gpu([] {
+    std::this_thread::sleep_for(20ms);
+    gpu().hold_copies(false);
+  });
+  call();
+  EXPECT_EQ(gpu().counts().batches_in_flight, 0U);
+}
+
 TEST(GpuCopies, AreOverWhenAbandonAbortOrDestroyReturns) {
-  const std::array<std::function<void(Rank&, wpl_request*)>, 3> endings{
-      [](Rank& /*self*/, wpl_request* request) { expect_ok(wpl_abandon(request)); },
-      [](Rank& self, wpl_request* request) {
-        self.comm().abort();
-        EXPECT_NE(await(request), WPL_PENDING);
-      },
-      [](Rank& self, wpl_request* /*request*/) { self.close(); }};
-  for (const auto& end : endings) {
-    SCOPED_TRACE(&end - endings.data());
+  for (const Ending& end : kEndings) {
+    SCOPED_TRACE(&end - kEndings.data());
     run({.gpu = Gpu::kDouble}, [&](Rank& self) {
       Payload payload = Payload::of(self.rank(), kMedium, Kind::kDouble);
       if (self.rank() == 0) {
@@ -167,20 +188,60 @@ TEST(GpuCopies, AreOverWhenAbandonAbortOrDestroyReturns) {
         self.await_signal(1);
         return;
       }
-      gpu().hold_copies(true);
-      wpl_request* request = irecv(self, payload, 0, 0);
-      while (gpu().counts().batches_in_flight == 0) {
-        ASSERT_EQ(wpl_test(&request, nullptr), WPL_PENDING);
-      }
-      const std::jthread slow_gpu([] {
-        std::this_thread::sleep_for(20ms);
-        gpu().hold_copies(false);
-      });
-      end(self, request);
-      EXPECT_EQ(gpu().counts().batches_in_flight, 0U);
+      wpl_request* const request = receive_slowly(self, payload);
+      expect_to_outlast_the_held_copy([&] { end(self, request); });
       self.signal(0);
     });
   }
+}
+
+// The receiver does not call the library meanwhile.
+TEST(GpuCopies, OfAnotherThreadAreOverWhenTheirSendEndsEarly) {
+  for (const Ending& end : kEndings) {
+    SCOPED_TRACE(&end - kEndings.data());
+    run({.layout = Layout::kThreads, .gpu = Gpu::kDouble}, [&](Rank& self) {
+      Payload payload = Payload::of(self.rank(), kMedium, Kind::kDouble);
+      if (self.rank() == 0) {
+        wpl_request* const request = isend(self, payload, 1, 0);
+        self.await_signal(1);
+        expect_to_outlast_the_held_copy([&] { end(self, request); });
+        self.signal(1);
+        return;
+      }
+      wpl_request* request = receive_slowly(self, payload);
+      self.signal(0);
+      self.await_signal(0);
+      EXPECT_NE(wpl_wait(&request, us(10ms), nullptr), WPL_OK);
+      expect_ok(wpl_abandon(request));
+    });
+  }
+}
+
+/// Rank 0 frees each buffer as soon as it has abandoned its send. What arrives must be whole.
+void free_abandoned_sends(Rank& self, Kind kind) {
+  constexpr Tag kLast = 1000;
+  if (self.rank() == 0) {
+    for (Tag tag = 0; tag < kLast; ++tag) {
+      const Payload payload = Payload::of(tag, kMedium, kind);
+      wpl_request* const request = isend(self, payload, 1, tag);
+      const auto until = std::chrono::steady_clock::now() + tag % 100 * 200ns;
+      while (std::chrono::steady_clock::now() < until) {
+      }
+      expect_ok(wpl_abandon(request));
+    }
+    self.comm().send(Payload::of(kLast, kMedium, kind), 1, kLast);
+    return;
+  }
+  Payload payload(kMedium, kind);
+  for (Tag tag = 0; tag != kLast;) {
+    tag = self.comm().recv(payload, 0, kAnyTag).tag;
+    payload.expect(tag);
+  }
+}
+
+TEST(GpuCopies, OfAnotherThreadNeverMeetAFreedBuffer) {
+  run({.layout = Layout::kThreads, .gpu = Gpu::kDouble},
+      [](Rank& self) { free_abandoned_sends(self, Kind::kDouble); });
 }
 
 void receive_small_ones_late(Rank& self, Kind kind) {
@@ -253,6 +314,11 @@ TEST(GpuCopies, CrossFromOneGpuToAnother) {
 }
 
 // ---- Real CUDA ----
+
+TEST(Cuda, CopiesOfAnotherThreadNeverMeetAFreedBuffer) {
+  run({.layout = Layout::kThreads, .gpu = Gpu::kCuda},
+      [](Rank& self) { free_abandoned_sends(self, Kind::kCuda); });
+}
 
 /// Returns the path on rank 1.
 std::string transfer(Rank& self, Kind from, Kind to, std::size_t bytes) {

@@ -13,7 +13,7 @@ struct Key {
   std::uint64_t bytes;
   std::uint64_t id;      ///< The allocation's, or a digest of the chunks'.
   std::uint64_t chunks;  ///< How many; 0 for an allocation.
-  ShareHandle handle;    ///< For chunks, a Ticket. Zero between threads of one process.
+  ShareHandle handle;    ///< For chunks, a Ticket. In a message to a thread, a Permit's number.
 };
 static_assert(sizeof(Key) == 96);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <optional>
 
 namespace wpl::cuda_ipc {
@@ -39,6 +40,38 @@ class ChunkClaim final : public Claim {
   std::vector<ExportCache::Entry*> entries_;
 };
 
+/// Keeps a send from ending while another thread of this process may be copying its buffer.
+class ThreadClaim final : public Claim {
+ public:
+  ThreadClaim() = default;
+  ThreadClaim(const ThreadClaim&) = delete;
+  ThreadClaim& operator=(const ThreadClaim&) = delete;
+  ~ThreadClaim() override { permit_->revoke(); }
+
+  void describe(Key& key) const noexcept {
+    std::ranges::copy(bytes_of(permit_->number()), key.handle.begin());
+  }
+
+  /// Throws if the send has ended.
+  [[nodiscard]] static std::shared_ptr<Permit> permit_in(const std::byte* key) {
+    std::uint64_t number = 0;
+    std::memcpy(&number, key + offsetof(Key, handle), sizeof number);
+    std::shared_ptr<Permit> permit = Permit::find(number);
+    if (!permit) {
+      throw Error(WPL_ERR_CANCELLED, "its sender has taken the buffer back");
+    }
+    return permit;
+  }
+
+  void stop() noexcept override {}
+  void settle() override { is_settled_ = true; }
+  bool try_recall() noexcept override { return is_settled_ || permit_->try_recall(); }
+
+ private:
+  const std::shared_ptr<Permit> permit_ = Permit::issue();
+  bool is_settled_ = false;
+};
+
 }  // namespace
 
 IpcMover::IpcMover(int rank, std::vector<Secret> processes, Accelerator& accelerator,
@@ -66,8 +99,10 @@ bool IpcMover::is_this_process(int peer) const noexcept {
 
 std::unique_ptr<Claim> IpcMover::claim(int peer, const Buffer& buffer, std::uint64_t /*bytes*/,
                                        Side side) {
-  if (side != Side::kSource || is_this_process(peer) ||
-      std::ranges::none_of(buffer.pieces, is_in_chunks)) {
+  if (side == Side::kSource && is_this_process(peer)) {
+    return std::make_unique<ThreadClaim>();
+  }
+  if (side != Side::kSource || std::ranges::none_of(buffer.pieces, is_in_chunks)) {
     return nullptr;
   }
   has_exported_ = true;
@@ -76,7 +111,9 @@ std::unique_ptr<Claim> IpcMover::claim(int peer, const Buffer& buffer, std::uint
 
 void IpcMover::describe(int peer, const Piece& piece, Claim* claim, std::byte* key) {
   if (is_this_process(peer)) {
-    std::ranges::copy(bytes_of(local_key(accelerator_, piece)), key);
+    Key local = local_key(accelerator_, piece);
+    static_cast<const ThreadClaim*>(claim)->describe(local);
+    std::ranges::copy(bytes_of(local), key);
   } else if (is_in_chunks(piece)) {
     ChunkClaim brief(exports_);
     (claim != nullptr ? static_cast<ChunkClaim&>(*claim) : brief)
@@ -161,7 +198,11 @@ bool IpcMover::move(int peer, Device device, std::span<const Move> moves, Claim*
       device = aim_at_pinned();
     }
     import_sources(peer, device, moves, read);
-    copier_.add(device, copies_, read);
+    if (is_this_process(peer)) {
+      copier_.add(device, copies_, read, ThreadClaim::permit_in(moves.front().key));
+    } else {
+      copier_.add(device, copies_, read);
+    }
   } catch (...) {
     read.recycle();
     throw;

@@ -4,7 +4,6 @@
 #include <poll.h>
 
 #include <latch>
-#include <optional>
 #include <thread>
 #include <warpline/stream.hpp>
 
@@ -50,14 +49,13 @@ void race_on_every_link(bool thread_safe, const Body& body) {
                     body);
 }
 
-/// What is being sent is in `out`, where it outlives a call that throws.
-void swap_messages(warpline::Comm& comm, Tag tag, Kind kind, std::optional<Payload>& out) {
+void swap_messages(warpline::Comm& comm, Tag tag, Kind kind) {
   const int peer = 1 - comm.rank();
   for (int round = 0; round < kRaceRounds; ++round) {
     const std::size_t bytes = kRaceBytes.at(round % kRaceBytes.size());
-    out.emplace(Payload::of(tag + round, bytes, kind));
+    const Payload out = Payload::of(tag + round, bytes, kind);
     Payload in(bytes, kind);
-    Request sending = comm.isend(*out, peer, tag);
+    Request sending = comm.isend(out, peer, tag);
     if (round % 3 == 0) {
       EXPECT_EQ(comm.probe(peer, tag).message_bytes, bytes);
     }
@@ -65,11 +63,6 @@ void swap_messages(warpline::Comm& comm, Tag tag, Kind kind, std::optional<Paylo
     sending.wait();
     in.expect(tag + round);
   }
-}
-
-void swap_messages(warpline::Comm& comm, Tag tag, Kind kind) {
-  std::optional<Payload> out;
-  swap_messages(comm, tag, kind, out);
 }
 
 void ask_and_cancel(Rank& self) {
@@ -208,11 +201,10 @@ TEST(Races, AnAbortMeetsWorkAtAnyPoint) {
     race_on_every_link(thread_safe, [&](Rank& self) {
       for (int round = 0; round < 4; ++round) {
         warpline::Comm comm = self.make_comm(thread_safe);
-        std::optional<Payload> out;
         const auto work = [&] {
           try {
             for (;;) {
-              swap_messages(comm, 100, round % 2 == 0 ? Kind::kHost : Kind::kDouble, out);
+              swap_messages(comm, 100, round % 2 == 0 ? Kind::kHost : Kind::kDouble);
             }
           } catch (const warpline::Error& error) {
             EXPECT_TRUE(error.status() == WPL_ERR_ABORTED || error.status() == WPL_ERR_PEER_LOST)
@@ -224,10 +216,6 @@ TEST(Races, AnAbortMeetsWorkAtAnyPoint) {
           comm.abort("enough");
         };
         at_once({work, abort, abort});
-        // A rank in this process may read a GPU send until it has stopped too (docs/faults.md).
-        if (round % 2 != 0) {
-          self.comm().barrier();
-        }
       }
     });
   }

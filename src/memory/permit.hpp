@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "base/deadline.hpp"
+#include "memory/accelerator.hpp"
+
+namespace wpl {
+
+/// A copy engine whose progress another thread may look at, under the mutex.
+struct WatchedEngine {
+  std::mutex mutex;
+  std::unique_ptr<CopyEngine> engine;  ///< Null once its owner has gone.
+  std::uint64_t submitted = 0;
+};
+
+/// Lets a rank that is a thread of this process copy from a GPU buffer, until the owner revokes it.
+/// Another process needs none, since its mapping keeps the memory alive. Thread-safe.
+class Permit {
+ public:
+  /// Use issue().
+  Permit() = default;
+  Permit(const Permit&) = delete;
+  Permit& operator=(const Permit&) = delete;
+  ~Permit();
+
+  [[nodiscard]] static std::shared_ptr<Permit> issue();
+
+  /// Null if there is none, or it has gone.
+  [[nodiscard]] static std::shared_ptr<Permit> find(std::uint64_t number);
+  [[nodiscard]] std::uint64_t number() const noexcept { return number_; }
+
+  /// Whether the engine's next batch may read the buffer. The caller holds the engine's mutex until
+  /// that batch is submitted. Any other engine's copies from the buffer have ended.
+  [[nodiscard]] bool try_use(const std::shared_ptr<WatchedEngine>& engine) noexcept;
+
+  /// No copy starts from now on.
+  void revoke() noexcept;
+
+  /// The same, and true once those that had started have ended. That needs nothing of the thread
+  /// that started them, and makes no call of the driver. Only the owner calls it.
+  [[nodiscard]] bool try_recall() noexcept;
+
+ private:
+  std::uint64_t number_ = 0;
+  std::mutex mutex_;
+  bool is_revoked_ = false;
+  std::shared_ptr<WatchedEngine> user_;  ///< Fixed once it is revoked.
+
+  std::optional<std::uint64_t> last_batch_;
+  std::optional<Deadline> patience_;
+};
+
+}  // namespace wpl

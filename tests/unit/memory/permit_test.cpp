@@ -1,0 +1,55 @@
+#include "memory/permit.hpp"
+
+#include <gtest/gtest.h>
+
+#include "doubles/test_accelerator.hpp"
+#include "harness/job.hpp"
+#include "harness/payload.hpp"
+#include "memory/copier.hpp"
+
+namespace suite {
+namespace {
+
+struct CountedCopies final : wpl::Completion {
+  void complete(const wpl::Error* failure) override { ended += failure == nullptr ? 1 : 0; }
+  int ended = 0;
+};
+
+TEST(UnitPermit, IsFoundUntilItHasGone) {
+  auto permit = wpl::Permit::issue();
+  const std::uint64_t number = permit->number();
+  EXPECT_EQ(wpl::Permit::find(number), permit);
+  permit.reset();
+  EXPECT_EQ(wpl::Permit::find(number), nullptr);
+}
+
+TEST(UnitPermit, ThatIsRecalledLeavesOnlyItsOwnCopiesOutOfABatch) {
+  run({.ranks = 1, .gpu = Gpu::kDouble}, [](Rank& /*self*/) {
+    constexpr std::size_t kBytes = 100;
+    const Payload from = Payload::of(1, kBytes, Kind::kDouble);
+    std::vector<Payload> to;
+    const std::array permits{wpl::Permit::issue(), wpl::Permit::issue(), wpl::Permit::issue()};
+    CountedCopies counted;
+    wpl::Copier copier(&TestAccelerator::current(), wpl::Switch::kAuto);
+    copier.prepare(0);
+    for (const auto& permit : permits) {
+      const wpl::Copy copy{to.emplace_back(kBytes, Kind::kDouble).data(), from.data(), kBytes};
+      copier.add(0, {&copy, 1}, counted, permit);
+    }
+    EXPECT_TRUE(permits[1]->try_recall());
+    TestAccelerator::current().hold_copies(true);
+    copier.poll();
+    EXPECT_FALSE(permits[0]->try_recall());
+    TestAccelerator::current().hold_copies(false);
+    while (!permits[0]->try_recall()) {
+    }
+    to[0].expect(1);
+    to[1].expect_blank();
+    to[2].expect(1);
+    copier.poll();
+    EXPECT_EQ(counted.ended, 3);
+  });
+}
+
+}  // namespace
+}  // namespace suite
