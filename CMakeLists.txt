@@ -30,6 +30,10 @@ if(WARPLINE_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # The same checks, as calls: inline, they take much of the time to compile.
   add_compile_options(--param=asan-instrumentation-with-call-threshold=0)
 endif()
+if(WARPLINE_SANITIZE MATCHES "address.*undefined")
+  # Slow to compile, and a null pointer or an overrun also faults or is seen by AddressSanitizer.
+  add_compile_options(-fno-sanitize=null,object-size,pointer-overflow)
+endif()
 if(WARPLINE_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-Wno-tsan)  # It ignores fences. Ours are for other processes and the GPU.
 endif()
