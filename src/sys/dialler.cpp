@@ -14,6 +14,8 @@ namespace {
 /// Many round trips of any cluster's network, so the preferred address wins if it works at all.
 constexpr Duration kHeadStart = std::chrono::milliseconds(100);
 
+constexpr int kSilenceChecks = 16;
+
 }  // namespace
 
 Dialler::Dialler(std::vector<Endpoint> endpoints, const Secret& secret, const Greeting& greeting,
@@ -31,8 +33,13 @@ void Dialler::start_next() {
   tune_connection(socket, silence_);
   Greeting greeting = greeting_;
   greeting.nonce = Secret::random();
-  attempts_.push_back({to, std::move(socket), greeting});
+  attempts_.push_back({to, std::move(socket), greeting, Deadline(silence_)});
   next_start_ = Deadline(kHeadStart);
+}
+
+Dialler::Progress Dialler::fail_for_silence(const Endpoint& to) {
+  return fail(
+      to, fmt::format("silent for {}, the WARPLINE_NETWORK_TIMEOUT", format_duration(silence_)));
 }
 
 Dialler::Progress Dialler::fail(const Endpoint& to, int code) {
@@ -50,7 +57,10 @@ Dialler::Progress Dialler::fail(const Endpoint& to, std::string_view why) {
 Dialler::Progress Dialler::greet(Attempt& attempt, const Deadline& deadline) {
   pollfd ready{attempt.socket.get(), POLLOUT, 0};
   if (!poll_for({&ready, 1}, Duration::zero())) {
-    return deadline.passed() ? fail(attempt.to, ETIMEDOUT) : Progress::kPending;
+    if (deadline.passed()) {
+      return fail(attempt.to, ETIMEDOUT);
+    }
+    return attempt.may_be_silent.passed() ? fail_for_silence(attempt.to) : Progress::kPending;
   }
   if (const int failure = take_socket_error(attempt.socket); failure != 0) {
     return fail(attempt.to, failure);
@@ -66,11 +76,13 @@ Dialler::Progress Dialler::hear(Attempt& attempt) {
   Secret& awaited = attempt.proved ? attempt.welcome : attempt.challenge;
   const auto rest = writable_bytes_of(awaited).subspan(attempt.received_bytes);
   const ssize_t got = ::recv(attempt.socket.get(), rest.data(), rest.size(), 0);
-  if (got < 0) {
-    return errno == EAGAIN || errno == EINTR ? Progress::kPending : fail(attempt.to, errno);
+  if (got < 0 && (errno == EAGAIN || errno == EINTR)) {
+    const bool is_silent =
+        attempt.may_be_silent.passed() && has_gone_silent(attempt.socket, silence_);
+    return is_silent ? fail_for_silence(attempt.to) : Progress::kPending;
   }
-  if (got == 0) {
-    return fail(attempt.to, 0);
+  if (got <= 0) {
+    return fail(attempt.to, got == 0 ? 0 : errno);
   }
   attempt.received_bytes += static_cast<std::size_t>(got);
   if (attempt.received_bytes < sizeof awaited) {
@@ -116,9 +128,9 @@ Duration Dialler::watch(std::vector<pollfd>& fds, const Deadline& deadline) cons
   for (const Attempt& attempt : attempts_) {
     fds.push_back(
         {attempt.socket.get(), static_cast<short>(attempt.greeted ? POLLIN : POLLOUT), 0});
-    if (!attempt.greeted) {
-      longest = std::min(longest, deadline.left());
-    }
+    const Duration left = attempt.may_be_silent.left();
+    longest = std::min(longest, attempt.greeted ? std::max(left, silence_ / kSilenceChecks)
+                                                : std::min(left, deadline.left()));
   }
   return longest;
 }

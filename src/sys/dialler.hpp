@@ -16,8 +16,8 @@ namespace wpl {
 /// little apart, greets each one that connects, and keeps the first that proves the secret.
 class Dialler {
  public:
-  /// A connection that is made but not yet welcomed lives until its machine has been silent for
-  /// `silence`: the listener's process may be stopped, which is not death. Each connection gets
+  /// It gives up on an address whose machine has been silent for `silence`, and otherwise waits for
+  /// the welcome: the listener's process may be stopped, which is not death. Each connection gets
   /// `greeting` with a nonce of its own.
   Dialler(std::vector<Endpoint> endpoints, const Secret& secret, const Greeting& greeting,
           Duration silence);
@@ -45,6 +45,7 @@ class Dialler {
     Endpoint to;
     Fd socket;
     Greeting greeting;
+    Deadline may_be_silent;
     bool greeted = false;
     bool proved = false;
     Secret challenge{};
@@ -58,6 +59,7 @@ class Dialler {
   [[nodiscard]] Progress hear(Attempt& attempt);
   [[nodiscard]] Progress meet_challenge(Attempt& attempt);
   [[nodiscard]] Progress check_welcome(const Attempt& attempt);
+  Progress fail_for_silence(const Endpoint& to);
   Progress fail(const Endpoint& to, int code);
   Progress fail(const Endpoint& to, std::string_view why);
 

@@ -9,6 +9,8 @@
 
 #include "harness/checks.hpp"
 #include "harness/hosts.hpp"
+#include "sys/dialler.hpp"
+#include "sys/lobby.hpp"
 #include "transport/tcp/wire.hpp"
 
 namespace suite {
@@ -149,6 +151,62 @@ TEST(NetworkLoss, OfTheLinkIsReportedAfterTheTimeoutIdleOrInMidTransfer) {
                     {fmt::format("rank {}", partner), "WARPLINE_NETWORK_TIMEOUT"});
       EXPECT_TRUE(std::chrono::steady_clock::now() - start > 1500ms);
       self.signal(partner);
+    });
+  });
+}
+
+/// Host 1 still takes host 0's packets, and drops its answers.
+void fall_silent(const Hosts& hosts) {
+  hosts.shell(1, fmt::format("ip route add blackhole {}", kHost0));
+}
+
+TEST(NetworkLoss, BeforeTheFirstContactIsReportedAfterTheTimeout) {
+  on_cabled_hosts([](const Hosts& hosts) {
+    hosts.run({0, 1}, {.settings = "network_timeout = 500ms; timeout = 20s"}, [&](Rank& self) {
+      if (self.rank() == 1) {
+        fall_silent(hosts);
+        self.signal(0);
+        return;
+      }
+      self.await_signal(1);
+      expect_status(wpl_recv(self.comm().handle(), nullptr, 0, 1, 0, nullptr, nullptr),
+                    WPL_ERR_PEER_LOST, {"rank 1", "WARPLINE_NETWORK_TIMEOUT"});
+    });
+  });
+}
+
+// The kernel sends no keep-alive probe while the proof is unacknowledged.
+TEST(NetworkLoss, InTheMiddleOfAHandshakeIsReportedAfterTheTimeout) {
+  on_cabled_hosts([](const Hosts& hosts) {
+    const wpl::Secret secret = wpl::Secret::random();
+    hosts.run({0, 1}, {.connected = false}, [&](Rank& self) {
+      if (self.rank() == 1) {
+        wpl::Lobby lobby(wpl::listen_tcp(7000), secret, 1);
+        self.signal(0);
+        self.await_signal(0);
+        EXPECT_FALSE(lobby.admit(wpl::Deadline(100ms)));  // It sends the challenge.
+        fall_silent(hosts);
+        self.signal(0);
+        self.await_signal(0);
+        return;
+      }
+      self.await_signal(1);
+      wpl::Dialler dialler(wpl::resolve(fmt::format("{}:7000", kHost1)), secret, {.size = 2},
+                           500ms);
+      const wpl::Deadline deadline(20s);
+      const auto advance_until = [&](const std::function<bool()>& is_done) {
+        for (std::vector<pollfd> fds; !dialler.advance(deadline) && !is_done(); fds.clear()) {
+          const wpl::Duration longest = dialler.watch(fds, deadline);
+          wpl::poll_for(fds, std::min(longest, deadline.left()));
+          ASSERT_FALSE(deadline.passed()) << dialler.explain();
+        }
+      };
+      advance_until([&] { return dialler.explain().ends_with("no answer"); });
+      self.signal(1);
+      self.await_signal(1);
+      advance_until([&] { return dialler.has_failed(); });
+      EXPECT_TRUE(dialler.explain().ends_with("WARPLINE_NETWORK_TIMEOUT")) << dialler.explain();
+      self.signal(1);
     });
   });
 }
