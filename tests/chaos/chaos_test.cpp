@@ -69,7 +69,13 @@ void run_script(std::uint64_t seed, const Theatre& theatre, Tally& tally) {
   for (int rank = 0; rank < script.ranks; ++rank) {
     placement.push_back(rank % 2);
   }
-  run_on_cabled_hosts(placement, job, body);
+  on_cabled_hosts([&](const Hosts& hosts) {
+    // Else a search for an unplugged host goes on, and fails a call that is made once it is back.
+    for (const int host : {0, 1}) {
+      hosts.shell(host, "echo 1 >/proc/sys/net/ipv4/conf/eth0/arp_notify || true");
+    }
+    hosts.run(placement, job, body);
+  });
 }
 
 long count_faults(const Tally& tally) {
