@@ -2,6 +2,10 @@
 
 #include <cstddef>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace wpl {
 
 /// Two lines, because x86 prefetches lines in pairs and some Arm and POWER lines are this long.
@@ -43,6 +47,29 @@ inline void prefetch_for_write(const void* address) noexcept {
   return !(__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"));
 #else
   return true;
+#endif
+}
+
+/// Moves a line that has been written to the cache that the cores share, where another core finds
+/// it sooner. It is only a hint, and needs can_demote_lines().
+inline void demote_line([[maybe_unused]] const void* address) noexcept {
+#if defined(__x86_64__)
+  asm volatile("cldemote %0" : : "m"(*static_cast<const char*>(address)));
+#endif
+}
+
+/// Xeons can, from Sapphire Rapids on.
+[[nodiscard]] inline bool can_demote_lines() noexcept {
+#if defined(__x86_64__)
+  static const bool kCan = [] {  // A virtual machine takes long to answer.
+    unsigned unused = 0;
+    unsigned features = 0;
+    return __get_cpuid_count(7, 0, &unused, &unused, &features, &unused) != 0 &&
+           (features & bit_CLDEMOTE) != 0;
+  }();
+  return kCan;
+#else
+  return false;
 #endif
 }
 

@@ -17,12 +17,14 @@ constexpr std::uint32_t kInlineBytes = WPL_MAX_INLINE_BYTES;
 /// Frames within one tending that earn a lane a place among the watched.
 constexpr std::uint32_t kFramesToWatch = 8;
 
-// These five are measured.
+// These seven are measured.
 constexpr std::uint32_t kPrefetchedSlots = 3;
 constexpr std::uint32_t kClaimedSlots = 8;
 constexpr std::uint32_t kClaimedBytes = 512;
 constexpr std::uint32_t kSlotsReadAhead = 2;
 constexpr std::uint32_t kLongestExpectedBytes = 256;
+constexpr std::uint32_t kSlotsBeforeDemoting = 3;
+constexpr std::uint32_t kLongestDemotedBytes = 4096;
 
 /// In an event's token, beside the peer's rank.
 constexpr std::uint32_t kProcessEnded = 1U << 31;
@@ -128,6 +130,9 @@ inline void ShmLink::publish(Lane& lane, Slot& slot, std::uint8_t kind, std::uin
     if (lane.send_limit - lane.sent > kPrefetchedSlots) {
       prefetch_for_write(&lane.out[(lane.sent + kPrefetchedSlots) & slot_mask_]);
     }
+    if (demotes_) {
+      demote_line(&lane.out[(lane.sent - kSlotsBeforeDemoting) & slot_mask_]);
+    }
   } else if (lane.sent % kClaimedSlots == 0) [[unlikely]] {
     claim_slots(lane);
   }
@@ -152,6 +157,18 @@ inline void ShmLink::claim_after(std::uint32_t offset, std::uint32_t bytes) noex
   const std::uint32_t last = std::min(end + std::max(kClaimedBytes, end - offset), chunk_end);
   for (std::uint32_t at = end; at < last; at += kLineBytes) {
     own_chunks_[at] = {};
+  }
+}
+
+// It hastens a payload that is awaited, and would slow a stream of them threefold. So it is done
+// for the first since the peer was last heard from.
+inline void ShmLink::demote_if_first(Lane& lane, std::uint32_t offset,
+                                     std::uint32_t bytes) noexcept {
+  if (demotes_ && bytes <= kLongestDemotedBytes &&
+      std::exchange(lane.received_when_demoting, lane.received) != lane.received) {
+    for (std::uint32_t at = 0; at < bytes; at += kLineBytes) {
+      demote_line(own_chunks_ + offset + at);
+    }
   }
 }
 
@@ -217,6 +234,7 @@ inline void ShmLink::fill_chunk(Lane& lane, ChunkReference& chunk, const std::by
   fill_chunk(lane, chunk, payload, bytes);
   std::memcpy(slot.payload.data(), &chunk, sizeof chunk);
   publish(lane, slot, kind, word, bytes);
+  demote_if_first(lane, offset, bytes);
   claim_after(offset, bytes);
   return true;
 }

@@ -63,6 +63,7 @@ class ShmLink final : public Link, private Events::Handler {
     bool refused = false;  ///< try_send found no room since the link was last disarmed.
     bool watched = false;
     std::uint32_t untimed_bytes = 0;
+    std::uint32_t received_when_demoting = UINT32_MAX;
     std::uint32_t expected_offset = 0;  ///< Where the next short payload is likely to be.
     std::uint32_t expected_bytes = 0;
     StyleChooser chooser;
@@ -86,6 +87,7 @@ class ShmLink final : public Link, private Events::Handler {
                std::uint32_t bytes) noexcept;
   void claim_slots(Lane& lane) const noexcept;
   void claim_after(std::uint32_t offset, std::uint32_t bytes) noexcept;
+  void demote_if_first(Lane& lane, std::uint32_t offset, std::uint32_t bytes) noexcept;
   void give_notice(Lane& lane) noexcept;
   void wake(int peer) noexcept;
 
@@ -102,6 +104,7 @@ class ShmLink final : public Link, private Events::Handler {
   const int rank_;
   const int place_;
   const std::uint32_t slot_mask_;
+  const bool demotes_ = can_demote_lines();
   const std::size_t chunk_bytes_;
   const std::size_t notice_words_;
   const std::size_t styles_ = copy_styles_available();
