@@ -68,8 +68,8 @@ void check_peer(const Comm& comm, int peer, bool is_send) {
 }
 
 void check_options(const Call& call, const wpl_op_options& options) {
-  if (call.is_send && call.tag == WPL_ANY_TAG) {
-    throw Error(WPL_ERR_INVALID, "the tag is WPL_ANY_TAG, which only a receive may use");
+  if (call.is_send) {
+    check_send_tag(call.tag);
   }
   if (!call.is_send && options.protocol != WPL_PROTOCOL_AUTO) {
     throw Error(WPL_ERR_INVALID, "the `protocol` option is for sends");

@@ -86,6 +86,12 @@ void Comm::log_counters() const noexcept {
 
 // ---- Operations --------------------------------------------------------------------------------
 
+void check_send_tag(std::uint64_t tag) {
+  if (tag == WPL_ANY_TAG) {
+    throw Error(WPL_ERR_INVALID, "the tag is WPL_ANY_TAG, which only a receive may use");
+  }
+}
+
 void Comm::check_rank(int other, bool may_be_any) const {
   if (other < (may_be_any ? WPL_ANY_SOURCE : 0) || other >= size()) {
     throw Error(WPL_ERR_INVALID, "there is no rank {} in a comm of size {}", other, size());

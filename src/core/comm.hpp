@@ -46,6 +46,9 @@ struct Operation {
   bool detached = false;
 };
 
+/// Throws for the wildcard.
+void check_send_tag(std::uint64_t tag);
+
 /// A guest has been admitted to the comm's gate: the progress thread, or a thread that aborts.
 enum class Role { kCaller, kGuest };
 

@@ -3,7 +3,6 @@
 #include "base/bytes.hpp"
 #include "gpu/channels.hpp"
 #include "gpu/port.hpp"
-#include "gpu/step.hpp"
 
 namespace wpl {
 namespace {
@@ -62,15 +61,6 @@ Channel::Channel(Comm& comm, std::uint64_t id, const wpl_channel_options& option
   }
 }
 
-Channel::~Channel() {
-  while (relaunches_.use_count() != 1) {
-    std::this_thread::yield();
-  }
-  if (stream_ != nullptr) {
-    port_->launcher().destroy_stream(stream_);
-  }
-}
-
 void Channel::locate_buffers(const wpl_channel_options& options) {
   std::vector<wpl_piece> given{{options.data, options.bytes}};
   given.insert(given.end(), options.more_buffers, options.more_buffers + options.more_buffer_count);
@@ -106,6 +96,7 @@ void Channel::prepare_gpu() {
   mailbox_ = port_->upload(bytes_of(mailbox));
   board_ = port_->pinned_memory().take(sizeof(Board));
   *board_.as<Board>() = {};
+  host_firing_.emplace(*this, *port_, board_.as<Board>()->completion);
   if (sends_ && is_paired_) {
     forwarder_.emplace(*port_);
   }
@@ -171,7 +162,7 @@ Request& Channel::start() {
     throw Error(WPL_ERR_INVALID, "buffer 0 is longer than the other end's {} bytes", capacity_);
   }
   if (!uses_messages() && !nic_sender_) {
-    return start_on_gpu();
+    return host_firing_.value().start();
   }
   const Comm::Pass pass(comm_);
   if (!nic_sender_) {
@@ -216,95 +207,26 @@ Request& Channel::forward(Buffer buffer, std::uint64_t number) {
   return forwarder_.value().start(handle(*port_), std::move(buffer), number);
 }
 
-// The application does not know of this kernel, so it must not starve cudaFree or a stream. It
-// gives up soon, and is launched again until the firing ends.
-SingleLaunch Channel::hosts_launch() const {
-  constexpr std::uint64_t kStayUs = 500;
-  Step step = step_for(*this, *port_);
-  step.command.timeout_us = kStayUs;
-  step.completion = &board_.as<Board>()->completion;
-  step.reports_to_host = true;
-  return {port_->handle(), {}, step};
-}
-
-Request& Channel::start_on_gpu() {
-  if (stream_ == nullptr) {
-    stream_ = port_->launcher().create_stream();
-  }
-  const SingleLaunch launch = hosts_launch();
-  Request* request = nullptr;
-  {
-    const Comm::Pass pass(comm_);
-    comm_.check_not_aborted();
-    if (firing_ != nullptr) {
-      throw Error(WPL_ERR_INVALID, "its last firing has not ended");
-    }
-    comm_.annex<Channels>()->watch(*this);
-    request = firing_ = &comm_.requests().create(sends_, kChannelSpace, peer_, tag_);
-    request->delegate_to(*this);
-    launch.step.completion->status = WPL_PENDING;
-  }
-  try {
-    port_->launcher().launch(stream_, launch, launch.step.shares);
-  } catch (...) {
-    const Comm::Pass pass(comm_);
-    fail_firing(current_error());
-  }
-  return *request;
-}
-
 bool Channel::poll(Clock::time_point now) {
-  if (firing_ != nullptr) {
-    poll_kernel();
-  }
+  const bool is_hosts_over = !host_firing_ || host_firing_->poll();
   return (!forwarder_ || forwarder_->poll(now)) && (!nic_sender_ || nic_sender_->poll(now)) &&
-         firing_ == nullptr;
-}
-
-void Channel::poll_kernel() {
-  wpl_device_completion& reported = board_.as<Board>()->completion;
-  const wpl_status status = std::atomic_ref(reported.status).load(std::memory_order_acquire);
-  if (status == WPL_ERR_TIMEOUT) {
-    reported.status = WPL_PENDING;
-    port_->worklist().launch_later(stream_, hosts_launch(), relaunches_);
-  } else if (status == WPL_OK) {
-    firing_->set_result(reported.bytes, path_.path);
-    comm_.requests().finish(*std::exchange(firing_, nullptr));
-    withdrawal_.reset();
-    publish_ending();
-  } else if (status != WPL_PENDING) {
-    const on_gpu::Cause cause =
-        status == WPL_ERR_PROTOCOL ? on_gpu::Cause::kTooLong : on_gpu::Cause::kEnded;
-    fail_firing(withdrawal_.value_or(port_->explain({status, peer_, on_gpu::Verb::kFire, cause})));
-  }
+         is_hosts_over;
 }
 
 void Channel::fail_firing(const Error& why) noexcept {
-  if (firing_ != nullptr) {
-    comm_.requests().fail(*std::exchange(firing_, nullptr), why);
+  if (host_firing_) {
+    host_firing_->fail(why);
   }
-  withdrawal_.reset();
-  publish_ending();
 }
 
 // ---- Ending ------------------------------------------------------------------------------------
 
 void Channel::publish_ending() noexcept {
-  const wpl_status why = closed_ ? closed_->status() : withdrawal_ ? WPL_ERR_CANCELLED : WPL_OK;
-  if (port_ != nullptr) {
+  if (host_firing_) {
+    const wpl_status if_open = host_firing_->is_withdrawn() ? WPL_ERR_CANCELLED : WPL_OK;
+    const wpl_status why = closed_ ? closed_->status() : if_open;
     std::atomic_ref(board_.as<Board>()->ending).store(on_gpu::as_ending(why));
   }
-}
-
-void Channel::withdraw(const Error& why) noexcept {
-  if (!withdrawal_) {
-    withdrawal_ = why;
-    publish_ending();
-  }
-}
-
-std::string Channel::explain() const {
-  return fmt::format("rank {} has not fired the channel's other end, or the GPU is busy", peer_);
 }
 
 // It comes before any wait is told, since the application may then free the buffer.

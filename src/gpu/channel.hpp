@@ -7,10 +7,9 @@
 #include "core/forecast.hpp"
 #include "core/request.hpp"
 #include "gpu/forwarder.hpp"
+#include "gpu/host_firing.hpp"
 #include "gpu/nic_sender.hpp"
 #include "gpu/pool.hpp"
-#include "memory/launcher.hpp"
-#include "memory/steps.hpp"
 #include "transport/cuda_ipc/sharing.hpp"
 
 namespace wpl {
@@ -22,18 +21,18 @@ class Port;
 /// One end of a channel. Unless both ends are mapped or post to a NIC, a firing is a message: in
 /// the channel space with the receiving end's id as its tag, or for an unpaired end in the user's
 /// space. Its members need a Pass, unless they say otherwise.
-class Channel final : private Delegate {
+class Channel {
  public:
   /// Checks the options. The caller holds no Pass.
   Channel(Comm& comm, std::uint64_t id, const wpl_channel_options& options);
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
-  ~Channel();
 
   // These need no Pass.
   [[nodiscard]] Comm& comm() const noexcept { return comm_; }
   [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
   [[nodiscard]] int peer() const noexcept { return peer_; }
+  [[nodiscard]] std::uint64_t tag() const noexcept { return tag_; }
   [[nodiscard]] bool sends() const noexcept { return sends_; }
   [[nodiscard]] bool is_paired() const noexcept { return is_paired_; }
   [[nodiscard]] bool is_mapped() const noexcept { return other_mailbox_.has_value(); }
@@ -72,6 +71,9 @@ class Channel final : private Delegate {
   bool poll(Clock::time_point now);
   void fail_firing(const Error& why) noexcept;
 
+  /// Tells the GPU's waits whether to give up.
+  void publish_ending() noexcept;
+
  private:
   friend class Channels;
   friend class Pairing;
@@ -88,12 +90,6 @@ class Channel final : private Delegate {
   void check_open() const;
   void stop_nic(const Error& why) noexcept;
   [[nodiscard]] Buffer whole_buffer() const;
-  [[nodiscard]] Request& start_on_gpu();
-  [[nodiscard]] SingleLaunch hosts_launch() const;
-  void poll_kernel();
-  void publish_ending() noexcept;
-  void withdraw(const Error& why) noexcept override;
-  [[nodiscard]] std::string explain() const override;
 
   Comm& comm_;
   const std::uint64_t id_;
@@ -123,12 +119,9 @@ class Channel final : private Delegate {
 
   mutable std::atomic<bool> is_handed_out_{false};
   std::optional<Error> closed_;
-  Stream stream_ = nullptr;  ///< For the host's firings.
-  Request* firing_ = nullptr;
-  std::optional<Error> withdrawal_;
-  const std::shared_ptr<int> relaunches_ = std::make_shared<int>();  ///< Each holds a copy.
   std::optional<Forwarder> forwarder_;
   std::optional<NicSender> nic_sender_;
+  std::optional<HostFiring> host_firing_;  ///< It goes first, since its kernel uses the rest.
 };
 
 }  // namespace wpl

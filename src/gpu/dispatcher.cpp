@@ -232,8 +232,8 @@ Request& Dispatcher::start_message(const Taken& taken) {
                ? channel.forward(std::move(buffer), command.value)
                : channel.start_message(std::move(buffer));
   }
-  if (is_send && command.tag == WPL_ANY_TAG) {
-    throw Error(WPL_ERR_INVALID, "the tag is WPL_ANY_TAG, which only a receive may use");
+  if (is_send) {
+    check_send_tag(command.tag);
   }
   return comm_.start({.is_send = is_send,
                       .peer = command.peer,

@@ -100,8 +100,8 @@ class StepMaker {
 
   void check_peer() const {
     comm_.check_rank(operation_.peer, is_any_of({WPL_VERB_RECV, WPL_VERB_WAIT_WORD}));
-    if (operation_.verb == WPL_VERB_SEND && operation_.tag == WPL_ANY_TAG) {
-      throw Error(WPL_ERR_INVALID, "the tag is WPL_ANY_TAG, which only a receive may use");
+    if (operation_.verb == WPL_VERB_SEND) {
+      check_send_tag(operation_.tag);
     }
   }
 
