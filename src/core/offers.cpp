@@ -370,7 +370,7 @@ void Offers::end(Outbound& out, const char* path, const Error* failure) noexcept
   }
   stop_stream(out);
   out.ending = true;
-  if (out.claim && !out.claim->try_recall()) [[unlikely]] {
+  if (out.claim && out.claim->recall() != Recall::kDone) [[unlikely]] {
     recalling_.push_back(out);
     parts_.has_work = true;
     return;
@@ -382,7 +382,11 @@ void Offers::end(Outbound& out, const char* path, const Error* failure) noexcept
 bool Offers::poll_recalls() noexcept {
   bool active = false;
   recalling_.for_each([&](Outbound& out) {
-    if (out.claim->try_recall()) {
+    const Recall recall = out.claim->recall();
+    if (recall == Recall::kGivenUp) {
+      warn_of_reader(*out.request);
+    }
+    if (recall != Recall::kPending) {
       recalling_.remove(out);
       out.claim.reset();
       finish_if_idle(out);
@@ -390,6 +394,20 @@ bool Offers::poll_recalls() noexcept {
     }
   });
   return active;
+}
+
+// Nobody reads the error of a send that was abandoned, so it is logged too.
+void Offers::warn_of_reader(Request& request) noexcept {
+  try {
+    const Error& cause = request.failure.value();
+    const Error warning(cause.status(),
+                        "{}; rank {}'s copy of the buffer has not ended, so keep it allocated "
+                        "until that rank has ended its receive",
+                        cause.what(), request.peer);
+    parts_.log.warn("rank {}: a send has ended: {}", parts_.rank, warning.what());
+    request.failure = warning;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error stands.
+  }
 }
 
 void Offers::finish_if_idle(Outbound& out) noexcept {

@@ -102,6 +102,7 @@ class Offers {
   void withdraw(Outbound& out, const Error& why);
   void end(Outbound& out, const char* path, const Error* failure) noexcept;
   bool poll_recalls() noexcept;
+  void warn_of_reader(Request& request) noexcept;
   void finish_if_idle(Outbound& out) noexcept;
 
   Parts& parts_;

@@ -10,9 +10,12 @@ constexpr std::size_t kLongList = 1024;
 
 }  // namespace
 
+// Its copies have ended. Destroying the engine may wait for a stream that waits for a recall, so it
+// is not done under the lock.
 Copier::Lane::~Lane() {
+  std::unique_ptr<CopyEngine> unwatched;
   const auto held = lock();
-  watched->engine.reset();
+  unwatched = std::move(watched->engine);
 }
 
 void Copier::prepare(Device device) {
@@ -110,10 +113,13 @@ void Copier::submit(Lane& lane, std::span<const Copy> copies) {
     batch = lane.engine().submit(copies, lane.updates);
     lane.watched->submitted = batch;
   } catch (const Error& error) {
+    lane.drop_batch();
     failure = std::make_unique<Error>(error);
+  } catch (...) {
+    lane.drop_batch();  // The comm is aborted, and a later poll would submit it without permits.
+    throw;
   }
-  lane.batch.clear();
-  lane.updates.clear();
+  lane.drop_batch();
   for (auto it = lane.waiting.rbegin(); it != lane.waiting.rend() && it->batch == kUnsubmitted;
        ++it) {
     it->batch = batch;
@@ -146,9 +152,7 @@ void Copier::check_devices() {
       const auto held = lane->lock();
       lane->engine().check();
     } catch (const Error& error) {
-      lane->batch.clear();
-      lane->updates.clear();
-      lane->permitted.clear();
+      lane->drop_batch();
       for (Waiting& waiting : lane->waiting) {
         waiting.batch = 0;
         waiting.failure = std::make_unique<Error>(error);

@@ -66,6 +66,11 @@ class Copier {
       return is_watched ? std::unique_lock(watched->mutex) : std::unique_lock<std::mutex>();
     }
     [[nodiscard]] CopyEngine& engine() const noexcept { return *watched->engine; }
+    void drop_batch() noexcept {
+      batch.clear();
+      updates.clear();
+      permitted.clear();
+    }
 
     const std::shared_ptr<WatchedEngine> watched = std::make_shared<WatchedEngine>();
     bool is_watched = false;

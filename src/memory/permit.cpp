@@ -58,14 +58,18 @@ void Permit::revoke() noexcept {
   is_revoked_ = true;
 }
 
-bool Permit::try_recall() noexcept {
+Recall Permit::recall() noexcept {
   if (!patience_) {
     revoke();
     patience_.emplace(kLongestRecall);
   }
-  if (!user_ || patience_->passed()) {
-    return true;
+  if (!user_ || have_copies_ended()) {
+    return Recall::kDone;
   }
+  return patience_->passed() ? Recall::kGivenUp : Recall::kPending;
+}
+
+bool Permit::have_copies_ended() noexcept {
   // Its holder may be blocked in the driver.
   const std::unique_lock lock(user_->mutex, std::try_to_lock);
   if (!lock) {

@@ -17,6 +17,9 @@ struct WatchedEngine {
   std::uint64_t submitted = 0;
 };
 
+/// How the taking back of a buffer stands. kGivenUp: a peer's copy may still read it.
+enum class Recall { kPending, kDone, kGivenUp };
+
 /// Lets a rank that is a thread of this process copy from a GPU buffer, until the owner revokes it.
 /// Another process needs none, since its mapping keeps the memory alive. Thread-safe.
 class Permit {
@@ -40,11 +43,13 @@ class Permit {
   /// No copy starts from now on.
   void revoke() noexcept;
 
-  /// The same, and true once those that had started have ended. That needs nothing of the thread
+  /// The same, and says whether those that had started have ended. That needs nothing of the thread
   /// that started them, and makes no call of the driver. Only the owner calls it.
-  [[nodiscard]] bool try_recall() noexcept;
+  [[nodiscard]] Recall recall() noexcept;
 
  private:
+  [[nodiscard]] bool have_copies_ended() noexcept;
+
   std::uint64_t number_ = 0;
   std::mutex mutex_;
   bool is_revoked_ = false;

@@ -60,7 +60,10 @@ Dialler::Progress Dialler::greet(Attempt& attempt, const Deadline& deadline) {
     if (deadline.passed()) {
       return fail(attempt.to, ETIMEDOUT);
     }
-    return attempt.may_be_silent.passed() ? fail_for_silence(attempt.to) : Progress::kPending;
+    // The kernel must have tried again too, since one lost packet is not silence.
+    const bool is_silent =
+        attempt.may_be_silent.passed() && has_gone_silent(attempt.socket, Duration::zero());
+    return is_silent ? fail_for_silence(attempt.to) : Progress::kPending;
   }
   if (const int failure = take_socket_error(attempt.socket); failure != 0) {
     return fail(attempt.to, failure);
@@ -128,9 +131,10 @@ Duration Dialler::watch(std::vector<pollfd>& fds, const Deadline& deadline) cons
   for (const Attempt& attempt : attempts_) {
     fds.push_back(
         {attempt.socket.get(), static_cast<short>(attempt.greeted ? POLLIN : POLLOUT), 0});
-    const Duration left = attempt.may_be_silent.left();
-    longest = std::min(longest, attempt.greeted ? std::max(left, silence_ / kSilenceChecks)
-                                                : std::min(left, deadline.left()));
+    longest = std::min(longest, std::max(attempt.may_be_silent.left(), silence_ / kSilenceChecks));
+    if (!attempt.greeted) {
+      longest = std::min(longest, deadline.left());
+    }
   }
   return longest;
 }

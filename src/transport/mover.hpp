@@ -7,6 +7,7 @@
 
 #include "base/completion.hpp"
 #include "memory/buffer.hpp"
+#include "memory/permit.hpp"
 
 namespace wpl {
 
@@ -37,9 +38,9 @@ class Claim {
   /// wrote visible. Throws Error only for a destination.
   virtual void settle() = 0;
 
-  /// Shuts the peer out of a source, where that takes time. It is called until it gives true, and
-  /// only then is the claim destroyed.
-  [[nodiscard]] virtual bool try_recall() noexcept { return true; }
+  /// Shuts the peer out of a source, where that takes time. The claim is kept, and this called
+  /// again, while it is pending.
+  [[nodiscard]] virtual Recall recall() noexcept { return Recall::kDone; }
 };
 
 /// Moves bytes straight from a sender's buffer to a receiver's. One of the two describes its

@@ -217,6 +217,26 @@ TEST(GpuCopies, OfAnotherThreadAreOverWhenTheirSendEndsEarly) {
   }
 }
 
+TEST(GpuCopies, OfAnotherThreadThatAreHeldUpForLongAreNamedByTheirSend) {
+  run({.layout = Layout::kThreads, .gpu = Gpu::kDouble}, [](Rank& self) {
+    Payload payload = Payload::of(self.rank(), kMedium, Kind::kDouble);
+    if (self.rank() == 0) {
+      wpl_request* request = isend(self, payload, 1, 0);
+      self.await_signal(1);
+      self.comm().abort();
+      expect_status(await(request), WPL_ERR_ABORTED, {"rank 1's copy", "keep it allocated"});
+      self.signal(1);
+    } else {
+      wpl_request* request = receive_slowly(self, payload);
+      self.signal(0);
+      self.await_signal(0);
+      gpu().hold_copies(false);
+      expect_status(await(request), WPL_ERR_PEER_LOST);
+    }
+    self.sync();
+  });
+}
+
 /// Rank 0 frees each buffer as soon as it has abandoned its send. What arrives must be whole.
 void free_abandoned_sends(Rank& self, Kind kind) {
   constexpr Tag kLast = 1000;

@@ -175,6 +175,29 @@ TEST(NetworkLoss, BeforeTheFirstContactIsReportedAfterTheTimeout) {
   });
 }
 
+TEST(NetworkLoss, OfOnePacketAtTheFirstContactIsOutlived) {
+  on_cabled_hosts([](const Hosts& hosts) {
+    hosts.run({0, 1}, {.settings = "network_timeout = 100ms; timeout = 20s"}, [&](Rank& self) {
+      if (self.rank() == 0) {
+        self.await_signal(1);
+        const Request calling = self.comm().irecv({}, 1, 1);
+        self.signal(1);
+        self.comm().send({}, 1, 0);
+        self.comm().recv({}, 1, 0);
+        return;
+      }
+      fall_silent(hosts);
+      self.signal(0);
+      self.await_signal(0);
+      std::this_thread::sleep_for(300ms);
+      hosts.shell(1, fmt::format("ip route del blackhole {}", kHost0));
+      std::this_thread::sleep_for(1200ms);  // So that it is rank 0's call that connects them.
+      self.comm().recv({}, 0, 0);
+      self.comm().send({}, 0, 0);
+    });
+  });
+}
+
 // The kernel sends no keep-alive probe while the proof is unacknowledged.
 TEST(NetworkLoss, InTheMiddleOfAHandshakeIsReportedAfterTheTimeout) {
   on_cabled_hosts([](const Hosts& hosts) {

@@ -65,7 +65,7 @@ class ThreadClaim final : public Claim {
 
   void stop() noexcept override {}
   void settle() override { is_settled_ = true; }
-  bool try_recall() noexcept override { return is_settled_ || permit_->try_recall(); }
+  Recall recall() noexcept override { return is_settled_ ? Recall::kDone : permit_->recall(); }
 
  private:
   const std::shared_ptr<Permit> permit_ = Permit::issue();

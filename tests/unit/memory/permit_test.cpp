@@ -36,12 +36,12 @@ TEST(UnitPermit, ThatIsRecalledLeavesOnlyItsOwnCopiesOutOfABatch) {
       const wpl::Copy copy{to.emplace_back(kBytes, Kind::kDouble).data(), from.data(), kBytes};
       copier.add(0, {&copy, 1}, counted, permit);
     }
-    EXPECT_TRUE(permits[1]->try_recall());
+    EXPECT_EQ(permits[1]->recall(), wpl::Recall::kDone);
     TestAccelerator::current().hold_copies(true);
     copier.poll();
-    EXPECT_FALSE(permits[0]->try_recall());
+    EXPECT_EQ(permits[0]->recall(), wpl::Recall::kPending);
     TestAccelerator::current().hold_copies(false);
-    while (!permits[0]->try_recall()) {
+    while (permits[0]->recall() == wpl::Recall::kPending) {
     }
     to[0].expect(1);
     to[1].expect_blank();
