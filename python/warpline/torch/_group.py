@@ -98,7 +98,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def set_timeout_us(self, timeout: timedelta) -> None:
+    def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
 
     def shutdown(self) -> None:

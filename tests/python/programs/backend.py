@@ -148,10 +148,10 @@ def check_a_refusal_on_one_rank_fails_the_others():
 
 def check_a_receive_that_timed_out_takes_no_later_message():
     group, stale, out = dist.new_group(), full(1, 0), full(1, 0)
-    group.set_timeout_us(timedelta(milliseconds=10))
+    group.set_timeout(timedelta(milliseconds=10))
     with pytest.raises(RuntimeError, match="timed out"):
         dist.recv(stale, PREVIOUS, group)
-    group.set_timeout_us(timedelta(seconds=120))
+    group.set_timeout(timedelta(seconds=120))
     dist.barrier()
     sent = dist.isend(full(1, 5), NEXT, group)
     dist.recv(out, PREVIOUS, group)
