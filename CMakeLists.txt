@@ -63,6 +63,13 @@ endif()
 if(WARPLINE_LIBMP AND NOT SKBUILD)
   add_subdirectory(compat/libmp)
 endif()
+# All that is installed, and none of the tests.
+add_custom_target(warpline_products)
+foreach(product warpline warpline_tool warpline_mp)
+  if(TARGET ${product})
+    add_dependencies(warpline_products ${product})
+  endif()
+endforeach()
 if(WARPLINE_INSTALL AND NOT SKBUILD)  # A wheel has a layout of its own.
   include(cmake/install.cmake)
 endif()

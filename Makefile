@@ -38,7 +38,7 @@ all:
 	@scripts/install_packages.sh build
 	@test -f build/build.ninja || cmake --preset release -DWARPLINE_TESTS=OFF $(CMAKE_ARGS)
 	$(if $(CMAKE_ARGS),cmake -S . -B build $(CMAKE_ARGS))
-	cmake --build --preset release --target warpline_tool
+	cmake --build --preset release --target warpline_products
 
 demo: all
 	@scripts/demo.sh build/bin/warpline
