@@ -80,7 +80,9 @@ void copy_from_chunk([[maybe_unused]] CopyStyle style, std::byte* to, const std:
                      std::size_t bytes) noexcept {
   std::size_t done = 0;
 #if defined(__x86_64__)
-  if (style == CopyStyle::kVector) {
+  // On a Xeon, memcpy of so much was measured to be faster if the target is not in the cache.
+  constexpr std::size_t kLongBytes = 16 * 1024;
+  if (style == CopyStyle::kVector && (bytes < kLongBytes || !__builtin_cpu_is("intel"))) {
     done = copy_vectors<Store::kCached, Prefetch::kSource>(to, from, bytes);
   }
 #endif

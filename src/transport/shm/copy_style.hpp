@@ -10,7 +10,7 @@ namespace wpl::shm {
 /// and on whether the two cores share a cache, which a virtual machine neither tells nor keeps.
 enum class CopyStyle : std::uint8_t {
   kPlain,      ///< memcpy on both sides.
-  kVector,     ///< Vector loops on both sides. Best within one cache.
+  kVector,     ///< Vector loops, where they pay. Best within one cache.
   kViaMemory,  ///< The sender bypasses its cache. Up to 60% faster between two caches.
 };
 inline constexpr std::size_t kCopyStyles = 3;
