@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <thread>
+
 #include "doubles/nic_state.hpp"
 
 namespace suite::nic {
@@ -173,6 +175,14 @@ void raise(Nic& nic, CompletionQueue& queue, ibv_event_type type) {
 }
 
 void retire_events(Nic& nic, ibv_context* context, const void* subject) {
+  // As in ibv_get_async_event(3), it waits for another thread that has an event in hand.
+  constexpr int kLongestWaitMs = 2000;
+  for (int waited_ms = 0; nic.unacknowledged.contains(subject) && waited_ms < kLongestWaitMs;
+       ++waited_ms) {
+    nic.mutex.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    nic.mutex.lock();
+  }
   if (nic.unacknowledged.erase(subject) != 0) {
     complain("the destruction of an object with an unacknowledged asynchronous event, which hangs");
   }

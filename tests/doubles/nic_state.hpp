@@ -276,7 +276,7 @@ void add_event_verbs(Nic& nic);
 void raise_everywhere(Nic& nic, ibv_event_type type);
 void raise(Nic& nic, QueuePair& pair, ibv_event_type type);
 void raise(Nic& nic, CompletionQueue& queue, ibv_event_type type);
-/// For a handle that is being destroyed.
+/// For a handle that is being destroyed. It may let go of the mutex for a while.
 void retire_events(Nic& nic, ibv_context* context, const void* subject);
 
 // nic_regions.cpp

@@ -356,6 +356,25 @@ TEST(TestNicDouble, FlushesInTheErrorStateAndScribblesOnTheCompletions) {
   EXPECT_EQ(rig.next_event(), IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
+TEST(TestNicDouble, DestroysAnObjectOnlyOnceItsEventIsAcknowledged) {
+  const auto destroy_with_event_in_hand = [](bool is_acknowledged) {
+    Rig rig;
+    ibv_async_event event{};
+    ASSERT_EQ(Rig::move(rig.far, IBV_QPS_ERR), 0);
+    ASSERT_TRUE(readable(rig.context->async_fd, kPatienceMs));
+    ASSERT_EQ(api().get_async_event(rig.context, &event), 0);
+    const std::jthread reader([&] {
+      if (is_acknowledged) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+        api().ack_async_event(&event);
+      }
+    });
+    EXPECT_EQ(api().destroy_qp(std::exchange(rig.far, nullptr)), 0);
+  };
+  destroy_with_event_in_hand(true);
+  expect_complaint("unacknowledged asynchronous", [&] { destroy_with_event_in_hand(false); });
+}
+
 TEST(TestNicDouble, RunsOutOfRetries) {
   Rig rig({}, {.rnr_retry = 2});
   EXPECT_EQ(rig.run(IBV_WR_SEND, {}), IBV_WC_RNR_RETRY_EXC_ERR);
