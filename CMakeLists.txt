@@ -3,6 +3,7 @@ project(Warpline VERSION 0.1.0 LANGUAGES C CXX)
 
 set(WARPLINE_CUDA AUTO CACHE STRING "Build CUDA support: AUTO (if nvcc is found), ON or OFF")
 set(WARPLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(WARPLINE_SANITIZE_EXCEPT "" CACHE STRING "Checks of those sanitizers to leave out")
 option(WARPLINE_TOOL "Build the warpline command" ON)
 option(WARPLINE_LIBMP "Build the library that has libmp's interface" ON)
 option(WARPLINE_TESTS "Build the tests and examples" OFF)
@@ -30,9 +31,8 @@ if(WARPLINE_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # The same checks, as calls: inline, they take much of the time to compile.
   add_compile_options(--param=asan-instrumentation-with-call-threshold=0)
 endif()
-if(WARPLINE_SANITIZE MATCHES "address.*undefined")
-  # Slow to compile, and a null pointer or an overrun also faults or is seen by AddressSanitizer.
-  add_compile_options(-fno-sanitize=null,object-size,pointer-overflow)
+if(WARPLINE_SANITIZE_EXCEPT)
+  add_compile_options(-fno-sanitize=${WARPLINE_SANITIZE_EXCEPT})
 endif()
 if(WARPLINE_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-Wno-tsan)  # It ignores fences. Ours are for other processes and the GPU.
