@@ -204,7 +204,7 @@ void Workspaces::map(int peer) {
   }
   const cuda_ipc::Key& key = cards_[peer].key;
   const Secret& process = comm_.peer(peer).process;
-  if (process == comm_.peer(comm_.rank()).process) {
+  if (comm_.is_in_this_process(peer)) {
     borrowed_.push_back(KeptAllocation::share(peer, key.id));
   }
   cuda_ipc::Import& import =

@@ -136,6 +136,9 @@ class Comm final : private Link::Listener {
   [[nodiscard]] Sender& sender() noexcept { return sender_; }
   [[nodiscard]] Receiver& receiver() noexcept { return receiver_; }
   [[nodiscard]] const Peer& peer(int other) const noexcept { return parts_.peer(other); }
+  [[nodiscard]] bool is_in_this_process(int other) const noexcept {
+    return peer(other).process == peer(rank()).process;
+  }
 
   [[nodiscard]] const std::optional<Error>& aborted() const noexcept { return parts_.aborted(); }
   void check_not_aborted() const {

@@ -177,13 +177,9 @@ class Pairing {
 
   [[nodiscard]] Guard& accelerator() const { return *comm_.context().accelerator(); }
 
-  [[nodiscard]] bool is_this_process() const {
-    return comm_.peer(peer_).process == comm_.peer(comm_.rank()).process;
-  }
-
   SharedRange share(const Piece& piece) {
     SharedRange range{{}, reinterpret_cast<std::uintptr_t>(piece.data)};
-    if (is_this_process()) {
+    if (comm_.is_in_this_process(peer_)) {
       range.key = cuda_ipc::local_key(accelerator(), piece);
     } else {
       channel_.exports_.emplace_back(accelerator(), comm_.context().lender(), piece);
@@ -244,7 +240,7 @@ class Pairing {
     verdict_ = {theirs_.id, {}};
     try {
       if (mine_.obstacle.view().empty() && theirs_.obstacle.view().empty()) {
-        if (is_this_process()) {
+        if (comm_.is_in_this_process(peer_)) {
           channel_.port_->gpu_memory().keep(KeptAllocation::share(peer_, theirs_.mailbox.key.id));
         }
         map(channel_.other_mailbox_, theirs_.mailbox, sizeof(on_gpu::Mailbox));

@@ -1,6 +1,7 @@
 #include "memory/copier.hpp"
 
 #include <bit>
+#include <optional>
 
 namespace wpl {
 namespace {
@@ -108,13 +109,12 @@ void Copier::leave_out_revoked(Lane& lane) noexcept {
 // The caller holds the lane's lock.
 void Copier::submit(Lane& lane, std::span<const Copy> copies) {
   std::uint64_t batch = 0;
-  std::unique_ptr<Error> failure;
+  std::optional<Error> failure;
   try {
     batch = lane.engine().submit(copies, lane.updates);
     lane.watched->submitted = batch;
   } catch (const Error& error) {
-    lane.drop_batch();
-    failure = std::make_unique<Error>(error);
+    failure = error;
   } catch (...) {
     lane.drop_batch();  // The comm is aborted, and a later poll would submit it without permits.
     throw;

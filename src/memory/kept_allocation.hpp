@@ -15,7 +15,7 @@ class KeptAllocation {
   KeptAllocation(std::shared_ptr<Accelerator> accelerator, Device device, std::size_t bytes);
   KeptAllocation(const KeptAllocation&) = delete;
   KeptAllocation& operator=(const KeptAllocation&) = delete;
-  ~KeptAllocation() { accelerator_->free_shareable(allocation_); }
+  ~KeptAllocation();
 
   /// As Accelerator::allocate_shareable.
   [[nodiscard]] static std::shared_ptr<KeptAllocation> make(

@@ -1,6 +1,8 @@
 #include "memory/permit.hpp"
 
-#include <unordered_map>
+#include <atomic>
+
+#include "base/roster.hpp"
 
 namespace wpl {
 namespace {
@@ -8,41 +10,20 @@ namespace {
 /// A copy that takes longer is on a GPU that has failed or is held up, and a send must still end.
 constexpr Duration kLongestRecall = std::chrono::seconds(5);
 
-struct IssuedPermits {
-  std::mutex mutex;
-  std::uint64_t last_number = 0;
-  std::unordered_map<std::uint64_t, std::weak_ptr<Permit>> by_number;
-};
-
-IssuedPermits& issued_permits() {
-  static auto* const issued = new IssuedPermits;  // Other threads may use it during exit.
-  return *issued;
-}
-
 }  // namespace
 
 std::shared_ptr<Permit> Permit::issue() {
-  IssuedPermits& issued = issued_permits();
-  auto permit = std::make_shared<Permit>();
-  const std::lock_guard lock(issued.mutex);
-  issued.by_number.emplace(++issued.last_number, permit);
-  permit->number_ = issued.last_number;
+  static std::atomic<std::uint64_t> last_number = 0;
+  Roster<Permit>& roster = Roster<Permit>::of_process();
+  auto permit = std::make_shared<Permit>(++last_number);
+  roster.add(permit->number_, permit);
   return permit;
 }
 
-Permit::~Permit() {
-  if (number_ != 0) {
-    IssuedPermits& issued = issued_permits();
-    const std::lock_guard lock(issued.mutex);
-    issued.by_number.erase(number_);
-  }
-}
+Permit::~Permit() { Roster<Permit>::of_process().remove(number_); }
 
 std::shared_ptr<Permit> Permit::find(std::uint64_t number) {
-  IssuedPermits& issued = issued_permits();
-  const std::lock_guard lock(issued.mutex);
-  const auto found = issued.by_number.find(number);
-  return found != issued.by_number.end() ? found->second.lock() : nullptr;
+  return Roster<Permit>::of_process().find(number);
 }
 
 bool Permit::try_use(const std::shared_ptr<WatchedEngine>& engine) noexcept {

@@ -25,7 +25,7 @@ enum class Recall { kPending, kDone, kGivenUp };
 class Permit {
  public:
   /// Use issue().
-  Permit() = default;
+  explicit Permit(std::uint64_t number) : number_(number) {}
   Permit(const Permit&) = delete;
   Permit& operator=(const Permit&) = delete;
   ~Permit();
@@ -50,7 +50,7 @@ class Permit {
  private:
   [[nodiscard]] bool have_copies_ended() noexcept;
 
-  std::uint64_t number_ = 0;
+  const std::uint64_t number_;
   std::mutex mutex_;
   bool is_revoked_ = false;
   std::shared_ptr<WatchedEngine> user_;  ///< Fixed once it is revoked.

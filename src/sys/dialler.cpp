@@ -37,9 +37,15 @@ void Dialler::start_next() {
   next_start_ = Deadline(kHeadStart);
 }
 
-Dialler::Progress Dialler::fail_for_silence(const Endpoint& to) {
-  return fail(
-      to, fmt::format("silent for {}, the WARPLINE_NETWORK_TIMEOUT", format_duration(silence_)));
+// The kernel must have tried again too, since one lost packet is not silence. Until it has
+// connected, it has no last answer to count from.
+Dialler::Progress Dialler::check_silence(const Attempt& attempt) {
+  if (!attempt.may_be_silent.passed() ||
+      !has_gone_silent(attempt.socket, attempt.greeted ? silence_ : Duration::zero())) {
+    return Progress::kPending;
+  }
+  return fail(attempt.to, fmt::format("silent for {}, the WARPLINE_NETWORK_TIMEOUT",
+                                      format_duration(silence_)));
 }
 
 Dialler::Progress Dialler::fail(const Endpoint& to, int code) {
@@ -57,13 +63,7 @@ Dialler::Progress Dialler::fail(const Endpoint& to, std::string_view why) {
 Dialler::Progress Dialler::greet(Attempt& attempt, const Deadline& deadline) {
   pollfd ready{attempt.socket.get(), POLLOUT, 0};
   if (!poll_for({&ready, 1}, Duration::zero())) {
-    if (deadline.passed()) {
-      return fail(attempt.to, ETIMEDOUT);
-    }
-    // The kernel must have tried again too, since one lost packet is not silence.
-    const bool is_silent =
-        attempt.may_be_silent.passed() && has_gone_silent(attempt.socket, Duration::zero());
-    return is_silent ? fail_for_silence(attempt.to) : Progress::kPending;
+    return deadline.passed() ? fail(attempt.to, ETIMEDOUT) : check_silence(attempt);
   }
   if (const int failure = take_socket_error(attempt.socket); failure != 0) {
     return fail(attempt.to, failure);
@@ -79,13 +79,11 @@ Dialler::Progress Dialler::hear(Attempt& attempt) {
   Secret& awaited = attempt.proved ? attempt.welcome : attempt.challenge;
   const auto rest = writable_bytes_of(awaited).subspan(attempt.received_bytes);
   const ssize_t got = ::recv(attempt.socket.get(), rest.data(), rest.size(), 0);
-  if (got < 0 && (errno == EAGAIN || errno == EINTR)) {
-    const bool is_silent =
-        attempt.may_be_silent.passed() && has_gone_silent(attempt.socket, silence_);
-    return is_silent ? fail_for_silence(attempt.to) : Progress::kPending;
+  if (got < 0) {
+    return errno == EAGAIN || errno == EINTR ? check_silence(attempt) : fail(attempt.to, errno);
   }
-  if (got <= 0) {
-    return fail(attempt.to, got == 0 ? 0 : errno);
+  if (got == 0) {
+    return fail(attempt.to, 0);
   }
   attempt.received_bytes += static_cast<std::size_t>(got);
   if (attempt.received_bytes < sizeof awaited) {

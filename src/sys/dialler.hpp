@@ -59,7 +59,7 @@ class Dialler {
   [[nodiscard]] Progress hear(Attempt& attempt);
   [[nodiscard]] Progress meet_challenge(Attempt& attempt);
   [[nodiscard]] Progress check_welcome(const Attempt& attempt);
-  Progress fail_for_silence(const Endpoint& to);
+  [[nodiscard]] Progress check_silence(const Attempt& attempt);
   Progress fail(const Endpoint& to, int code);
   Progress fail(const Endpoint& to, std::string_view why);
 

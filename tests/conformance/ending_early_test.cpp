@@ -3,7 +3,7 @@
 #include <random>
 #include <thread>
 
-#include "doubles/test_accelerator.hpp"
+#include "harness/gpu.hpp"
 #include "harness/routes.hpp"
 
 namespace suite {
@@ -211,15 +211,10 @@ TEST(Withdrawal, VoidsACopyThatIsUnderWayOnTheGpu) {
       send_marker(self);
       return;
     }
-    TestAccelerator& gpu = TestAccelerator::current();
-    gpu.hold_copies(true);
-    wpl_request* request = irecv(self, payload, 0, 0);
-    while (gpu.counts().batches_in_flight == 0) {
-      ASSERT_EQ(wpl_test(&request, nullptr), WPL_PENDING);
-    }
+    wpl_request* request = receive_slowly(self, payload);
     self.signal(0);
     self.await_signal(0);
-    gpu.hold_copies(false);
+    gpu().hold_copies(false);
     self.signal(0);
     Completion completion{};
     expect_ok(await(request, &completion));

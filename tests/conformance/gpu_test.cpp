@@ -159,16 +159,6 @@ constexpr std::array<Ending, 3> kEndings{
     },
     [](Rank& self, wpl_request* /*request*/) { self.close(); }};
 
-/// Returns a receive from rank 0 whose copy has started, and is held.
-wpl_request* receive_slowly(Rank& self, Payload& payload) {
-  gpu().hold_copies(true);
-  wpl_request* request = irecv(self, payload, 0, 0);
-  while (gpu().counts().batches_in_flight == 0 && wpl_test(&request, nullptr) == WPL_PENDING) {
-  }
-  EXPECT_NE(request, nullptr);
-  return request;
-}
-
 void expect_to_outlast_the_held_copy(const std::function<void()>& call) {
   const std::jthread slow_gpu([] {
     std::this_thread::sleep_for(20ms);

@@ -4,7 +4,6 @@
 
 #include "core/comm.hpp"
 #include "core/window/plan.hpp"
-#include "sys/identity.hpp"
 
 namespace wpl {
 
@@ -49,7 +48,7 @@ void Window::map(Target& target) const {
   if (key.pages.number == 0) {
     return;
   }
-  if (key.obstacle[0] != '\0' && comm.peer(key.rank).process != process_identity()) {
+  if (key.obstacle[0] != '\0' && !comm.is_in_this_process(key.rank)) {
     const std::size_t length = ::strnlen(key.obstacle.data(), key.obstacle.size());
     target.why_unmapped =
         Error(WPL_ERR_UNSUPPORTED, "{}", std::string_view(key.obstacle.data(), length));
