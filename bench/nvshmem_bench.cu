@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <exception>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -172,12 +173,22 @@ cudaGraphExec_t capture(cudaStream_t stream, Enqueue enqueue) {
   return instance;
 }
 
-unsigned char filling_of(int rank) { return static_cast<unsigned char>(rank + 1); }
+/// It depends on the position, so bytes that land in the wrong place are seen, and has no zero.
+std::vector<unsigned char> filling_of(int rank, std::size_t bytes) {
+  std::minstd_rand next(static_cast<unsigned>(rank) + 1);
+  std::vector<unsigned char> filling(bytes);
+  std::generate(filling.begin(), filling.end(), [&] { return next() % 255 + 1; });
+  return filling;
+}
+
+void fill(unsigned char* outbox, std::size_t bytes, int rank) {
+  check(cudaMemcpy(outbox, filling_of(rank, bytes).data(), bytes, cudaMemcpyHostToDevice));
+}
 
 void require_filling(const unsigned char* inbox, std::size_t bytes, int sender) {
   std::vector<unsigned char> arrived(bytes);
   check(cudaMemcpy(arrived.data(), inbox, bytes, cudaMemcpyDeviceToHost));
-  if (arrived != std::vector<unsigned char>(bytes, filling_of(sender))) {
+  if (arrived != filling_of(sender, bytes)) {
     throw std::runtime_error("the bytes that arrived are not those that were sent");
   }
 }
@@ -194,7 +205,7 @@ class Halos {
         partner_(team.partner()) {
     HaloLaunch launch{{memory_, nullptr, words_, bytes_, partner_, false}, words_ + 16, {}};
     const unsigned strips = cut_into_strips(cells, launch.strips);
-    check(cudaMemset(memory_, filling_of(team.rank()), bytes_));
+    fill(memory_, bytes_, team.rank());
     graph_ = capture(stream_, [&] {
       for (std::size_t step = 0; step < kGraphSteps; ++step) {
         launch.pair.inbox = memory_ + (1 + step % 2) * stride_;
@@ -311,7 +322,7 @@ class PingPong {
               bytes,
               team.partner(),
               team.leads()} {
-    check(cudaMemsetAsync(pair_.outbox, filling_of(team.rank()), bytes, stream_));
+    fill(pair_.outbox, bytes, team.rank());
     if (starter == Starter::kGraph) {
       graph_ = capture(stream_, [this] { enqueue_steps(0, kGraphSteps); });
     }
