@@ -52,8 +52,8 @@ warpline_suite_group(paths
 warpline_suite_group(window window/access_test.cpp window/refusal_test.cpp)
 warpline_suite_group(stream
   doubles/test_streams.cpp stream/channel_test.cpp stream/collective_test.cpp stream/cuda_lane.cpp
-  stream/ending_test.cpp stream/lane.cpp stream/message_test.cpp stream/refusal_test.cpp
-  stream/workspace_test.cpp)
+  stream/ending_test.cpp stream/lane.cpp stream/message_test.cpp stream/parts_test.cpp
+  stream/refusal_test.cpp stream/workspace_test.cpp)
 warpline_suite_group(collective
   collective/failure_test.cpp collective/reference.cpp collective/result_test.cpp
   collective/split_test.cpp collective/trial.cpp unit/coll/arithmetic_test.cpp)

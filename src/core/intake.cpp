@@ -184,7 +184,7 @@ Intake::Step Intake::read(Inbound& in) {
   try {
     plan_moves(*in.mover, std::span(in.arrival->payload).subspan(sizeof(Offer)), in.buffer(), from,
                in.back, moves_);
-    if (!in.mover->move(in.arrival->source, in.buffer().device, moves_, in.claim.get(), in)) {
+    if (!in.mover->move(in.arrival->source, in.buffer(), moves_, in.claim.get(), in)) {
       in.reading_from = from;
       return Step::kSome;
     }

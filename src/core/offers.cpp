@@ -123,7 +123,7 @@ void Offers::start_write(Outbound& out, std::span<const std::byte> description) 
   const Request& request = *out.request;
   plan_moves(*out.mover, description, request.buffer, 0, out.stream.bytes, moves_);
   out.write.out = &out;
-  if (out.mover->move(request.peer, request.buffer.device, moves_, out.claim.get(), out.write)) {
+  if (out.mover->move(request.peer, request.buffer, moves_, out.claim.get(), out.write)) {
     out.write.complete(nullptr);
   }
 }

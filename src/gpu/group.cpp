@@ -64,7 +64,7 @@ std::vector<Step> Group::deal_out(std::vector<Step> steps) {
   // Operations that share a block are several times slower, so they may have all multiprocessors.
   const std::size_t most = port_.launcher().most_blocks();
   const std::size_t blocks =
-      is_crowded ? most : std::clamp(steps.size(), most + most / 2, 2 * most);
+      is_crowded ? most : std::clamp(steps.size() + most / 2, most + most / 2, 2 * most);
   const std::size_t spare = blocks - std::min(blocks, steps.size());
   std::size_t wanted = 0;
   for (const Step& step : steps) {
@@ -87,6 +87,11 @@ std::vector<Step> Group::deal_out(std::vector<Step> steps) {
       dealt.push_back(step);
     }
   }
+  // Blocks start in turn, and a long send can do nothing until its receive has begun.
+  std::ranges::stable_partition(dealt, [](const Step& step) {
+    return (step.channel.flags & on_gpu::ChannelHandle::kSends) == 0 &&
+           step.channel.bytes > on_gpu::kLetterBytes;
+  });
   blocks_ = static_cast<unsigned>(std::min(blocks, dealt.size()));
   return dealt;
 }

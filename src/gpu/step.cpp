@@ -243,7 +243,7 @@ Step step_for(const Channel& channel, const Port& port) {
   step.is_self_contained = !channel.needs_host();
   step.shares = 1;
   if (channel.is_mapped() && channel.sends()) {
-    step.shares = shares_for(channel.longest_bytes(), port);
+    step.shares = std::min(shares_for(channel.longest_bytes(), port), on_gpu::kMostParts);
     step.scratch = &step.channel.own->scratch;
   }
   return step;

@@ -65,6 +65,11 @@ struct Copy {
   std::uint64_t bytes;
 };
 
+/// Where copies end. Bytes in a GPU's own memory are there for all once its own threads can see
+/// them, which takes a microsecond less than a fence for the whole system. The least of several
+/// holds for them all.
+enum class Destination : std::uint8_t { kAnywhere, kOwnMemory };
+
 /// An atomic change to an aligned word of GPU memory, which may be in an imported mapping.
 struct WordUpdate {
   enum class Kind : std::uint32_t { kAdd, kSwap, kCompareSwap };
@@ -97,8 +102,8 @@ class CopyEngine {
   /// Starts a batch, whose copies may run in any order. Its updates come after those, in
   /// order, and whoever sees one sees all the copies' bytes. Batches are numbered from 1. Throws
   /// Error.
-  virtual std::uint64_t submit(std::span<const Copy> copies,
-                               std::span<const WordUpdate> updates) = 0;
+  virtual std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates,
+                               Destination destination) = 0;
 
   /// Room in which to write the very next batch's copies, which saves copying a long list. That
   /// batch has at most one update, and need not use the room. Empty if the engine has no use for

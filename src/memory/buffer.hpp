@@ -33,6 +33,13 @@ struct Buffer {
     return plain() ? Allocation{} : pieces.front().allocation;
   }
 
+  /// Of copies into it by its device. Other kinds of allocation can lie in the host's memory.
+  [[nodiscard]] Destination destination() const noexcept {
+    const auto is_own = [](const Piece& piece) { return piece.allocation.shareable; };
+    return device != kHost && std::ranges::all_of(pieces, is_own) ? Destination::kOwnMemory
+                                                                  : Destination::kAnywhere;
+  }
+
   [[nodiscard]] const Piece& piece_at(std::uint64_t offset) const noexcept {
     return *std::partition_point(pieces.begin(), pieces.end(), [&](const Piece& piece) {
       return piece.offset + piece.bytes <= offset;

@@ -1,5 +1,6 @@
 #include "memory/copier.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <optional>
 
@@ -42,7 +43,7 @@ std::span<Copy> Copier::reserve_list(Device device, std::size_t copies) {
 }
 
 void Copier::add(Device device, std::span<const Copy> copies, Completion& completion,
-                 const WordUpdate* update) {
+                 const WordUpdate* update, Destination destination) {
   Lane& lane = *lanes_[static_cast<std::size_t>(device)];
   const bool alone = copies.size() >= kLongList && lane.batch.empty();
   const std::size_t updates = lane.updates.size();
@@ -60,6 +61,7 @@ void Copier::add(Device device, std::span<const Copy> copies, Completion& comple
     throw;
   }
   ++waiting_;
+  lane.destination = std::min(lane.destination, destination);
   if (alone) {
     const auto held = lane.lock();
     submit(lane, copies);
@@ -67,12 +69,13 @@ void Copier::add(Device device, std::span<const Copy> copies, Completion& comple
 }
 
 void Copier::add(Device device, std::span<const Copy> copies, Completion& completion,
-                 std::shared_ptr<Permit> permit) {
+                 std::shared_ptr<Permit> permit, Destination destination) {
   Lane& lane = *lanes_[static_cast<std::size_t>(device)];
   lane.batch.reserve(std::bit_ceil(lane.batch.size() + copies.size()));
   lane.permitted.reserve(std::bit_ceil(lane.permitted.size() + 1));
   lane.waiting.push_back({&completion, kUnsubmitted, nullptr});
   ++waiting_;
+  lane.destination = std::min(lane.destination, destination);
   const std::ptrdiff_t first = std::ssize(lane.batch);
   lane.batch.insert(lane.batch.end(), copies.begin(), copies.end());
   lane.permitted.push_back({std::move(permit), first, std::ssize(lane.batch)});
@@ -111,7 +114,7 @@ void Copier::submit(Lane& lane, std::span<const Copy> copies) {
   std::uint64_t batch = 0;
   std::optional<Error> failure;
   try {
-    batch = lane.engine().submit(copies, lane.updates);
+    batch = lane.engine().submit(copies, lane.updates, lane.destination);
     lane.watched->submitted = batch;
   } catch (const Error& error) {
     failure = error;

@@ -24,12 +24,12 @@ class Copier {
   /// A later poll tells `completion` when the copies have ended. An update comes after all copies
   /// that were added with it or before it. Needs prepare().
   void add(Device device, std::span<const Copy> copies, Completion& completion,
-           const WordUpdate* update = nullptr);
+           const WordUpdate* update = nullptr, Destination destination = Destination::kAnywhere);
 
   /// The same for copies from another thread's buffer. They are left out if the permit is revoked
   /// before they start, which the caller must learn from the buffer's owner.
   void add(Device device, std::span<const Copy> copies, Completion& completion,
-           std::shared_ptr<Permit> permit);
+           std::shared_ptr<Permit> permit, Destination destination);
 
   /// As CopyEngine::reserve_list, for the very next add(). Needs prepare().
   [[nodiscard]] std::span<Copy> reserve_list(Device device, std::size_t copies);
@@ -70,11 +70,13 @@ class Copier {
       batch.clear();
       updates.clear();
       permitted.clear();
+      destination = Destination::kOwnMemory;
     }
 
     const std::shared_ptr<WatchedEngine> watched = std::make_shared<WatchedEngine>();
     bool is_watched = false;
     std::vector<Copy> batch;
+    Destination destination = Destination::kOwnMemory;  ///< Of all the batch's copies.
     std::vector<WordUpdate> updates;
     std::vector<Permitted> permitted;
     std::deque<Waiting> waiting;

@@ -59,20 +59,6 @@ struct StepWork {
   WPL_ON_GPU StepWork(const Step& of, std::uint32_t index)
       : step(of), share{index, of.shares, of.shares > 1 ? &of.scratch->arrivals : nullptr} {}
 
-  /// For a team that has no other step. Does all of it and reports it, or returns false.
-  template <class Team>
-  [[nodiscard]] WPL_ON_GPU bool try_quickly(Team team) const {
-    // A copy, so that its loads are in flight together, and none is repeated after a fence.
-    const on_gpu::ChannelHandle end = step.channel;
-    const on_gpu::QuickFiring quick(end, /*is_untouched*/ true);
-    if (step.selection != nullptr ||
-        !(step.shares == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share))) {
-      return false;
-    }
-    report(team, {WPL_OK, end.peer, end.tag, end.bytes, end.bytes});
-    return true;
-  }
-
   template <class Team>
   [[nodiscard]] WPL_ON_GPU on_gpu::Flight start(Team team, const on_gpu::PortHandle& port,
                                                 bool stays) const {
@@ -170,6 +156,50 @@ struct StepWork {
   }
 };
 
+/// The usual firing, for a team that has no other step. It has a copy of what it needs of the step,
+/// which comes in one trip. Loaded where they are used, the members would cost 0.8 us more.
+class QuickWork {
+ public:
+  WPL_ON_GPU QuickWork(const Step& step, std::uint32_t share)
+      : step_(step),
+        end_(step.channel),
+        share_{share, step.shares, nullptr},
+        is_whole_(step.selection == nullptr),
+        reports_(step.completion != nullptr) {}
+
+  /// Does all of it and reports it, or returns false.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_all(Team team) const {
+    const on_gpu::QuickFiring quick(end_, /*is_untouched*/ true);
+    if (!is_whole_ ||
+        !(share_.count == 1 ? quick.try_fire(team) : quick.try_fire_share(team, share_))) {
+      return false;
+    }
+    if (reports_) {
+      StepWork(step_, share_.index)
+          .report(team, {WPL_OK, end_.peer, end_.tag, end_.bytes, end_.bytes});
+    }
+    return true;
+  }
+
+ private:
+  const Step& step_;
+  const on_gpu::ChannelHandle end_;
+  const on_gpu::Share share_;
+  const bool is_whole_;
+  const bool reports_;
+};
+
+/// A launch may have overlapped the stream's last kernel. Before this, a kernel reads only its
+/// parameters and a group's steps, which never change.
+WPL_ON_GPU void await_earlier_work() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#else
+  asm volatile("" ::: "memory");  // It still keeps those loads together.
+#endif
+}
+
 template <class Team>
 WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
   if (mark.word != nullptr && team.is_leader() &&
@@ -181,8 +211,10 @@ WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
 
 template <class Team>
 WPL_ON_GPU void run(Team team, const SingleLaunch& launch, BlockPlace block) {
-  const StepWork work(launch.step, block.index);
-  if (!work.try_quickly(team)) {
+  const QuickWork quick(launch.step, block.index);
+  await_earlier_work();
+  if (!quick.try_all(team)) {
+    const StepWork work(launch.step, block.index);
     on_gpu::Flight flight = work.start(team, launch.port, true);
     on_gpu::wait(team, launch.port, flight, work);
     work.report(team, flight.result);
@@ -201,18 +233,14 @@ WPL_ON_GPU void save(Team team, on_gpu::Flight* place, const on_gpu::Flight& fli
 
 // No step waits while another of its block could go on, so the steps' order cannot deadlock.
 template <class Team>
-WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
+WPL_ON_GPU void run_steps(Team team, const GroupLaunch& launch, BlockPlace block, bool has_one) {
   const bool waits = (launch.phases & WPL_GROUP_WAIT) != 0;
-  const bool has_one = block.index + block.count >= launch.count;
   bool starts = (launch.phases & WPL_GROUP_START) != 0;
   for (bool again = true; again; starts = false) {
     again = false;
     for (unsigned i = block.index; i < launch.count; i += block.count) {
       const Step& step = Team::read(&launch.steps[i]);
       const StepWork work(step, step.share);
-      if (starts && waits && has_one && work.try_quickly(team)) {
-        break;
-      }
       on_gpu::Flight flight =
           starts ? work.start(team, launch.port, waits) : Team::read(&launch.flights[i]);
       if (waits && (has_one || !starts) && flight.verb != on_gpu::Verb::kSkip) {
@@ -229,6 +257,17 @@ WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
     }
     Team::pause();
   }
+}
+
+template <class Team>
+WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
+  const Step& first = Team::read(&launch.steps[block.index]);
+  const QuickWork quick(first, first.share);
+  await_earlier_work();
+  const bool has_one = block.index + block.count >= launch.count;
+  if (!has_one || launch.phases != (WPL_GROUP_START | WPL_GROUP_WAIT) || !quick.try_all(team)) {
+    run_steps(team, launch, block, has_one);
+  }
   leave_mark(team, launch.mark, block);
 }
 
@@ -236,6 +275,7 @@ WPL_ON_GPU void run(Team team, const GroupLaunch& launch, BlockPlace block) {
 template <class Team>
 WPL_ON_GPU void run(Team team, const SweepLaunch& launch, BlockPlace block) {
   constexpr on_gpu::Word kLifeNs = 1000 * 1000;
+  await_earlier_work();
   const on_gpu::Word born = Team::now_ns();
   on_gpu::Word last_job = born;
   for (bool stays = true; stays;) {

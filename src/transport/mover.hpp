@@ -88,7 +88,7 @@ class Mover {
 
   /// Returns true if the moves are done, or false if `completion` will be told later. Throws Error
   /// if they cannot be done, and then nothing is in flight.
-  [[nodiscard]] virtual bool move(int peer, Device device, std::span<const Move> moves,
+  [[nodiscard]] virtual bool move(int peer, const Buffer& local, std::span<const Move> moves,
                                   Claim* claim, Completion& completion) = 0;
 
   /// Releases what is held for a peer that has gone.

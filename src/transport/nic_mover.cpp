@@ -120,8 +120,8 @@ void NicMover::describe(int /*peer*/, const Piece& piece, Claim* claim, std::byt
   static_cast<NicClaim*>(claim)->expose(piece.offset, key);
 }
 
-bool NicMover::move(int /*peer*/, Device /*device*/, std::span<const Move> moves, Claim* claim,
-                    Completion& completion) {
+bool NicMover::move(int /*peer*/, const Buffer& /*local*/, std::span<const Move> moves,
+                    Claim* claim, Completion& completion) {
   static_cast<NicClaim*>(claim)->move(moves, completion);
   return false;
 }

@@ -93,7 +93,7 @@ class NicMover : public Mover {
   [[nodiscard]] std::unique_ptr<Claim> claim(int peer, const Buffer& buffer, std::uint64_t bytes,
                                              Side side) final;
   void describe(int peer, const Piece& piece, Claim* claim, std::byte* key) final;
-  [[nodiscard]] bool move(int peer, Device device, std::span<const Move> moves, Claim* claim,
+  [[nodiscard]] bool move(int peer, const Buffer& local, std::span<const Move> moves, Claim* claim,
                           Completion& completion) final;
 
  private:

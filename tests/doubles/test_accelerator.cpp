@@ -63,8 +63,8 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
     }
   }
 
-  std::uint64_t submit(std::span<const wpl::Copy> copies,
-                       std::span<const wpl::WordUpdate> updates) override {
+  std::uint64_t submit(std::span<const wpl::Copy> copies, std::span<const wpl::WordUpdate> updates,
+                       wpl::Destination destination) override {
     gpu_.streams_.enter_driver();
     const std::scoped_lock lock(gpu_.mutex_);
     gpu_.check_alive();
@@ -73,6 +73,9 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
       if (copy.bytes != 0) {
         check_range(copy.to, copy.bytes);
         check_range(copy.from, copy.bytes);
+        if (destination == wpl::Destination::kOwnMemory) {
+          check_own(*gpu_.find(copy.to));
+        }
         batch.push_back(copy);
       }
     }
@@ -107,6 +110,13 @@ class TestAccelerator::Engine : public wpl::CopyEngine {
   }
 
  private:
+  void check_own(const Block& block) const {
+    if (block.role == Role::kPinned || block.role == Role::kMapping ||
+        block.extent.device != device_ || block.extent.kind != wpl::Allocation::Kind::kPlain) {
+      refuse("a copy that is said to land in the GPU's own memory, and may not");
+    }
+  }
+
   void check_range(const std::byte* address, std::uint64_t bytes) {
     Block* block = gpu_.find(address, bytes);
     if (block == nullptr) {

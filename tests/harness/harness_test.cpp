@@ -73,7 +73,9 @@ TEST(Harness, DoubleCopiesLateAndReusesAddressesUnderNewIds) {
       const Payload to(100, Kind::kDouble);
       EXPECT_TRUE(gpu().locate(to.data(), allocation));
       const auto engine = gpu().make_copy_engine(0);
-      EXPECT_EQ(engine->submit(std::array{wpl::Copy{to.data(), from.data(), 100}}, {}), 1U);
+      EXPECT_EQ(engine->submit(std::array{wpl::Copy{to.data(), from.data(), 100}}, {},
+                               wpl::Destination::kAnywhere),
+                1U);
       EXPECT_EQ(engine->completed(), 0U);
       to.expect_blank();
       sleep_until([&] { return engine->completed() == 1; });
@@ -96,13 +98,15 @@ TEST(Harness, DoubleRefusesWhatCudaWould) {
   expect_caught("outside any allocation", [] {
     const Payload device(8, Kind::kDouble);
     const Payload pageable(8);
-    gpu().make_copy_engine(0)->submit(std::array{wpl::Copy{device.data(), pageable.data(), 8}}, {});
+    gpu().make_copy_engine(0)->submit(std::array{wpl::Copy{device.data(), pageable.data(), 8}}, {},
+                                      wpl::Destination::kAnywhere);
   });
   expect_caught("that a copy in flight uses", [] {
     const Payload device(8, Kind::kDouble);
     std::byte* pinned = gpu().allocate_pinned(0, 8);
     const auto engine = gpu().make_copy_engine(0);
-    engine->submit(std::array{wpl::Copy{device.data(), pinned, 8}}, {});
+    engine->submit(std::array{wpl::Copy{device.data(), pinned, 8}}, {},
+                   wpl::Destination::kAnywhere);
     gpu().free_pinned(0, pinned);
   });
   expect_caught("outlive every context", [] { std::ignore = gpu().allocate_pinned(0, 8); });

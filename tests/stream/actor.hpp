@@ -26,6 +26,8 @@ struct Act {
   Kind kind = kCopy;
   Team team = kBlock;
   unsigned blocks = 1;
+  unsigned first_part = 0;
+  unsigned parts = 0;  ///< If not 0, other launches have the parts that the blocks have not.
   char* data = nullptr;
   std::uint64_t bytes = 0;
   const char* from = nullptr;
@@ -68,7 +70,8 @@ WPL_ON_GPU wpl_device_completion flood(Team team, const Act& act) {
 
 template <class Team>
 WPL_ON_GPU wpl_device_completion play(Team team, const Act& act, unsigned block) {
-  const warpline::device::Part<Team> part{team, block, act.blocks, act.counter};
+  const warpline::device::Part<Team> part{team, act.first_part + block,
+                                          act.parts != 0 ? act.parts : act.blocks, act.counter};
   const warpline::device::Signal signal{act.signal_offset, act.value};
   wpl_device_completion result{};
   switch (act.kind) {

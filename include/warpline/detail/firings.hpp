@@ -2,7 +2,7 @@
 //
 //   receiver   counts the receive in the sender's mailbox, which is also the credit for letters
 //   sender     writes a short message as a letter; or waits for that count, copies into the
-//              receiver's buffer, and writes a letter with the length
+//              receiver's buffer, and writes a letter with the length, or receipts as in parts.hpp
 #pragma once
 
 #include <warpline/detail/accesses.hpp>
@@ -94,7 +94,7 @@ struct Firing {
     if (__builtin_expect(channel.nic != nullptr, 0)) {
       leave_by_nic<Team>(channel.nic);
     } else if (sends()) {
-      arrive<Team>(own_share(), true);
+      end_share<Team>(flight.number, true);
     } else {
       Team::store(&channel.other->receives_begun, flight.number);
       Team::fence_system();
@@ -108,8 +108,18 @@ struct Firing {
   [[nodiscard]] WPL_ON_GPU bool is_same_gpu() const {
     return (channel.flags & ChannelHandle::kSameGpu) != 0;
   }
-  [[nodiscard]] WPL_ON_GPU Share own_share() const {
-    return {share.index, share.count, &channel.own->scratch.arrivals};
+  [[nodiscard]] WPL_ON_GPU bool is_in_parts() const {
+    return !choice.is_made && goes_in_parts(channel, share);
+  }
+
+  /// For the leader.
+  template <class Team>
+  WPL_ON_GPU Arrival end_share(Word number, bool has_failed) const {
+    if (!is_in_parts()) {
+      return arrive<Team>({share.index, share.count, &channel.own->scratch.arrivals}, has_failed);
+    }
+    Team::fence_gpu();  // Our part comes before the copy that the last team may leave to the host.
+    return end_part<Team>(channel, share, number, has_failed);
   }
 
   /// Returns what is wrong.
@@ -202,9 +212,9 @@ struct Firing {
     }
     Word turn = may_send ? kLastToArrive : kLastAfterFailure;
     if (share.count > 1) {
-      turn = team.share(team.is_leader() ? arrive<Team>(own_share(), !may_send) : kEarly);
+      turn = team.share(team.is_leader() ? end_share<Team>(flight.number, !may_send) : kEarly);
     }
-    if (turn == kLastToArrive) {
+    if (turn == kLastToArrive && !is_in_parts()) {
       write_letter(team, source, flight.number);
     }
     succeed(flight, bytes);
@@ -280,7 +290,12 @@ struct Firing {
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Word try_receive(Team team, Word number) const {
     const Letter* const letter = &channel.own->letters[number % kLetters];
-    const Word bytes = team.share(team.is_leader() ? open_letter<Team>(letter, number) : 0);
+    const Word own_receipt = team.is_leader() ? Team::load(&channel.own->receipts[0]) : 0;
+    Word bytes = team.share(team.is_leader() ? open_letter<Team>(letter, number) : 0);
+    if (bytes == kNothing && channel.bytes > kLetterBytes) {
+      const Word receipt = team.share(own_receipt);
+      bytes = receipt != 0 && have_parts_landed(team, channel, receipt) ? channel.bytes : kNothing;
+    }
     if (bytes > channel.bytes) {
       return bytes;
     }
@@ -295,7 +310,7 @@ struct Firing {
       }
     }
     if (team.is_leader()) {
-      Team::store(&channel.own->fired, number + 1);
+      end_receive<Team>(channel, number);
     }
     return bytes;
   }

@@ -286,12 +286,17 @@ WPL_ON_BOTH bool has_credit(Word receives_begun, Word number, Word bytes) {
 /// In place of the length of a message that has not come, or of a time that is not yet set.
 inline constexpr Word kNothing = ~Word{0};
 
+/// The most teams that can each tell the receiver of their own part. See parts.hpp.
+inline constexpr unsigned kMostParts = 64;
+
 /// One end's. In GPU memory, which the other end maps.
 struct Mailbox {
   alignas(128) Word fired;
   Scratch scratch;
+  Word parts_ended;
   alignas(128) Word receives_begun;  ///< In the sender's, and stored by the receiver.
-  Letter letters[kLetters];          ///< The other way round.
+  Letter letters[kLetters];          ///< The other way round,
+  Word receipts[kMostParts];         ///< and so are these.
   wpl_piece regions[WPL_MAX_CHANNEL_BUFFERS];
 };
 

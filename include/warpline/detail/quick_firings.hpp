@@ -4,6 +4,7 @@
 #pragma once
 
 #include <warpline/detail/accesses.hpp>
+#include <warpline/detail/parts.hpp>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
 namespace warpline::device::detail {
@@ -191,7 +192,7 @@ class QuickFiring {
   }
 
   /// For the leader. Returns the length in the letter, or 0.
-  template <bool kAcquires, class Team>
+  template <class Team>
   [[nodiscard]] WPL_ON_GPU Half await_length(Word number) const {
     const Half stamp = static_cast<Half>(number) + 1;
     const Word* const place = &letter_in(channel_.own, stamp)->bytes;
@@ -199,7 +200,7 @@ class QuickFiring {
     unsigned looks = kLooks;
     WPL_ROLLED
     do {
-      header = kAcquires ? Team::load_acquire(place) : Team::load(place);
+      header = Team::load(place);
     } while (stamp_on(header) != stamp && --looks != 0);
     return stamp_on(header) == stamp ? static_cast<Half>(header) : 0;
   }
@@ -207,7 +208,7 @@ class QuickFiring {
   template <class Team>
   WPL_ON_GPU bool try_receive_letter(Team team) const {
     const Word number = team.share(team.is_leader() ? begin_receive<Team>(channel_) : 0);
-    if (!team.all(!team.is_leader() || await_length<false, Team>(number) == bytes())) {
+    if (!team.all(!team.is_leader() || await_length<Team>(number) == bytes())) {
       return false;
     }
     const Half stamp = static_cast<Half>(number) + 1;
@@ -241,8 +242,10 @@ class QuickFiring {
     const Half stamp = static_cast<Half>(number) + 1;
     Word* const place = &letter_in(channel_.other, stamp)->bytes;
     team.sync();
-    if (team.is_leader() && arrive<Team>(share, false) == kLastToArrive) {
-      // The acquire is in await_length. Among several teams, arriving has fenced for this GPU.
+    if (team.is_leader() && goes_in_parts(channel_, share)) {
+      end_part<Team>(channel_, share, number, false);
+    } else if (team.is_leader() && arrive<Team>(share, false) == kLastToArrive) {
+      // The acquire is in try_await_copy. Among several teams, arriving has fenced for this GPU.
       if (share.count == 1 || !has(ChannelHandle::kSameGpu)) {
         fence_for<Team>(has(ChannelHandle::kSameGpu));
       }
@@ -257,13 +260,37 @@ class QuickFiring {
   template <class Team>
   WPL_ON_GPU bool try_await_copy(Team team) const {
     bool has_come = true;
+    Word number = 0;
+    Word receipt = 0;
     if (team.is_leader()) {
-      const Word number = begin_receive<Team>(channel_, is_untouched_);
-      if ((has_come = await_length<true, Team>(number) == bytes())) {
-        Team::store(&channel_.own->fired, number + 1);
+      number = begin_receive<Team>(channel_, is_untouched_);
+      const Half stamp = static_cast<Half>(number) + 1;
+      const Word* const place = &letter_in(channel_.own, stamp)->bytes;
+      Word header = 0;
+      unsigned looks = kLooks;
+      WPL_ROLLED
+      do {
+        receipt = Team::load(&channel_.own->receipts[0]);
+        header = Team::load_acquire(place);
+      } while (receipt == 0 && stamp_on(header) != stamp && --looks != 0);
+      if ((has_come = header == stamped(stamp, bytes()))) {
+        end_receive<Team>(channel_, number);
       }
     }
-    return team.all(has_come);
+    return team.all(has_come) || try_await_parts(team, number, team.share(receipt));
+  }
+
+  template <class Team>
+  WPL_ON_GPU bool try_await_parts(Team team, Word number, Word first_receipt) const {
+    bool have_landed = false;
+    WPL_ROLLED
+    for (unsigned i = 0; first_receipt != 0 && !have_landed && i < kLooks; ++i) {
+      have_landed = have_parts_landed(team, channel_, first_receipt);
+    }
+    if (have_landed && team.is_leader()) {
+      end_receive<Team>(channel_, number);
+    }
+    return have_landed;
   }
 
   const ChannelHandle& channel_;

@@ -98,7 +98,7 @@ void Accesses::start_transfer(RemoteAccess& access) {
                                    : Move{copy.to, as_address(copy.from), copy.bytes, 0, key});
   }
   if (access_mover(parts_, access.is_put, access.peer)
-          ->move(access.peer, access.request->buffer.device, moves_, access.claim.get(), access)) {
+          ->move(access.peer, access.request->buffer, moves_, access.claim.get(), access)) {
     access.complete(nullptr);
   }
 }

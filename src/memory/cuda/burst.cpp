@@ -40,7 +40,7 @@ bool has_one_work_queue() {
 }  // namespace
 
 bool Burst::try_submit(std::uint64_t batch, std::span<const Copy> copies,
-                       std::span<const WordUpdate> updates) {
+                       std::span<const WordUpdate> updates, Destination destination) {
   if (!has_room(copies, updates.size())) {
     stop(batch);
     return false;
@@ -57,7 +57,7 @@ bool Burst::try_submit(std::uint64_t batch, std::span<const Copy> copies,
     return false;
   }
   const std::uint64_t first = written_;
-  write_batch(batch, copies, updates);
+  write_batch(batch, copies, updates, destination);
   ++served_;
   if (!std::exchange(resident_, true)) {
     launch(first);
@@ -119,12 +119,12 @@ bool Burst::is_allowed() {
 }
 
 void Burst::write_batch(std::uint64_t batch, std::span<const Copy> copies,
-                        std::span<const WordUpdate> updates) noexcept {
+                        std::span<const WordUpdate> updates, Destination destination) noexcept {
   const std::uint64_t last = written_ + copies.size() + updates.size() - 1;
   const auto completes = [&] { return written_ == last ? batch : batch - 1; };
   for (const Copy& copy : copies) {
     write({Command::kCopy, completes(), to_device_pointer(copy.to), to_device_pointer(copy.from),
-           copy.bytes, 0, 0, 0},
+           copy.bytes, 0, 0, destination == Destination::kOwnMemory ? 1U : 0U},
           {batch, work_of(copy)});
   }
   for (const WordUpdate& update : updates) {

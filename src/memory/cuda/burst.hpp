@@ -32,7 +32,7 @@ class Burst {
   /// False if the batch needs a launch of its own, which may then be put on the stream. Throws
   /// Error.
   [[nodiscard]] bool try_submit(std::uint64_t batch, std::span<const Copy> copies,
-                                std::span<const WordUpdate> updates);
+                                std::span<const WordUpdate> updates, Destination destination);
 
   /// Has the kernel, if there is one, leave when it has run what it was given. `next_batch` is the
   /// first that will run after it.
@@ -54,7 +54,7 @@ class Burst {
   [[nodiscard]] bool extends_streak_enough();
   [[nodiscard]] bool is_allowed();
   void write_batch(std::uint64_t batch, std::span<const Copy> copies,
-                   std::span<const WordUpdate> updates) noexcept;
+                   std::span<const WordUpdate> updates, Destination destination) noexcept;
   void write(const Command& command, const Debt& debt) noexcept;
   void launch(std::uint64_t first);
 

@@ -73,7 +73,7 @@ __device__ KernelCopy copy_of(const Command& command) {
 }
 
 __device__ KernelUpdate update_of(const Command& command) {
-  return {static_cast<KernelUpdate::Kind>(command.update_kind),
+  return {static_cast<KernelUpdate::Kind>(command.variant),
           reinterpret_cast<std::uint64_t*>(command.target),
           command.amount | (command.top_bits >> 1 << 63),
           command.expected | (command.top_bits << 63),
@@ -83,8 +83,10 @@ __device__ KernelUpdate update_of(const Command& command) {
 __device__ void run(BurstBoard& board, const Round& round, unsigned count) {
   bool has_long_copy = false;
   bool has_update = false;
+  bool stays_on_gpu = true;
   for (unsigned i = threadIdx.x / kWarpThreads; i < count; i += kWarps) {
     const Command& command = round.commands[i];
+    stays_on_gpu &= command.kind == Command::kCopy && command.variant != 0;
     if (command.kind == Command::kUpdate) {
       has_update = true;
     } else if (command.amount > kWarpCopyBytes) {
@@ -101,7 +103,8 @@ __device__ void run(BurstBoard& board, const Round& round, unsigned count) {
       }
     }
   }
-  has_update = __syncthreads_or(has_update);
+  stays_on_gpu = __syncthreads_and(stays_on_gpu);
+  has_update = !stays_on_gpu && __syncthreads_or(has_update);
   if (threadIdx.x != 0) {
     return;
   }
@@ -110,7 +113,7 @@ __device__ void run(BurstBoard& board, const Round& round, unsigned count) {
       apply(update_of(round.commands[i]));
     }
   }
-  report(&board.completed, round.commands[count - 1].completes);
+  report(&board.completed, round.commands[count - 1].completes, stays_on_gpu);
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ struct Command {
   std::uint64_t amount;     ///< A copy's `bytes`, or an update's `operand`.
   std::uint64_t expected;
   std::uint64_t top_bits;  ///< Of `amount` in bit 1, and of `expected` in bit 0.
-  std::uint64_t update_kind;
+  std::uint64_t variant;   ///< An update's kind, or 1 for a copy into the GPU's own memory.
 };
 inline constexpr unsigned kCommandWords = 8;
 static_assert(sizeof(Command) == kCommandWords * sizeof(std::uint64_t));

@@ -159,14 +159,16 @@ class KernelCopyEngine final : public CopyEngine {
     }
   }
 
-  std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates) override {
+  std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates,
+                       Destination destination) override {
     ++submitted_;
     if (static_cast<const void*>(copies.data()) != reserved_) {
       lists_.give_back(std::exchange(reserved_, nullptr));
     }
     std::byte* const in_place = std::exchange(reserved_, nullptr);
     try {
-      if (!burst_->try_submit(submitted_, copies, updates)) {
+      if (!burst_->try_submit(submitted_, copies, updates, destination)) {
+        ending_.stays_on_gpu = destination == Destination::kOwnMemory && updates.empty();
         launch_batch(copies, updates, reinterpret_cast<KernelCopy*>(in_place));
       }
     } catch (const Error&) {

@@ -23,7 +23,7 @@ __device__ void end_batch(const KernelEnding& ending) {
   for (std::uint64_t i = 0; i < ending.update_count; ++i) {
     apply(KernelUpdate(updates[i]));
   }
-  report(ending.completed, ending.batch);
+  report(ending.completed, ending.batch, ending.stays_on_gpu);
 }
 
 /// The copy in whose run this block is.

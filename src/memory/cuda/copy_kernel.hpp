@@ -47,6 +47,7 @@ struct KernelEnding {
   std::uint64_t update_count;
   const KernelUpdate* updates;  ///< Pinned memory, or null if they are in `carried`.
   KernelUpdate carried[kCarriedUpdates];
+  bool stays_on_gpu;  ///< See report().
 };
 
 /// Each copy has a run of the grid's blocks, in proportion to its size.

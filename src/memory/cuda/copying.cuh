@@ -98,9 +98,16 @@ __device__ inline void apply(const KernelUpdate& update) {
   }
 }
 
-/// The acquire is in KernelCopyEngine::completed.
-__device__ inline void report(std::uint64_t* completed, std::uint64_t batch) {
-  release_to_system();
+/// The acquire is in KernelCopyEngine::completed. `stays_on_gpu` says that all the stores were to
+/// this GPU's own memory, which everything else reaches through its second cache. PTX's memory
+/// model does not promise that; NVSHMEM relies on it too, to tell a NIC of what a kernel has
+/// written.
+__device__ inline void report(std::uint64_t* completed, std::uint64_t batch, bool stays_on_gpu) {
+  if (stays_on_gpu) {
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  } else {
+    release_to_system();
+  }
   *static_cast<volatile std::uint64_t*>(completed) = batch;
 }
 

@@ -7,19 +7,16 @@ namespace wpl::cuda {
 
 extern "C" __global__ void __launch_bounds__(kStepThreads, kStepBlocksPerMultiprocessor)
     warpline_single(const __grid_constant__ SingleLaunch launch) {
-  await_earlier_work();
   run(on_gpu::CudaBlock<kStepThreads>(), launch, {blockIdx.x, gridDim.x});
 }
 
 extern "C" __global__ void __launch_bounds__(kStepThreads, kStepBlocksPerMultiprocessor)
     warpline_group(const __grid_constant__ GroupLaunch launch) {
-  await_earlier_work();
   run(on_gpu::CudaBlock<kStepThreads>(), launch, {blockIdx.x, gridDim.x});
 }
 
 extern "C" __global__ void __launch_bounds__(kStepThreads, kStepBlocksPerMultiprocessor)
     warpline_sweep(const __grid_constant__ SweepLaunch launch) {
-  await_earlier_work();
   run(on_gpu::CudaBlock<kStepThreads>(), launch, {blockIdx.x, gridDim.x});
 }
 

@@ -34,7 +34,8 @@ class GuardedEngine final : public CopyEngine {
     }
   }
 
-  std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates) override {
+  std::uint64_t submit(std::span<const Copy> copies, std::span<const WordUpdate> updates,
+                       Destination destination) override {
     const bool is_reserved = !copies.empty() && copies.data() == std::exchange(reserved_, nullptr);
     if (!is_reserved && (!listed_.empty() || is_forbidden())) [[unlikely]] {
       listed_.push_back(
@@ -43,7 +44,7 @@ class GuardedEngine final : public CopyEngine {
       post_jobs();
       return submitted_;
     }
-    own_last_ = own().submit(copies, updates);
+    own_last_ = own().submit(copies, updates, destination);
     own_latest_ = ++submitted_;
     return submitted_;
   }

@@ -184,7 +184,7 @@ void IpcMover::import_sources(int peer, Device device, std::span<const Move> mov
   }
 }
 
-bool IpcMover::move(int peer, Device device, std::span<const Move> moves, Claim* /*claim*/,
+bool IpcMover::move(int peer, const Buffer& local, std::span<const Move> moves, Claim* /*claim*/,
                     Completion& completion) {
   Read& read = spare_reads_.empty() ? reads_.emplace_back() : *spare_reads_.pop_front();
   read.mover = this;
@@ -194,14 +194,13 @@ bool IpcMover::move(int peer, Device device, std::span<const Move> moves, Claim*
     for (const Move& move : moves) {
       copies_.push_back({move.local, nullptr, move.bytes});
     }
-    if (device == kHost) {
-      device = aim_at_pinned();
-    }
+    const Device device = local.device != kHost ? local.device : aim_at_pinned();
     import_sources(peer, device, moves, read);
     if (is_this_process(peer)) {
-      copier_.add(device, copies_, read, ThreadClaim::permit_in(moves.front().key));
+      copier_.add(device, copies_, read, ThreadClaim::permit_in(moves.front().key),
+                  local.destination());
     } else {
-      copier_.add(device, copies_, read);
+      copier_.add(device, copies_, read, nullptr, local.destination());
     }
   } catch (...) {
     read.recycle();

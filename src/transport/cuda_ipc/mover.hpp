@@ -27,7 +27,7 @@ class IpcMover final : public Mover {
   void describe(int peer, const Piece& piece, Claim* claim, std::byte* key) override;
   [[nodiscard]] bool can_deliver(int peer, Device device) const noexcept override;
   [[nodiscard]] bool can_fill(int peer, const Buffer& buffer, std::uint64_t bytes) const override;
-  [[nodiscard]] bool move(int peer, Device device, std::span<const Move> moves, Claim* claim,
+  [[nodiscard]] bool move(int peer, const Buffer& local, std::span<const Move> moves, Claim* claim,
                           Completion& completion) override;
   void forget(int peer) noexcept override;
 

@@ -29,8 +29,8 @@ bool SingleCopy::can_deliver(int peer, Device device) const noexcept {
   return device == kHost && !refused_[static_cast<std::size_t>(peer)];
 }
 
-bool SingleCopy::move(int peer, Device /*device*/, std::span<const Move> moves, Claim* /*claim*/,
-                      Completion& /*completion*/) {
+bool SingleCopy::move(int peer, const Buffer& /*local*/, std::span<const Move> moves,
+                      Claim* /*claim*/, Completion& /*completion*/) {
   if (peer == rank_) {
     for (const Move& move : moves) {
       std::memmove(move.local, to_pointer(move.remote), move.bytes);

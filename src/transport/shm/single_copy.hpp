@@ -19,7 +19,7 @@ class SingleCopy final : public Mover {
   void describe(int /*peer*/, const Piece& /*piece*/, Claim* /*claim*/,
                 std::byte* /*key*/) override {}
   [[nodiscard]] bool can_deliver(int peer, Device device) const noexcept override;
-  [[nodiscard]] bool move(int peer, Device device, std::span<const Move> moves, Claim* claim,
+  [[nodiscard]] bool move(int peer, const Buffer& local, std::span<const Move> moves, Claim* claim,
                           Completion& completion) override;
   void forget(int peer) noexcept override;
 

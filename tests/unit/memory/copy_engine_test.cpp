@@ -85,7 +85,7 @@ class Engine {
 
   void submit(std::span<const Copy> copies, std::span<const WordUpdate> updates = {}) {
     const std::uint64_t before = launches;
-    last_ = engine_->submit(copies, updates);
+    last_ = engine_->submit(copies, updates, destination);
     unlaunched += launches == before ? 1 : 0;
   }
 
@@ -102,6 +102,7 @@ class Engine {
     wait();
   }
 
+  wpl::Destination destination = wpl::Destination::kAnywhere;
   std::uint64_t unlaunched = 0;  ///< Batches that the burst kernel was there for.
 
  private:
@@ -311,6 +312,39 @@ TEST(CudaBurst, SeesWhatTheHostAndOtherKernelsHaveWrittenSinceItStarted) {
         engine.run(second.from(from_kernel));
         ASSERT_EQ(*first.at(count - 1), number);
         ASSERT_EQ(*second.at(count - 1), number);
+      }
+    }
+  });
+}
+
+// Reading them is a copy by the driver, which no multiprocessor has a part in.
+TEST(CudaBurst, ReportsBytesInItsOwnMemoryOnlyOnceAllCanSeeThem) {
+  run(kOneRank, [](Rank&) {
+    LoadedGpu gpu;
+    for (const Switch burst : {Switch::kOn, Switch::kOff}) {
+      for (const std::size_t count : {1, 8192}) {
+        const Words source(count, Kind::kCudaPinned);
+        const Words target(count, Kind::kCuda);
+        const Words seen(1, Kind::kCudaPinned);
+        const Words spare(1, Kind::kCuda);
+        Engine engine(gpu, burst);
+        engine.destination = wpl::Destination::kOwnMemory;
+        CUstream stream = real_driver().create_stream();
+        for (std::uint64_t number = 1; number <= 2000; ++number) {
+          for (int i = 0; i < 8; ++i) {  // So that there is a burst kernel, if there may be.
+            engine.run(spare.from(seen));
+          }
+          *source.at(count - 1) = number;
+          engine.run(target.from(source));
+          ASSERT_EQ(real_driver().cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(seen.at(0)),
+                                                reinterpret_cast<CUdeviceptr>(target.at(count - 1)),
+                                                sizeof number, stream),
+                    CUDA_SUCCESS);
+          ASSERT_EQ(real_driver().cuStreamSynchronize(stream), CUDA_SUCCESS);
+          ASSERT_EQ(*seen.at(0), number);
+        }
+        real_driver().cuStreamDestroy(stream);
+        EXPECT_EQ(engine.unlaunched != 0, burst == Switch::kOn);
       }
     }
   });

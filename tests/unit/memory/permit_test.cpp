@@ -34,7 +34,7 @@ TEST(UnitPermit, ThatIsRecalledLeavesOnlyItsOwnCopiesOutOfABatch) {
     copier.prepare(0);
     for (const auto& permit : permits) {
       const wpl::Copy copy{to.emplace_back(kBytes, Kind::kDouble).data(), from.data(), kBytes};
-      copier.add(0, {&copy, 1}, counted, permit);
+      copier.add(0, {&copy, 1}, counted, permit, wpl::Destination::kAnywhere);
     }
     EXPECT_EQ(permits[1]->recall(), wpl::Recall::kDone);
     TestAccelerator::current().hold_copies(true);

@@ -51,7 +51,8 @@ void write_halves(Rank& self, Kind kind) {
   {
     const Import target = import(shared.key, self.rank() * kHalf);
     const auto engine = accelerator.make_copy_engine(device);
-    engine->submit(std::array{wpl::Copy{target.data(), half.data(), kHalf}}, {});
+    engine->submit(std::array{wpl::Copy{target.data(), half.data(), kHalf}}, {},
+                   wpl::Destination::kAnywhere);
     sleep_until([&] { return engine->completed() == 1; });
   }
   context.mappings().forget(shared.process);
