@@ -164,11 +164,12 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
 }
 
 [[gnu::always_inline]] inline wpl_status finish(Request& request, Duration timeout,
-                                                wpl_completion* completion) noexcept {
+                                                wpl_completion* completion,
+                                                int patience = 1) noexcept {
   {
     Comm& comm = *request.comm;
     const Comm::Pass pass(comm);
-    if (spin_for(comm, request, true)) [[likely]] {
+    if (spin_for(comm, request, true, patience)) [[likely]] {
       return reap(request, completion);
     }
   }
@@ -187,7 +188,11 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
     fill_blank(completion, status);
     return status;
   }
-  return request != nullptr ? finish(*request, timeout, completion) : WPL_OK;
+  if (request == nullptr) {
+    return WPL_OK;
+  }
+  // A GPU takes some microseconds over the shortest copy.
+  return finish(*request, timeout, completion, request->buffer.device != kHost ? 6 : 1);
 }
 
 bool try_probe(Comm& comm, int source, std::uint64_t tag, wpl_completion* completion) {

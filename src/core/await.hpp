@@ -13,11 +13,11 @@ namespace wpl {
 
 /// Polls for a microsecond or two without reading the clock, which covers the wait for a small
 /// message from a peer that is running. True if the request has ended. If it is awaited `alone`,
-/// the frames behind its own are left for later.
+/// the frames behind its own are left for later. `patience` multiplies the time.
 [[nodiscard, gnu::always_inline]] inline bool spin_for(Comm& comm, const Request& request,
-                                                       bool alone) noexcept {
+                                                       bool alone, int patience = 1) noexcept {
   constexpr int kBusyPollCost = 32;
-  int budget = idle_polls_for(comm);
+  int budget = idle_polls_for(comm) * patience;
   const Reach reach = comm.reach_for(request.peer);
   while (!request.ended()) {
     if (budget <= 0) {

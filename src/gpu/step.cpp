@@ -10,9 +10,9 @@ constexpr std::uint64_t kShareBytes = 16 * 1024;
 
 std::uint32_t shares_for(std::uint64_t bytes, const Port& port) {
   const std::uint64_t shares = bytes / kShareBytes;
-  return shares < 4 ? 1
-                    : static_cast<std::uint32_t>(
-                          std::min<std::uint64_t>(shares, port.launcher().most_blocks()));
+  return bytes < on_gpu::kLeastSharedBytes ? 1
+                                           : static_cast<std::uint32_t>(std::min<std::uint64_t>(
+                                                 shares, port.launcher().most_blocks()));
 }
 
 Window& window_of(wpl_window* handle, const char* name, const Port& port) {

@@ -45,6 +45,7 @@ class TestTeam {
   static Word load_acquire(const Word* word) { return load(word); }
   static void store(Word* word, Word value) { atomic(word).store(value); }
   static Word add(Word* word, Word operand) { return on_gpu(word).fetch_add(operand); }
+  static Word add_global(Word* word, Word operand) { return add(word, operand); }
   static Word swap(Word* word, Word value) { return on_gpu(word).exchange(value); }
   static Word compare_swap(Word* word, Word expected, Word value) {
     on_gpu(word).compare_exchange_strong(expected, value);

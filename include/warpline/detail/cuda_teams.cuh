@@ -33,6 +33,17 @@ struct CudaMemory {
     return atomicCAS_system(reinterpret_cast<unsigned long long*>(word), expected, value);
   }
 
+  /// For a word that is known not to be in shared memory. The thread goes on until it needs the
+  /// sum.
+  static WPL_ON_GPU Word add_global(Word* word, Word operand) {
+    Word old;
+    asm volatile("atom.relaxed.sys.global.add.u64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(__cvta_generic_to_global(word)), "l"(operand)
+                 : "memory");
+    return old;
+  }
+
   /// Each orders what this thread has done or seen before what it does next.
   static WPL_ON_GPU void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
   static WPL_ON_GPU void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }

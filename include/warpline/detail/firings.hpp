@@ -290,11 +290,11 @@ struct Firing {
   template <class Team>
   [[nodiscard]] WPL_ON_GPU Word try_receive(Team team, Word number) const {
     const Letter* const letter = &channel.own->letters[number % kLetters];
-    const Word own_receipt = team.is_leader() ? Team::load(&channel.own->receipts[0]) : 0;
+    const Word receipt = team.is_leader() ? Team::load(&channel.own->receipts[0]) : 0;
     Word bytes = team.share(team.is_leader() ? open_letter<Team>(letter, number) : 0);
-    if (bytes == kNothing && channel.bytes > kLetterBytes) {
-      const Word receipt = team.share(own_receipt);
-      bytes = receipt != 0 && have_parts_landed(team, channel, receipt) ? channel.bytes : kNothing;
+    if (bytes == kNothing && channel.bytes > kLetterBytes && !team.all(receipt == 0) &&
+        have_parts_landed(team, channel)) {
+      bytes = channel.bytes;
     }
     if (bytes > channel.bytes) {
       return bytes;

@@ -9,6 +9,9 @@
 
 namespace warpline::device::detail {
 
+/// The library's own kernels give a shorter message to one block.
+inline constexpr Word kLeastSharedBytes = 64 * 1024;
+
 /// For a firing of the whole buffer. A receipt has no length, so the two buffers must be alike.
 WPL_ON_GPU bool goes_in_parts(const ChannelHandle& channel, const Share& share) {
   return share.count > 1 && share.count <= kMostParts && channel.bytes > kLetterBytes &&
@@ -24,11 +27,12 @@ WPL_ON_GPU Arrival end_part(const ChannelHandle& channel, const Share& share, Wo
   constexpr Word kFailure = 1 << 8;
   constexpr Word kAttempt = 1 << 16;
   const Word mine = has_failed ? kFailure + 1 : 1;
-  const Word all = mine + Team::add(&channel.own->parts_ended, mine);  // It overlaps the fence.
+  const Word before = Team::add_global(&channel.own->parts_ended, mine);  // It overlaps the fence.
   if (!has_failed) {
     fence_for<Team>((channel.flags & ChannelHandle::kSameGpu) != 0);  // See have_parts_landed.
-    Team::store(&channel.other->receipts[share.index], all / kAttempt << 8 | share.count);
+    Team::store(&channel.other->receipts[share.index], before / kAttempt << 8 | share.count);
   }
+  const Word all = before + mine;
   if (all % kFailure != share.count) {
     return kEarly;
   }
@@ -40,24 +44,27 @@ WPL_ON_GPU Arrival end_part(const ChannelHandle& channel, const Share& share, Wo
   return kLastToArrive;
 }
 
-/// `first` is the first receipt, as the leader has seen it, and is not 0.
+/// It takes one trip to memory if the team has a thread for each part.
 template <class Team>
-WPL_ON_GPU bool have_parts_landed(Team team, const ChannelHandle& channel, Word first) {
+WPL_ON_GPU bool have_parts_landed(Team team, const ChannelHandle& channel) {
   constexpr unsigned kLoads = 8;
   const Word* const receipts = channel.own->receipts;
+  const Word mine = team.thread() < kMostParts ? Team::load_acquire(&receipts[team.thread()]) : 0;
+  const Word first = team.share(mine);
+  if (first == 0) {
+    return false;
+  }
   const unsigned last = static_cast<unsigned>(first - 1) % kMostParts;
-  Word differences = 0;
+  Word differences = team.thread() <= last ? mine ^ first : 0;
   if (last >= team.threads()) {  // An acquiring load would wait for the one before it.
     WPL_ROLLED
-    for (unsigned at = team.thread(); at <= last;) {
+    for (unsigned at = team.thread() + team.threads(); at <= last;) {
       WPL_UNROLLED
       for (unsigned k = 0; k < kLoads; ++k, at += team.threads()) {
         differences |= Team::load(&receipts[at < last ? at : last]) ^ first;
       }
     }
     fence_for<Team>((channel.flags & ChannelHandle::kSameGpu) != 0);
-  } else if (team.thread() <= last) {
-    differences = Team::load_acquire(&receipts[team.thread()]) ^ first;
   }
   return team.all(differences == 0);
 }

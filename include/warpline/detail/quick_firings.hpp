@@ -245,7 +245,7 @@ class QuickFiring {
     if (team.is_leader() && goes_in_parts(channel_, share)) {
       end_part<Team>(channel_, share, number, false);
     } else if (team.is_leader() && arrive<Team>(share, false) == kLastToArrive) {
-      // The acquire is in try_await_copy. Among several teams, arriving has fenced for this GPU.
+      // The acquire is in try_await_length. Among several teams, arriving has fenced for this GPU.
       if (share.count == 1 || !has(ChannelHandle::kSameGpu)) {
         fence_for<Team>(has(ChannelHandle::kSameGpu));
       }
@@ -259,38 +259,50 @@ class QuickFiring {
   /// A shorter message is left to the long way.
   template <class Team>
   WPL_ON_GPU bool try_await_copy(Team team) const {
-    bool has_come = true;
-    Word number = 0;
-    Word receipt = 0;
-    if (team.is_leader()) {
-      number = begin_receive<Team>(channel_, is_untouched_);
-      const Half stamp = static_cast<Half>(number) + 1;
-      const Word* const place = &letter_in(channel_.own, stamp)->bytes;
-      Word header = 0;
-      unsigned looks = kLooks;
-      WPL_ROLLED
-      do {
-        receipt = Team::load(&channel_.own->receipts[0]);
-        header = Team::load_acquire(place);
-      } while (receipt == 0 && stamp_on(header) != stamp && --looks != 0);
-      if ((has_come = header == stamped(stamp, bytes()))) {
-        end_receive<Team>(channel_, number);
-      }
-    }
-    return team.all(has_come) || try_await_parts(team, number, team.share(receipt));
-  }
-
-  template <class Team>
-  WPL_ON_GPU bool try_await_parts(Team team, Word number, Word first_receipt) const {
-    bool have_landed = false;
-    WPL_ROLLED
-    for (unsigned i = 0; first_receipt != 0 && !have_landed && i < kLooks; ++i) {
-      have_landed = have_parts_landed(team, channel_, first_receipt);
-    }
-    if (have_landed && team.is_leader()) {
+    const Word number = team.is_leader() ? begin_receive<Team>(channel_, is_untouched_) : 0;
+    // The other end is most likely of this one's kind: the library's kernel, or one team.
+    const bool has_come =
+        (is_untouched_ && bytes() >= kLeastSharedBytes && try_await_parts(team, number)) ||
+        team.all(!team.is_leader() || try_await_length<Team>(number)) ||
+        (!is_untouched_ && try_await_parts(team, number));
+    if (has_come && team.is_leader()) {
       end_receive<Team>(channel_, number);
     }
-    return have_landed;
+    return has_come;
+  }
+
+  /// For the leader. It gives up when a part comes instead.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool try_await_length(Word number) const {
+    const Half stamp = static_cast<Half>(number) + 1;
+    const Word* const place = &letter_in(channel_.own, stamp)->bytes;
+    Word receipt = 0;
+    Word header = 0;
+    unsigned looks = kLooks;
+    WPL_ROLLED
+    do {
+      receipt = Team::load(&channel_.own->receipts[0]);
+      header = Team::load_acquire(place);
+    } while (receipt == 0 && stamp_on(header) != stamp && --looks != 0);
+    return header == stamped(stamp, bytes());
+  }
+
+  /// It gives up when a letter comes instead. Only the leader has the number.
+  template <class Team>
+  WPL_ON_GPU bool try_await_parts(Team team, Word number) const {
+    const Half stamp = static_cast<Half>(number) + 1;
+    const Word* const place = &letter_in(channel_.own, stamp)->bytes;
+    WPL_ROLLED
+    for (unsigned i = 0; i < kLooks; ++i) {
+      const Word header = team.is_leader() ? Team::load(place) : 0;
+      if (have_parts_landed(team, channel_)) {
+        return true;
+      }
+      if (!team.all(!team.is_leader() || stamp_on(header) != stamp)) {
+        break;
+      }
+    }
+    return false;
   }
 
   const ChannelHandle& channel_;
