@@ -14,6 +14,7 @@
 #include "harness/transports.hpp"
 #include "transport/ofi/api.hpp"
 #include "transport/ofi/hardware.hpp"
+#include "transport/ofi/side_effects.hpp"
 #include "transport/ofi/wire.hpp"
 
 namespace suite {
@@ -241,6 +242,43 @@ TEST(OfiLink, AReceiverThatTakesNothingHoldsTheSenderBack) {
       expect_arrival(self, 0, 0, number, 8);
     }
     expect_usable(self);
+  });
+}
+
+TEST(OfiLink, DefaultsComeAndGoWithoutUsingMoreMemory) {
+  run({.ranks = 1, .connected = false}, [](Rank&) {
+    setenv("SUITE_CHOSEN", "mine", 1);
+    std::set<char**> lists;
+    for (int i = 0; i < 3; ++i) {
+      {
+        const wpl::ofi::TemporaryDefaults defaults{"SUITE_CHOSEN=other", "SUITE_FREE=1"};
+        EXPECT_STREQ(std::getenv("SUITE_FREE"), "1");
+        EXPECT_STREQ(std::getenv("SUITE_CHOSEN"), "mine");
+        lists.insert(environ);
+      }
+      EXPECT_EQ(std::getenv("SUITE_FREE"), nullptr);
+    }
+    EXPECT_EQ(lists.size(), 1U);
+  });
+}
+
+// Without a shared receive queue, ofi_rxm would give their buffers to a connection that it has
+// freed.
+TEST(OfiLink, MayCloseWhileMessagesKeepComing) {
+  run({.settings = on_provider()}, [](Rank& self) {
+    const Payload payload = Payload::of(1, 8);
+    if (self.rank() == 0) {
+      wpl_status status = WPL_OK;
+      while (status == WPL_OK) {
+        status = send(self, payload, 1, 0);
+      }
+      expect_status(status, WPL_ERR_PEER_LOST);
+    } else {
+      for (int i = 0; i < 100; ++i) {
+        expect_arrival(self, 0, 0, 1, 8);
+      }
+      self.close();
+    }
   });
 }
 

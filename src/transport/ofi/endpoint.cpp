@@ -45,7 +45,15 @@ RdmEndpoint::RdmEndpoint(const Domain& domain, const Shape& shape) : domain_(dom
   table.type = info->domain_attr->av_type;
   table.count = shape.peers;
   addresses_ = domain.open<fid_av>("open an address vector", fi_av_open, domain.get(), &table);
-  endpoint_ = domain.open<fid_ep>("open an endpoint", fi_endpoint, domain.get(), info.get());
+  {
+    // As a connection ends, ofi_rxm hands it the buffers of its last messages after freeing it.
+    // With one receive queue for all connections, as it has on tcp, they go to that instead.
+    std::optional<TemporaryDefaults> defaults;
+    if (std::string_view(info->fabric_attr->prov_name) == "verbs;ofi_rxm") {
+      defaults.emplace(std::initializer_list<const char*>{"FI_OFI_RXM_USE_SRX=1"});
+    }
+    endpoint_ = domain.open<fid_ep>("open an endpoint", fi_endpoint, domain.get(), info.get());
+  }
   set_options((info->caps & FI_HMEM) != 0);
   domain.check(fi_ep_bind(get(), &addresses_->fid, 0), "bind an address vector");
   domain.check(fi_ep_bind(get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a completion queue");

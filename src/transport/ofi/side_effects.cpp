@@ -57,12 +57,17 @@ void TemporaryDefaults::add(const char* assignment) {
   if (std::getenv(name.c_str()) != nullptr) {
     return;
   }
+  names_.push_back(std::move(name));
+  // The last list has room again if its default has been unset, and nothing has been set since.
+  if (!lists.empty() && environ == lists.back().data() && lists.back().end()[-2] == nullptr) {
+    std::atomic_ref(*std::ranges::find(lists.back(), nullptr)).store(const_cast<char*>(assignment));
+    return;
+  }
   std::vector<char*>& list = lists.emplace_back();
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     list.push_back(*entry);
   }
   list.insert(list.end(), {const_cast<char*>(assignment), nullptr});
-  names_.push_back(std::move(name));
   std::atomic_ref(environ).store(list.data());
 }
 
