@@ -64,8 +64,43 @@ TEST_P(StreamParts, MayBeShorterThanTheReceive) {
     for (const std::size_t bytes : kSizes) {
       Payload buffer(stage.is_first() ? bytes : 2 * bytes, stage.gpu);
       Channel channel = stage.one_way(buffer);
+      if (stage.is_first()) {
+        buffer.fill(1);
+      }
       stage.is_first() ? stage.act(parts_of(channel, 0, 3, 3)) : stage.fire(From::kStream, channel);
       EXPECT_EQ(stage.finish_well().at(0).bytes, bytes);
+      buffer.expect_part(1, bytes);
+      stage.self.sync();
+    }
+  });
+}
+
+// The count is moved on to just before a scrubbing, and then to just before the stamps run out.
+TEST_P(StreamParts, AreAwaitedWhenTheStampsBeginAgain) {
+  when_mapped([](Stage& stage) {
+    using wpl::on_gpu::Word;
+    Payload buffer(kSizes[0], stage.gpu);
+    Channel channel = stage.one_way(buffer);
+    const wpl_device_channel handle = device_handle(channel);
+    wpl::on_gpu::ChannelHandle end{};
+    std::memcpy(&end, &handle.opaque[sizeof(wpl::on_gpu::PortHandle) / sizeof(Word)], sizeof end);
+    for (const Word turn : {Word{1} << 22, Word{1} << 32}) {
+      Word number = turn - 6;
+      for (Word* const count : {&end.own->fired, &end.own->receives_begun}) {
+        memory(stage.gpu).write(
+            std::as_writable_bytes(std::span(count, 1)),
+            [&](std::span<std::byte> image) { std::memcpy(image.data(), &number, sizeof number); });
+      }
+      for (; number < turn + 2; ++number) {
+        stage.self.sync();
+        if (stage.is_first()) {
+          buffer.fill(number % 64);
+          std::this_thread::sleep_for(5ms);  // For the receiver to look first.
+        }
+        stage.fire(From::kStream, channel);
+        EXPECT_EQ(stage.finish_well().at(0).bytes, buffer.size());
+        buffer.expect(number % 64);
+      }
       stage.self.sync();
     }
   });

@@ -108,14 +108,14 @@ struct Firing {
   [[nodiscard]] WPL_ON_GPU bool is_same_gpu() const {
     return (channel.flags & ChannelHandle::kSameGpu) != 0;
   }
-  [[nodiscard]] WPL_ON_GPU bool is_in_parts() const {
-    return !choice.is_made && goes_in_parts(channel, share);
+  [[nodiscard]] WPL_ON_GPU bool is_in_parts(Word number) const {
+    return !choice.is_made && goes_in_parts(channel, share, number);
   }
 
   /// For the leader.
   template <class Team>
   WPL_ON_GPU Arrival end_share(Word number, bool has_failed) const {
-    if (!is_in_parts()) {
+    if (!is_in_parts(number)) {
       return arrive<Team>({share.index, share.count, &channel.own->scratch.arrivals}, has_failed);
     }
     Team::fence_gpu();  // Our part comes before the copy that the last team may leave to the host.
@@ -214,7 +214,7 @@ struct Firing {
     if (share.count > 1) {
       turn = team.share(team.is_leader() ? end_share<Team>(flight.number, !may_send) : kEarly);
     }
-    if (turn == kLastToArrive && !is_in_parts()) {
+    if (turn == kLastToArrive && !is_in_parts(flight.number)) {
       write_letter(team, source, flight.number);
     }
     succeed(flight, bytes);
@@ -312,6 +312,7 @@ struct Firing {
     if (team.is_leader()) {
       end_receive<Team>(channel, number);
     }
+    team.sync();
     return bytes;
   }
 };

@@ -13,9 +13,10 @@ namespace warpline::device::detail {
 inline constexpr Word kLeastSharedBytes = 64 * 1024;
 
 /// For a firing of the whole buffer. A receipt has no length, so the two buffers must be alike.
-WPL_ON_GPU bool goes_in_parts(const ChannelHandle& channel, const Share& share) {
+/// A letter that is never written would in the end have the right stamp, hence the scrubbing.
+WPL_ON_GPU bool goes_in_parts(const ChannelHandle& channel, const Share& share, Word number) {
   return share.count > 1 && share.count <= kMostParts && channel.bytes > kLetterBytes &&
-         channel.bytes == channel.capacity;
+         channel.bytes == channel.capacity && !scrubs(number);
 }
 
 /// For each leader, once, after its team has copied its part or given up. Unlike arrive(), it

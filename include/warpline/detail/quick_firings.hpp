@@ -226,6 +226,7 @@ class QuickFiring {
     if (team.is_leader()) {
       Team::store(&channel_.own->fired, number + 1);
     }
+    team.sync();
     return true;
   }
 
@@ -242,7 +243,7 @@ class QuickFiring {
     const Half stamp = static_cast<Half>(number) + 1;
     Word* const place = &letter_in(channel_.other, stamp)->bytes;
     team.sync();
-    if (team.is_leader() && goes_in_parts(channel_, share)) {
+    if (team.is_leader() && goes_in_parts(channel_, share, number)) {
       end_part<Team>(channel_, share, number, false);
     } else if (team.is_leader() && arrive<Team>(share, false) == kLastToArrive) {
       // The acquire is in try_await_length. Among several teams, arriving has fenced for this GPU.
@@ -268,6 +269,7 @@ class QuickFiring {
     if (has_come && team.is_leader()) {
       end_receive<Team>(channel_, number);
     }
+    team.sync();
     return has_come;
   }
 

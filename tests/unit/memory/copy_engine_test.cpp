@@ -317,8 +317,8 @@ TEST(CudaBurst, SeesWhatTheHostAndOtherKernelsHaveWrittenSinceItStarted) {
   });
 }
 
-// Reading them is a copy by the driver, which no multiprocessor has a part in.
-TEST(CudaBurst, ReportsBytesInItsOwnMemoryOnlyOnceAllCanSeeThem) {
+// No multiprocessor has a part in the driver's copy. It starts too late to prove the fence.
+TEST(CudaBurst, CopiesIntoItsOwnMemoryForTheDriverToRead) {
   run(kOneRank, [](Rank&) {
     LoadedGpu gpu;
     for (const Switch burst : {Switch::kOn, Switch::kOff}) {
