@@ -88,7 +88,7 @@ std::vector<Step> Group::deal_out(std::vector<Step> steps) {
     }
   }
   // Blocks start in turn, and a long send can do nothing until its receive has begun.
-  std::ranges::stable_partition(dealt, [](const Step& step) {
+  std::stable_partition(dealt.begin(), dealt.end(), [](const Step& step) {
     return (step.channel.flags & on_gpu::ChannelHandle::kSends) == 0 &&
            step.channel.bytes > on_gpu::kLetterBytes;
   });
