@@ -211,9 +211,8 @@ WPL_ON_GPU void leave_mark(Team team, const Mark& mark, BlockPlace block) {
 
 template <class Team>
 WPL_ON_GPU void run(Team team, const SingleLaunch& launch, BlockPlace block) {
-  const QuickWork quick(launch.step, block.index);
   await_earlier_work();
-  if (!quick.try_all(team)) {
+  if (!QuickWork(launch.step, block.index).try_all(team)) {
     const StepWork work(launch.step, block.index);
     on_gpu::Flight flight = work.start(team, launch.port, true);
     on_gpu::wait(team, launch.port, flight, work);

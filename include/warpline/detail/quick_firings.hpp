@@ -262,15 +262,9 @@ class QuickFiring {
   WPL_ON_GPU bool try_await_copy(Team team) const {
     const Word number = team.is_leader() ? begin_receive<Team>(channel_, is_untouched_) : 0;
     // The other end is most likely of this one's kind: the library's kernel, or one team.
-    const bool has_come =
-        (is_untouched_ && bytes() >= kLeastSharedBytes && try_await_parts(team, number)) ||
-        team.all(!team.is_leader() || try_await_length<Team>(number)) ||
-        (!is_untouched_ && try_await_parts(team, number));
-    if (has_come && team.is_leader()) {
-      end_receive<Team>(channel_, number);
-    }
-    team.sync();
-    return has_come;
+    return (is_untouched_ && bytes() >= kLeastSharedBytes && try_await_parts(team, number)) ||
+           team.all(!team.is_leader() || try_await_length<Team>(number)) ||
+           (!is_untouched_ && try_await_parts(team, number));
   }
 
   /// For the leader. It gives up when a part comes instead.
@@ -286,7 +280,11 @@ class QuickFiring {
       receipt = Team::load(&channel_.own->receipts[0]);
       header = Team::load_acquire(place);
     } while (receipt == 0 && stamp_on(header) != stamp && --looks != 0);
-    return header == stamped(stamp, bytes());
+    if (header != stamped(stamp, bytes())) {
+      return false;
+    }
+    end_receive<Team>(channel_, number);
+    return true;
   }
 
   /// It gives up when a letter comes instead. Only the leader has the number.
@@ -298,6 +296,10 @@ class QuickFiring {
     for (unsigned i = 0; i < kLooks; ++i) {
       const Word header = team.is_leader() ? Team::load(place) : 0;
       if (have_parts_landed(team, channel_)) {
+        if (team.is_leader()) {
+          end_receive<Team>(channel_, number);
+        }
+        team.sync();
         return true;
       }
       if (!team.all(!team.is_leader() || stamp_on(header) != stamp)) {

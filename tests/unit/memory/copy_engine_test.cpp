@@ -449,6 +449,7 @@ bool bursts(LoadedGpu& gpu, Switch mode) {
   return engine.unlaunched != 0;
 }
 
+// Without MPS, no other process may be using the library on this GPU.
 TEST(CudaBurst, FollowsItsSwitchAndStaysOffWhereRanksTakeTurns) {
   run({.gpu = Gpu::kCuda, .connected = false}, [](Rank& self) {
     int under_mps = 0;
