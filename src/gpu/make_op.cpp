@@ -185,7 +185,7 @@ class DeviceOpMaker {
   [[nodiscard]] Target& target_in(std::uint64_t window_id, bool writes) const {
     Window& window = port_.windows().find(window_id);
     Target& target = window.target_of(command_.peer, writes);
-    if (!target.may_live() && !target.is_owner_gone() && !comm_.peer(command_.peer).loss) {
+    if (window.access_status(target) == WPL_ERR_INVALID) {
       throw region_is_gone(command_.peer);
     }
     return target;

@@ -3,21 +3,6 @@
 #include "core/progress/waiter.hpp"
 
 namespace wpl {
-namespace {
-
-/// Returns the status with which an access to the target must fail, or WPL_OK. A comm hears of a
-/// loss only once it has drained the peer's ring, which can be long after the death.
-wpl_status fate_of(Comm& comm, const Target& target) {
-  if (const std::optional<Error>& loss = comm.peer(target.key.rank).loss) {
-    return loss->status();
-  }
-  if (target.is_owner_gone()) {
-    return WPL_ERR_PEER_LOST;
-  }
-  return target.may_live() ? WPL_OK : WPL_ERR_INVALID;
-}
-
-}  // namespace
 
 const WindowTables::Table* WindowTables::find(const Window& window) const noexcept {
   const auto found = std::ranges::find_if(
@@ -38,11 +23,11 @@ const on_gpu::Target& WindowTables::described(std::uint64_t id, int rank) const 
   return table.targets.at(static_cast<std::size_t>(rank - table.window->first_rank()));
 }
 
-const PeerMapping* WindowTables::mapping_of(Target& target) const {
+const PeerMapping* WindowTables::mapping_of(const Window& window, Target& target) const {
   Comm& comm = port_.comm();
   const RegionKey& key = target.key;
   const bool is_within_reach =
-      key.magic != 0 && comm.peer(key.rank).is_local && fate_of(comm, target) == WPL_OK;
+      key.magic != 0 && comm.peer(key.rank).is_local && window.access_status(target) == WPL_OK;
   return is_within_reach ? target.on_device(comm.state(), port_.device()) : nullptr;
 }
 
@@ -50,7 +35,7 @@ const PeerMapping* WindowTables::mapping_of(Target& target) const {
 void WindowTables::describe(Target& target, Table& table) {
   on_gpu::Target& described = table.targets.emplace_back(on_gpu::Target{
       0, nullptr, target.key.bytes, target.key.read_only == 0 ? on_gpu::Target::kWritable : 0U});
-  const PeerMapping* const mapping = mapping_of(target);
+  const PeerMapping* const mapping = mapping_of(*table.window, target);
   if (mapping == nullptr || mapping->mapped() == nullptr) {
     return;
   }
@@ -72,7 +57,7 @@ void WindowTables::map_regions(Window& window, Duration patience) {
     MemorySharing::Attempt pending;
     {
       const Comm::Lock comm_lock(port_.comm());
-      if (const PeerMapping* const mapping = mapping_of(target)) {
+      if (const PeerMapping* const mapping = mapping_of(window, target)) {
         pending = mapping->attempt();
       }
     }
@@ -131,14 +116,14 @@ bool WindowTables::tend() {
   for (auto& [id, table] : tables_) {
     for (auto next = table.watched.begin(); next != table.watched.end();) {
       const int rank = next->rank;
-      const wpl_status fate = fate_of(comm, *table.window->find(rank));
-      if (fate == WPL_OK) {
+      const wpl_status status = table.window->access_status(*table.window->find(rank));
+      if (status == WPL_OK) {
         ++next;
         continue;
       }
       on_gpu::Target& target = table.memory.as<on_gpu::Target>()[rank - table.window->first_rank()];
       const WordUpdate update{WordUpdate::Kind::kSwap, &target.abort_status,
-                              on_gpu::as_abort_status(fate), 0, nullptr};
+                              on_gpu::as_abort_status(status), 0, nullptr};
       being_informed_.push_back(std::move(*next));
       next = table.watched.erase(next);
       comm.state().copier.add(port_.device(), {}, *this, &update);

@@ -63,7 +63,7 @@ class WindowTables final : private Completion {
 
   void complete(const Error* /*failure*/) override { being_informed_.pop_front(); }
   [[nodiscard]] const Table* find(const Window& window) const noexcept;
-  [[nodiscard]] const PeerMapping* mapping_of(Target& target) const;
+  [[nodiscard]] const PeerMapping* mapping_of(const Window& window, Target& target) const;
   void map_regions(Window& window, Duration patience);
   void describe(Target& target, Table& table);
 

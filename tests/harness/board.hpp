@@ -29,7 +29,7 @@ struct Seat {
 struct Board {
   std::atomic<bool> failed;
   std::atomic<bool> skip_is_claimed;  ///< The first rank to set it writes the reason.
-  std::atomic<bool> skipped;          ///< It is set once the reason is whole.
+  std::atomic<bool> skipped;          ///< A rank has skipped, and `skip_reason` is whole.
   BoardText skip_reason;
   pthread_barrier_t barrier;
   std::array<Seat, kMaxRanks> seats;

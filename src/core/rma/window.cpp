@@ -93,6 +93,17 @@ Target& Window::require(int rank, bool writes) {
   return target;
 }
 
+// A comm hears of a loss only once it has drained the peer's ring, which can be long after it.
+wpl_status Window::access_status(const Target& target) const noexcept {
+  if (const std::optional<Error>& loss = state_.peer(target.key.rank).loss) {
+    return loss->status();
+  }
+  if (target.is_owner_gone()) {
+    return WPL_ERR_PEER_LOST;
+  }
+  return target.may_live() ? WPL_OK : WPL_ERR_INVALID;
+}
+
 bool Window::has_imports() const noexcept {
   return std::ranges::any_of(targets_, [&](const Target& target) {
     return !target.imports.empty() && !state_.is_in_this_process(target.key.rank);

@@ -57,8 +57,11 @@ class Window {
   /// Throws Error unless the rank has a region here, which must be writable if it `writes`.
   [[nodiscard]] Target& target_of(int rank, bool writes);
 
-  /// Does the same, and also throws if the rank or its region has gone.
+  /// Throws Error unless the rank has a region here that allows the access, and both still exist.
   [[nodiscard]] Target& require(int rank, bool writes);
+
+  /// Returns the status with which an access to the target must fail, or WPL_OK.
+  [[nodiscard]] wpl_status access_status(const Target& target) const noexcept;
 
   /// Whether any device has mapped another process's region, or has tried to.
   [[nodiscard]] bool has_imports() const noexcept;

@@ -91,8 +91,8 @@ class RmaEndpoint final : public MemoryUser, public RmaDriver {
     std::optional<Deadline> refused_until = {};  ///< The peer could not open its endpoint.
     std::vector<std::byte> name = {};            ///< The name of the peer's endpoint.
     std::optional<fi_addr_t> address;
-    /// A closed endpoint had this address, and the provider may not have noticed yet that its
-    /// connection to that one has ended. The first completion tells.
+    /// A closed endpoint had this address, so the provider may still hold a dead connection to it.
+    /// The first operation to the peer that completes or fails clears this flag.
     bool may_be_stale = false;
     std::uint32_t begun = 0;  ///< Our transfers that have begun and not succeeded.
     std::size_t operations = 0;
