@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "doubles/test_accelerator.hpp"
+#include "harness/gpus.hpp"
 #include "harness/routes.hpp"
 #ifdef WARPLINE_HAS_VERBS
 #include "doubles/test_nic.hpp"
@@ -21,6 +22,9 @@ TEST_P(Paths, TheQueryNamesWhatTheCompletionWillAndStrictModeLetsItPass) {
   const Platform& platform = GetParam();
   if (transports().front().is_rdma() && platform.gpu != Gpu::kNone && !platform.has_test_nic) {
     GTEST_SKIP() << "this network cannot reach a GPU, so these routes are fallbacks";
+  }
+  if (platform.gpu != Gpu::kNone && !gpus_map_each_other()) {
+    GTEST_SKIP() << "these GPUs cannot map each other, so these routes are fallbacks";
   }
   run(platform.job(), [&](Rank& self) {
     for (const Route& route : routes(platform.gpu, platform.nic())) {
