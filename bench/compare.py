@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import beside_nccl
 import machine
 import mpi_peers
 import options as command_line
@@ -260,10 +261,12 @@ def compare(options: argparse.Namespace) -> None:
 
 
 def main() -> int:
-    options = command_line.parse()
     # Unwinding ends the contender that is running.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if command_line.asks_for_nccl():
+            return beside_nccl.main()
+        options = command_line.parse()
         if options.inside_namespace:
             machine.start_loopback()
         elif options.memory == "host":

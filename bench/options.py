@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -79,10 +80,16 @@ def cpus(text: str) -> list[int]:
     return sorted({int(word) for word in words(text)})
 
 
+def asks_for_nccl() -> bool:
+    """The comparison with NCCL has a command line of its own, in beside_nccl.py."""
+    return any(argument.partition("=")[0] == "--nccl" for argument in sys.argv[1:])
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description="Runs the same work on Warpline and its peers, interleaved, and prints ratios.",
-        epilog="docs/benchmarks.md has the defaults, the method, and how to install the peers.",
+        epilog="--nccl DIR compares with NCCL instead, and --nccl --help lists its options. "
+        "docs/benchmarks.md has the defaults, the method, and how to install the peers.",
     )
 
     def add(name: str, form: str, read: Callable[[str], object], purpose: str) -> None:
