@@ -77,6 +77,7 @@ if(WARPLINE_HAS_CUDA)
   warpline_embed_kernels(warpline_objects accel/cuda/burst_kernel.cu warpline_burst_kernel)
   warpline_embed_kernels(warpline_objects accel/cuda/drain_kernel.cu warpline_drain_kernel)
   warpline_embed_kernels(warpline_objects gpu/kernels/op_kernels.cu warpline_op_kernels)
+  warpline_embed_kernels(warpline_objects gpu/kernels/message_kernels.cu warpline_message_kernels)
   warpline_embed_kernels(warpline_objects coll/device/collective_kernel.cu warpline_collective_kernel)
 endif()
 

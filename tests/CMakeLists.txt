@@ -59,7 +59,7 @@ warpline_suite_group(stream
   stream/refusal_test.cpp stream/workspace_test.cpp)
 warpline_suite_group(defaults
   conformance/probe_test.cpp stream/failure_test.cpp stream/lifetime_test.cpp
-  stream/order_test.cpp stream/two_gpus_test.cpp)
+  stream/fifo_test.cpp stream/order_test.cpp stream/two_gpus_test.cpp)
 warpline_suite_group(collective
   collective/element_type_test.cpp collective/failure_test.cpp collective/reference.cpp
   collective/result_test.cpp collective/split_test.cpp collective/trial.cpp

@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstring>
 #include <warpline/detail/channel.hpp>
+#include <warpline/detail/message.hpp>
 
 #ifdef __CUDACC__
 #include <warpline/detail/cuda_teams.cuh>
@@ -149,14 +150,12 @@ class Port : public detail::Handle {
   template <class Team>
   WPL_ON_GPU Completion send(Team team, const void* data, std::size_t bytes, int dest,
                              Tag tag = 0) const {
-    Request request = isend(team, data, bytes, dest, tag);
-    return wait(team, request);
+    return run(*this, team, detail::Verb::kSend, const_cast<void*>(data), bytes, dest, tag);
   }
   template <class Team>
   WPL_ON_GPU Completion recv(Team team, void* data, std::size_t bytes, int source,
                              Tag tag = 0) const {
-    Request request = irecv(team, data, bytes, source, tag);
-    return wait(team, request);
+    return run(*this, team, detail::Verb::kReceive, data, bytes, source, tag);
   }
 
   /// Waits for a word to compare as asked, as wpl_wait_word does.
@@ -192,6 +191,20 @@ class Port : public detail::Handle {
   }
 
  private:
+  /// A blocking send or receive. It is long, so it is not inlined.
+  template <class Team>
+  static WPL_OUT_OF_LINE Completion run(Port port, Team team, detail::Verb verb, void* data,
+                                        std::size_t bytes, int peer, Tag tag) {
+    const detail::Message message{
+        verb, peer, tag, static_cast<char*>(data), bytes, port.port_.timeout_us};
+    if (port.is_usable() && detail::is_matchable(team, port.port_, message)) {
+      team.sync();
+      return detail::run_message_alone(team, port.port_, message);
+    }
+    Request request = port.start(team, verb, data, bytes, peer, tag);
+    return port.wait(team, request);
+  }
+
   template <class Team>
   WPL_ON_GPU Request start(Team team, detail::Verb verb, void* data, std::size_t bytes, int peer,
                            Tag tag) const {

@@ -583,7 +583,7 @@ WPL_API wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, uint64_t 
 /* Of the handles that kernels are given, which warpline/device.cuh takes by value. They are valid
  * for as long as what they stand for, on the port's GPU. A library refuses a version other than its
  * own, and the kernels must then be compiled again. */
-#define WPL_DEVICE_VERSION 2
+#define WPL_DEVICE_VERSION 3
 
 typedef struct wpl_device_port {
   uint64_t opaque[16];

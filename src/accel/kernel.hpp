@@ -9,7 +9,7 @@ namespace on_gpu = warpline::device::detail;
 
 /// The kernels that a Launcher can start. Each has a struct of arguments, which names it as
 /// `kKernel` and lives with the kernel's code.
-enum class KernelId { kOp, kGroup, kDrain, kCollective };
+enum class KernelId { kOp, kGroup, kMessage, kMessageGroup, kDrain, kCollective };
 
 /// Tells the host that a launch has finished: its last block stores `number` in `word`, which is
 /// one of JobRing::marks in pinned memory. `word` is null if the launch is not tracked.

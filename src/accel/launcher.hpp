@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "accel/copy.hpp"
 #include "accel/kernel.hpp"
 
 namespace wpl {
@@ -62,6 +63,10 @@ class Launcher {
   /// Creates a stream that does not synchronize with any other. Destroying it waits for its work.
   [[nodiscard]] virtual Stream create_stream() = 0;
   virtual void destroy_stream(Stream stream) noexcept = 0;
+
+  /// Copies between GPU and pinned memory with a copy engine, which needs no SM, and waits for it.
+  /// `stream` is from create_stream().
+  virtual void copy(Stream stream, const Copy& copy) = 0;
 
   /// Throws if the GPU has failed. `stream` is from create_stream().
   virtual void check(Stream stream) = 0;

@@ -5,6 +5,7 @@
 #include "base/trace.hpp"
 #include "core/progress/await.hpp"
 #include "core/progress/waiter.hpp"
+#include "core/tag/matching_lock.hpp"
 #include "gpu/port.hpp"
 
 namespace wpl {
@@ -124,7 +125,7 @@ void start(const Call& call, const wpl_op_options& options, Request** request) {
   drive_if_watched(comm, queue);
   Port::release_deferred_if_quiet(comm);
   {
-    const Comm::Lock comm_lock(comm);
+    const MatchingLock comm_lock(comm, call.is_send, call.peer, options.timeout_us);
     Buffer buffer = locate(comm, call, options);
     if (call.is_send && buffer.plain() && queue == nullptr && options.cookie == nullptr &&
         options.protocol != WPL_PROTOCOL_DIRECT &&
@@ -199,7 +200,8 @@ wpl_status probe(Comm& comm, int source, std::uint64_t tag, Duration timeout,
                  wpl_completion* completion) {
   check_peer(comm, source, false);
   const auto is_found = [&] {
-    const Comm::QuietLock comm_lock(comm);
+    MatchingLock comm_lock(comm, false, source);
+    comm_lock.changed_nothing();
     const IncomingMessage* found = comm.probe(source, tag);
     if (found != nullptr && completion != nullptr) {
       const std::uint64_t bytes = found->message_bytes();

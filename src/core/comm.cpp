@@ -7,6 +7,7 @@
 
 #include "core/exit.hpp"
 #include "core/progress/queue.hpp"
+#include "core/tag/matching_lock.hpp"
 #include "core/wireup/connect.hpp"
 #include "sys/thread.hpp"
 
@@ -31,6 +32,7 @@ void Comm::close(std::string_view reason) {
   while (aborts_under_way_.load() != 0) {
     ::sched_yield();
   }
+  stop_offload(*this);
   forget_at_exit(*this);
   context_->remove(*this);
   for (const std::shared_ptr<Queue>& queue : queues_) {

@@ -121,7 +121,11 @@ class Comm final : public ProgressEngine {
     return protocols_.is_listening_to(source);
   }
 
-  /// The message that a receive would match, if it has arrived. Throws if none ever can.
+  /// Cuts the link to a peer at the next poll. Both ranks then find each other lost.
+  void disconnect(int peer, const Error& fault) { protocols_.disconnect(peer, fault); }
+
+  /// The message that a receive would match, if it has arrived. Throws if none ever can. The
+  /// caller holds a MatchingLock, as it does to start a tagged message.
   [[nodiscard]] const IncomingMessage* probe(int source, std::uint64_t tag);
 
   /// Asks for a request to end early. Unlike withdraw(), it may wait for the peer to agree.

@@ -12,6 +12,7 @@
 #include "core/collective_order.hpp"
 #include "core/peer.hpp"
 #include "core/requests.hpp"
+#include "core/tag/offload.hpp"
 #include "core/tag/staging.hpp"
 #include "transport/mover.hpp"
 
@@ -114,6 +115,7 @@ struct CommState {
   std::optional<Error> why_no_rdma;  ///< Set if the network has no movers.
   const char* rdma_name = "verbs";   ///< The transport that `why_no_rdma` is about.
   bool is_tcp_a_fallback = false;
+  TagOffload* offload = nullptr;  ///< Null until the comm has a port.
 
  private:
   std::vector<std::string> causes_warned_of_;

@@ -53,7 +53,8 @@ enum FrameKind : std::uint8_t {
   kGet = 27,
   kUpdate = 28,
   kAnswer = 29,
-  kPay = 30  ///< Word: the send's id. Payload: a Payment.
+  kPay = 30,     ///< Word: the send's id. Payload: a Payment.
+  kOffload = 31  ///< Word: an OffloadStep, and its operand. See tag/offload.hpp.
 };
 
 [[nodiscard]] constexpr std::uint8_t in_space(FrameKind kind, Space space) {

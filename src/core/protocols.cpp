@@ -51,8 +51,7 @@ Link::FrameResult Protocols::on_frame(int peer, std::uint8_t kind, std::uint64_t
       return Link::FrameResult::kLater;
     }
   } catch (const Error& error) {
-    faults_.emplace_back(peer, Error(error.status(), "rank {} sent {}", peer, error.what()));
-    state.has_work = true;
+    disconnect(peer, Error(error.status(), "rank {} sent {}", peer, error.what()));
     return Link::FrameResult::kLater;
   }
   // Stop after a collective's frame, so that it can post the receive for the next one first.
@@ -81,6 +80,10 @@ bool Protocols::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
   switch (kind < kCts ? kind - space : kind) {
     case kData:
       return receiver.rndv().try_take_data(peer, word, payload);
+    case kOffload:
+      // A rank with no port has no use for a peer's hints, and invites nothing else.
+      return state.offload == nullptr ||
+             state.offload->try_take_frame(peer, OffloadWord::unpack(word), payload);
     case kMessage:
       receiver.on_message(peer, space, word, payload);
       break;
@@ -211,6 +214,11 @@ void Protocols::listen_to(int source) {
     listen_to(*chosen);
     has_liveness_peer_ = true;
   }
+}
+
+void Protocols::disconnect(int peer, const Error& fault) {
+  faults_.emplace_back(peer, fault);
+  state.has_work = true;
 }
 
 void Protocols::on_peer_lost(int peer, const Error& cause) {

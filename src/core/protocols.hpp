@@ -36,6 +36,7 @@ class Protocols final : public Link::Listener {
     return !state.has_network ||
            (source == WPL_ANY_SOURCE ? has_liveness_peer_ : state.peer(source).contacted);
   }
+  void disconnect(int peer, const Error& fault);
 
   /// Ends every operation with a peer whose `loss` has been set.
   void end_traffic_with(int peer);

@@ -2,10 +2,12 @@
 
 namespace wpl {
 
-// A send's blocks wait for its receive, which may need the same SMs. So they take half at most.
+// A send's blocks wait for its receive, which may need the same SMs. So they take half at most,
+// and a message's leave a share for every rank that may be on this GPU.
 void enqueue(Port& port, Stream stream, DeviceOp op) {
   if (op.shares > 1) {
-    op.shares = std::clamp(port.launcher().sms_of(stream) / 2, 1U, op.shares);
+    const unsigned sharing = op.is_matchable() ? port.local_ranks() : 2;
+    op.shares = std::clamp(port.launcher().sms_of(stream) / sharing, 1U, op.shares);
   }
   launch_on(port, stream, !op.is_self_contained,
             [&](const LaunchCounter& counter, Graphs::Graph* graph) {
@@ -13,17 +15,13 @@ void enqueue(Port& port, Stream stream, DeviceOp op) {
                 op.scratch = scratch_for(port, counter, graph);
                 op.shares = op.scratch != nullptr ? op.shares : 1;
               }
-              port.launcher().launch(stream, OpLaunch{port.handle(), counter, op}, op.shares);
+              if (op.is_matchable()) {
+                const MessageLaunch launch{port.handle(), counter, 1, {message_of(op)}};
+                port.launcher().launch(stream, launch, op.shares);
+              } else {
+                port.launcher().launch(stream, OpLaunch{port.handle(), counter, op}, op.shares);
+              }
             });
-}
-
-// A block that waits never makes room for a later one, so all must run at once.
-void enqueue(Port& port, Stream stream, GroupLaunch launch, unsigned blocks, bool needs_proxy) {
-  blocks = std::min(blocks, port.launcher().sms_of(stream));
-  launch_on(port, stream, needs_proxy, [&](const LaunchCounter& counter, Graphs::Graph* /*graph*/) {
-    launch.mark = counter;
-    port.launcher().launch(stream, launch, blocks);
-  });
 }
 
 void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout) {

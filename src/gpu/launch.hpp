@@ -1,14 +1,13 @@
 // Puts operations on a stream. The callers hold no comm lock.
 #pragma once
 
-#include "gpu/kernels/ops.hpp"
+#include "gpu/kernels/messages.hpp"
 #include "gpu/port.hpp"
 
 namespace wpl {
 
-/// These two launch a kernel, and wake the progress thread if the kernel may need the proxy.
+/// Launches a kernel, and wakes the progress thread if the kernel may need the proxy.
 void enqueue(Port& port, Stream stream, DeviceOp op);
-void enqueue(Port& port, Stream stream, GroupLaunch launch, unsigned blocks, bool needs_proxy);
 
 /// Has the stream wait for a request of the host's, which the proxy takes over.
 void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout);
@@ -36,6 +35,15 @@ void launch_on(Port& port, Stream stream, bool needs_proxy, Launch launch) {
     job_queue.undo_launch(counter);
     throw;
   }
+}
+
+/// Launches a kernel whose arguments lack only their counter.
+template <class Arguments>
+void enqueue(Port& port, Stream stream, Arguments arguments, unsigned blocks, bool needs_proxy) {
+  launch_on(port, stream, needs_proxy, [&](const LaunchCounter& counter, Graphs::Graph* /*graph*/) {
+    arguments.mark = counter;
+    port.launcher().launch(stream, arguments, blocks);
+  });
 }
 
 /// Returns the barrier words for a launch's blocks, or null if there are none to be had.

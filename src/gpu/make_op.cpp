@@ -1,5 +1,6 @@
 #include "gpu/make_op.hpp"
 
+#include <warpline/detail/fifo_pipes.hpp>
 #include <warpline/detail/rma.hpp>
 
 #include "core/rma/choice.hpp"
@@ -48,6 +49,9 @@ class DeviceOpMaker {
       check_peer();
       operation_.verb == WPL_VERB_WAIT_WORD ? describe_word() : describe_buffer();
       check_targets();
+    }
+    if (command_.is_tagged()) {
+      describe_message();
     }
     return op_;
   }
@@ -178,6 +182,20 @@ class DeviceOpMaker {
     if (operation_.bytes > on_gpu::kSlotBytes) {
       port_.proxy().remember(allocation);
       command_.allocation = allocation.id;
+    }
+  }
+
+  // The gate of a peer that is lost may stay open for a moment longer.
+  void describe_message() {
+    const int peer = command_.peer;
+    if (!port_.peers().may_reach(peer) || port_.is_lost(peer) || command_.tag == WPL_ANY_TAG ||
+        command_.flags != 0) {
+      return;
+    }
+    command_.flags = on_gpu::Command::kMatchable;
+    op_.is_self_contained = port_.peers().is_open(operation_.verb == WPL_VERB_SEND, peer);
+    if (command_.bytes > on_gpu::kFifoEagerBytes) {
+      op_.shares = on_gpu::count_chunks(command_.bytes, on_gpu::kMostPipes);
     }
   }
 

@@ -51,6 +51,7 @@ Port& Port::of(Comm& comm) {
     for (int peer = 0; peer < comm.size(); ++peer) {
       port.on_peer_lost(peer);
     }
+    comm.state().offload = &port.peers_;
     comm.progress_flags.always_driven = true;
   }
   comm.context().progress_thread().adopt(comm);
@@ -72,12 +73,14 @@ Port::Port(Comm& comm, NonBlockingAccelerator& gpu, Device device)
       may_spin_(!comm.is_crowded() && usable_processors() > 1),
       callers_locator_(&gpu, /*peeks*/ true),
       windows_(*this),
-      proxy_(*this, windows_),
+      proxy_(*this, windows_, peers_),
+      peers_(*this, proxy_),
       graphs_(*this, proxy_),
       launch_order_(launcher().make_order(comm.context().settings().graph_order)),
       last_activity_(Clock::now()) {
   std::fill_n(control_.get(), offsetof(on_gpu::PortControl, slots), std::byte{0});
   std::fill_n(losses_.as<Word>(), comm.size() + 1, 0);
+  std::fill_n(troubles_.as<Word>(), comm.size(), on_gpu::kNoTrouble);
   // Load the probe kernel now. Later, a stream that waits could hold up the loading.
   if (comm.size() > 1 && (comm.context().settings().transports & kCudaIpc) != 0) {
     comm.context().ipc().probes.prepare(device);
@@ -96,6 +99,7 @@ void Port::close() noexcept {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `closed` releases them.
   }
   std::atomic_ref(handle_.control->closed).store(on_gpu::as_abort_status(WPL_ERR_ABORTED));
+  peers_.await_copies();
   launcher().synchronize_to_free();
 }
 
@@ -104,8 +108,8 @@ void Port::drain() noexcept {
   registration_.gpu.release_deferred();
 }
 
-bool Port::is_aborted() const noexcept {
-  return std::atomic_ref(losses_.as<Word>()[comm_.rank() + 1]).load() != 0;
+bool Port::is_lost(int rank) const noexcept {
+  return std::atomic_ref(losses_.as<Word>()[rank + 1]).load() != 0;
 }
 
 Piece Port::locate(const void* data, std::size_t bytes, Access access) {
@@ -117,7 +121,8 @@ Piece Port::locate(const void* data, std::size_t bytes, Access access) {
 }
 
 bool Port::poll() {
-  const bool active = proxy_.poll();
+  bool active = proxy_.poll();
+  active |= peers_.poll();
   if (active || comm_.must_poll()) {
     keep_spin_window();
   }
@@ -145,7 +150,8 @@ bool Port::tend(Clock::time_point now) {
   }
   failures_.tend(now);
   graphs_.forget_destroyed();
-  const bool changed = windows_.tend();
+  bool changed = windows_.tend();
+  changed |= peers_.tend();
   return proxy_.tend(now) || changed;
 }
 
@@ -165,11 +171,12 @@ void Port::check_gpu_sharing(Clock::time_point now) {
 Duration Port::longest_sleep(Clock::time_point now) const noexcept {
   const auto quiet =
       std::chrono::floor<Duration>(now - last_activity_.load(std::memory_order_relaxed));
-  if (quiet < kSpinWindow) {
+  const Duration for_peers = peers_.longest_sleep();
+  if (quiet < kSpinWindow || for_peers == Duration::zero()) {
     return may_spin_ ? Duration::zero() : kShortestSleep;
   }
   const bool is_unneeded = proxy_.is_idle() && windows_.empty() && job_queue().is_quiet();
-  return is_unneeded ? kIdleSleep : std::min(quiet / 64, kLongestProxySleep);
+  return std::min(for_peers, is_unneeded ? kIdleSleep : std::min(quiet / 64, kLongestProxySleep));
 }
 
 void Port::on_peer_lost(int peer) noexcept {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/graphs.hpp"
+#include "gpu/peers/peer_table.hpp"
 #include "gpu/port_resources.hpp"
 #include "gpu/proxy.hpp"
 #include "gpu/window_tables.hpp"
@@ -31,7 +32,9 @@ class Port final : public ProgressHook, public PortResources {
   Port(Comm& comm, NonBlockingAccelerator& gpu, Device device);
 
   // These need no comm lock.
-  [[nodiscard]] bool is_aborted() const noexcept;
+  [[nodiscard]] bool is_lost(int rank) const noexcept;
+  [[nodiscard]] bool is_aborted() const noexcept { return is_lost(comm_.rank()); }
+  [[nodiscard]] const PeerTable& peers() const noexcept { return peers_; }
   [[nodiscard]] Graphs& graphs() noexcept { return graphs_; }
 
   /// Whoever enqueues a collective holds the mutex, and takes it before the comm lock.
@@ -73,6 +76,7 @@ class Port final : public ProgressHook, public PortResources {
   Locator callers_locator_;
   WindowTables windows_;
   Proxy proxy_;
+  PeerTable peers_;
   Graphs graphs_;
   std::mutex collective_mutex_;
   const std::unique_ptr<LaunchOrder> launch_order_;

@@ -4,10 +4,29 @@
 #include "gpu/kernels/ops.hpp"
 
 namespace wpl {
+namespace {
+
+unsigned count_local_ranks(const Comm& comm) noexcept {
+  unsigned count = 0;
+  for (int rank = 0; rank < comm.size(); ++rank) {
+    count += rank == comm.rank() || comm.peer(rank).is_local ? 1 : 0;
+  }
+  return count;
+}
+
+Pool::Lease make_peer_entries(Pool& gpu_memory, const Comm& comm, unsigned local_ranks) {
+  const std::size_t bytes = sizeof(on_gpu::PeerEntry) * (static_cast<std::size_t>(comm.size()) + 1);
+  const bool is_usable = local_ranks > 1 && bytes <= Pool::kChunkBytes &&
+                         (comm.context().settings().transports & kCudaIpc) != 0;
+  return is_usable ? gpu_memory.take_fresh(bytes) : Pool::Lease();
+}
+
+}  // namespace
 
 PortResources::PortResources(Comm& comm, NonBlockingAccelerator& gpu, Device device)
     : comm_(comm),
       device_(device),
+      local_ranks_(count_local_ranks(comm)),
       registration_(gpu, device),
       gpu_memory_({comm.shared_context(), &gpu}, device, Pool::Kind::kGpu),
       pinned_memory_({comm.shared_context(), &gpu}, device, Pool::Kind::kPinned),
@@ -15,6 +34,8 @@ PortResources::PortResources(Comm& comm, NonBlockingAccelerator& gpu, Device dev
       counters_(gpu_memory_.take_fresh(sizeof(on_gpu::PortCounters))),
       losses_(
           pinned_memory_.take(sizeof(on_gpu::Word) * (static_cast<std::size_t>(comm.size()) + 1))),
+      troubles_(pinned_memory_.take(sizeof(on_gpu::Word) * static_cast<std::size_t>(comm.size()))),
+      peer_entries_(make_peer_entries(gpu_memory_, comm, local_ranks_)),
       handle_{WPL_DEVICE_VERSION,
               new (control_.get()) on_gpu::PortControl,
               counters_.as<on_gpu::PortCounters>(),
@@ -22,7 +43,10 @@ PortResources::PortResources(Comm& comm, NonBlockingAccelerator& gpu, Device dev
               job_queue().handle(),
               timeout_for_gpu(comm.context().settings().timeout),
               comm.rank(),
-              comm.size()},
+              comm.size(),
+              peer_entries_.piece().data != nullptr ? peer_entries_.as<on_gpu::PeerEntry>() + 1
+                                                    : nullptr,
+              troubles_.as<on_gpu::Word>()},
       failures_(comm, *handle_.control),
       locator_(&gpu, /*peeks*/ true) {}
 

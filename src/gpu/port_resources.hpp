@@ -30,6 +30,9 @@ class PortResources {
   [[nodiscard]] Pool& gpu_memory() noexcept { return gpu_memory_; }
   [[nodiscard]] Pool& pinned_memory() noexcept { return pinned_memory_; }
 
+  /// How many of the comm's ranks are on this machine, this one included.
+  [[nodiscard]] unsigned local_ranks() const noexcept { return local_ranks_; }
+
   // The objects that these two return need the comm lock.
   [[nodiscard]] Locator& locator() noexcept { return locator_; }
   [[nodiscard]] PortFailures& failures() noexcept { return failures_; }
@@ -56,6 +59,7 @@ class PortResources {
 
   Comm& comm_;
   const Device device_;
+  const unsigned local_ranks_;
   const cuda_ipc::MappingBan mapping_ban_;
   const Registration registration_;
   Pool gpu_memory_;
@@ -63,6 +67,8 @@ class PortResources {
   const std::unique_ptr<std::byte, PinnedDeleter> control_;
   const Pool::Lease counters_;
   const Pool::Lease losses_;  ///< An abort status for WPL_ANY_SOURCE, and then one for each rank.
+  const Pool::Lease troubles_;
+  const Pool::Lease peer_entries_;  ///< Like `losses_`, but empty if no FIFO can be used.
   const on_gpu::PortHandle handle_;
   PortFailures failures_;
   Locator locator_;

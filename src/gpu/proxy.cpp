@@ -42,10 +42,20 @@ wpl_completion without_bytes(const Command& command, wpl_status status) {
   return {status, command.peer, command.tag, 0, 0, nullptr, "", {}};
 }
 
+/// A part of a run cannot go back to its gate without the rest.
+Proxy::Taken for_host(Proxy::Taken taken) {
+  taken.command.flags &= ~std::uint32_t{Command::kMatchable};
+  return taken;
+}
+
 }  // namespace
 
-Proxy::Proxy(PortResources& port, const WindowTables& windows)
-    : port_(port), windows_(windows), comm_(port.comm()), control_(*port.handle().control) {
+Proxy::Proxy(PortResources& port, const WindowTables& windows, Router& router)
+    : port_(port),
+      windows_(windows),
+      router_(router),
+      comm_(port.comm()),
+      control_(*port.handle().control) {
   outstanding_.reserve(on_gpu::kSlots);
 }
 
@@ -152,7 +162,7 @@ bool Proxy::take_commands() {
     ++next_ticket_;
     const auto slot = static_cast<std::uint32_t>(entry % on_gpu::kSlots);
     const Taken taken{control_.slots[slot].command, slot};
-    taken.command.chain.id != 0 ? take_in_turn(taken) : start(taken);
+    taken.command.chain.id != 0 ? take_in_turn(taken) : dispatch(taken);
   }
   return next_ticket_ != first;
 }
@@ -164,9 +174,20 @@ void Proxy::take_in_turn(const Taken& taken) {
     chain.next = 0;
   }
   if (!chain.early.emplace(place.position, taken).second) {
-    start(taken);  // Two runs of the group overlap, which is not allowed.
+    dispatch(for_host(taken));  // Two launches of the group overlap, which is not allowed.
   }
-  start_due(place.id, chain);
+  if (chain.next != 0 || (taken.command.flags & Command::kMatchable) == 0) {
+    return start_due(place.id, chain);
+  }
+  chain.moved = Clock::now();
+  if (chain.early.size() == place.length) {
+    std::vector<Taken> run;
+    for (const auto& [position, member] : chain.early) {
+      run.push_back(member);
+    }
+    chains_.erase(place.id);
+    router_.route(run);
+  }
 }
 
 void Proxy::start_due(std::uint32_t id, Chain& chain) {
@@ -174,7 +195,7 @@ void Proxy::start_due(std::uint32_t id, Chain& chain) {
   while (!chain.early.empty() && chain.early.begin()->first == chain.next) {
     const Taken taken = chain.early.extract(chain.early.begin()).mapped();
     chain.next = static_cast<std::uint16_t>((chain.next + 1) % taken.command.chain.length);
-    start(taken);
+    dispatch(for_host(taken));
   }
   if (chain.next == 0 && chain.early.empty()) {
     chains_.erase(id);
@@ -182,6 +203,10 @@ void Proxy::start_due(std::uint32_t id, Chain& chain) {
 }
 
 // ---- Starting ----------------------------------------------------------------------------------
+
+void Proxy::dispatch(const Taken& taken) {
+  taken.command.is_tagged() ? router_.route({&taken, 1}) : start(taken);
+}
 
 void Proxy::start(const Taken& taken) {
   const Command& command = taken.command;
@@ -207,7 +232,8 @@ void Proxy::start(const Taken& taken) {
                   {WPL_OK, command.peer, 0, command.bytes, command.bytes, nullptr, "", {}},
                   lands_in_slot);
   }
-  outstanding_.push_back({request, taken.slot, lands_in_slot, is_reported, std::nullopt});
+  outstanding_.push_back({request, taken.slot, lands_in_slot, is_reported,
+                          (command.flags & Command::kMatchable) != 0, command.chain, std::nullopt});
   if (command.timeout_us != 0 && !request->ended()) {
     outstanding_.back().deadline.emplace(Duration(command.timeout_us),
                                          Duration(std::min(command.waited_us, command.timeout_us)));
@@ -337,6 +363,41 @@ Allocation Proxy::locate(std::span<std::byte> range, std::uint64_t id, Access ac
 }
 
 // ---- Answering ---------------------------------------------------------------------------------
+
+void Proxy::retry(const Taken& taken) noexcept {
+  answer(taken.slot, without_bytes(taken.command, WPL_PENDING), false);
+}
+
+// A run can try the gate again only if none of its receives has been matched.
+std::vector<std::uint32_t> Proxy::retryable_slots(int source) const {
+  std::map<std::uint32_t, std::vector<std::uint32_t>> runs;
+  std::vector<std::uint32_t> slots;
+  for (const Outstanding& each : outstanding_) {
+    if (each.is_matchable && each.request->stage() == Stage::kPosted &&
+        each.request->peer == source) {
+      std::vector<std::uint32_t>& run = runs[each.run.id];
+      run.push_back(each.slot);
+      if (run.size() >= each.run.length) {
+        std::ranges::copy(std::exchange(run, {}), std::back_inserter(slots));
+      }
+    }
+  }
+  return slots;
+}
+
+void Proxy::retry_posted(int source) {
+  const Error moved(WPL_ERR_CANCELLED, "the GPU has taken it over");
+  const std::vector<std::uint32_t> slots = retryable_slots(source);
+  std::erase_if(outstanding_, [&](const Outstanding& each) {
+    if (std::ranges::count(slots, each.slot) == 0) {
+      return false;
+    }
+    comm_.withdraw(*each.request, moved);
+    comm_.requests().release(*each.request);
+    retry({control_.slots[each.slot].command, each.slot});
+    return true;
+  });
+}
 
 void Proxy::finish(const Outstanding& ended) {
   Request& request = *ended.request;

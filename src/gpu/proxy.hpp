@@ -12,19 +12,39 @@
 
 namespace wpl {
 
-/// The host's side of the proxy FIFO, as in NCCL and MSCCL++: it turns the commands of kernels into
-/// requests, and answers them. Whichever thread holds the comm lock runs it.
-///
-/// A kernel claims a slot in pinned memory, takes a ticket, and writes its command and any short
-/// payload into the slot. After a fence it publishes the slot's index in the ticket's FIFO entry.
-/// The entry also holds the ticket, so one from an earlier lap is never taken for new. The proxy
-/// acquires entries in ticket order and copies each command, so that the GPU cannot change it after
-/// it is checked. When the request ends, the proxy writes the details into the slot, and releases
-/// `answer` last; a kernel that saw it earlier would read stale details. The kernel then frees the
-/// slot. The FIFO has as many entries as there are slots, so it cannot overflow.
+/// The proxy, as in NCCL and MSCCL++: it turns the commands of kernels into requests, and answers
+/// them. Whichever thread holds the comm lock runs it. warpline/detail/proxy_commands.hpp has the
+/// protocol of the command ring. The proxy copies each command, so that the GPU cannot change it
+/// after it is checked.
 class Proxy {
  public:
-  Proxy(PortResources& port, const WindowTables& windows);
+  struct Taken {
+    on_gpu::Command command;  ///< A private copy, which the GPU cannot change.
+    std::uint32_t slot;
+  };
+
+  /// Gets the tagged messages in their order, and passes each to start() or retry(), now or later.
+  class Router {
+   public:
+    /// There are several only if they are a run of matchable messages, which must stay together.
+    virtual void route(std::span<const Taken> run) = 0;
+
+   protected:
+    ~Router() = default;
+  };
+
+  Proxy(PortResources& port, const WindowTables& windows, Router& router);
+
+  void start(const Taken& taken);
+
+  /// Tells a matchable message to try its gate again.
+  void retry(const Taken& taken) noexcept;
+
+  /// These count, and send back to their gate, the matchable receives that are still posted.
+  [[nodiscard]] std::size_t count_retryable(int source) const {
+    return retryable_slots(source).size();
+  }
+  void retry_posted(int source);
 
   /// Lets a command name the allocation by its id, which saves asking the driver.
   void remember(const Allocation& allocation);
@@ -66,16 +86,13 @@ class Proxy {
   }
 
  private:
-  struct Taken {
-    on_gpu::Command command;  ///< A private copy, which the GPU cannot change.
-    std::uint32_t slot;
-  };
-
   struct Outstanding {
     Request* request;
     std::uint32_t slot;
     bool lands_in_slot;
     bool is_reported;  ///< The application has been told of its failure already.
+    bool is_matchable;
+    on_gpu::Chain run;
     std::optional<Deadline> deadline;
   };
 
@@ -94,7 +111,7 @@ class Proxy {
   bool take_commands();
   void take_in_turn(const Taken& taken);
   void start_due(std::uint32_t id, Chain& chain);
-  void start(const Taken& taken);
+  void dispatch(const Taken& taken);
   [[nodiscard]] Request* start_request(const Taken& taken);
   [[nodiscard]] Request& start_deferred(const on_gpu::Command& command);
   void forget_launched();
@@ -103,12 +120,14 @@ class Proxy {
   [[nodiscard]] Buffer buffer_of(const Taken& taken, Access access, const Channel* channel);
   [[nodiscard]] Allocation locate(std::span<std::byte> range, std::uint64_t id, Access access,
                                   const Channel* channel);
+  [[nodiscard]] std::vector<std::uint32_t> retryable_slots(int source) const;
   void finish(const Outstanding& ended);
   [[nodiscard]] bool is_refused(const on_gpu::Command& command) const noexcept;
   void answer(std::uint32_t slot, wpl_completion result, bool lands_in_slot) noexcept;
 
   PortResources& port_;
   const WindowTables& windows_;
+  Router& router_;
   Comm& comm_;
   on_gpu::PortControl& control_;
   std::uint64_t next_ticket_ = 0;

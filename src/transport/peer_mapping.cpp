@@ -28,6 +28,18 @@ PeerMapping::State PeerMapping::poll(Duration patience) {
   return mapped_ ? State::kMapped : refusal_ ? State::kRefused : State::kPending;
 }
 
+// A mapping times out while its owner is stopped or our GPU is busy. Each pause is twice the last.
+bool PeerMapping::try_finish() {
+  constexpr int kMostTimeouts = 8;
+  constexpr Duration kFirstPause = std::chrono::milliseconds(20);
+  try_start(kFirstPause * (1 << refusal_count_));
+  if (poll() == State::kRefused &&
+      (refusal_->status() != WPL_ERR_TIMEOUT || refusal_count_ == kMostTimeouts)) {
+    throw Error(*refusal_);
+  }
+  return mapped_ != nullptr;
+}
+
 void PeerMapping::refuse(const Error& why) noexcept {
   refusal_ = why;
   refused_at_ = Clock::now();

@@ -109,6 +109,11 @@ class PeerMapping {
   /// Waits up to `patience` for the attempt that is under way, if any, and takes in its result.
   State poll(Duration patience = {});
 
+  /// For a caller that polls until the range is mapped: starts an attempt if one is due, and
+  /// returns whether it is mapped. Throws the refusal, unless that is a timeout which is worth
+  /// another try.
+  [[nodiscard]] bool try_finish();
+
   /// Lets a caller wait without the lock that guards this. Invalid if no attempt is under way.
   [[nodiscard]] MemorySharing::Attempt attempt() const noexcept { return attempt_; }
 

@@ -95,6 +95,7 @@ void print(const Tally& tally, long jobs) {
              count_faults(tally), jobs, +tally.successes, +tally.failures);
   fmt::print("{} ranks were away, {} only sent, and {} exited without closing\n", +tally.absences,
              +tally.outstays, +tally.exits);
+  fmt::print("{} batches of exchanges began with the GPUs matching them\n", +tally.offloads);
   row("", kFaultNames);
   row("all", tally.faults);
   for (int doing = 0; doing < kDoings; ++doing) {

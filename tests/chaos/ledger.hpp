@@ -41,6 +41,7 @@ struct Tally {
   std::atomic<long> absences;   ///< Rounds that ended while their rank made no call,
   std::atomic<long> outstays;   ///< departures that a rank heard of by sending,
   std::atomic<long> exits;      ///< and exits with the comm open.
+  std::atomic<long> offloads;   ///< Batches of exchanges that began with their gates open.
   std::atomic<long> successes;  ///< Operations whose bytes were checked,
   std::atomic<long> failures;   ///< and those that a fault excused.
 };

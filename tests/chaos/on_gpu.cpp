@@ -1,5 +1,6 @@
 // What streams, graphs and kernels do in a round.
 #include "chaos/player.hpp"
+#include "gpu/port.hpp"
 #include "stream/stage.hpp"
 
 namespace suite::chaos {
@@ -16,6 +17,17 @@ wpl_channel_options channel_end(std::uint64_t flags, int peer, Tag tag, const Pa
   end.data = buffer.data();
   end.bytes = buffer.size();
   return end;
+}
+
+wpl_operation message(wpl_verb verb, int peer, Tag tag, const Payload& buffer) {
+  wpl_operation operation{};
+  operation.struct_bytes = sizeof operation;
+  operation.verb = verb;
+  operation.peer = peer;
+  operation.tag = tag;
+  operation.data = buffer.data();
+  operation.bytes = buffer.size();
+  return operation;
 }
 
 template <class Handle, class Opaque>
@@ -96,12 +108,55 @@ wpl_status Player::run_kernel(Act act) {
   return result.get().status;
 }
 
+// Steps take turns among messages with one tag, so a receive that got another step's would show.
+void Player::swap_on_stream(const Duet& duet, int peer) {
+  constexpr int kBatches = 3;
+  constexpr std::size_t kSteps = 24;
+  std::array<wpl_group*, 3> groups{};
+  std::array<Payload*, groups.size()> ins{};
+  const auto number_of = [&](int rank, std::size_t i) { return duet.number + rank + (i << 32); };
+  wpl_status status = WPL_OK;
+  for (std::size_t i = 0; i < groups.size() && status == WPL_OK; ++i) {
+    const std::size_t bytes = duet.bytes >> 4 * i;
+    const Payload& out = buffers_.emplace_back(Payload::of(number_of(rank_, i), bytes, gpu()));
+    ins.at(i) = &buffers_.emplace_back(bytes, gpu());
+    const std::array both{message(WPL_VERB_SEND, peer, duet.number, out),
+                          message(WPL_VERB_RECV, peer, duet.number, *ins.at(i))};
+    status = wpl_group_create(comm_, both.data(), both.size(), &groups.at(i));
+  }
+  for (int batch = 0; batch < kBatches && status == WPL_OK; ++batch) {
+    saboteur_.step();
+    const Saboteur::During waiting(saboteur_, kStreamWaits);
+    const wpl::PeerTable& peers = wpl::Port::of(*reinterpret_cast<wpl::Comm*>(comm_)).peers();
+    tally_.offloads += peers.is_open(true, peer) && peers.is_open(false, peer) ? 1 : 0;
+    for (std::size_t i = 0; i < kSteps && status == WPL_OK; ++i) {
+      status = wpl_group_enqueue(groups.at(i % groups.size()), WPL_GROUP_START | WPL_GROUP_WAIT,
+                                 app_stream_->handle());
+    }
+    saboteur_.await_gpu();
+    app_stream_->synchronize();
+    const wpl_status failure = wpl_port_status(comm_, WPL_PORT_CLEAR);
+    status = failure != WPL_OK ? failure : status;
+  }
+  if (judge("a stream's exchanges", status, peer)) {
+    ++tally_.successes;
+    for (std::size_t i = 0; i < ins.size(); ++i) {
+      ins.at(i)->expect(number_of(peer, i));
+    }
+  }
+  std::ranges::for_each(groups, wpl_group_destroy);
+}
+
 void Player::play(const Duet& duet) {
   const bool leads = duet.first == rank_;
   const int peer = leads ? duet.second : duet.first;
+  if (duet.way == Duet::kByFifo) {
+    return swap_on_stream(duet, peer);
+  }
+  const bool is_by_channel = duet.way == Duet::kByChannel;
   const Payload& out = buffers_.emplace_back(Payload::of(duet.number + rank_, duet.bytes, gpu()));
   Payload& in = buffers_.emplace_back(duet.bytes, gpu());
-  Act act{.kind = duet.is_by_channel ? Act::kBounce : Act::kExchange,
+  Act act{.kind = is_by_channel ? Act::kBounce : Act::kExchange,
           .data = chars(in),
           .bytes = duet.bytes,
           .from = chars(out),
@@ -111,7 +166,7 @@ void Player::play(const Duet& duet) {
   std::array<wpl_channel*, 2> channels{};
   std::array<wpl_device_channel, 2> handles{};
   wpl_status status = WPL_OK;
-  if (duet.is_by_channel) {
+  if (is_by_channel) {
     saboteur_.step();
     const Saboteur::During pairing(saboteur_, kPairingChannels);
     const std::array ends{channel_end(WPL_CHANNEL_SEND, peer, duet.number, out),
@@ -123,7 +178,7 @@ void Player::play(const Duet& duet) {
     act.channel = as_handle<warpline::device::Channel>(handles.at(leads ? 0 : 1));
     act.second = as_handle<warpline::device::Channel>(handles.at(leads ? 1 : 0));
   }
-  const char* const what = duet.is_by_channel ? "a kernel's channels" : "a kernel's messages";
+  const char* const what = is_by_channel ? "a kernel's channels" : "a kernel's messages";
   if (judge(what, status == WPL_OK ? run_kernel(act) : status, peer)) {
     ++tally_.successes;
     in.expect(duet.number + peer);

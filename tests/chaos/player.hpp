@@ -73,6 +73,7 @@ class Player {
   void run_on_stream(const std::vector<Task*>& tasks, bool in_graph, Batch& meanwhile);
   void run_on_stream(Trial& trial);
   void play(const Duet& duet);
+  void swap_on_stream(const Duet& duet, int peer);
   [[nodiscard]] wpl_status run_kernel(Act act);
   [[nodiscard]] Kind gpu() const;
 

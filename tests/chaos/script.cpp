@@ -175,7 +175,8 @@ class Author {
     const std::vector<int> ranks = shuffled_ranks();
     for (std::size_t i = 0; i + 1 < ranks.size(); i += 2) {
       round.duets.push_back(
-          {ranks[i], ranks[i + 1], number_ += kMostRanks, 1 + up_to(100 * kKiB), one_in(2)});
+          {ranks[i], ranks[i + 1], number_ += kMostRanks, 1 + up_to(200 * kKiB),
+           one_of({Duet::kByProxy, Duet::kByChannel, Duet::kByFifo, Duet::kByFifo})});
     }
   }
 

@@ -52,13 +52,19 @@ struct Access {
   Kind memory = Kind::kHost;
 };
 
-/// Two ranks' kernels swap buffers.
+/// Two ranks' GPUs swap buffers.
 struct Duet {
+  enum Way {
+    kByProxy,    ///< Once, from a kernel.
+    kByChannel,  ///< A few times, from a kernel.
+    kByFifo,     ///< On a stream, and often enough that the GPUs take the matching over.
+  };
+
   int first = 0;
   int second = 0;
   std::uint64_t number = 0;  ///< Each adds its rank. It is also the tag.
   std::size_t bytes = 0;
-  bool is_by_channel = false;
+  Way way = kByProxy;
 };
 
 enum class Starter { kHost, kStream, kGraph };

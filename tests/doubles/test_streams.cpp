@@ -5,6 +5,7 @@
 #include "accel/nonblocking/drain_kernel.hpp"
 #include "coll/device/collective_kernel.hpp"
 #include "doubles/test_accelerator.hpp"
+#include "gpu/kernels/messages.hpp"
 #include "harness/where.hpp"
 #include "sys/biased_lock.hpp"
 
@@ -139,6 +140,25 @@ bool TestTeam::all(bool mine) const {
   crew_->dissenters += mine ? 0 : 1;
   sync();
   return broadcast(is_leader() && crew_->dissenters.exchange(0) == 0) != 0;
+}
+
+TestTeam::Word TestTeam::read_scout(Word mine, unsigned scout) const {
+  if (scouts() == 1) {
+    return mine;
+  }
+  crew_->of_scouts.at(thread_) = mine;
+  crew_->scouts_barrier.arrive_and_wait();
+  const Word theirs = crew_->of_scouts.at(scout);
+  crew_->scouts_barrier.arrive_and_wait();
+  return theirs;
+}
+
+unsigned TestTeam::count_leading(bool mine) const {
+  unsigned count = 0;
+  while (count < scouts() && read_scout(mine ? 1 : 0, count) != 0) {
+    ++count;
+  }
+  return count;
 }
 
 void TestTeam::copy(char* to, const char* from, Word bytes) const {
@@ -292,6 +312,11 @@ class TestStreams::Launcher final : public wpl::Launcher {
     return streams_.create(false);
   }
   void destroy_stream(wpl::Stream stream) noexcept override { streams_.destroy(stream); }
+  void copy(wpl::Stream /*stream*/, const wpl::Copy& copy) override {
+    streams_.enter_driver();
+    std::memcpy(TestTeam::reach(copy.to, copy.bytes), TestTeam::reach(copy.from, copy.bytes),
+                copy.bytes);
+  }
   void check(wpl::Stream /*stream*/) override { streams_.enter_driver(); }
   void synchronize() noexcept override { streams_.synchronize_context(); }
   void synchronize_to_free() noexcept override { streams_.synchronize_in_driver(); }
@@ -304,6 +329,10 @@ class TestStreams::Launcher final : public wpl::Launcher {
         return push(stream, *static_cast<const wpl::OpLaunch*>(arguments), blocks);
       case wpl::KernelId::kGroup:
         return push(stream, *static_cast<const wpl::GroupLaunch*>(arguments), blocks);
+      case wpl::KernelId::kMessage:
+        return push(stream, *static_cast<const wpl::MessageLaunch*>(arguments), blocks);
+      case wpl::KernelId::kMessageGroup:
+        return push(stream, *static_cast<const wpl::MessageGroupLaunch*>(arguments), blocks);
       case wpl::KernelId::kCollective:
         return push(stream, *static_cast<const wpl::CollectiveLaunch*>(arguments), blocks);
       case wpl::KernelId::kDrain:
@@ -320,7 +349,7 @@ class TestStreams::Launcher final : public wpl::Launcher {
   template <class Launch>
   void push(wpl::Stream stream, const Launch& launch, unsigned blocks) {
     streams_.enter_driver();
-    streams_.push(stream, [=, at_once = line_of(stream).sms] {
+    streams_.push(stream, [=, at_once = std::min(line_of(stream).sms, streams_.room_.load())] {
       const auto body = [&](TestTeam team, wpl::BlockPlace block) {
         wpl::run(team, launch, block);
       };

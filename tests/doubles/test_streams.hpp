@@ -6,6 +6,7 @@
 // and freeing or unmapping waits for every stream.
 #pragma once
 
+#include <array>
 #include <barrier>
 #include <condition_variable>
 #include <cstring>
@@ -27,6 +28,8 @@ class TestTeam {
  public:
   using Word = wpl::on_gpu::Word;
 
+  static constexpr unsigned kHeldUnits = 4;
+
   /// Runs `body` on so many blocks of so many threads, all at once, and waits for them.
   static void run(unsigned blocks, unsigned threads,
                   const std::function<void(TestTeam, wpl::BlockPlace)>& body);
@@ -41,6 +44,9 @@ class TestTeam {
   void sync() const;
   [[nodiscard]] Word broadcast(Word value) const;
   [[nodiscard]] bool all(bool mine) const;
+  [[nodiscard]] unsigned scouts() const { return std::min(threads(), kScouts); }
+  [[nodiscard]] unsigned count_leading(bool mine) const;
+  [[nodiscard]] Word read_scout(Word mine, unsigned scout) const;
   void copy(char* to, const char* from, Word bytes) const;
   void copy_fresh(char* to, const char* from, Word bytes) const;
   bool copy_if(char* to, const char* from, unsigned bytes, const std::function<bool()>& may) const;
@@ -48,6 +54,14 @@ class TestTeam {
   static Word load(const Word* word) { return atomic(word).load(); }
   static Word load_acquire(const Word* word) { return load(word); }
   static void store(Word* word, Word value);
+  static wpl::on_gpu::LlPair load_pair(const wpl::on_gpu::LlPair* from) {
+    return {load(&from->low), load(&from->high)};
+  }
+  static void store_pair(wpl::on_gpu::LlPair* to, wpl::on_gpu::LlPair pair) {
+    store(&to->high, pair.high);
+    store(&to->low, pair.low);
+  }
+  static Word set_bits(Word* word, Word bits) { return on_gpu(word).fetch_or(bits); }
   static Word add(Word* word, Word operand) { return on_gpu(word).fetch_add(operand); }
   static Word add_global(Word* word, Word operand) { return add(word, operand); }
   static Word swap(Word* word, Word value) { return on_gpu(word).exchange(value); }
@@ -87,6 +101,8 @@ class TestTeam {
   static Word spread() { return 0; }
 
  private:
+  static constexpr unsigned kScouts = 2;
+
   /// Plain stores to another GPU, which are on their way.
   class Posted {
    public:
@@ -106,10 +122,16 @@ class TestTeam {
   };
 
   struct Crew {
-    Crew(unsigned count, Posted& launchs) : threads(count), barrier(count), of_launch(launchs) {}
+    Crew(unsigned count, Posted& launchs)
+        : threads(count),
+          barrier(count),
+          scouts_barrier(std::min(count, kScouts)),
+          of_launch(launchs) {}
 
     unsigned threads;
     std::barrier<> barrier;
+    std::barrier<> scouts_barrier;
+    std::array<Word, kScouts> of_scouts{};
     Word shared = 0;
     std::atomic<unsigned> dissenters{0};
     Posted posted;
@@ -176,6 +198,9 @@ class TestStreams {
   /// As with one hardware queue, drain kernels then wait until the application's streams are idle.
   void hold_drain_kernels(bool held);
 
+  /// From now on, only so many blocks of each of the library's kernels run at once.
+  void leave_room_for(unsigned blocks) { room_ = blocks; }
+
   [[nodiscard]] std::unique_ptr<wpl::Launcher> make_launcher();
 
  private:
@@ -203,6 +228,7 @@ class TestStreams {
   std::list<std::shared_ptr<Line>> lines_;
   std::uint64_t last_id_ = 0;
   int in_driver_ = 0;
+  std::atomic<unsigned> room_{kSms};
   bool holds_drain_kernels_ = false;
 };
 

@@ -1,7 +1,7 @@
 // Streams and graphs keep no memory that the application has let go of, and write none.
 #include "gpu/port.hpp"
 #include "harness/gpu.hpp"
-#include "stream/stage.hpp"
+#include "stream/fifos.hpp"
 
 namespace suite {
 namespace {
@@ -30,13 +30,16 @@ SUITE_ON_PROCESS_STAGES(StreamLifetimes);
 
 TEST_P(StreamLifetimes, OfMessagesEndWithThem) {
   on_one_transport([](Stage& stage) {
+    if (gpus_map_each_other()) {
+      open_gates(stage);
+    }
     for (const From from : kEveryStarter) {
       Payload buffer(kLongBytes, stage.gpu);
       stage.is_first() ? buffer.fill(1) : buffer.blank();
       stage.is_first() ? stage.send(from, buffer, 0) : stage.recv(from, buffer, 0);
       stage.finish_well();
       buffer.expect(1);
-      expect_mappings(0);
+      expect_mappings(gpus_map_each_other() ? 1 : 0);  // That is the peer's FIFO.
     }
   });
 }

@@ -45,6 +45,7 @@ struct Scratch {
   Word reports;
   Word abort_status;  ///< A share's failure, or in a collective the leading block's Decision.
   Word departures;
+  Word plan[2];  ///< What a message's leading block tells its helpers. See fifo_helpers.hpp.
 };
 
 /// The counters, in GPU memory, with which teams claim posted work. See try_take_job().
@@ -92,7 +93,16 @@ struct Command {
     kInSlot = 1,  ///< The data is staged in the slot's payload.
     kListed = 2,  ///< The payload lists the buffer, as `pieces` entries of wpl_piece.
     kOnHost = 4,  ///< The buffer is host memory, which the GPU must not touch.
+    kPaired = 8,  ///< It fires a channel that has another end, so it is in no tagged order.
+    // The next three are for tagged messages. See fifo_gate.hpp.
+    kMatchable = 16,  ///< A FIFO could carry it, so the answer may be WPL_PENDING: try the gate.
+    kReturned = 32,   ///< It has come back from the FIFO, and `value` is its ticket.
+    kDetour = 64,     ///< It is counted in its gate's `detours`.
   };
+
+  [[nodiscard]] WPL_ON_BOTH bool is_tagged() const {
+    return (verb == Verb::kSend || verb == Verb::kReceive) && (flags & kPaired) == 0;
+  }
 
   Verb verb;
   std::int32_t peer;
@@ -210,6 +220,15 @@ struct PortCounters {
   Word taken[kSlots];      ///< 1 while a team owns the slot.
 };
 
+struct PeerEntry;
+
+/// What a kernel may store in PortHandle::troubles.
+enum Trouble : Word {
+  kNoTrouble,
+  kTicketDropped,  ///< A message could not be returned to the proxy, so the offload must end.
+  kPeerStalled,    ///< The peer's GPU has stopped in the middle of a message.
+};
+
 struct PortHandle {
   Word version;  ///< It is the first member in every version.
   PortControl* control;
@@ -219,7 +238,103 @@ struct PortHandle {
   Word timeout_us;
   std::int32_t rank;
   std::int32_t size;
+  PeerEntry* peers;  ///< The peer table, in GPU memory, or null; [-1] is for any source.
+  Word* troubles;    ///< A Trouble for each rank, in pinned memory.
 };
+
+// ---- The peer table and its FIFOs. message.hpp has the protocol. --------------------------------
+
+inline constexpr Word kFifoSlots = 32;
+
+/// A message this short travels in its slot, and need not wait for its receive.
+inline constexpr Word kFifoEagerBytes = Word{32} * 1024;
+
+/// A longer message travels through pipes, each of which holds two chunks.
+inline constexpr unsigned kMostPipes = 64;
+inline constexpr unsigned kChunkBytes = 32 * 1024;
+
+/// The LL flag of a ticket, in its place in a word. It is never 0, as unused memory is.
+WPL_ON_BOTH Word fifo_flag(Word ticket) { return ticket / kFifoSlots << 32 | Word{1} << 63; }
+
+/// Two LL words that hold one Word, low half first.
+struct alignas(16) LlPair {
+  static WPL_ON_BOTH LlPair of(Word flag, Word value) {
+    return {ll_pack(flag, ll_data(value)), ll_pack(flag, value >> 32)};
+  }
+  [[nodiscard]] WPL_ON_BOTH bool has(Word flag) const {
+    return ((low ^ flag) | (high ^ flag)) >> 32 == 0;
+  }
+  [[nodiscard]] WPL_ON_BOTH Word value() const { return ll_data(low) | high << 32; }
+
+  Word low;
+  Word high;
+};
+
+struct alignas(32) Envelope {
+  LlPair tag;
+  LlPair bytes;
+};
+
+/// A message with ticket t is in slot t % kFifoSlots.
+struct FifoRing {
+  Envelope envelopes[kFifoSlots];
+  Word claimed[kFifoSlots];  ///< It exceeds every ticket of the slot that a receive has claimed.
+};
+
+struct alignas(kSectorBytes) PipeFlag {
+  Word word;
+};
+
+/// One rank's end of a pair, in its GPU memory, which the peer maps. The pipes' chunks follow it.
+/// A GPU polls only its own Fifo, and only stores to the peer's.
+struct Fifo {
+  // These serve the messages that the peer sends.
+  FifoRing ring;
+  Word withdrawn[kFifoSlots];     ///< One more than the ticket of a long send that has given up.
+  alignas(128) Word pipes_taken;  ///< A bit for each pipe that a receive holds.
+  alignas(128) PipeFlag filled[kMostPipes];
+
+  // These serve the messages that this rank sends.
+  Word freed[kFifoSlots];  ///< One more than the slot's last ticket that is no longer needed.
+  Word clear_to_send[kFifoSlots];  ///< A Grant.
+  PipeFlag drained[kMostPipes];
+
+  alignas(512) LlPair eager[kFifoSlots][kFifoEagerBytes / 8];  ///< The peer's short messages.
+};
+
+/// Admits the sends to a peer, or the receives from it, to the FIFO.
+struct Gate {
+  /// `state` has an open flag in its first byte, an epoch in its second, and then a ticket.
+  static constexpr unsigned kEpochShift = 8;
+  static constexpr unsigned kTicketShift = 16;
+
+  static WPL_ON_BOTH Word epoch_in(Word word) { return word >> kEpochShift & 0xff; }
+
+  alignas(16) Word state;
+  Word left;  ///< How many tickets have been given up, other than to the proxy.
+  Word detours_seen;
+  /// For sends, the tickets below this have a free slot. For receives it has the form of `state`,
+  /// and the messages below its ticket have been claimed.
+  Word cursor;
+  Word detours;
+  Word alive_ns;  ///< When a send last found that the peer was not lost.
+};
+
+/// Here one member of a run hears from the others. See Message in fifo_call.hpp.
+struct Turn {
+  Word admission;  ///< The first member stores it, and this one clears it.
+  Word matched;    ///< One more than this receive's ticket, once the one before it has matched.
+};
+
+struct PeerEntry {
+  alignas(128) Gate sends;
+  Gate receives;
+  // The host writes the rest once, before it first opens a gate.
+  alignas(16) Fifo* own;
+  Fifo* remote;
+  Word shape;  ///< Twice the number of pipes, plus 1 if both ranks are on one GPU.
+};
+static_assert(sizeof(PeerEntry) == 128);
 
 // ---- Windows -----------------------------------------------------------------------------------
 
@@ -283,6 +398,7 @@ struct ChannelHandle {
     kFastPath = 8,  ///< This flag and the next two come from fast_path_flags().
     kTinySend = 16,
     kTinyReceive = 32,
+    kPaired = 64,
   };
 
   Mailbox* own;

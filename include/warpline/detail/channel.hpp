@@ -168,6 +168,7 @@ struct Firing {
     command.data = channel.data;
     command.timeout_us = timeout_us;
     command.flags = (channel.flags & ChannelHandle::kOnHost) != 0 ? Command::kOnHost : 0U;
+    command.flags |= (channel.flags & ChannelHandle::kPaired) != 0 ? Command::kPaired : 0U;
     command.channel = channel.id;
     command.chain = chain;
     command.value = request.number;

@@ -17,16 +17,34 @@ struct CudaMemory {
     asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
   }
 
+  /// These two move both words with one instruction. Only each word by itself is never torn.
+  static WPL_ON_GPU LlPair load_pair(const LlPair* from) {
+    LlPair pair;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.low), "=l"(pair.high)
+                 : "l"(__cvta_generic_to_global(from))
+                 : "memory");
+    return pair;
+  }
+  static WPL_ON_GPU void store_pair(LlPair* to, LlPair pair) {
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
+                 "l"(pair.low), "l"(pair.high)
+                 : "memory");
+  }
+
   static WPL_ON_GPU Word load_acquire(const Word* word) {
     Word value;
     asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
   }
 
-  /// add(), swap() and compare_swap() return the old value. The word must be in the memory of this
+  /// These four are atomic, and return the old value. The word must be in the memory of this
   /// GPU, or of one with which it has atomic operations.
   static WPL_ON_GPU Word add(Word* word, Word operand) {
     return atomicAdd_system(reinterpret_cast<unsigned long long*>(word), operand);
+  }
+  static WPL_ON_GPU Word set_bits(Word* word, Word bits) {
+    return atomicOr_system(reinterpret_cast<unsigned long long*>(word), bits);
   }
   static WPL_ON_GPU Word swap(Word* word, Word value) {
     return atomicExch_system(reinterpret_cast<unsigned long long*>(word), value);
@@ -85,8 +103,26 @@ struct CudaMemory {
 
 /// A team's copies. All its threads call with the same arguments, and do not wait for each other.
 template <class Team, unsigned kEarlyLoads = 4>
-struct CudaTeam : CudaMemory {
+struct CudaTeam : CudaMemory, DirectReach {
+  /// How many 16-byte units a thread can hold in its registers while it waits.
+  static constexpr unsigned kHeldUnits = kEarlyLoads;
+
   [[nodiscard]] WPL_ON_GPU bool is_leader() const { return Team::thread() == 0; }
+
+  /// The scouts are the team's first threads, which can compare notes without the others. They all
+  /// call the two functions below together.
+  [[nodiscard]] WPL_ON_GPU unsigned scouts() const {
+    return Team::threads() < 32 ? Team::threads() : 32;
+  }
+
+  /// Returns how many scouts come before the first whose value is false.
+  [[nodiscard]] WPL_ON_GPU unsigned count_leading(bool mine) const {
+    return scouts() == 1 ? mine : __clz(__brev(~__ballot_sync(scout_lanes(), mine)));
+  }
+  [[nodiscard]] WPL_ON_GPU Word read_scout(Word mine, unsigned scout) const {
+    return scouts() == 1 ? mine
+                         : __shfl_sync(scout_lanes(), static_cast<unsigned long long>(mine), scout);
+  }
 
   WPL_ON_GPU void copy(char* to, const char* from, Word bytes) const {
     copy_bytes<CacheHint::kNone>(to, from, bytes);
@@ -119,6 +155,8 @@ struct CudaTeam : CudaMemory {
 
  private:
   static constexpr unsigned kLoads = 4;  ///< In flight at once, for each thread.
+
+  [[nodiscard]] WPL_ON_GPU unsigned scout_lanes() const { return 0xffffffff >> (32 - scouts()); }
 
   /// Not inlined: a wait has several copies, which would take the calling kernel's registers.
   template <CacheHint kLoadHint>

@@ -78,13 +78,21 @@ WPL_ON_GPU void list_pieces(Team team, Slot* slot, Command& command, const SendS
   });
 }
 
+/// Counts a tagged message that bypasses its gate, for the leader. fifo_gate.hpp says why.
+template <class Team>
+WPL_ON_GPU void count_detour(const PortHandle& port, Command& command) {
+  if (command.is_tagged() && (command.flags & (Command::kMatchable | Command::kReturned)) == 0 &&
+      port.peers != nullptr && command.peer >= WPL_ANY_SOURCE && command.peer < port.size) {
+    PeerEntry& entry = port.peers[command.peer];
+    Team::add(&(command.verb == Verb::kSend ? entry.sends : entry.receives).detours, 1);
+    command.flags |= Command::kDetour;
+  }
+}
+
 /// Posts a command to the proxy. `source` is the command's buffer, even for a receive or a get.
 template <class Team>
 WPL_ON_GPU void post(Team team, const PortHandle& port, DeviceRequest& request, Command command,
                      const SendSource& source) {
-  // The proxy enforces the timeout, since only it can withdraw the operation. The GPU's own
-  // deadline is this much later, and guards against a host that is stuck.
-  constexpr Word kGraceNs = Word{10} * 1000 * 1000 * 1000;
   const bool reads = command.verb == Verb::kSend || command.verb == Verb::kPut;
   const bool on_host = (command.flags & Command::kOnHost) != 0;
   const bool in_slot = !on_host && source.bytes <= kSlotBytes;
@@ -115,6 +123,7 @@ WPL_ON_GPU void post(Team team, const PortHandle& port, DeviceRequest& request, 
   request.destination = in_slot && !reads && source.bytes != 0 ? command.data : nullptr;
   team.sync();
   if (team.is_leader()) {
+    count_detour<Team>(port, command);
     const Word ticket = Team::add(&port.counters->tickets, 1);
     Team::write(&slot->command, command);
     Team::store(&slot->answer, 0);
@@ -125,6 +134,7 @@ WPL_ON_GPU void post(Team team, const PortHandle& port, DeviceRequest& request, 
     Team::fence_system();  // The acquire is in the host's Proxy::take_commands.
     Team::store(&port.control->commands[ticket % kSlots], (ticket + 1) << 16 | request.slot);
   }
+  // The proxy enforces the timeout, since only it can withdraw the operation.
   request.deadline_ns += request.deadline_ns != 0 ? kGraceNs : 0;
   request.needs_jobs = !in_slot || command.verb == Verb::kWaitRequest;
 }

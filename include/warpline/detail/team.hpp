@@ -20,6 +20,9 @@
 #define WPL_UNROLLED
 #endif
 
+/// It has the compiler put the code that it guards out of the way, which spares cache misses.
+#define WPL_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
+
 namespace warpline::device::detail {
 
 /// Whatever one side changes while another polls it is a Word, which is loaded and stored whole.

@@ -12,6 +12,10 @@
 
 namespace warpline::device::detail {
 
+/// Where somebody else must end an operation at its deadline, the team waits this much longer. That
+/// guards against a host or a peer that is stuck.
+inline constexpr Word kGraceNs = Word{10} * 1000 * 1000 * 1000;
+
 /// The threads' clocks may differ, so only the leader's deadline is ever checked.
 template <class Team>
 WPL_ON_GPU DeviceRequest make_request(Verb verb, std::int32_t peer, Word tag, Word timeout_us) {

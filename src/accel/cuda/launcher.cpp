@@ -7,6 +7,7 @@
 
 // NOLINTBEGIN: the build embeds these fatbins.
 extern "C" const unsigned char warpline_op_kernels[];
+extern "C" const unsigned char warpline_message_kernels[];
 extern "C" const unsigned char warpline_drain_kernel[];
 extern "C" const unsigned char warpline_collective_kernel[];
 // NOLINTEND
@@ -18,7 +19,7 @@ struct StreamKernels {
   StreamKernels(const Driver& driver, const GpuContext& owner, CUdevice device);
 
   GpuContext context;
-  std::array<CUfunction, 4> functions{};  ///< By KernelId.
+  std::array<CUfunction, 6> functions{};  ///< By KernelId.
   unsigned sms = 0;
   bool has_dependent_launch = false;  ///< The GPU has programmatic dependent launch.
 };
@@ -103,6 +104,14 @@ class CudaLauncher final : public Launcher {
     }
   }
 
+  void copy(Stream stream, const Copy& copy) override {
+    const ContextScope scope(driver_, kernels_.context);
+    driver_.check(driver_.cuMemcpyAsync(to_device_pointer(copy.to), to_device_pointer(copy.from),
+                                        copy.bytes, stream),
+                  "start a GPU copy");
+    driver_.check(driver_.cuStreamSynchronize(stream), "copy on the GPU");
+  }
+
   void check(Stream stream) override {
     const ContextScope scope(driver_, kernels_.context);
     if (const CUresult result = driver_.cuStreamQuery(stream); result != CUDA_ERROR_NOT_READY) {
@@ -160,8 +169,12 @@ StreamKernels::StreamKernels(const Driver& driver, const GpuContext& owner, CUde
   sms = ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   has_dependent_launch = ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
   CUmodule ops = driver.load_module(warpline_op_kernels);
+  CUmodule messages = driver.load_module(warpline_message_kernels);
   functions = {
-      driver.load_kernel(ops, "warpline_op"), driver.load_kernel(ops, "warpline_group"),
+      driver.load_kernel(ops, "warpline_op"),
+      driver.load_kernel(ops, "warpline_group"),
+      driver.load_kernel(messages, "warpline_message"),
+      driver.load_kernel(messages, "warpline_message_group"),
       driver.load_kernel(driver.load_module(warpline_drain_kernel), "warpline_drain"),
       driver.load_kernel(driver.load_module(warpline_collective_kernel), "warpline_collective")};
 }

@@ -32,7 +32,8 @@ JobQueue::JobQueue(DeviceMemory& accelerator, std::unique_ptr<Launcher> launcher
       counters_(accelerator, device, sizeof(on_gpu::JobCounters)),
       handle_{.ring = ring_.get(),
               .counters = reinterpret_cast<on_gpu::JobCounters*>(counters_.allocation.base)},
-      drain_kernels_{DrainKernel(*launcher_), DrainKernel(*launcher_)} {}
+      drain_kernels_{DrainKernel(*launcher_), DrainKernel(*launcher_)},
+      copy_stream_(launcher_->create_stream(), {*launcher_}) {}
 
 // ---- Jobs --------------------------------------------------------------------------------------
 
@@ -90,6 +91,13 @@ void JobQueue::call_later(std::function<void()> call) {
       const std::lock_guard lock(mutex_);
       failure_ = current_error();
     }
+  });
+}
+
+void JobQueue::copy_later(const Copy& copy, std::shared_ptr<std::atomic<bool>> has_copied) {
+  call_later([this, copy, has_copied = std::move(has_copied)] {
+    launcher_->copy(copy_stream_.get(), copy);
+    *has_copied = true;
   });
 }
 

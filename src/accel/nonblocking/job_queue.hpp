@@ -46,6 +46,9 @@ class JobQueue {
   /// Has the driver thread make a call of the driver. If that throws, so does check().
   void call_later(std::function<void()> call);
 
+  /// Has the driver thread copy with a copy engine. It then sets `has_copied`.
+  void copy_later(const Copy& copy, std::shared_ptr<std::atomic<bool>> has_copied);
+
   /// Has the driver thread launch a kernel. `until_launched` is dropped once it has.
   template <class Arguments>
   void launch_later(Stream stream, const Arguments& arguments, unsigned blocks,
@@ -111,6 +114,7 @@ class JobQueue {
   std::uint64_t heartbeat_ = 0;
   std::array<DrainKernel, 2> drain_kernels_;        ///< Narrow and wide; they use marks 0 and 1.
   std::map<std::uint64_t, TrackedStream> streams_;  ///< By the id of their stream.
+  const OwnedStream copy_stream_;
   std::optional<Error> failure_;
 };
 

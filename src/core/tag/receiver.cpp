@@ -164,6 +164,29 @@ void Receiver::on_rts(int source, Space space, std::uint64_t tag,
   match_or_keep(std::move(incoming));
 }
 
+void Receiver::on_evicted(int source, std::uint64_t tag, std::span<const std::byte> message) {
+  std::unique_ptr<IncomingMessage> incoming = admit(source, kUserSpace, tag, message);
+  incoming->was_on_gpu = true;
+  match_or_keep(std::move(incoming));
+}
+
+// As with an RTS whose sender is lost, a receive from any source passes it by.
+void Receiver::on_evicted_void(int source, std::uint64_t tag) {
+  Request* first = nullptr;
+  state_.requests.for_each_in_flight([&](Request& request) {
+    if (request.stage() == Stage::kPosted && request.space == kUserSpace &&
+        request.peer == source && (request.tag == tag || request.tag == WPL_ANY_TAG) &&
+        (first == nullptr || request.number < first->number)) {
+      first = &request;
+    }
+  });
+  if (first != nullptr) {
+    withdraw(*first, *state_.peer(source).loss);
+  } else {
+    consume_void(admit(source, kUserSpace, tag, {}));
+  }
+}
+
 void Receiver::match_or_keep(std::unique_ptr<IncomingMessage> incoming) {
   if (Request* request = posted_.take(incoming->space, incoming->source, incoming->tag)) {
     receive(*request, std::move(incoming));
@@ -440,11 +463,20 @@ void Receiver::on_peer_lost(int peer) {
     }
   });
   rndv_receiver_.on_peer_lost(peer);
+  fail_hopeless();
+}
+
+void Receiver::fail_hopeless() {
   const std::optional<Error> no_sender = why_hopeless(WPL_ANY_SOURCE);
   state_.requests.for_each_in_flight([&](Request& request) {
-    const bool any = request.peer == WPL_ANY_SOURCE && no_sender;
-    if (request.stage() == Stage::kPosted && (request.peer == peer || any)) {
-      withdraw(request, any ? *no_sender : *state_.peer(peer).loss);
+    if (request.stage() != Stage::kPosted) {
+      return;
+    }
+    const std::optional<Error>& why =
+        request.peer == WPL_ANY_SOURCE ? no_sender : state_.peer(request.peer).loss;
+    if (why && !(request.space == kUserSpace && state_.offload != nullptr &&
+                 state_.offload->may_evict(request.peer))) {
+      withdraw(request, *why);
     }
   });
 }

@@ -122,6 +122,15 @@ class Receiver final : private RndvReceiver::Matcher {
   void on_payment(int source, std::uint64_t id, const Payment& payment);
   void on_peer_lost(int peer);
 
+  /// Takes a message that was evicted from a FIFO on the GPU. It has spent no credit.
+  void on_evicted(int source, std::uint64_t tag, std::span<const std::byte> message);
+
+  /// The same for a message whose bytes were lost with its sender. Its receive fails.
+  void on_evicted_void(int source, std::uint64_t tag);
+
+  /// Fails the posted receives for which no message can come, not even out of a FIFO.
+  void fail_hopeless();
+
   /// Prefetches the unexpected rendezvous whose senders allow it, so that two ranks that both send
   /// a small GPU buffer first do not wait for each other. True if it started any.
   bool start_prefetches(bool only_our_own, std::uint64_t before_number = UINT64_MAX);

@@ -38,6 +38,20 @@ bool Sender::start(Request& request) {
   return joins_others;
 }
 
+// A frame that has to wait is queued as a send with the one tag that no message can have.
+void Sender::send_in_order(int dest, OffloadWord word) {
+  Flow& flow = state_.peer(dest).flows[kUserSpace];
+  if (flow.queued.empty()) {
+    outbox_.send(dest, kOffload, word.pack());
+    return;
+  }
+  Request& frame = state_.requests.create(true, kUserSpace, dest, WPL_ANY_TAG);
+  frame.simple = false;
+  frame.detached = true;
+  frame.place = word.pack();
+  hold_back(frame, flow);
+}
+
 bool Sender::try_start_from_gpu(Request& request) {
   const std::uint64_t bytes = request.buffer.bytes;
   gathered_.resize(std::max(gathered_.size(), bytes));
@@ -121,7 +135,11 @@ bool Sender::pump(Flow& flow) {
   bool active = false;
   for (; !flow.queued.empty(); active = true) {
     Request& request = *flow.queued.front();
-    if (try_transmit(request, flow)) {
+    if (request.tag == WPL_ANY_TAG && request.space == kUserSpace) [[unlikely]] {
+      outbox_.send(request.peer, kOffload, request.place);
+      --flow.waiting_sends;
+      state_.requests.discard(*flow.queued.pop_front());
+    } else if (try_transmit(request, flow)) {
       --flow.waiting_sends;
       transmitted(*flow.queued.pop_front());
     } else if (try_send_unpaid_rts(request, flow)) {

@@ -31,6 +31,9 @@ class Sender {
   /// Starts a send, unless it throws. True if it is a rendezvous and others are in flight.
   [[nodiscard]] bool start(Request& request);
 
+  /// Sends a kOffload frame in its place among the user's messages to `dest`.
+  void send_in_order(int dest, OffloadWord word);
+
   void cancel(Request& request);
 
   /// Ends a send with `why`, without the peer's help, once no copy is reading its buffer.

@@ -3,6 +3,7 @@
 #include "base/completion.hpp"
 #include "core/comm.hpp"
 #include "core/progress/waiter.hpp"
+#include "core/tag/matching_lock.hpp"
 
 namespace wpl {
 namespace {
@@ -72,7 +73,7 @@ void undo(Request& request, const Error& why) {
     }
   }
   MessageBytes message = read_back(request);
-  const Comm::Lock comm_lock(comm);
+  const MatchingLock comm_lock(comm, false, request.result.peer);
   comm.receiver().put_back(request, std::move(message));
   comm.requests().mark_failed(request, why);
 }

@@ -111,6 +111,7 @@ on_gpu::ChannelHandle Channel::handle(const PortResources& port) const {
               static_cast<std::uint32_t>(buffers_.size()),
               max_slices_,
               nullptr};
+  made.flags |= has_other_end_ ? Handle::kPaired : 0U;
   describe_path(made);
   made.flags |= on_gpu::fast_path_flags(made);
   return made;

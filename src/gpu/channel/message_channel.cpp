@@ -1,9 +1,12 @@
 #include "gpu/channel/message_channel.hpp"
 
+#include "core/tag/matching_lock.hpp"
+
 namespace wpl {
 
 Request& MessageChannel::start_from_host() {
-  const Comm::Lock comm_lock(comm_);
+  // A paired end is in no tagged order, and a rank's messages to itself are never offloaded.
+  const MatchingLock comm_lock(comm_, sends_, has_other_end_ ? comm_.rank() : peer_);
   const Piece& whole = buffers_.front();
   Buffer buffer{whole.data, whole.bytes, whole.allocation.device, {}};
   if (buffer.device != kHost) {

@@ -9,6 +9,10 @@ namespace wpl {
 
 /// An operation, or one block's share of it.
 struct DeviceOp {
+  [[nodiscard]] WPL_ON_BOTH bool is_matchable() const {
+    return (command.flags & on_gpu::Command::kMatchable) != 0;
+  }
+
   on_gpu::Command command;
   on_gpu::WindowHandle window;
   on_gpu::WindowHandle signalled;
@@ -16,6 +20,7 @@ struct DeviceOp {
   const wpl_selection* selection;
   wpl_device_completion* completion;
   on_gpu::Scratch* scratch;  ///< Needed only if there are several shares.
+  on_gpu::Turn* turn;        ///< As in a Message.
   std::uint32_t share;
   std::uint32_t shares;
   bool reports_to_host;    ///< The host fired the channel, and polls `completion`.
@@ -43,6 +48,20 @@ struct GroupLaunch {
   std::uint32_t count;
   std::uint32_t phases;
 };
+
+template <class Team>
+WPL_ON_GPU void write_completion(wpl_device_completion* to, const wpl_device_completion& result,
+                                 bool is_polled_by_host) {
+  auto* const words = reinterpret_cast<on_gpu::Word*>(to);
+  Team::store(words + 1, result.tag);
+  Team::store(words + 2, result.bytes);
+  Team::store(words + 3, result.message_bytes);
+  if (is_polled_by_host) {
+    Team::fence_system();  // The acquire is in HostFiring::poll.
+  }
+  Team::store(words, on_gpu::Word{static_cast<std::uint32_t>(result.peer)} << 32 |
+                         static_cast<std::uint32_t>(result.status));
+}
 
 /// The Work of any DeviceOp. See wait_loop.hpp.
 struct DeviceOpWork {
@@ -99,19 +118,10 @@ struct DeviceOpWork {
   /// The last share to end writes the completion, with any other's failure.
   template <class Team>
   WPL_ON_GPU void report(Team team, wpl_device_completion result) const {
-    if (op.completion == nullptr || !team.is_leader() ||
-        (op.shares > 1 && !try_combine<Team>(result))) {
-      return;
+    if (op.completion != nullptr && team.is_leader() &&
+        (op.shares <= 1 || try_combine<Team>(result))) {
+      write_completion<Team>(op.completion, result, op.reports_to_host);
     }
-    auto* const words = reinterpret_cast<on_gpu::Word*>(op.completion);
-    Team::store(words + 1, result.tag);
-    Team::store(words + 2, result.bytes);
-    Team::store(words + 3, result.message_bytes);
-    if (op.reports_to_host) {
-      Team::fence_system();  // The acquire is in HostFiring::poll.
-    }
-    Team::store(words, on_gpu::Word{static_cast<std::uint32_t>(result.peer)} << 32 |
-                           static_cast<std::uint32_t>(result.status));
   }
 
  private:
