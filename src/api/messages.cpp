@@ -200,9 +200,8 @@ wpl_status probe(Comm& comm, int source, std::uint64_t tag, Duration timeout,
                  wpl_completion* completion) {
   check_peer(comm, source, false);
   const auto is_found = [&] {
-    MatchingLock comm_lock(comm, false, source);
-    comm_lock.changed_nothing();
-    const IncomingMessage* found = comm.probe(source, tag);
+    const MatchingLock comm_lock(comm, source, MatchingLock::Briefly());
+    const IncomingMessage* found = comm_lock.has_matching() ? comm.probe(source, tag) : nullptr;
     if (found != nullptr && completion != nullptr) {
       const std::uint64_t bytes = found->message_bytes();
       *completion = {WPL_OK, found->source, found->tag, bytes, bytes, nullptr, "", {}};

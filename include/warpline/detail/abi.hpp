@@ -279,6 +279,9 @@ struct alignas(32) Envelope {
 struct FifoRing {
   Envelope envelopes[kFifoSlots];
   Word claimed[kFifoSlots];  ///< It exceeds every ticket of the slot that a receive has claimed.
+  /// It equals `claimed` if that message was then withdrawn. Only the host treats it as unclaimed:
+  /// a second receive that claimed it would let a third overtake.
+  Word given_up[kFifoSlots];
 };
 
 struct alignas(kSectorBytes) PipeFlag {

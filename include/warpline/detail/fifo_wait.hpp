@@ -102,7 +102,7 @@ class MessageWait {
   /// tenth to the wait, unless the message is very long.
   WPL_OUT_OF_LINE void dismiss_helpers_if_late() {
     constexpr Word kLeastNs = Word{1000} * 1000;
-    constexpr Word kMostNs = 100 * kLeastNs;
+    constexpr Word kMostNs = Word{100} * 1000 * 1000;
     const Word waited_ns = Team::now_ns() - began_ns_;
     const bool is_late =
         waited_ns > kMostNs || (waited_ns > kLeastNs && waited_ns > message_.bytes / 2);
@@ -171,7 +171,7 @@ class MessageWait {
     if (call.share == 0) {
       transfer.stop_helpers();
       if (team_.is_leader()) {
-        Team::store(&call.own->ring.claimed[ticket % kFifoSlots], ticket);
+        Team::store(&call.own->ring.given_up[ticket % kFifoSlots], ticket + 1);
       }
     }
     transfer.give_back();

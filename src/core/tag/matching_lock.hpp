@@ -18,11 +18,18 @@ class MatchingLock {
     }
   }
 
-  void changed_nothing() noexcept { lock_->changed_nothing(); }
+  /// For a probe, which has its own deadline: it waits only for a moment, and does not throw.
+  struct Briefly {};
+  MatchingLock(ProgressEngine& comm, int source, Briefly /*how*/);
+
+  [[nodiscard]] bool has_matching() const noexcept { return has_matching_; }
 
  private:
   void take_back(ProgressEngine& comm, bool is_send, int peer, std::int64_t timeout_us);
+  [[nodiscard]] bool try_take_back(ProgressEngine& comm, bool is_send, int peer, Duration patience);
 
+  bool has_matching_ = true;
+  bool has_changed_ = false;  ///< Another thread may have to be woken.
   std::optional<ProgressEngine::Lock> lock_;
 };
 

@@ -48,7 +48,9 @@ void Eviction::take_ring(const std::byte* read) {
   std::memcpy(&ring, read, sizeof ring);
   tickets_.clear();
   for (std::uint64_t slot = 0; slot < kFifoSlots; ++slot) {
-    const std::uint64_t least = std::max(next_, ring.claimed[slot]);
+    const std::uint64_t claimed = ring.claimed[slot];
+    const bool is_given_up = claimed != 0 && ring.given_up[slot] == claimed;
+    const std::uint64_t least = std::max(next_, is_given_up ? claimed - 1 : claimed);
     Ticket ticket{least + (slot - least) % kFifoSlots, std::nullopt};
     const on_gpu::Envelope& envelope = ring.envelopes[slot];
     const on_gpu::Word flag = on_gpu::fifo_flag(ticket.number);
@@ -106,11 +108,12 @@ bool Eviction::advance() {
       pop();
     } else if (!is_final_ || !is_lost) {
       break;
-    } else if (ticket.tag) {
+    } else if (ticket.tag && !(has_sender_closed_ && ticket.number == passable_)) {
       pop();
       comm_.receiver().on_evicted_void(peer_, *ticket.tag);
     } else {
-      // The hole's tag is unknown, so any later message could be taken for the one that is lost.
+      // The hole's tag is unknown, or it is unknown whether its message was sent again. So any
+      // later message could go to the wrong receive.
       tickets_.clear();
       return true;
     }
