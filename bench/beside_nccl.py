@@ -38,7 +38,7 @@ START_TIMEOUT_S = 40
 
 # The program uses one stream, and never has a graph and a plain call in flight together. So NCCL
 # may do without the events by which it orders them.
-FAST_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0", "NCCL_GRAPH_STREAM_ORDERING": "0"}
+FAST_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0"}
 MOST_CTAS = 64
 TUNED_CTAS_ON_OWN_GPU = 32
 
