@@ -9,7 +9,17 @@ namespace on_gpu = warpline::device::detail;
 
 /// The kernels that a Launcher can start. Each has a struct of arguments, which names it as
 /// `kKernel` and lives with the kernel's code.
-enum class KernelId { kOp, kGroup, kMessage, kMessageGroup, kDrain, kCollective };
+enum class KernelId {
+  kOp,
+  kGroup,
+  kMessage,
+  kMessageGroup,
+  kDrain,
+  kCollective,
+  kShortCollective,
+  kLlCollective,
+  kCollectiveTurn
+};
 
 /// Tells the host that a launch has finished: its last block stores `number` in `word`, which is
 /// one of JobRing::marks in pinned memory. `word` is null if the launch is not tracked.
@@ -41,6 +51,21 @@ WPL_ON_GPU void signal_completion(Team team, const LaunchCounter& mark, BlockPla
           on_gpu::kEarly) {
     Team::store(mark.word, mark.number);
   }
+}
+
+/// As signal_completion(), but with no fences: the host learns only that no block waits any more.
+template <class Team>
+WPL_ON_GPU void signal_end_of_waits(Team team, const LaunchCounter& mark, BlockPlace block) {
+  if (mark.word == nullptr || !team.is_leader()) {
+    return;
+  }
+  if (block.count > 1) {
+    if (Team::add_global(&mark.scratch->departures, 1) != block.count - 1) {
+      return;
+    }
+    Team::store(&mark.scratch->departures, 0);
+  }
+  Team::store(mark.word, mark.number);
 }
 
 }  // namespace wpl

@@ -27,6 +27,9 @@ class LaunchOrder {
   /// Call these before and after each launch. `graph` is null unless the stream is being captured.
   virtual void before_launch(Stream stream, GraphTail* graph) = 0;
   virtual void after_launch(Stream stream, GraphTail* graph) = 0;
+
+  /// False if graphs are not ordered, or once one has been met that cannot be.
+  [[nodiscard]] virtual bool orders_all() const noexcept = 0;
 };
 
 /// Launches the library's kernels on one GPU's streams. Thread-safe. Any member may block in the

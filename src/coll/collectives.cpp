@@ -1,6 +1,7 @@
 #include "coll/collectives.hpp"
 
 #include "coll/device/enqueue.hpp"
+#include "coll/device/selector.hpp"
 #include "core/progress/await.hpp"
 #include "core/progress/queue.hpp"
 
@@ -166,7 +167,10 @@ void Collectives::fail_in_order_on(Stream stream, Comm& comm, const Error& why) 
     // Even a refused call needs a plan, to tell peers that wait in their workspaces to fall back.
     WorkspacePlan plan{};
     try {
-      plan = Workspaces::are_possible(comm) ? self->add_workspaces(port)->plan(nullptr, 1) : plan;
+      unsigned blocks = 1;
+      plan = Workspaces::are_possible(comm)
+                 ? self->add_workspaces(port)->plan(nullptr, port, blocks)
+                 : plan;
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then no rank has any.
     }
     enqueue_collective(port, stream,
@@ -206,9 +210,9 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
   if (workspaces == nullptr && Workspaces::are_possible(comm)) {
     workspaces = self->add_workspaces(port);
   }
-  const unsigned blocks = blocks_for(call, port);
+  unsigned blocks = blocks_for(call, port);
   const WorkspacePlan plan =
-      workspaces != nullptr ? workspaces->plan(&call, blocks) : WorkspacePlan{};
+      workspaces != nullptr ? workspaces->plan(&call, port, blocks) : WorkspacePlan{};
   const bool suits_workspaces = plan.signature != 0;
   enqueue_collective(
       port, stream,

@@ -3,7 +3,9 @@
 #include <pthread.h>
 
 #include "accel/nonblocking/drain_kernel.hpp"
-#include "coll/device/collective_kernel.hpp"
+#include "coll/device/pipelined_kernel.hpp"
+#include "coll/device/short_kernel.hpp"
+#include "coll/device/turn_kernel.hpp"
 #include "doubles/test_accelerator.hpp"
 #include "gpu/kernels/messages.hpp"
 #include "harness/where.hpp"
@@ -269,6 +271,8 @@ class TestStreams::Order final : public wpl::LaunchOrder {
     });
   }
 
+  [[nodiscard]] bool orders_all() const noexcept override { return orders_graphs_; }
+
  private:
   struct Event {
     std::shared_ptr<Line> line;
@@ -335,6 +339,12 @@ class TestStreams::Launcher final : public wpl::Launcher {
         return push(stream, *static_cast<const wpl::MessageGroupLaunch*>(arguments), blocks);
       case wpl::KernelId::kCollective:
         return push(stream, *static_cast<const wpl::CollectiveLaunch*>(arguments), blocks);
+      case wpl::KernelId::kShortCollective:
+        return push(stream, *static_cast<const wpl::ShortCollectiveLaunch*>(arguments), blocks);
+      case wpl::KernelId::kLlCollective:
+        return push(stream, *static_cast<const wpl::LlCollectiveLaunch*>(arguments), blocks);
+      case wpl::KernelId::kCollectiveTurn:
+        return push(stream, *static_cast<const wpl::TurnLaunch*>(arguments), blocks);
       case wpl::KernelId::kDrain:
         streams_.push(stream, [&streams = streams_] {
           std::unique_lock lock(streams.mutex_);
@@ -349,8 +359,12 @@ class TestStreams::Launcher final : public wpl::Launcher {
   template <class Launch>
   void push(wpl::Stream stream, const Launch& launch, unsigned blocks) {
     streams_.enter_driver();
-    streams_.push(stream, [=, at_once = std::min(line_of(stream).sms, streams_.room_.load())] {
+    streams_.push(stream, [=, &streams = streams_,
+                           at_once = std::min(line_of(stream).sms, streams_.room_.load())] {
       const auto body = [&](TestTeam team, wpl::BlockPlace block) {
+        while (block.index != 0 && streams.holds_later_blocks_) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        }
         wpl::run(team, launch, block);
       };
       at_once < kSms ? TestTeam::run_narrowly(blocks, at_once, body)

@@ -201,6 +201,9 @@ class TestStreams {
   /// From now on, only so many blocks of each of the library's kernels run at once.
   void leave_room_for(unsigned blocks) { room_ = blocks; }
 
+  /// While they are held, no block of the library's kernels starts but each kernel's first.
+  void hold_later_blocks(bool held) { holds_later_blocks_ = held; }
+
   [[nodiscard]] std::unique_ptr<wpl::Launcher> make_launcher();
 
  private:
@@ -228,6 +231,7 @@ class TestStreams {
   std::list<std::shared_ptr<Line>> lines_;
   std::uint64_t last_id_ = 0;
   int in_driver_ = 0;
+  std::atomic<bool> holds_later_blocks_{false};
   std::atomic<unsigned> room_{kSms};
   bool holds_drain_kernels_ = false;
 };

@@ -86,13 +86,14 @@ INSTANTIATE_TEST_SUITE_P(, StreamMappedCollectives,
 TEST_P(StreamMappedCollectives, OfEveryKindNeedNoHost) {
   for (const int ranks : {2, 3, 5, 8}) {
     among(ranks, [&](Stage& stage) {
-      // None, one that goes with the signature, one for several lanes, and one for several laps.
+      // They cover LL with one block and with several, one chunk for each block, and several laps.
       const std::uint64_t lapping = stage.gpu == Kind::kCuda ? 5'000'003 : 300'003;
+      const std::uint64_t medium = stage.gpu == Kind::kCuda ? 70'001 : 9'001;
       std::vector<Case> cases;
       for (const wpl_collective_kind kind : std::span(kKindsWithData).first(8)) {
-        for (const std::uint64_t count : {0UL, 3UL, 1'003UL, 9'001UL, lapping / ranks}) {
+        for (const std::uint64_t count : {0UL, 3UL, 1'003UL, 9'001UL, medium, lapping / ranks}) {
           const int turn = static_cast<int>(cases.size()) + ranks;
-          const bool is_long = count > 9'001;
+          const bool is_long = count > medium;
           if (is_long && is_slow() && kind != WPL_COLLECTIVE_ALLREDUCE && turn % 4 != ranks % 4) {
             continue;
           }
@@ -193,6 +194,37 @@ TEST_P(StreamMappedCollectives, StartInAGraphThatWasCapturedBeforeThem) {
       false);
 }
 
+TEST_P(StreamMappedCollectives, DoNotOverlapWhereGraphsAreNotOrdered) {
+  run(GetParam().job(), [](Rank& self) {
+    const std::array streams{AppStream::make(GetParam().layout),
+                             AppStream::make(GetParam().layout)};
+    play_on(transports(nullptr).front(), self, *streams[0], "graph_order = off", [&](Stage& stage) {
+      await_mapping(stage);
+      std::deque<Trial> trials;
+      std::vector<AppStream::Graph> graphs;
+      for (const std::unique_ptr<AppStream>& stream : streams) {
+        const Case each{.count = 3000 + trials.size(), .memory = stage.gpu};
+        const Trial& trial = trials.emplace_back(each, self.rank(), 2);
+        graphs.push_back(stream->capture(
+            [&] { warpline::Stream(stage.comm, stream->handle()).run(trial.collective()); }));
+      }
+      // Rank 0's first collective is still waiting when its second starts.
+      for (int turn = 0; turn < 2; ++turn) {
+        for (std::size_t i = 0; turn == self.rank() && i < graphs.size(); ++i) {
+          graphs[i]();
+          std::this_thread::sleep_for(100ms);
+        }
+        self.sync();
+      }
+      streams[1]->synchronize();
+      stage.finish_well();
+      self.sync();
+      trials[0].check();
+      trials[1].check();
+    });
+  });
+}
+
 TEST_P(StreamMappedCollectives, WithoutAWorkspaceAreRefusedIfAnotherRankIsStrict) {
   if (GetParam().gpu != Gpu::kDouble || GetParam().layout != Layout::kProcesses) {
     GTEST_SKIP() << "needs a GPU that refuses to allocate for one rank";
@@ -284,6 +316,24 @@ TEST_P(StreamMappedCollectives, MakeRoomForRanksThatShareTheGpu) {
         }
       },
       false);
+}
+
+// The SM that a block leaves may go to another kernel, and never to the block's successor.
+TEST_P(StreamMappedCollectives, ThatAreLongNeedOnlyOneBlockOfARankToRun) {
+  if (GetParam().gpu == Gpu::kCuda || GetParam().layout == Layout::kThreads) {
+    GTEST_SKIP() << "needs a test accelerator for each rank";
+  }
+  among(2, [](Stage& stage) {
+    Trial trial({.count = 600'000, .memory = stage.gpu}, stage.self.rank(), 2);
+    TestStreams& streams = TestAccelerator::current().streams();
+    streams.hold_later_blocks(!stage.is_first());
+    stage.stream.run(trial.collective());
+    stage.is_first() ? stage.app_stream.synchronize() : void();
+    stage.self.sync();
+    streams.hold_later_blocks(false);
+    stage.finish_well();
+    trial.check();
+  });
 }
 
 TEST_P(StreamMappedCollectives, EndWellAfterARankThatHasFinishedHasGone) {

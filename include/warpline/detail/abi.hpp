@@ -213,11 +213,12 @@ struct PortControl {
 
 /// The part of a port that is in GPU memory.
 struct PortCounters {
-  Word tickets;  ///< How many commands have been posted.
-  Word probes;   ///< Spreads the teams that search for a free slot.
-  Word collectives_begun;
-  Word collectives_ended;  ///< A SequenceWord of the collective kernel.
-  Word taken[kSlots];      ///< 1 while a team owns the slot.
+  Word tickets;      ///< How many commands have been posted.
+  Word probes;       ///< Spreads the teams that search for a free slot.
+  Word turns_begun;  ///< These two are a lock, for collectives that the host cannot order.
+  Word turns_ended;
+  Word collective_sequence;  ///< The next collective's SequenceWord.
+  Word taken[kSlots];        ///< 1 while a team owns the slot.
 };
 
 struct PeerEntry;

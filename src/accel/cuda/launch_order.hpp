@@ -38,6 +38,7 @@ class EventOrder final : public LaunchOrder {
       }
     } else if (graph->kernel_node == nullptr) {
       graph->is_in_order = orders_graphs_ && !is_conditional_body(capture_of(stream).graph);
+      orders_all_ &= graph->is_in_order;
       if (graph->is_in_order) {
         has_graphs_ = true;
         driver_.check(driver_.cuStreamWaitEvent(stream, latest_, CU_EVENT_WAIT_EXTERNAL),
@@ -65,6 +66,8 @@ class EventOrder final : public LaunchOrder {
     graph->stream = stream;
     graph->kernel_node = capture.leaves.front();
   }
+
+  [[nodiscard]] bool orders_all() const noexcept override { return orders_all_; }
 
  private:
   static constexpr const char* kOrdering = "order a collective after the last";
@@ -136,6 +139,7 @@ class EventOrder final : public LaunchOrder {
   const Driver& driver_;
   const GpuContext context_;
   const bool orders_graphs_;
+  bool orders_all_ = orders_graphs_;
   CUevent latest_ = nullptr;
   bool has_graphs_ = false;  ///< If so, any stream may have recorded the event last.
   // NOLINTBEGIN(google-runtime-int): the driver's type.

@@ -19,7 +19,7 @@ struct StreamKernels {
   StreamKernels(const Driver& driver, const GpuContext& owner, CUdevice device);
 
   GpuContext context;
-  std::array<CUfunction, 6> functions{};  ///< By KernelId.
+  std::array<CUfunction, 9> functions{};  ///< By KernelId.
   unsigned sms = 0;
   bool has_dependent_launch = false;  ///< The GPU has programmatic dependent launch.
 };
@@ -170,13 +170,16 @@ StreamKernels::StreamKernels(const Driver& driver, const GpuContext& owner, CUde
   has_dependent_launch = ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
   CUmodule ops = driver.load_module(warpline_op_kernels);
   CUmodule messages = driver.load_module(warpline_message_kernels);
-  functions = {
-      driver.load_kernel(ops, "warpline_op"),
-      driver.load_kernel(ops, "warpline_group"),
-      driver.load_kernel(messages, "warpline_message"),
-      driver.load_kernel(messages, "warpline_message_group"),
-      driver.load_kernel(driver.load_module(warpline_drain_kernel), "warpline_drain"),
-      driver.load_kernel(driver.load_module(warpline_collective_kernel), "warpline_collective")};
+  CUmodule collectives = driver.load_module(warpline_collective_kernel);
+  functions = {driver.load_kernel(ops, "warpline_op"),
+               driver.load_kernel(ops, "warpline_group"),
+               driver.load_kernel(messages, "warpline_message"),
+               driver.load_kernel(messages, "warpline_message_group"),
+               driver.load_kernel(driver.load_module(warpline_drain_kernel), "warpline_drain"),
+               driver.load_kernel(collectives, "warpline_collective"),
+               driver.load_kernel(collectives, "warpline_short_collective"),
+               driver.load_kernel(collectives, "warpline_ll_collective"),
+               driver.load_kernel(collectives, "warpline_collective_turn")};
 }
 
 std::unique_ptr<Launcher> CudaAccelerator::make_launcher(Device device) {

@@ -1,12 +1,15 @@
 #include <warpline/detail/cuda_teams.cuh>
 
 #include "accel/cuda/kernel_shapes.hpp"
-#include "coll/device/collective_kernel.hpp"
+#include "coll/device/pipelined_kernel.hpp"
+#include "coll/device/short_kernel.hpp"
+#include "coll/device/turn_kernel.hpp"
 
 namespace wpl::cuda {
 namespace {
 
-struct ReducingBlock : on_gpu::CudaBlock<kCollectiveThreads> {
+template <unsigned kThreads>
+struct ReducingBlock : on_gpu::CudaBlock<kThreads> {
   /// Returns the address at which to access a range. Only the tests' team translates it.
   static WPL_ON_GPU void* reach(const void* address, on_gpu::Word /*bytes*/) {
     __builtin_assume(__isGlobal(address));
@@ -29,7 +32,24 @@ struct ReducingBlock : on_gpu::CudaBlock<kCollectiveThreads> {
 extern "C" __global__ void __launch_bounds__(kCollectiveThreads, 1)
     warpline_collective(const __grid_constant__ CollectiveLaunch launch) {
   await_earlier_work();
-  run(ReducingBlock(), launch, {blockIdx.x, gridDim.x});
+  run(ReducingBlock<kCollectiveThreads>(), launch, {blockIdx.x, gridDim.x});
+}
+
+extern "C" __global__ void __launch_bounds__(kOpThreads, 2)
+    warpline_short_collective(const __grid_constant__ ShortCollectiveLaunch launch) {
+  await_earlier_work();
+  run(ReducingBlock<kOpThreads>(), launch, {blockIdx.x, gridDim.x});
+}
+
+extern "C" __global__ void __launch_bounds__(kOpThreads, kOpBlocksPerSm)
+    warpline_ll_collective(const __grid_constant__ LlCollectiveLaunch launch) {
+  await_earlier_work();
+  run(ReducingBlock<kOpThreads>(), launch, {blockIdx.x, gridDim.x});
+}
+
+extern "C" __global__ void __launch_bounds__(kOpThreads)
+    warpline_collective_turn(const __grid_constant__ TurnLaunch launch) {
+  run(ReducingBlock<kOpThreads>(), launch, {blockIdx.x, gridDim.x});
 }
 
 }  // namespace wpl::cuda

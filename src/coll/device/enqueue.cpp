@@ -1,8 +1,41 @@
 #include "coll/device/enqueue.hpp"
 
+#include "coll/device/short_kernel.hpp"
+#include "coll/device/turn_kernel.hpp"
 #include "gpu/launch.hpp"
 
 namespace wpl {
+namespace {
+
+void launch_kernel(Launcher& launcher, Stream stream, const CollectiveLaunch& launch,
+                   unsigned blocks) {
+  if (launch.plan.signature == 0 || launch.plan.own == nullptr ||
+      launch.plan.algorithm == DeviceAlgorithm::kPipelined) {
+    launcher.launch(stream, launch, blocks);
+  } else if (launch.plan.algorithm == DeviceAlgorithm::kLl) {
+    launcher.launch(stream, LlCollectiveLaunch{launch}, blocks);
+  } else {
+    launcher.launch(stream, ShortCollectiveLaunch{launch}, blocks);
+  }
+}
+
+void launch_in_turn(Port& port, Stream stream, const CollectiveLaunch& launch, unsigned blocks) {
+  Launcher& launcher = port.launcher();
+  if (port.launch_order().orders_all()) [[likely]] {
+    return launch_kernel(launcher, stream, launch, blocks);
+  }
+  launcher.launch(stream, TurnLaunch{{}, launch.port.counters, true}, 1);
+  const TurnLaunch giving_back{{}, launch.port.counters, false};
+  try {
+    launch_kernel(launcher, stream, launch, blocks);
+  } catch (...) {
+    launcher.launch(stream, giving_back, 1);
+    throw;
+  }
+  launcher.launch(stream, giving_back, 1);
+}
+
+}  // namespace
 
 static_assert(SequenceWord::kOutOfStep == CollectiveOrder::kOutOfStep);
 
@@ -43,7 +76,7 @@ void enqueue_collective(Port& port, Stream stream, const StreamCollective& colle
         LaunchOrder::GraphTail* const tail = graph != nullptr ? &graph->last_collective : nullptr;
         launch_proxied(port, graph, launch.command.value, [&] {
           port.launch_order().before_launch(stream, tail);
-          port.launcher().launch(stream, launch, launch.scratch != nullptr ? collective.blocks : 1);
+          launch_in_turn(port, stream, launch, launch.scratch != nullptr ? collective.blocks : 1);
         });
         try {
           port.launch_order().after_launch(stream, tail);

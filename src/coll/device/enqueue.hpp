@@ -1,7 +1,7 @@
 // Puts a collective on a stream. The caller holds no comm lock.
 #pragma once
 
-#include "coll/device/collective_kernel.hpp"
+#include "coll/device/fallback.hpp"
 #include "gpu/port.hpp"
 
 namespace wpl {

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "coll/device/collective_kernel.hpp"
+#include "coll/device/fallback.hpp"
 
 namespace wpl::coll {
 namespace {

@@ -10,12 +10,13 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
 namespace wpl {
 
-/// The partial results for 16 bytes of elements.
-template <class ReduceTypes>
+/// The partial results for the elements of one Unit.
+template <class ReduceTypes, class Unit = Pack16>
 struct Accumulator {
   using Element = typename ReduceTypes::Element;
   using Partial = typename ReduceTypes::Partial;
-  static constexpr unsigned kCount = 16 / sizeof(Element);
+  static constexpr unsigned kUnitBytes = sizeof(Unit);
+  static constexpr unsigned kCount = kUnitBytes / sizeof(Element);
   static constexpr bool kIsWider = sizeof(Partial) != sizeof(Element);
 
   static WPL_ON_GPU on_gpu::Word width(bool is_partial) {
@@ -33,7 +34,7 @@ struct Accumulator {
     widen(elements[0]);
   }
 
-  WPL_ON_GPU void widen(Pack16 loaded) {
+  WPL_ON_GPU void widen(Unit loaded) {
     Element elements[kCount];
     memcpy(elements, &loaded, sizeof loaded);
     WPL_UNROLLED
@@ -49,7 +50,7 @@ struct Accumulator {
     }
   }
 
-  [[nodiscard]] WPL_ON_GPU Pack16 finish(wpl_reduction reduction, int ranks) const {
+  [[nodiscard]] WPL_ON_GPU Unit finish(wpl_reduction reduction, int ranks) const {
     constexpr bool kMayAverage = kIsWider || std::is_floating_point_v<Partial>;
     Element elements[kCount];
     WPL_UNROLLED
@@ -58,7 +59,7 @@ struct Accumulator {
                                             ? partials[i] / static_cast<Partial>(ranks)
                                             : partials[i]);
     }
-    Pack16 finished;
+    Unit finished;
     memcpy(&finished, elements, sizeof finished);
     return finished;
   }

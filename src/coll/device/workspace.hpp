@@ -1,4 +1,4 @@
-// The memory of GPU collectives, which kWireVersion covers. collective_block.hpp has the protocol.
+// The memory of GPU collectives, which kWireVersion covers. peers.hpp has the protocol.
 #pragma once
 
 #include "accel/kernel.hpp"
@@ -6,17 +6,26 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
 namespace wpl {
 
-/// The start of kBytes of GPU memory, which is zeroed and which the peers map. The buffers for
-/// eager chunks and for other chunks follow it, at their offsets.
+/// The start of kBytes of GPU memory, which is zeroed and which the peers map. The buffers follow
+/// it at their offsets: two sets of LL pairs, two sets of a short collective's chunks, and the
+/// chunks of a pipelined one.
 struct Workspace {
   static constexpr int kMostRanks = 16;
   static constexpr unsigned kMostBlocks = 128;
-  static constexpr on_gpu::Word kBytes = 16 << 20;
-  /// A part this short is sent before the signatures are compared, which is eager one-shot.
-  static constexpr unsigned kEagerBytes = 8 << 10;
-  static constexpr unsigned kEagerOffset = 32 << 10;
-  static constexpr unsigned kBuffersOffset = kEagerOffset + 2 * kMostRanks * kEagerBytes;
+  static constexpr on_gpu::Word kBytes = 20 << 20;
+  static constexpr unsigned kLlOffset = 64 << 10;
+  static constexpr unsigned kLlPairs = 64 << 10;
+  static constexpr unsigned kShortOffset = kLlOffset + 2 * kLlPairs * sizeof(on_gpu::LlPair);
+  static constexpr unsigned kShortBytes = 2 << 20;
+  static constexpr unsigned kPipelinedOffset = kShortOffset + 2 * kShortBytes;
   static constexpr unsigned kHalfSignatureBits = 26;
+
+  /// An LL flag is a count modulo this. The collective whose flag would be 0 clears the pairs.
+  static constexpr on_gpu::Word kLlPeriod = 1 << 30;
+
+  [[nodiscard]] WPL_ON_GPU on_gpu::LlPair* ll_pairs() {
+    return reinterpret_cast<on_gpu::LlPair*>(reinterpret_cast<char*>(this) + kLlOffset);
+  }
 
   /// Where each rank's workspace is mapped. The host fills it in pinned memory, and the first
   /// kernel that finds it ready copies it here.
@@ -32,22 +41,25 @@ struct Workspace {
     on_gpu::Word fell_back;  ///< The count of the last one in which it fell back.
     /// Two signatures, used by the parity of the count, so that a fast peer cannot overwrite the
     /// one that this rank still reads. Each has two halves, with the count above each as its flag.
-    on_gpu::Word signatures[2][2];
+    on_gpu::LlPair signatures[2];
   };
 
-  /// What a block copies to shared memory when it starts.
-  struct Head {
-    Directory directory;
-    PeerHeader peers[kMostRanks];
-  };
-
-  Head head;
+  Directory directory;
+  PeerHeader peers[kMostRanks];
+  on_gpu::Word
+      caught_up;  ///< Twice a count, plus 1 if the peers had entered the collective before.
   on_gpu::Word late_rank;  ///< The FallbackReason of a block that timed out, for the last block.
   /// Stored by each peer: it fell back in every collective from this count to its `fell_back`.
   on_gpu::Word fell_back_since[kMostRanks];
-  alignas(128) on_gpu::Word steps[kMostBlocks][kMostRanks];  ///< Step flags, by block and peer.
+  alignas(128) on_gpu::Word steps[2][kMostBlocks][kMostRanks];  ///< By parity, block and peer.
 };
-static_assert(sizeof(Workspace) <= Workspace::kEagerOffset);
+static_assert(sizeof(Workspace) <= Workspace::kLlOffset);
+
+enum class DeviceAlgorithm : std::uint8_t {
+  kPipelined,
+  kShort,  ///< One-shot or two-shot, in which each block has one chunk.
+  kLl,
+};
 
 /// What the kernel needs to know of one rank's call.
 struct WorkspacePlan {
@@ -67,7 +79,7 @@ struct WorkspacePlan {
   std::uint8_t element_bytes;  ///< 0 unless the call reduces.
   std::uint8_t type;
   std::uint8_t reduction;
-  bool is_eager;  ///< Eager one-shot, which has one block and one chunk.
+  DeviceAlgorithm algorithm;
 };
 
 /// A collective's place in a port's order, with the rank's history of failures above it. Ranks
@@ -78,7 +90,14 @@ struct SequenceWord {
   /// With this history, every collective falls back until the hosts have run a barrier.
   static constexpr on_gpu::Word kOutOfStep = 63;
 
-  [[nodiscard]] WPL_ON_GPU on_gpu::Word number() const { return word << 8 >> 8; }
+  /// The blocks of a short collective each add a share of this when they have succeeded.
+  static constexpr on_gpu::Word kOneMore = 256;
+
+  /// The last collective went through the workspaces, so every peer has entered it.
+  static constexpr on_gpu::Word kWithPeers = on_gpu::Word{1} << 55;
+
+  [[nodiscard]] WPL_ON_GPU on_gpu::Word number() const { return word % kWithPeers / kOneMore; }
+  [[nodiscard]] WPL_ON_GPU bool is_with_peers() const { return (word & kWithPeers) != 0; }
   [[nodiscard]] WPL_ON_GPU on_gpu::Word history() const { return word >> kHistoryShift; }
 
   on_gpu::Word word;

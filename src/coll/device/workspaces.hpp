@@ -15,9 +15,6 @@ namespace wpl::coll {
 /// and maps those it gets in the background. Until all have, collectives fall back to the proxy.
 class Workspaces {
  public:
-  /// How many blocks a collective's kernel may have.
-  [[nodiscard]] static unsigned most_blocks(const Port& port) noexcept;
-
   /// Whether the comm's size and placement allow workspaces. Every rank gets the same answer.
   [[nodiscard]] static bool are_possible(const Comm& comm) noexcept;
 
@@ -27,9 +24,10 @@ class Workspaces {
   Workspaces(const Workspaces&) = delete;
   Workspaces& operator=(const Workspaces&) = delete;
 
-  /// Plans a call for a kernel of so many blocks. With no call, the plan makes the kernel fall
-  /// back. It needs no comm lock.
-  [[nodiscard]] WorkspacePlan plan(const Call* call, unsigned blocks) const noexcept;
+  /// As select_algorithm(). With no call, the plan makes the kernel fall back. It needs no comm
+  /// lock.
+  [[nodiscard]] WorkspacePlan plan(const Call* call, const Port& port,
+                                   unsigned& blocks) const noexcept;
 
   // The others need the comm lock.
 
@@ -64,8 +62,5 @@ class Workspaces {
   State state_ = State::kSettingUp;
   std::optional<Error> refusal_;
 };
-
-/// Returns the call's number of blocks. If it can use the workspaces, every rank gets the same.
-[[nodiscard]] unsigned blocks_for(const Call& call, const Port& port) noexcept;
 
 }  // namespace wpl::coll

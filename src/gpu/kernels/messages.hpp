@@ -45,21 +45,6 @@ struct MessageGroupLaunch : GroupLaunch {
   const GroupMember* members;
 };
 
-/// As signal_completion(), but with no fences: the host learns only that no block waits any more.
-template <class Team>
-WPL_ON_GPU void signal_end_of_waits(Team team, const LaunchCounter& mark, BlockPlace block) {
-  if (mark.word == nullptr || !team.is_leader()) {
-    return;
-  }
-  if (block.count > 1) {
-    if (Team::add_global(&mark.scratch->departures, 1) != block.count - 1) {
-      return;
-    }
-    Team::store(&mark.scratch->departures, 0);
-  }
-  Team::store(mark.word, mark.number);
-}
-
 template <class Team>
 WPL_ON_GPU void run_share(Team team, const on_gpu::PortHandle& port, const on_gpu::Message& message,
                           bool leads) {

@@ -1,0 +1,33 @@
+// Pipelined, for long buffers: a block runs one-shot or two-shot on one chunk after another,
+// through the same buffers. It sends nothing before the signatures have agreed, and a rank sends
+// its signature only after it has finished the last collective. So no chunk overwrites one of that.
+#pragma once
+
+#include "coll/device/algorithms/two_shot.hpp"
+
+namespace wpl {
+
+template <class Team>
+[[nodiscard]] WPL_ON_GPU FallbackReason pipelined(Team team, const CollectivePeers& peers,
+                                                  unsigned block, unsigned blocks) {
+  const WorkspacePlan& plan = peers.plan();
+  const on_gpu::Word lap_bytes = on_gpu::Word{blocks} * plan.chunk_bytes;
+  FallbackReason fallback = kNoFallback;
+  unsigned step = 0;
+  WPL_ROLLED
+  for (on_gpu::Word at = on_gpu::Word{block} * plan.chunk_bytes;
+       at < plan.part_bytes && fallback == kNoFallback; at += lap_bytes) {
+    if ((fallback = one_shot(team, peers, block, at, step)) != kNoFallback) {
+      break;
+    }
+    if (plan.two_shot_bytes != 0) {
+      fallback = second_shot(team, peers, block, at, step);
+    } else if (at + lap_bytes < plan.part_bytes) {  // The peers must be done with the buffers.
+      peers.signal(team, block, ++step);
+      fallback = peers.await_step(team, block, step);
+    }
+  }
+  return fallback;
+}
+
+}  // namespace wpl

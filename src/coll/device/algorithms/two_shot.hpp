@@ -1,0 +1,23 @@
+// Two-shot, for an allreduce: a reduce-scatter and then an allgather. The first is a one-shot of
+// each rank's share, whose result the block also stores over the peers' chunks. After another
+// signal, each peer copies it from there.
+#pragma once
+
+#include "coll/device/algorithms/one_shot.hpp"
+
+namespace wpl {
+
+/// It follows one_shot() of the same chunk.
+template <class Team>
+[[nodiscard]] WPL_ON_GPU FallbackReason second_shot(Team team, const CollectivePeers& peers,
+                                                    unsigned block, on_gpu::Word at,
+                                                    unsigned& step) {
+  peers.signal(team, block, ++step);
+  const FallbackReason fallback = peers.await_step(team, block, step);
+  if (fallback == kNoFallback) {
+    BlockChunks(peers, block).gather_results(team, at);
+  }
+  return fallback;
+}
+
+}  // namespace wpl
