@@ -16,6 +16,28 @@ namespace {
 
 std::uintptr_t as_number(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
+/// The host copies to and from the peer table and the FIFOs while kernels poll and change them. A
+/// GPU's copy tears neither a byte nor an aligned word, so copies up to a slot's length are atomic.
+void move_bytes(void* to, const void* from, std::size_t bytes) {
+  using wpl::on_gpu::Word;
+  const auto move_as = [&]<class Unit>(Unit /*unit*/) {
+    for (std::size_t i = 0; i < bytes / sizeof(Unit); ++i) {
+      const std::atomic_ref source(static_cast<Unit*>(const_cast<void*>(from))[i]);
+      std::atomic_ref(static_cast<Unit*>(to)[i])
+          .store(source.load(std::memory_order_relaxed), std::memory_order_relaxed);
+    }
+  };
+  const bool overlaps = as_number(to) - as_number(from) < bytes;
+  if (bytes == 1) {
+    move_as(char{});
+  } else if (!overlaps && bytes <= 2 * wpl::on_gpu::kFifoEagerBytes &&
+             (as_number(to) | as_number(from) | bytes) % sizeof(Word) == 0) {
+    move_as(Word{});
+  } else {
+    std::memmove(to, from, bytes);
+  }
+}
+
 }  // namespace
 
 // ---- Kernels -----------------------------------------------------------------------------------
@@ -177,7 +199,7 @@ void TestTeam::copy(char* to, const char* from, Word bytes) const {
     if (length > wpl::on_gpu::kSlotBytes) {
       std::this_thread::sleep_for(TestAccelerator::current().streams().copy_delay.load());
     }
-    std::memmove(reach_to_store(to + first, length), reach(from + first, length), length);
+    move_bytes(reach_to_store(to + first, length), reach(from + first, length), length);
   }
 }
 
@@ -318,8 +340,8 @@ class TestStreams::Launcher final : public wpl::Launcher {
   void destroy_stream(wpl::Stream stream) noexcept override { streams_.destroy(stream); }
   void copy(wpl::Stream /*stream*/, const wpl::Copy& copy) override {
     streams_.enter_driver();
-    std::memcpy(TestTeam::reach(copy.to, copy.bytes), TestTeam::reach(copy.from, copy.bytes),
-                copy.bytes);
+    move_bytes(TestTeam::reach(copy.to, copy.bytes), TestTeam::reach(copy.from, copy.bytes),
+               copy.bytes);
   }
   void check(wpl::Stream /*stream*/) override { streams_.enter_driver(); }
   void synchronize() noexcept override { streams_.synchronize_context(); }
