@@ -7,13 +7,13 @@
 
 #include <cstddef>
 #include <functional>
-#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 #include <warpline/collectives.hpp>
 #include <warpline/stream.hpp>
+#include <warpline/window.hpp>
 
 #include "bench/messenger.hpp"
 #include "bench/work/team.hpp"
@@ -70,6 +70,7 @@ class WarplineLibrary final : public StreamLibrary {
       return allocate_plainly(bytes);
     }
     regions_.push_back(Region::allocate(bytes, {.gpu = true}));
+    windows_.emplace_back(comm_, &regions_.back());
     return regions_.back().allocated<float>().data();
   }
 
@@ -86,9 +87,12 @@ class WarplineLibrary final : public StreamLibrary {
         break;
     }
     const Ring ring{comm_.rank(), comm_.size()};
-    const auto group = std::make_shared<Group>(comm_);
-    group->send(input, ring.next(), kDataTag).recv(output, ring.previous(), kDataTag).prepare();
-    return [group, stream] { group->enqueue(stream); };
+    return [=, this] {
+      Batch(comm_, stream)
+          .send(input, ring.next(), kDataTag)
+          .recv(output, ring.previous(), kDataTag)
+          .enqueue();
+    };
   }
 
   void check_status() override { comm_.check_port(); }
@@ -101,6 +105,7 @@ class WarplineLibrary final : public StreamLibrary {
   bool uses_regions_;
   std::vector<Region> regions_;
   Comm comm_ = Comm::world();
+  std::vector<Window> windows_;
 };
 
 /// NCCL's functions. They are loaded by the library's full path, so that no other NCCL on the

@@ -57,9 +57,14 @@ warpline_suite_group(stream
   doubles/test_streams.cpp stream/channel_test.cpp stream/collective_test.cpp stream/cuda_app_stream.cpp
   stream/ending_test.cpp stream/app_stream.cpp stream/message_test.cpp stream/parts_test.cpp
   stream/refusal_test.cpp stream/workspace_test.cpp)
+warpline_suite_group(batches stream/batch_test.cpp)
+warpline_suite_group(workspaces stream/first_collective_test.cpp stream/host_kernel_test.cpp)
 warpline_suite_group(defaults
   conformance/probe_test.cpp stream/failure_test.cpp stream/lifetime_test.cpp
   stream/fifo_test.cpp stream/order_test.cpp stream/two_gpus_test.cpp)
+warpline_suite_group(algorithms
+  stream/algorithm_test.cpp stream/closing_test.cpp stream/pinned_fifo_test.cpp)
+warpline_suite_group(hand_over stream/hand_over_test.cpp)
 warpline_suite_group(collective
   collective/element_type_test.cpp collective/failure_test.cpp collective/reference.cpp
   collective/result_test.cpp collective/split_test.cpp collective/trial.cpp

@@ -5,6 +5,7 @@
 #include <cxxabi.h>
 
 #include <array>
+#include <complex>
 #include <cstdlib>
 #include <string_view>
 #include <typeinfo>
@@ -13,6 +14,8 @@
 // NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): CUDA's names.
 struct __half;
 struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
 // NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)
 
 namespace warpline {
@@ -31,8 +34,13 @@ enum class Type : wpl_type {
   kBfloat16 = WPL_TYPE_BFLOAT16,
   kFloat32 = WPL_TYPE_FLOAT32,
   kFloat64 = WPL_TYPE_FLOAT64,
+  kFloat8E4m3 = WPL_TYPE_FLOAT8_E4M3,
+  kFloat8E5m2 = WPL_TYPE_FLOAT8_E5M2,
+  kComplex64 = WPL_TYPE_COMPLEX64,
+  kComplex128 = WPL_TYPE_COMPLEX128,
 };
 
+/// For a pre-multiplied sum, see premultiplied().
 enum class Reduction : wpl_reduction {
   kSum = WPL_REDUCTION_SUM,
   kProduct = WPL_REDUCTION_PRODUCT,
@@ -49,6 +57,11 @@ constexpr Type type_of() {
     return std::same_as<Value, __half> ? Type::kFloat16 : Type::kBfloat16;
   } else if constexpr (std::same_as<Value, float> || std::same_as<Value, double>) {
     return std::same_as<Value, float> ? Type::kFloat32 : Type::kFloat64;
+  } else if constexpr (std::same_as<Value, __nv_fp8_e4m3> || std::same_as<Value, __nv_fp8_e5m2>) {
+    return std::same_as<Value, __nv_fp8_e4m3> ? Type::kFloat8E4m3 : Type::kFloat8E5m2;
+  } else if constexpr (std::same_as<Value, std::complex<float>> ||
+                       std::same_as<Value, std::complex<double>>) {
+    return std::same_as<Value, std::complex<float>> ? Type::kComplex64 : Type::kComplex128;
   } else if constexpr (!std::integral<Value> || std::same_as<Value, char> ||
                        std::same_as<Value, bool> || sizeof(Value) == 2 || sizeof(Value) > 8) {
     return Type::kByte;
@@ -62,13 +75,9 @@ constexpr Type type_of() {
 /// Returns a type's name from its mangled one, on which compilers agree. A type that NumPy or
 /// PyTorch has too gets their name for it, so that ranks in C++ and in Python agree.
 inline std::string common_name(const char* mangled) {
-  constexpr std::array<std::pair<std::string_view, const char*>, 6> kShared{{
+  constexpr std::array<std::pair<std::string_view, const char*>, 2> kShared{{
       {"short", "int16"},
       {"unsigned short", "uint16"},
-      {"std::complex<float>", "complex64"},
-      {"std::complex<double>", "complex128"},
-      {"__nv_fp8_e4m3", "float8_e4m3fn"},
-      {"__nv_fp8_e5m2", "float8_e5m2"},
   }};
   const auto release = [](char* text) { std::free(text); };
   const std::unique_ptr<char, decltype(release)> readable(
@@ -160,6 +169,13 @@ inline bool have_one_type(const ConstElements& input, const Elements& output) {
   made.output = output.data;
   made.output_count = output.count;
   return made;
+}
+
+constexpr Type factor_type_for(Type elements) {
+  if (elements == Type::kComplex64 || elements == Type::kComplex128) {
+    return elements == Type::kComplex64 ? Type::kFloat32 : Type::kFloat64;
+  }
+  return elements;
 }
 
 inline Collective in_place(Collective made) {
@@ -254,6 +270,27 @@ struct Counts {
 }
 [[nodiscard]] inline Collective alltoallv(Elements both, const Counts& counts) {
   return detail::in_place(alltoallv({}, both, counts));
+}
+
+/// Has each rank multiply its elements by its own `*factor` before a reduce, an allreduce or a
+/// reduce-scatter sums them. The factor has the elements' type, or that of a complex number's
+/// reals; a pointer to void is not checked. It must be valid when the collective is run or started,
+/// and if it is on the buffers' GPU, until the collective has ended.
+template <class Value>
+[[nodiscard]] Collective premultiplied(Collective sum, const Value* factor) {
+  if (sum.op != WPL_REDUCTION_SUM) {
+    throw Error(WPL_ERR_INVALID, "only a sum can be pre-multiplied");
+  }
+  if constexpr (!std::is_void_v<Value>) {
+    if (detail::type_of<Value>() != detail::factor_type_for(static_cast<Type>(sum.type))) {
+      throw Error(
+          WPL_ERR_INVALID,
+          "a factor must have the elements' type, or for complex elements that of their reals");
+    }
+  }
+  sum.op = WPL_REDUCTION_PREMULTIPLIED_SUM;
+  sum.factor = factor;
+  return sum;
 }
 
 }  // namespace warpline

@@ -1,7 +1,9 @@
-// Warpline's C++20 interface for operations that the GPU starts: streams, groups and channels.
+// Warpline's C++20 interface for operations that the GPU starts: streams, groups, batches and
+// channels.
 // Buffer lifetimes and thread rules are those of the C function that each member names.
 #pragma once
 
+#include <variant>
 #include <vector>
 #include <warpline/window.hpp>
 
@@ -134,11 +136,12 @@ struct StreamOptions {
   std::optional<Signal> signal = {};             ///< For a put or a get.
   const Selection* selection = nullptr;          ///< For a channel.
   Comparison comparison = Comparison::kAtLeast;  ///< For a wait for a word.
+  unsigned max_sms = 0;                          ///< The default is WARPLINE_MAX_SMS.
 };
 
 namespace detail {
 
-/// The operations that a Stream enqueues and a Group collects.
+/// The operations that a Stream enqueues and a Group or a Batch collects.
 template <class Target>
 class Operations {
  public:
@@ -181,6 +184,7 @@ class Operations {
     operation.verb = verb;
     operation.completion = options.completion;
     operation.timeout_us = options.timeout ? microseconds(options.timeout, 1) : 0;
+    operation.max_sms = options.max_sms;
     operation.selection = options.selection;
     operation.comparison = static_cast<wpl_comparison>(options.comparison);
     if (const std::optional<Signal>& signal = options.signal) {
@@ -280,6 +284,56 @@ class Group : public detail::Operations<Group> {
   wpl_comm* comm_;
   std::vector<wpl_operation> operations_;
   std::unique_ptr<wpl_group, detail::Deleter<wpl_group_destroy>> handle_;
+};
+
+/// Operations and collectives that start together, once. It owns no comm and no stream, and holds
+/// nothing of the library's, so it may go as soon as it is enqueued.
+class Batch : public detail::Operations<Batch> {
+ public:
+  Batch(Comm& comm, wpl_stream stream) : comm_(comm.handle()), stream_(stream) {}
+
+  /// Names the comm and the stream of the entries that follow.
+  Batch& on(Comm& comm, wpl_stream stream) {
+    comm_ = comm.handle();
+    stream_ = stream;
+    return *this;
+  }
+
+  /// The collective's lists in host memory, and its factor, are read by enqueue().
+  Batch& run(const wpl_collective& collective, const CollectiveOptions& options = {}) {
+    items_.push_back({comm_, stream_, detail::with(collective, options)});
+    return *this;
+  }
+
+  /// wpl_enqueue_batch. The batch is then empty, even if this throws, and can be filled again.
+  void enqueue() {
+    entries_.clear();
+    entries_.reserve(items_.size());
+    for (const Item& item : items_) {
+      entries_.push_back({sizeof(wpl_batch_entry), item.comm, item.stream,
+                          std::get_if<wpl_operation>(&item.work),
+                          std::get_if<wpl_collective>(&item.work)});
+    }
+    const wpl_status status = wpl_enqueue_batch(entries_.data(), entries_.size());
+    items_.clear();
+    detail::check(status);
+  }
+
+ private:
+  friend class detail::Operations<Batch>;
+
+  struct Item {
+    wpl_comm* comm;
+    wpl_stream stream;
+    std::variant<wpl_operation, wpl_collective> work;
+  };
+
+  void take(const wpl_operation& operation) { items_.push_back({comm_, stream_, operation}); }
+
+  wpl_comm* comm_;
+  wpl_stream stream_;
+  std::vector<Item> items_;
+  std::vector<wpl_batch_entry> entries_;  ///< It is a member so that its memory is used again.
 };
 
 }  // namespace warpline

@@ -737,6 +737,8 @@ typedef struct wpl_operation {
   const wpl_selection* selection;    /* The GPU reads it when the operation starts. */
   wpl_device_completion* completion; /* NULL, or GPU or pinned memory that gets how it ended. */
   int64_t timeout_us;                /* From its start on the GPU. Default: WARPLINE_TIMEOUT. */
+  uint32_t max_sms;                  /* The most SMs that it may take. Default: WARPLINE_MAX_SMS. */
+  uint32_t reserved;                 /* Zero. */
 } wpl_operation;
 
 /* Starts the operation after the stream's earlier work, and holds the later until it has ended. */
@@ -804,7 +806,11 @@ enum {
   WPL_TYPE_FLOAT16 = 7,  /* These two are accumulated in 32 bits, */
   WPL_TYPE_BFLOAT16 = 8, /* and rounded once. */
   WPL_TYPE_FLOAT32 = 9,
-  WPL_TYPE_FLOAT64 = 10
+  WPL_TYPE_FLOAT64 = 10,
+  WPL_TYPE_FLOAT8_E4M3 = 11, /* These two are accumulated in 32 bits, rounded once, */
+  WPL_TYPE_FLOAT8_E5M2 = 12, /* and saturate. E4M3 is the form with no infinity. */
+  WPL_TYPE_COMPLEX64 = 13,   /* These two are pairs of float32 and of float64. */
+  WPL_TYPE_COMPLEX128 = 14   /* They have no product, minimum or maximum. */
 };
 
 typedef uint32_t wpl_reduction;
@@ -813,7 +819,9 @@ enum {
   WPL_REDUCTION_PRODUCT = 1, /* wrap around. */
   WPL_REDUCTION_MIN = 2,     /* These two give a NaN */
   WPL_REDUCTION_MAX = 3,     /* if any rank has one. */
-  WPL_REDUCTION_AVERAGE = 4  /* For integers it is exact, and then rounded toward zero. */
+  WPL_REDUCTION_AVERAGE = 4, /* For integers it is exact, and then rounded toward zero. */
+  /* Each rank's elements are multiplied by its own `factor`, rounded to the type, and summed. */
+  WPL_REDUCTION_PREMULTIPLIED_SUM = 5
 };
 
 enum { WPL_IN_PLACE = 1 };
@@ -850,7 +858,7 @@ typedef struct wpl_collective {
 
   uint64_t flags;
   wpl_memory memory;
-  uint32_t reserved;  /* Zero. */
+  uint32_t max_sms;   /* As in wpl_operation. Ranks need not agree on it. */
   int64_t timeout_us; /* Not for wpl_collective_start. Default: WARPLINE_TIMEOUT. */
   wpl_queue* queue;   /* These two are only for wpl_collective_start, */
   void* cookie;       /* and mean what they do in wpl_op_options. */
@@ -858,15 +866,20 @@ typedef struct wpl_collective {
   /* For elements that have no wpl_type, such as structs: their size, with WPL_TYPE_BYTE as `type`.
    * They can be moved and not reduced. Default: the size of `type`. */
   size_t element_bytes;
-  /* NULL, or a name that tells the elements from others of their size, such as "float8_e5m2". Ranks
-   * must agree on it and on the size, as they do on `type`. It is not used after the call. */
+  /* NULL, or a name that tells the elements from others of their size, such as "int16". Ranks must
+   * agree on it and on the size, as they do on `type`. It is not used after the call. */
   const char* type_name;
+
+  /* For WPL_REDUCTION_PREMULTIPLIED_SUM: one element, or for a complex type one real. In host
+   * memory it is copied before the call returns. On the buffers' GPU it is read while the
+   * collective runs, and must lie outside the output. */
+  const void* factor;
 } wpl_collective;
 
 /* Returns when this rank's share is done. GPU work that uses the buffers must have finished before
- * the call. The first reduction in GPU memory allocates there, which may wait for the GPU's earlier
- * work. A reduction there launches kernels, and outlasts its timeout if they cannot start, as
- * behind a stream that waits with CUDA_DEVICE_MAX_CONNECTIONS=1. */
+ * the call. The first collective in GPU memory allocates there, which may wait for the GPU's
+ * earlier work. One in GPU memory launches kernels, and outlasts its timeout if they cannot start,
+ * as behind a stream that waits with CUDA_DEVICE_MAX_CONNECTIONS=1. */
 WPL_API wpl_status wpl_collective_run(wpl_comm* comm, const wpl_collective* collective);
 
 /* Only starts it, as wpl_isend does. Its completion has the kind as its tag, the output's length,
@@ -879,6 +892,22 @@ WPL_API wpl_status wpl_collective_start(wpl_comm* comm, const wpl_collective* co
  * graph when it is launched. One that fails fills its GPU output with all-ones bytes. */
 WPL_API wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collective,
                                           wpl_stream stream);
+
+/* One entry of a batch. It has either an operation or a collective, and the other is NULL. */
+typedef struct wpl_batch_entry {
+  size_t struct_bytes;
+  wpl_comm* comm;
+  wpl_stream stream;
+  const wpl_operation* operation;
+  const wpl_collective* collective;
+} wpl_batch_entry;
+
+/* Enqueues any number of operations and collectives, of any comms, so that they start together and
+ * their order cannot deadlock. There is no object to keep. A comm's sends, its receives and its
+ * collectives each keep the order of the list. A comm's entries start after the earlier work of all
+ * the streams that they name, and hold the later work of those streams until they have ended. If an
+ * entry is refused, no operation is enqueued, and each collective fails in its place. */
+WPL_API wpl_status wpl_enqueue_batch(const wpl_batch_entry* entries, size_t count);
 
 /* Runs a WPL_COLLECTIVE_BARRIER. */
 WPL_API wpl_status wpl_barrier(wpl_comm* comm, int64_t timeout_us);

@@ -446,6 +446,7 @@ struct Options {
 struct CollectiveOptions {
   Memory memory = Memory::kAuto;
   Timeout timeout = {};
+  std::uint32_t max_sms = 0;
 };
 
 namespace detail {
@@ -455,6 +456,9 @@ inline wpl_collective with(wpl_collective collective, const CollectiveOptions& o
   }
   if (options.timeout) {
     collective.timeout_us = microseconds(options.timeout, 1);
+  }
+  if (options.max_sms != 0) {
+    collective.max_sms = options.max_sms;
   }
   return collective;
 }

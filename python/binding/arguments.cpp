@@ -74,6 +74,17 @@ std::uint64_t to_unsigned(nb::handle value, const char* name) {
   return number;
 }
 
+std::uint32_t to_max_sms(nb::handle value) {
+  if (value.is_none()) {
+    return 0;
+  }
+  const int sms = to_int(value, "max_sms");
+  if (sms < 1) {
+    refuse_value("max_sms", value, "but must be at least 1, or None");
+  }
+  return static_cast<std::uint32_t>(sms);
+}
+
 std::uint64_t to_addend(nb::handle value, const char* name) {
   int overflow = 0;
   const auto number = PyLong_AsLongLongAndOverflow(to_integer(value, name).ptr(), &overflow);

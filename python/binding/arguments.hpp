@@ -25,6 +25,7 @@ WPL_ARGUMENT(TextArg, "str");
 WPL_ARGUMENT(SecondsArg, "float");
 WPL_ARGUMENT(BufferArg, "Buffer");
 WPL_ARGUMENT(StreamArg, "Stream");
+WPL_ARGUMENT(FactorArg, "float | Buffer");
 WPL_ARGUMENT(IntsArg, "Iterable[int]");
 
 #undef WPL_ARGUMENT
@@ -49,6 +50,9 @@ inline int to_int(nb::handle value, const char* name) {
 }
 
 std::uint64_t to_unsigned(nb::handle value, const char* name);
+
+/// Returns 0 for None, which stands for WARPLINE_MAX_SMS.
+std::uint32_t to_max_sms(nb::handle value);
 
 /// For what is added to a 64-bit word, which wraps around: a negative number subtracts.
 std::uint64_t to_addend(nb::handle value, const char* name);

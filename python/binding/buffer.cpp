@@ -10,9 +10,10 @@ namespace binding {
 namespace {
 
 /// By wpl_type.
-constexpr std::array<std::string_view, WPL_TYPE_FLOAT64 + 1> kTypeNames{
-    "",       "int8",    "uint8",    "int32",   "uint32", "int64",
-    "uint64", "float16", "bfloat16", "float32", "float64"};
+constexpr std::array<std::string_view, WPL_TYPE_COMPLEX128 + 1> kTypeNames{
+    "",        "int8",          "uint8",       "int32",     "uint32",
+    "int64",   "uint64",        "float16",     "bfloat16",  "float32",
+    "float64", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128"};
 
 [[noreturn]] void refuse_buffer(const char* name, const char* why) {
   refuse(std::string("`") + name + "` " + why);
@@ -38,13 +39,11 @@ std::string_view format_of(const Py_buffer& view) {
 }
 
 /// The formats that have no wpl_type, and NumPy's names for them.
-constexpr std::array<std::pair<std::string_view, const char*>, 6> kOtherFormats{{
+constexpr std::array<std::pair<std::string_view, const char*>, 4> kOtherFormats{{
     {"?", "bool"},
     {"c", "|S1"},
     {"h", "int16"},
     {"H", "uint16"},
-    {"Zf", "complex64"},
-    {"Zd", "complex128"},
 }};
 
 wpl_type type_of_format(std::string_view format, std::size_t bytes) {
@@ -59,6 +58,9 @@ wpl_type type_of_format(std::string_view format, std::size_t bytes) {
   }
   if (is_one_of("BILQN")) {
     return bytes == 1 ? WPL_TYPE_UINT8 : bytes == 4 ? WPL_TYPE_UINT32 : WPL_TYPE_UINT64;
+  }
+  if (format == "Zf" || format == "Zd") {
+    return bytes == 8 ? WPL_TYPE_COMPLEX64 : WPL_TYPE_COMPLEX128;
   }
   return WPL_TYPE_BYTE;
 }

@@ -1,6 +1,7 @@
 // Collectives. Each has a method that blocks or enqueues, and one that starts a request.
 #include <array>
 
+#include "batch.hpp"
 #include "module.hpp"
 #include "request.hpp"
 
@@ -14,7 +15,9 @@ struct Arguments {
   nb::handle out;
   nb::handle root;
   nb::handle op;
+  nb::handle factor;
   std::array<nb::handle, 5> lists;  ///< As in kListNames.
+  nb::handle max_sms;
 };
 
 constexpr std::array kListNames{"input_counts", "output_counts", "input_offsets", "output_offsets",
@@ -22,7 +25,8 @@ constexpr std::array kListNames{"input_counts", "output_counts", "input_offsets"
 
 bool is_given(nb::handle argument) { return argument.is_valid() && !argument.is_none(); }
 
-/// Turns the arguments into a description, and puts their buffers in the operation.
+/// Turns the arguments into a description, and puts their buffers in the operation. Only its
+/// constructor uses those two.
 class Description {
  public:
   Description(const Comm& comm, const Arguments& given, Operation& operation, Stream stream)
@@ -38,6 +42,12 @@ class Description {
     }
     if (given.kind != WPL_COLLECTIVE_BARRIER) {
       is_given(given.out) && uses_input() && uses_output() ? describe_both() : describe_one();
+    }
+    if (is_given(given.factor)) {
+      describe_factor();
+    }
+    if (given.max_sms.is_valid()) {
+      described_.max_sms = to_max_sms(given.max_sms);
     }
     if (given.kind == WPL_COLLECTIVE_ALLTOALLV) {
       described_.input_counts = list(0);
@@ -131,6 +141,30 @@ class Description {
     }
   }
 
+  void describe_factor() {
+    if (described_.op != WPL_REDUCTION_SUM) {
+      refuse("only a sum takes a `factor`, and `op` is " + repr_of(given_.op));
+    }
+    if (described_.type == WPL_TYPE_BYTE) {
+      return;  // The library refuses to reduce such elements, and names them.
+    }
+    const std::string elements = operation_.output.type_name();
+    Buffer& factor = operation_.others.emplace_back();
+    const nb::object encoded =
+        call_package("warpline._dtypes", "encode_factor", given_.factor, elements.c_str());
+    factor.acquire(encoded.is_none() ? given_.factor : encoded, "factor", Access::kRead, stream_);
+    if (encoded.is_none()) {
+      const std::string wanted =
+          nb::str(call_package("warpline._dtypes", "real_name", elements.c_str())).c_str();
+      if (factor.type_name() != wanted || count(factor) != 1) {
+        refuse("`factor` must be a number or an array of one " + wanted + ", not of " +
+               std::to_string(count(factor)) + " " + factor.type_name());
+      }
+    }
+    described_.op = WPL_REDUCTION_PREMULTIPLIED_SUM;
+    described_.factor = factor.data();
+  }
+
   [[nodiscard]] static std::size_t count(const Buffer& buffer) {
     return buffer.bytes() / std::max<std::size_t>(buffer.element_bytes(), 1);
   }
@@ -147,7 +181,7 @@ class Description {
       check_entries(name, copies_[which].size());
       return copies_[which].data();
     }
-    Buffer& array = operation_.lists.emplace_back();
+    Buffer& array = operation_.others.emplace_back();
     array.acquire(given, name.c_str(), is_written ? Access::kWrite : Access::kRead, stream_);
     if (array.type() != WPL_TYPE_INT64 && array.type() != WPL_TYPE_UINT64) {
       refuse("`" + name + "` must be an array of int64 or uint64, not of " + array.type_name());
@@ -179,8 +213,8 @@ void start_collective(Comm& comm, const Arguments& given, Operation& operation) 
   const auto start = [&] {
     return wpl_collective_start(comm.handle(), &described.get(), &operation.handle);
   };
-  check(comm.call(
-      start, operation.input.is_quick() && operation.output.is_quick() && operation.lists.empty()));
+  check(comm.call(start, operation.input.is_quick() && operation.output.is_quick() &&
+                             operation.others.empty()));
 }
 
 void enqueue_collective(Comm& comm, const Arguments& given, std::int64_t timeout_us,
@@ -189,6 +223,10 @@ void enqueue_collective(Comm& comm, const Arguments& given, std::int64_t timeout
   Description described =
       comm.or_forfeit(stream, [&] { return Description(comm, given, *operation, stream); });
   described.get().timeout_us = timeout_us;
+  if (const std::shared_ptr<Batch> batch = Batch::of_thread()) {
+    const auto kept = std::make_shared<Description>(std::move(described));
+    return batch->add(comm, {kept, &kept->get()}, std::move(operation), stream);
+  }
   comm.check_enqueued(comm.call(
       [&] { return wpl_collective_enqueue(comm.handle(), &described.get(), stream.handle); }));
   comm.hold(std::move(operation), stream);
@@ -226,25 +264,31 @@ Request start(Comm& comm, const Arguments& given) {
 }
 
 /// Binds `name` and "i" + `name`. `collect` puts their parameters in Arguments, and `shown` names
-/// them, up to and including a kw_only.
+/// them, with a kw_only among them or at their end.
 template <class... Parameters, class Collect, class... Shown>
 void bind_pair(CommClass& comm, wpl_collective_kind kind, const std::string& name, const char* doc,
                Collect collect, const Shown&... shown) {
+  const auto collect_all = [=](nb::handle max_sms, const Parameters&... values) {
+    Arguments all = collect(kind, values...);
+    all.max_sms = max_sms;
+    return all;
+  };
   comm.def(
       name.c_str(),
-      [=](Comm& self, const Parameters&... values, const SecondsArg& timeout,
-          const StreamArg& stream) { run(self, collect(kind, values...), timeout, stream); },
-      shown..., timeout_arg(), stream_arg(), doc);
+      [=](Comm& self, const Parameters&... values, const IntArg& max_sms, const SecondsArg& timeout,
+          const StreamArg& stream) { run(self, collect_all(max_sms, values...), timeout, stream); },
+      shown..., max_sms_arg(), timeout_arg(), stream_arg(), doc);
   const std::string start_doc = "Starts " + name + "(), and returns its request.";
   comm.def(("i" + name).c_str(),
-           [=](Comm& self, const Parameters&... values) {
-             return start(self, collect(kind, values...));
+           [=](Comm& self, const Parameters&... values, const IntArg& max_sms) {
+             return start(self, collect_all(max_sms, values...));
            },
-           shown..., start_doc.c_str());
+           shown..., max_sms_arg(), start_doc.c_str());
 }
 
 auto buf_arg() { return "buf"_a.none(); }  // None is refused later, where the other ranks hear.
 auto out_arg() { return "out"_a.none() = nb::none(); }
+auto factor_arg() { return "factor"_a.none() = nb::none(); }
 
 void bind_rooted(CommClass& comm, wpl_collective_kind kind, const char* name, const char* doc) {
   bind_pair<BufferArg, BufferArg, IntArg>(
@@ -256,29 +300,21 @@ void bind_rooted(CommClass& comm, wpl_collective_kind kind, const char* name, co
 }
 
 void bind_reducing(CommClass& comm, wpl_collective_kind kind, const char* name, const char* doc) {
-  bind_pair<BufferArg, BufferArg, TextArg>(
+  bind_pair<BufferArg, BufferArg, TextArg, FactorArg>(
       comm, kind, name, doc,
-      [](auto own, auto& buf, auto& out, auto& op) {
-        return Arguments{own, buf, out, {}, op};
+      [](auto own, auto& buf, auto& out, auto& op, auto& factor) {
+        return Arguments{own, buf, out, {}, op, factor};
       },
-      buf_arg(), out_arg(), nb::kw_only(), "op"_a = "sum");
+      buf_arg(), out_arg(), nb::kw_only(), "op"_a = "sum", factor_arg());
 }
 
-/// Those whose starting method has no keyword-only parameter.
-void bind_plain(CommClass& comm, wpl_collective_kind kind, const std::string& name,
-                const char* doc) {
-  comm.def(
-      name.c_str(),
-      [=](Comm& self, const BufferArg& buf, const BufferArg& out, const SecondsArg& timeout,
-          const StreamArg& stream) {
-        run(self, {kind, buf, out}, timeout, stream);
+void bind_plain(CommClass& comm, wpl_collective_kind kind, const char* name, const char* doc) {
+  bind_pair<BufferArg, BufferArg>(
+      comm, kind, name, doc,
+      [](auto own, auto& buf, auto& out) {
+        return Arguments{own, buf, out};
       },
-      buf_arg(), out_arg(), nb::kw_only(), timeout_arg(), stream_arg(), doc);
-  comm.def(("i" + name).c_str(),
-           [=](Comm& self, const BufferArg& buf, const BufferArg& out) {
-             return start(self, {kind, buf, out});
-           },
-           buf_arg(), out_arg(), ("Starts " + name + "(), and returns its request.").c_str());
+      buf_arg(), out_arg(), nb::kw_only());
 }
 
 void bind_barrier_and_broadcast(CommClass& comm) {
@@ -290,21 +326,14 @@ void bind_barrier_and_broadcast(CommClass& comm) {
           nb::kw_only(), timeout_arg(), stream_arg(), "Returns once every rank has called it.")
       .def(
           "ibarrier", [](Comm& self) { return start(self, {WPL_COLLECTIVE_BARRIER}); },
-          "Starts barrier(), and returns its request.")
-      .def(
-          "broadcast",
-          [](Comm& self, const BufferArg& buf, const IntArg& root, const SecondsArg& timeout,
-             const StreamArg& stream) {
-            run(self, {WPL_COLLECTIVE_BROADCAST, buf, {}, root}, timeout, stream);
-          },
-          buf_arg(), "root"_a = 0, nb::kw_only(), timeout_arg(), stream_arg(),
-          "Copies the root's `buf` into every other rank's.")
-      .def(
-          "ibroadcast",
-          [](Comm& self, const BufferArg& buf, const IntArg& root) {
-            return start(self, {WPL_COLLECTIVE_BROADCAST, buf, {}, root});
-          },
-          buf_arg(), "root"_a = 0, "Starts broadcast(), and returns its request.");
+          "Starts barrier(), and returns its request.");
+  bind_pair<BufferArg, IntArg>(
+      comm, WPL_COLLECTIVE_BROADCAST, "broadcast",
+      "Copies the root's `buf` into every other rank's.",
+      [](auto own, auto& buf, auto& root) {
+        return Arguments{own, buf, {}, root};
+      },
+      buf_arg(), "root"_a = 0, nb::kw_only());
 }
 
 }  // namespace
@@ -313,16 +342,19 @@ void bind_collectives(CommClass& comm) {
   bind_barrier_and_broadcast(comm);
   bind_reducing(comm, WPL_COLLECTIVE_ALLREDUCE, "allreduce",
                 "Combines the ranks' `buf`, element by element, into every rank's `out`, or in "
-                "place.\n\n`op` is 'sum', 'product', 'min', 'max' or 'average'.");
+                "place.\n\n`op` is 'sum', 'product', 'min', 'max' or 'average'. For a sum, every "
+                "rank may give its own `factor`, by which its elements are first multiplied: a "
+                "number, which is rounded to their type, or an array of one element, which may be "
+                "on their GPU. `max_sms` bounds the SMs that a collective takes.");
   bind_reducing(comm, WPL_COLLECTIVE_REDUCE_SCATTER, "reduce_scatter",
                 "As allreduce(), but `buf` has a part for each rank, and `out` gets only this "
                 "rank's. Without `out`, that part of `buf` does.");
-  bind_pair<BufferArg, BufferArg, IntArg, TextArg>(
+  bind_pair<BufferArg, BufferArg, IntArg, TextArg, FactorArg>(
       comm, WPL_COLLECTIVE_REDUCE, "reduce", "As allreduce(), but only the root gets the result.",
-      [](auto own, auto& buf, auto& out, auto& root, auto& op) {
-        return Arguments{own, buf, out, root, op};
+      [](auto own, auto& buf, auto& out, auto& root, auto& op, auto& factor) {
+        return Arguments{own, buf, out, root, op, factor};
       },
-      buf_arg(), out_arg(), nb::kw_only(), "root"_a = 0, "op"_a = "sum");
+      buf_arg(), out_arg(), nb::kw_only(), "root"_a = 0, "op"_a = "sum", factor_arg());
   bind_rooted(comm, WPL_COLLECTIVE_GATHER, "gather",
               "Puts each rank's `buf` in its part of the root's `out`. If the root gives no "
               "`out`, its `buf` has all the parts, with its own in place.");
@@ -342,7 +374,7 @@ void bind_collectives(CommClass& comm) {
       "`received_counts`, which gets those that came, `output_counts` are only the most that may "
       "come.",
       [](auto own, auto& buf, auto& out, auto&... lists) {
-        return Arguments{own, buf, out, {}, {}, {lists...}};
+        return Arguments{own, buf, out, {}, {}, {}, {lists...}};
       },
       buf_arg(), out_arg(), nb::kw_only(), "input_counts"_a, "output_counts"_a,
       "input_offsets"_a.none() = nb::none(), "output_offsets"_a.none() = nb::none(),

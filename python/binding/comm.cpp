@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "batch.hpp"
+
 namespace binding {
 namespace {
 
@@ -205,7 +207,9 @@ void Comm::release_orphans() {
 
 // The library fails a collective whose description it refuses, in its place in the order.
 void Comm::forfeit(const Stream& stream) {
-  if (is_open()) {
+  if (const std::shared_ptr<Batch> batch = Batch::of_thread(); batch && stream) {
+    batch->add_refused(*this, *stream);
+  } else if (is_open()) {
     call([&] {
       return stream ? wpl_collective_enqueue(handle_, nullptr, stream->handle)
                     : wpl_collective_start(handle_, nullptr, nullptr);

@@ -17,8 +17,8 @@ class Request;
 
 /// A thread-safe comm, which any thread may close at any time. The GIL guards its members.
 ///
-/// The handles of its requests, windows and channels go when it is closed. So they are used only
-/// inside `call`, or straight after `require_open`, with no Python code between.
+/// The handles of its requests, windows, channels and groups go when it is closed. So they are used
+/// only inside `call`, or straight after `require_open`, with no Python code between.
 class Comm {
  public:
   /// What the peers are told of a failure that has made this rank close its comm, if one has.
@@ -57,6 +57,22 @@ class Comm {
 
   /// Does nothing unless the comm is open.
   void abort(const char* reason);
+
+  /// Keeps the comm from being closed, for a call to the library that call() cannot make. It must
+  /// not span any Python code.
+  class Caller {
+   public:
+    explicit Caller(Comm& comm) : comm_(comm) {
+      comm.require_open();
+      ++comm.callers_;
+    }
+    Caller(const Caller&) = delete;
+    Caller& operator=(const Caller&) = delete;
+    ~Caller() { --comm_.callers_; }
+
+   private:
+    Comm& comm_;
+  };
 
   /// Calls the library, without the GIL unless the call `is_quick`.
   template <class Call>
@@ -141,9 +157,12 @@ class Comm {
   void check_enqueued(wpl_status status);
 
   /// Keeps an operation that has been enqueued, for as long as its stream or graph may run it.
-  void hold(std::unique_ptr<Operation> operation, const StreamCall& stream);
-  void enqueue(std::unique_ptr<Operation> operation, wpl_operation described,
-               const StreamCall& stream);
+  enum class Enqueued { kByItsCall, kInBatch };
+  void hold(std::unique_ptr<Operation> operation, const StreamCall& stream,
+            Enqueued how = Enqueued::kByItsCall);
+
+  /// For what the GPU may use for an unknown time. The comm must be open.
+  void hold_until_closed(nb::object held) { held_until_closed_.push_back(std::move(held)); }
 
   void check_port();
   void synchronize_port();
@@ -152,7 +171,8 @@ class Comm {
   [[nodiscard]] int queue_fd() const { return queue_fd_; }
   [[nodiscard]] nb::list take_ended();
 
-  /// Fails this rank's next collective, of the host's or of a stream's, on the others too.
+  /// Fails this rank's next collective, of the host's or of a stream's, on the others too. In a
+  /// batch, that of a stream fails when the batch ends.
   void forfeit(const Stream& stream);
 
   /// Runs `prepare`. If that throws, it forfeits.
@@ -203,7 +223,7 @@ class Comm {
   UnwatchedSends unwatched_sends_;
   Losses losses_;
   nb::object port_;                            ///< A warpline._streams.Port, once the port is open.
-  std::vector<nb::object> held_until_closed_;  ///< Enqueued operations that `port_` failed to take.
+  std::vector<nb::object> held_until_closed_;  ///< What is enqueued, and `port_` does not hold.
   bool has_raised_port_failure_ = false;
   wpl_queue* queue_ = nullptr;
   int queue_fd_ = -1;

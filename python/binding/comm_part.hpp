@@ -4,46 +4,65 @@
 
 namespace binding {
 
-/// Owns a window's or a channel's handle, which any thread may close, and which its comm outlives.
-template <class Handle, void (*kDestroy)(Handle*)>
-class CommPart {
+/// What windows, channels and groups share: a handle that any thread may close.
+class AnyCommPart {
  public:
   /// Keeps the handle from being destroyed. It must not span any Python code, which might close it.
-  class Use {
+  class Pin {
    public:
-    explicit Use(CommPart& part) : part_(part) {
+    explicit Pin(AnyCommPart& part) : part_(part) {
       part.comm_.require_open();
       if (part.handle_ == nullptr) {
         refuse(std::string("the ") + part.noun_ + " is closed");
       }
-      handle = part.handle_;
       ++part.users_;
     }
-    Use(const Use&) = delete;
-    Use& operator=(const Use&) = delete;
-    ~Use() { --part_.users_; }
-
-    Handle* handle = nullptr;
+    Pin(const Pin&) = delete;
+    Pin& operator=(const Pin&) = delete;
+    ~Pin() { --part_.users_; }
 
    private:
-    CommPart& part_;
+    AnyCommPart& part_;
+  };
+
+  AnyCommPart(const AnyCommPart&) = delete;
+  AnyCommPart& operator=(const AnyCommPart&) = delete;
+
+  [[nodiscard]] Comm& comm() const { return comm_; }
+
+ protected:
+  AnyCommPart(Comm& comm, void* handle, const char* noun)
+      : comm_(comm), handle_(handle), noun_(noun) {}
+  ~AnyCommPart() = default;
+
+  Comm& comm_;
+  void* handle_;
+  const char* noun_;
+  int users_ = 0;
+};
+
+/// Owns the handle of a window, a channel or a group, which its comm outlives.
+template <class Handle, void (*kDestroy)(Handle*)>
+class CommPart : public AnyCommPart {
+ public:
+  /// A Pin that gives the handle.
+  struct Use : Pin {
+    explicit Use(CommPart& part) : Pin(part), handle(static_cast<Handle*>(part.handle_)) {}
+
+    Handle* handle;
   };
 
   /// `memory` is kept alive for as long as the library may touch it.
   CommPart(Comm& comm, Handle* handle, const char* noun, nb::object memory)
-      : comm_(comm),
+      : AnyCommPart(comm, handle, noun),
         comm_object_(nb::find(&comm)),
-        memory_(std::move(memory)),
-        handle_(handle),
-        noun_(noun) {}
+        memory_(std::move(memory)) {}
   CommPart(const CommPart&) = delete;
   CommPart& operator=(const CommPart&) = delete;
   ~CommPart() { close(); }
 
-  [[nodiscard]] Comm& comm() const { return comm_; }
-
   void close() {
-    Handle* const handle = std::exchange(handle_, nullptr);
+    auto* const handle = static_cast<Handle*>(std::exchange(handle_, nullptr));
     if (handle == nullptr) {
       return;
     }
@@ -63,12 +82,8 @@ class CommPart {
   }
 
  private:
-  Comm& comm_;
   nb::object comm_object_;
   nb::object memory_;
-  Handle* handle_;
-  const char* noun_;
-  int users_ = 0;
 };
 
 /// Binds close(), and its use as a context manager.

@@ -3,6 +3,7 @@
 
 #include "module.hpp"
 #include "request.hpp"
+#include "stream_operation.hpp"
 
 namespace binding {
 namespace {
@@ -52,42 +53,41 @@ void start_receive(Comm& comm, Operation& operation, nb::handle buf, int source,
   check(comm.call(start, buffer.is_quick()));
 }
 
-void enqueue_message(Comm& comm, wpl_operation described, nb::handle buf, nb::handle given) {
+void enqueue_message(Comm& comm, wpl_verb verb, nb::handle buf, nb::handle peer, nb::handle tag,
+                     nb::handle max_sms, nb::handle timeout, nb::handle given) {
+  StreamOperation operation;
+  operation.described.max_sms = to_max_sms(max_sms);
+  operation.described.timeout_us = to_timeout_us(timeout);
   const StreamCall stream = comm.begin_on(given, handle_of_stream(given));
-  auto operation = std::make_unique<Operation>();
-  const Access access = described.verb == WPL_VERB_SEND ? Access::kRead : Access::kWrite;
-  operation->input.acquire(buf, "buf", access, stream);
-  described.data = operation->input.data();
-  described.bytes = operation->input.bytes();
-  comm.enqueue(std::move(operation), described, stream);
+  describe_message(operation, verb, buf, peer, tag, stream);
+  enqueue(comm, std::move(operation), stream);
 }
 
 void send(Comm& comm, const BufferArg& buf, const IntArg& dest, const IntArg& tag,
-          const SecondsArg& timeout, const StreamArg& stream) {
+          const IntArg& max_sms, const SecondsArg& timeout, const StreamArg& stream) {
+  if (!stream.is_none()) [[unlikely]] {
+    return enqueue_message(comm, WPL_VERB_SEND, buf, dest, tag, max_sms, timeout, stream);
+  }
   const int peer = to_int(dest, "dest");
   const std::uint64_t own_tag = to_tag(tag, false);
   const std::int64_t timeout_us = to_timeout_us(timeout);
-  if (!stream.is_none()) [[unlikely]] {
-    return enqueue_message(
-        comm, {.verb = WPL_VERB_SEND, .peer = peer, .tag = own_tag, .timeout_us = timeout_us}, buf,
-        stream);
-  }
+  refuse_without_stream("max_sms", max_sms);
   Operation operation;
   start_send(comm, operation, buf, peer, own_tag);
   comm.finish(operation, timeout_us);
 }
 
 std::optional<Status> recv(Comm& comm, const BufferArg& buf, const IntArg& source,
-                           const IntArg& tag, const SecondsArg& timeout, const StreamArg& stream) {
+                           const IntArg& tag, const IntArg& max_sms, const SecondsArg& timeout,
+                           const StreamArg& stream) {
+  if (!stream.is_none()) [[unlikely]] {
+    enqueue_message(comm, WPL_VERB_RECV, buf, source, tag, max_sms, timeout, stream);
+    return std::nullopt;
+  }
   const int peer = to_int(source, "source");
   const std::uint64_t own_tag = to_tag(tag, true);
   const std::int64_t timeout_us = to_timeout_us(timeout);
-  if (!stream.is_none()) [[unlikely]] {
-    enqueue_message(comm,
-                    {.verb = WPL_VERB_RECV, .peer = peer, .tag = own_tag, .timeout_us = timeout_us},
-                    buf, stream);
-    return std::nullopt;
-  }
+  refuse_without_stream("max_sms", max_sms);
   Operation operation;
   start_receive(comm, operation, buf, peer, own_tag);
   comm.finish(operation, timeout_us);
@@ -128,14 +128,28 @@ std::optional<Status> try_probe(Comm& comm, const IntArg& source, const IntArg& 
 
 }  // namespace
 
+void describe_message(StreamOperation& operation, wpl_verb verb, nb::handle buf, nb::handle peer,
+                      nb::handle tag, const Stream& stream) {
+  const bool sends = verb == WPL_VERB_SEND;
+  wpl_operation& described = operation.described;
+  described.verb = verb;
+  described.peer = to_int(peer, sends ? "dest" : "source");
+  described.tag = to_tag(tag, !sends);
+  const Buffer& buffer =
+      operation.acquire(buf, "buf", sends ? Access::kRead : Access::kWrite, stream);
+  described.data = buffer.data();
+  described.bytes = buffer.bytes();
+}
+
 void bind_messages(CommClass& comm) {
-  comm.def("send", send, "buf"_a, "dest"_a, "tag"_a = 0, nb::kw_only(), timeout_arg(), stream_arg(),
+  comm.def("send", send, "buf"_a, "dest"_a, "tag"_a = 0, nb::kw_only(), max_sms_arg(),
+           timeout_arg(), stream_arg(),
            "Sends the bytes of `buf` to rank `dest`, and returns once `buf` may be reused. A long "
            "message waits for its receive.\n\n"
            "With `stream`, the send runs in that CUDA stream's order, and the call returns at "
-           "once.")
-      .def("recv", recv, "buf"_a, "source"_a, "tag"_a = 0, nb::kw_only(), timeout_arg(),
-           stream_arg(),
+           "once. `max_sms` then bounds the SMs that it takes.")
+      .def("recv", recv, "buf"_a, "source"_a, "tag"_a = 0, nb::kw_only(), max_sms_arg(),
+           timeout_arg(), stream_arg(),
            "Receives the earliest matching message into `buf`, and returns its status. `source` "
            "may be ANY_SOURCE, and `tag` ANY_TAG. A longer message fills `buf` and raises "
            "TruncatedError.\n\n"

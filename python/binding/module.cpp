@@ -26,4 +26,6 @@ NB_MODULE(_core, module) {
   bind_queries(module, comm);
   bind_windows(module, comm);
   bind_channels(module);
+  bind_groups(module);
+  bind_batches(module);
 }

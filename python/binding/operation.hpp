@@ -40,14 +40,14 @@ struct Operation {
 
   [[nodiscard]] bool owns_anything() const {
     return owner.is_valid() || input.owns_memory() || output.owns_memory() ||
-           std::ranges::any_of(lists, &Buffer::owns_memory);
+           std::ranges::any_of(others, &Buffer::owns_memory);
   }
 
   /// Lets go of all but the outcome.
   void release() noexcept {
     input.release();
     output.release();
-    lists.clear();
+    others.clear();
     owner.reset();
   }
 
@@ -66,8 +66,8 @@ struct Operation {
 
   Buffer input;
   Buffer output;
-  std::list<Buffer> lists;
-  nb::object owner;  ///< Its windows or its channel.
+  std::list<Buffer> others;  ///< A collective's lists or factor, or a StreamOperation's buffers.
+  nb::object owner;          ///< Its windows or its channel.
 };
 
 }  // namespace binding

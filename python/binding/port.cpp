@@ -43,26 +43,24 @@ void Comm::check_enqueued(wpl_status status) {
   fail(status, text);
 }
 
-void Comm::hold(std::unique_ptr<Operation> operation, const StreamCall& stream) {
-  if (!operation->owns_anything()) {
+void Comm::hold(std::unique_ptr<Operation> operation, const StreamCall& stream, Enqueued how) {
+  if (how == Enqueued::kByItsCall && !operation->owns_anything()) {
     return;
   }
   static const nb::handle name = PyUnicode_InternFromString("hold");
+  const bool owns_anything = operation->owns_anything();
   const nb::capsule held(operation.release(),
                          [](void* gone) noexcept { delete static_cast<Operation*>(gone); });
   try {
-    call_python(nb::getattr(stream.python, name), held);
+    if (how == Enqueued::kInBatch) {
+      call_python(nb::getattr(stream.python, "hold_after_batch"), held, owns_anything);
+    } else {
+      call_python(nb::getattr(stream.python, name), held);
+    }
   } catch (...) {
-    held_until_closed_.push_back(held);
+    hold_until_closed(nb::make_tuple(held, stream.python));
     throw;
   }
-}
-
-void Comm::enqueue(std::unique_ptr<Operation> operation, wpl_operation described,
-                   const StreamCall& stream) {
-  described.struct_bytes = sizeof described;
-  check_enqueued(call([&] { return wpl_enqueue(handle_, &described, stream.handle); }));
-  hold(std::move(operation), stream);
 }
 
 void Comm::check_port() {

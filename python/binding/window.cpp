@@ -1,27 +1,17 @@
 // Windows, and the operations on them.
+#include "window.hpp"
+
 #include <cstring>
 
-#include "comm_part.hpp"
 #include "layout.hpp"
 #include "module.hpp"
 #include "queries.hpp"
 #include "region.hpp"
 #include "request.hpp"
+#include "stream_operation.hpp"
 
 namespace binding {
 namespace {
-
-struct Window : CommPart<wpl_window, wpl_window_destroy> {
-  Window(Comm& comm, wpl_window* handle, nb::object region)
-      : CommPart(comm, handle, "window", std::move(region)) {}
-};
-
-struct Signal {
-  std::uint64_t offset;
-  std::uint64_t value;
-  bool swap;
-  nb::object window;  ///< Null for the operation's own.
-};
 
 void create_window(Window* self, Comm& comm, const BufferArg& buf, const SecondsArg& timeout) {
   nb::object region = buf;
@@ -66,24 +56,13 @@ std::uint64_t bytes_of(Window& window, const IntArg& rank) {
 /// The arguments of a put or a get.
 struct Transfer {
   [[nodiscard]] Window& signalled() const {
-    return signal != nullptr && signal->window.is_valid() ? nb::cast<Window&>(signal->window)
-                                                          : window;
+    return signal != nullptr ? signal->window_or(window) : window;
   }
 
-  Buffer& acquire(Operation& operation, const Stream& stream = {}) const {
+  Buffer& acquire(Operation& operation) const {
     operation.owner = nb::make_tuple(nb::find(&window), nb::find(&signalled()));
-    operation.input.acquire(buf, "buf", is_put ? Access::kRead : Access::kWrite, stream);
+    operation.input.acquire(buf, "buf", is_put ? Access::kRead : Access::kWrite);
     return operation.input;
-  }
-
-  /// `described` is a wpl_access_options or a wpl_operation.
-  void add_signal(auto& described, wpl_window* handle) const {
-    if (signal != nullptr) {
-      described.signal_window = handle;
-      described.signal_offset = signal->offset;
-      described.signal_value = signal->value;
-      described.signal_op = signal->swap ? WPL_ATOMIC_SWAP : WPL_ATOMIC_ADD;
-    }
   }
 
   [[nodiscard]] wpl_access_options options_for(const Operation& operation,
@@ -93,7 +72,9 @@ struct Transfer {
                                .remote_layout = remote != nullptr ? &remote->described : nullptr,
                                .queue = operation.queue,
                                .cookie = operation.cookie};
-    add_signal(options, signal_window);
+    if (signal != nullptr) {
+      signal->add_to(options, signal_window);
+    }
     return options;
   }
 
@@ -129,30 +110,17 @@ struct Transfer {
     operation.result.bytes = local != nullptr ? local->bytes() : buffer.bytes();
   }
 
-  void enqueue(std::int64_t timeout_us, nb::handle given) const {
+  void enqueue_on(nb::handle given, nb::handle max_sms, std::int64_t timeout_us) const {
     if (local != nullptr || remote != nullptr) {
       refuse("a put or a get on a stream takes no layout");
     }
-    Comm& comm = window.comm();
-    const StreamCall stream = comm.begin_on(given, handle_of_stream(given));
-    auto operation = std::make_unique<Operation>();
-    const Buffer& buffer = acquire(*operation, stream);
-    wpl_operation described{.struct_bytes = sizeof described,
-                            .verb = is_put ? WPL_VERB_PUT : WPL_VERB_GET,
-                            .peer = rank,
-                            .data = buffer.data(),
-                            .bytes = buffer.bytes(),
-                            .offset = offset,
-                            .timeout_us = timeout_us};
-    {
-      const Window::Use own(window);
-      const Window::Use other(signalled());
-      described.window = own.handle;
-      add_signal(described, other.handle);
-      comm.check_enqueued(
-          comm.call([&] { return wpl_enqueue(comm.handle(), &described, stream.handle); }));
-    }
-    comm.hold(std::move(operation), stream);
+    StreamOperation operation;
+    operation.described.max_sms = to_max_sms(max_sms);
+    operation.described.timeout_us = timeout_us;
+    const StreamCall stream = window.comm().begin_on(given, handle_of_stream(given));
+    describe_transfer(operation, is_put ? WPL_VERB_PUT : WPL_VERB_GET, window, buf, rank, offset,
+                      signal, stream);
+    enqueue(window.comm(), std::move(operation), stream);
   }
 
   bool is_put;
@@ -165,11 +133,13 @@ struct Transfer {
   const Signal* signal;
 };
 
-void run_transfer(const Transfer& transfer, const SecondsArg& timeout, const StreamArg& stream) {
+void run_transfer(const Transfer& transfer, const IntArg& max_sms, const SecondsArg& timeout,
+                  const StreamArg& stream) {
   const std::int64_t timeout_us = to_timeout_us(timeout);
   if (!stream.is_none()) {
-    return transfer.enqueue(timeout_us, stream);
+    return transfer.enqueue_on(stream, max_sms, timeout_us);
   }
+  refuse_without_stream("max_sms", max_sms);
   Operation operation;
   transfer.start(operation);
   transfer.window.comm().finish(operation, timeout_us);
@@ -195,14 +165,13 @@ void bind_method(nb::class_<Window>& window, bool is_put, const std::string& nam
                      remote, signal},
                     more...);
   };
-  const auto optional = [](const char* keyword) { return nb::arg(keyword).none() = nb::none(); };
   window.def(name.c_str(), method, "buf"_a, "rank"_a, "offset"_a = 0, nb::kw_only(),
-             optional("local"), optional("remote"), optional("signal"), shown...);
+             optional_arg("local"), optional_arg("remote"), optional_arg("signal"), shown...);
 }
 
 void bind_transfer(nb::class_<Window>& window, bool is_put, const char* doc) {
   const std::string name = is_put ? "put" : "get";
-  bind_method(window, is_put, name, run_transfer, timeout_arg(), stream_arg(), doc);
+  bind_method(window, is_put, name, run_transfer, max_sms_arg(), timeout_arg(), stream_arg(), doc);
   bind_method(window, is_put, "i" + name, start_transfer,
               ("Starts " + name + "(), and returns its request.").c_str());
   bind_method(window, is_put, "query_" + name, query_transfer,
@@ -263,6 +232,28 @@ void create_signal(Signal* self, const IntArg& offset, const IntArg& value, bool
 }
 
 }  // namespace
+
+void describe_transfer(StreamOperation& operation, wpl_verb verb, Window& window, nb::handle buf,
+                       int rank, std::uint64_t offset, const Signal* signal, const Stream& stream) {
+  const Buffer& buffer =
+      operation.acquire(buf, "buf", verb == WPL_VERB_PUT ? Access::kRead : Access::kWrite, stream);
+  wpl_operation& described = operation.described;
+  described.verb = verb;
+  described.peer = rank;
+  described.data = buffer.data();
+  described.bytes = buffer.bytes();
+  described.window = operation.handle_of(window);
+  described.offset = offset;
+  if (signal != nullptr) {
+    signal->add_to(described, operation.handle_of(signal->window_or(window)));
+  }
+}
+
+void describe_signal(StreamOperation& operation, Window& window, int rank, const Signal& signal) {
+  operation.described.verb = WPL_VERB_SIGNAL;
+  operation.described.peer = rank;
+  signal.add_to(operation.described, operation.handle_of(signal.window_or(window)));
+}
 
 void bind_windows(nb::module_& module, CommClass& comm) {
   comm.def("key_of", key_of, "region"_a,

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 
 #include "module.hpp"
+#include "stream_operation.hpp"
 
 namespace binding {
 namespace {
@@ -18,20 +19,16 @@ std::optional<std::uint64_t> wait_word(Comm& comm, const BufferArg& buf, const I
                                        const IntArg& offset, const TextArg& comparison,
                                        const IntArg& source, const SecondsArg& timeout,
                                        const StreamArg& stream) {
-  wpl_operation wait{.verb = WPL_VERB_WAIT_WORD,
-                     .peer = to_int(source, "source"),
-                     .comparison = to_choice(comparison, "comparison", {">=", "==", "!="}),
-                     .value = to_unsigned(value, "value"),
-                     .timeout_us = to_timeout_us(timeout)};
+  StreamOperation operation;
+  const wpl_operation& wait = operation.described;
+  operation.described.timeout_us = to_timeout_us(timeout);
   const Stream on = comm.to_stream(stream);
-  auto operation = std::make_unique<Operation>();
-  operation->input.acquire(buf, "buf", Access::kWrite, on);
-  std::uint64_t* const word = word_in(operation->input, to_unsigned(offset, "offset"));
+  describe_wait(operation, buf, value, offset, comparison, source, on);
   if (on) {
-    wait.data = word;
-    comm.enqueue(std::move(operation), wait, *on);
+    enqueue(comm, std::move(operation), *on);
     return std::nullopt;
   }
+  const auto* const word = static_cast<const std::uint64_t*>(wait.data);
   std::uint64_t seen = 0;
   comm.wait(comm.deadline(wait.timeout_us), [&](std::int64_t slice_us) {
     return wpl_wait_word(comm.handle(), word, wait.value, wait.peer, wait.comparison, slice_us,
@@ -41,6 +38,17 @@ std::optional<std::uint64_t> wait_word(Comm& comm, const BufferArg& buf, const I
 }
 
 }  // namespace
+
+void describe_wait(StreamOperation& operation, nb::handle buf, nb::handle value, nb::handle offset,
+                   nb::handle comparison, nb::handle source, const Stream& stream) {
+  wpl_operation& described = operation.described;
+  described.verb = WPL_VERB_WAIT_WORD;
+  described.peer = to_int(source, "source");
+  described.comparison = to_choice(comparison, "comparison", {">=", "==", "!="});
+  described.value = to_unsigned(value, "value");
+  const Buffer& buffer = operation.acquire(buf, "buf", Access::kWrite, stream);
+  described.data = word_in(buffer, to_unsigned(offset, "offset"));
+}
 
 void bind_words(CommClass& comm) {
   comm.def("wait_word", wait_word, "buf"_a, "value"_a, nb::kw_only(), "offset"_a = 0,

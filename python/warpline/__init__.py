@@ -17,12 +17,14 @@ from warpline._core import (
     Channel,
     Comm,
     End,
+    Group,
     Layout,
     Region,
     Request,
     Signal,
     Status,
     Window,
+    batch,
 )
 from warpline._core import __version__ as __version__
 from warpline._errors import Error, OutOfStepError, PeerLostError, TimeoutError, TruncatedError
@@ -37,6 +39,7 @@ __all__ = [
     "Counter",
     "End",
     "Error",
+    "Group",
     "Layout",
     "OutOfStepError",
     "PathInfo",
@@ -48,6 +51,7 @@ __all__ = [
     "TimeoutError",
     "TruncatedError",
     "Window",
+    "batch",
     "init",
 ]
 

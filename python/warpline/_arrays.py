@@ -95,6 +95,7 @@ def _of_torch(torch: Any, tensor: Any, call: StreamCall | None) -> Memory:
         else:
             call.order_after(producer)
             if _torch_allocator.take_over(torch, tensor, storage, call):
+                call.lent += (storage,)
                 storage = None
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Memory(address, nbytes, itemsize, dtype, False, is_on_gpu, storage)

@@ -82,6 +82,7 @@ class Comm:
         dest: Int,
         tag: Int = 0,
         *,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
@@ -92,6 +93,7 @@ class Comm:
         source: Int,
         tag: Int = 0,
         *,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: None = None,
     ) -> Status: ...
@@ -102,6 +104,7 @@ class Comm:
         source: Int,
         tag: Int = 0,
         *,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream,
     ) -> None: ...
@@ -116,10 +119,11 @@ class Comm:
         buf: Buffer,
         root: Int = 0,
         *,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
-    def ibroadcast(self, buf: Buffer, root: Int = 0) -> Request: ...
+    def ibroadcast(self, buf: Buffer, root: Int = 0, *, max_sms: Int | None = None) -> Request: ...
     def reduce(
         self,
         buf: Buffer,
@@ -127,11 +131,20 @@ class Comm:
         *,
         root: Int = 0,
         op: Op = "sum",
+        factor: float | Buffer | None = None,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
     def ireduce(
-        self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, op: Op = "sum"
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        root: Int = 0,
+        op: Op = "sum",
+        factor: float | Buffer | None = None,
+        max_sms: Int | None = None,
     ) -> Request: ...
     def allreduce(
         self,
@@ -139,21 +152,39 @@ class Comm:
         out: Buffer | None = None,
         *,
         op: Op = "sum",
+        factor: float | Buffer | None = None,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
-    def iallreduce(self, buf: Buffer, out: Buffer | None = None, *, op: Op = "sum") -> Request: ...
+    def iallreduce(
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        op: Op = "sum",
+        factor: float | Buffer | None = None,
+        max_sms: Int | None = None,
+    ) -> Request: ...
     def reduce_scatter(
         self,
         buf: Buffer,
         out: Buffer | None = None,
         *,
         op: Op = "sum",
+        factor: float | Buffer | None = None,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
     def ireduce_scatter(
-        self, buf: Buffer, out: Buffer | None = None, *, op: Op = "sum"
+        self,
+        buf: Buffer,
+        out: Buffer | None = None,
+        *,
+        op: Op = "sum",
+        factor: float | Buffer | None = None,
+        max_sms: Int | None = None,
     ) -> Request: ...
     def gather(
         self,
@@ -161,38 +192,50 @@ class Comm:
         out: Buffer | None = None,
         *,
         root: Int = 0,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
-    def igather(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0) -> Request: ...
+    def igather(
+        self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, max_sms: Int | None = None
+    ) -> Request: ...
     def allgather(
         self,
         buf: Buffer,
         out: Buffer | None = None,
         *,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
-    def iallgather(self, buf: Buffer, out: Buffer | None = None) -> Request: ...
+    def iallgather(
+        self, buf: Buffer, out: Buffer | None = None, *, max_sms: Int | None = None
+    ) -> Request: ...
     def scatter(
         self,
         buf: Buffer,
         out: Buffer | None = None,
         *,
         root: Int = 0,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
-    def iscatter(self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0) -> Request: ...
+    def iscatter(
+        self, buf: Buffer, out: Buffer | None = None, *, root: Int = 0, max_sms: Int | None = None
+    ) -> Request: ...
     def alltoall(
         self,
         buf: Buffer,
         out: Buffer | None = None,
         *,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
-    def ialltoall(self, buf: Buffer, out: Buffer | None = None) -> Request: ...
+    def ialltoall(
+        self, buf: Buffer, out: Buffer | None = None, *, max_sms: Int | None = None
+    ) -> Request: ...
     def alltoallv(
         self,
         buf: Buffer,
@@ -203,6 +246,7 @@ class Comm:
         input_offsets: Iterable[Int] | Buffer | None = None,
         output_offsets: Iterable[Int] | Buffer | None = None,
         received_counts: Buffer | None = None,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
@@ -216,6 +260,7 @@ class Comm:
         input_offsets: Iterable[Int] | Buffer | None = None,
         output_offsets: Iterable[Int] | Buffer | None = None,
         received_counts: Buffer | None = None,
+        max_sms: Int | None = None,
     ) -> Request: ...
     def key_of(self, region: Region) -> bytes: ...
     @overload
@@ -296,6 +341,7 @@ class Window:
         local: Layout | None = None,
         remote: Layout | None = None,
         signal: Signal | None = None,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
@@ -318,6 +364,7 @@ class Window:
         local: Layout | None = None,
         remote: Layout | None = None,
         signal: Signal | None = None,
+        max_sms: Int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
     ) -> None: ...
@@ -370,6 +417,8 @@ class End:
     def send(buf: Buffer, dest: Int, tag: Int = 0) -> End: ...
     @staticmethod
     def recv(buf: Buffer, source: Int, tag: Int = 0) -> End: ...
+    def selecting(self, max_slices: Int, more_buffers: Iterable[Buffer] = ()) -> End: ...
+    def unpaired(self) -> End: ...
 
 @final
 class Channel:
@@ -378,11 +427,105 @@ class Channel:
         comm: Comm, ends: Iterable[End], *, timeout: float | None = None
     ) -> list[Channel]: ...
     @overload
-    def fire(self, *, timeout: float | None = None, stream: None = None) -> Status: ...
+    def fire(
+        self,
+        *,
+        selection: Buffer | None = None,
+        completion: Buffer | None = None,
+        max_sms: Int | None = None,
+        timeout: float | None = None,
+        stream: None = None,
+    ) -> Status: ...
     @overload
-    def fire(self, *, timeout: float | None = None, stream: Stream) -> None: ...
+    def fire(
+        self,
+        *,
+        selection: Buffer | None = None,
+        completion: Buffer | None = None,
+        max_sms: Int | None = None,
+        timeout: float | None = None,
+        stream: Stream,
+    ) -> None: ...
     def start(self) -> Request: ...
     def query_path(self) -> PathInfo: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+@final
+class Group:
+    def __init__(self, comm: Comm) -> None: ...
+    def send(
+        self,
+        buf: Buffer,
+        dest: Int,
+        tag: Int = 0,
+        *,
+        max_sms: Int | None = None,
+        timeout: float | None = None,
+    ) -> Self: ...
+    def recv(
+        self,
+        buf: Buffer,
+        source: Int,
+        tag: Int = 0,
+        *,
+        max_sms: Int | None = None,
+        timeout: float | None = None,
+    ) -> Self: ...
+    def fire(
+        self,
+        channel: Channel,
+        *,
+        selection: Buffer | None = None,
+        completion: Buffer | None = None,
+        max_sms: Int | None = None,
+        timeout: float | None = None,
+    ) -> Self: ...
+    def put(
+        self,
+        window: Window,
+        buf: Buffer,
+        rank: Int,
+        offset: Int = 0,
+        *,
+        signal: Signal | None = None,
+        max_sms: Int | None = None,
+        timeout: float | None = None,
+    ) -> Self: ...
+    def get(
+        self,
+        window: Window,
+        buf: Buffer,
+        rank: Int,
+        offset: Int = 0,
+        *,
+        signal: Signal | None = None,
+        max_sms: Int | None = None,
+        timeout: float | None = None,
+    ) -> Self: ...
+    def signal(
+        self, window: Window, rank: Int, signal: Signal, *, timeout: float | None = None
+    ) -> Self: ...
+    def wait_word(
+        self,
+        buf: Buffer,
+        value: Int,
+        *,
+        offset: Int = 0,
+        comparison: Literal[">=", "==", "!="] = ">=",
+        source: Int = -1,
+        timeout: float | None = None,
+    ) -> Self: ...
+    def prepare(self) -> Self: ...
+    def enqueue(self, stream: Stream) -> None: ...
+    def start(self, stream: Stream) -> None: ...
+    def wait(self, stream: Stream) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+@final
+class batch:
+    def __enter__(self) -> None: ...
     def __exit__(self, *args: object) -> None: ...

@@ -46,13 +46,16 @@ class Port:
 class StreamCall:
     """One call with `stream=`. A default stream is that of the port's GPU, as in the library."""
 
-    __slots__ = ("capture", "handle", "port", "stream")
+    __slots__ = ("capture", "handle", "lent", "port", "stream")
 
     def __init__(self, port: Port, stream: object, handle: int) -> None:
         self.port = port
         self.stream = stream
         self.handle = handle or _cuda.LEGACY_STREAM
         self.capture = _cuda.capture_of(handle, port.context)
+        # The memory that is left to its allocator. That knows only of work that is on the stream
+        # when the memory is freed, so a batch keeps this call until it has been enqueued.
+        self.lent: tuple[object, ...] = ()
 
     def order_after(self, producer: int) -> None:
         """Makes the operation wait for the work that is on an array's own stream now."""
@@ -84,3 +87,11 @@ class StreamCall:
             self.port.holder.hold_for_stream(held, self.handle)
         else:
             self.port.holder.hold_for_graph(held, self.capture)
+
+    def hold_after_batch(self, held: object, owns_anything: bool) -> None:
+        """As hold(), but the stream may have joined or left a capture since the call."""
+        before, self.capture = self.capture, _cuda.capture_of(self.handle, self.port.context)
+        if self.capture != before:
+            self.hold((held, self.lent))
+        elif owns_anything:
+            self.hold(held)

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "memory/allocation.hpp"
+#include "sys/fd.hpp"
 
 namespace wpl {
 
@@ -53,6 +54,10 @@ class DeviceMemory {
   /// Allocates host memory that `device` can read and write. The CPU can still use it after the
   /// application has reset the GPU.
   [[nodiscard]] virtual std::byte* allocate_pinned(Device device, std::size_t bytes) = 0;
+
+  /// As allocate_pinned(), but the pages are those of `shared`, from create_shared_memory().
+  [[nodiscard]] virtual std::byte* map_pinned(Device device, const Fd& shared,
+                                              std::size_t bytes) = 0;
   virtual void free_pinned(Device device, std::byte* memory) noexcept = 0;
 
   /// Allocates GPU memory that other processes can map without seeing any other allocation. Every

@@ -38,11 +38,20 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
 
-  /// `arguments` is the kernel's one parameter, and is copied before this returns.
+  /// `arguments` is the kernel's one parameter, and is copied before this returns. Without
+  /// `may_overlap`, the kernel sees the stream's earlier work even before await_earlier_work().
   template <class Arguments>
-  void launch(Stream stream, const Arguments& arguments, unsigned blocks) {
-    launch_kernel(stream, Arguments::kKernel, &arguments, blocks, arguments.mark.word != nullptr);
+  void launch(Stream stream, const Arguments& arguments, unsigned blocks, bool may_overlap = true) {
+    launch_kernel(stream, Arguments::kKernel, &arguments, blocks,
+                  may_overlap && arguments.mark.word != nullptr);
   }
+
+  /// Has the later work of `waiter` wait for what `awaited` has been given so far. If that is in a
+  /// graph capture, `waiter` joins the capture, and stays in it until it ends.
+  virtual void wait_for(Stream waiter, Stream awaited) = 0;
+
+  /// Whether a stream from create_stream() has no work, and is in no capture.
+  [[nodiscard]] virtual bool is_idle(Stream stream) = 0;
 
   /// The largest grid whose blocks are all resident at once and leave room for other kernels.
   [[nodiscard]] virtual unsigned most_blocks() const noexcept = 0;
@@ -83,9 +92,9 @@ class Launcher {
   virtual void synchronize_to_free() noexcept = 0;
 
  private:
-  /// `is_uncaptured` is true if the stream is known not to be in a graph capture.
+  /// `may_overlap` is true only if the stream is known not to be in a graph capture.
   virtual void launch_kernel(Stream stream, KernelId kernel, const void* arguments, unsigned blocks,
-                             bool is_uncaptured) = 0;
+                             bool may_overlap) = 0;
 };
 
 struct StreamDeleter {

@@ -67,6 +67,13 @@ Duration checked_timeout(std::int64_t timeout_us) {
   return std::min(Duration(timeout_us), kForever);
 }
 
+Duration timeout_without_queue(const wpl_collective& given) {
+  if (given.queue != nullptr) {
+    throw Error(WPL_ERR_INVALID, "only wpl_collective_start takes a `queue`");
+  }
+  return given.timeout_us == 0 ? Duration(WPL_DEFAULT_TIMEOUT) : checked_timeout(given.timeout_us);
+}
+
 void drive_if_watched(Comm& comm, const Queue* queue) {
   if (queue != nullptr && queue->is_watched()) {
     drive_in_background(comm);

@@ -3,6 +3,8 @@
 
 #include <warpline/warpline.h>
 
+#include <cstddef>
+#include <cstring>
 #include <memory>
 #include <string_view>
 
@@ -99,12 +101,23 @@ void fill_path_info(const PathQuery& answer, wpl_path_info& info);
                                    : checked_timeout(timeout_us == 0 ? 1 : timeout_us);
 }
 
+/// Checks the timeout of a collective that is run or enqueued, and that it has no queue.
+[[nodiscard]] Duration timeout_without_queue(const wpl_collective& given);
+
 /// Has the progress thread drive the comm, if the queue is not null and an event loop watches it.
 /// Call it before starting an operation, when a failure can still refuse that, and again
 /// afterwards, since the thread may have let go of the comm meanwhile.
 void drive_if_watched(Comm& comm, const Queue* queue);
 
 void check_struct_bytes(const void* options, std::size_t given, std::size_t known);
+
+/// The size of a struct in release 0.1.0, whose binaries still pass it.
+template <class Options>
+inline constexpr std::size_t kFirstBytes = sizeof(Options);
+template <>
+inline constexpr std::size_t kFirstBytes<wpl_operation> = offsetof(wpl_operation, max_sms);
+template <>
+inline constexpr std::size_t kFirstBytes<wpl_collective> = offsetof(wpl_collective, element_bytes);
 
 /// A copy of the caller's options, or the defaults for NULL. A struct from a newer header is
 /// accepted as long as it uses nothing new.
@@ -114,20 +127,29 @@ template <class Options>
     return {};
   }
   if (options->struct_bytes != sizeof(Options)) [[unlikely]] {
+    if (options->struct_bytes == kFirstBytes<Options>) {
+      Options grown{};
+      std::memcpy(&grown, options, kFirstBytes<Options>);
+      return grown;
+    }
     check_struct_bytes(options, options->struct_bytes, sizeof(Options));
   }
   return *options;
 }
 
-/// Applies checked_options() to an array, whose stride is its first element's `struct_bytes`.
+/// Applies checked_options() to an element of an array, whose stride is the first's `struct_bytes`.
+template <class Options>
+[[nodiscard]] Options checked_element(const Options& first, std::size_t index) {
+  return checked_options(reinterpret_cast<const Options*>(
+      reinterpret_cast<const std::byte*>(&first) + index * first.struct_bytes));
+}
+
 template <class Options>
 [[nodiscard]] std::vector<Options> checked_list(const Options* first, std::size_t count,
                                                 std::string_view name) {
   std::vector<Options> list;
   for (std::size_t i = 0; i < count; ++i) {
-    const std::size_t stride = required(first, name).struct_bytes;
-    list.push_back(checked_options(
-        reinterpret_cast<const Options*>(reinterpret_cast<const std::byte*>(first) + i * stride)));
+    list.push_back(checked_element(required(first, name), i));
   }
   return list;
 }

@@ -11,8 +11,7 @@ namespace {
 
 using coll::Collectives;
 
-/// The size of wpl_collective in release 0.1.0, whose binaries still pass it.
-constexpr std::size_t kFirstCollectiveBytes = offsetof(wpl_collective, element_bytes);
+constexpr std::size_t kFirstCollectiveBytes = kFirstBytes<wpl_collective>;
 
 /// Runs an entry point's body, and names the collective in its error.
 template <class Body>
@@ -54,13 +53,6 @@ const wpl_collective& checked_collective(const wpl_collective* collective, wpl_c
     check_struct_bytes(collective, collective->struct_bytes, sizeof *collective);
   }
   return *collective;
-}
-
-Duration timeout_without_queue(const wpl_collective& given) {
-  if (given.queue != nullptr) {
-    throw Error(WPL_ERR_INVALID, "only wpl_collective_start takes a `queue`");
-  }
-  return given.timeout_us == 0 ? Duration(WPL_DEFAULT_TIMEOUT) : checked_timeout(given.timeout_us);
 }
 
 Request* start_without_waiting(Comm& comm, const wpl_collective& given, bool keeps_handle) {

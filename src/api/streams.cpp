@@ -1,9 +1,45 @@
 // Ports, and operations in stream order.
+#include "api/batch.hpp"
 #include "api/boundary.hpp"
 #include "api/device_handle.hpp"
+#include "coll/collectives.hpp"
 #include "gpu/group.hpp"
 #include "gpu/launch.hpp"
 #include "gpu/make_op.hpp"
+
+namespace wpl {
+namespace {
+
+void add_entry(Batch& batch, const wpl_batch_entry& entry) {
+  Comm& comm = required(unwrap(entry.comm), "comm");
+  if ((entry.operation == nullptr) == (entry.collective == nullptr)) {
+    throw Error(WPL_ERR_INVALID, "exactly one of `operation` and `collective` must be NULL");
+  }
+  if (entry.operation != nullptr) {
+    batch.add(comm, entry.stream, checked_options(entry.operation));
+  } else {
+    const wpl_collective given = checked_options(entry.collective);
+    batch.add(comm, entry.stream, given, timeout_without_queue(given));
+  }
+}
+
+/// Fails each collective of a refused batch in its place, so that the other ranks do not wait for
+/// it. An entry of the wrong size ends the list, since nothing can be known of the rest.
+void fail_collectives_of(const wpl_batch_entry& first, std::size_t count,
+                         const Error& why) noexcept {
+  try {
+    for (std::size_t i = 0; i < count; ++i) {
+      const wpl_batch_entry entry = checked_element(first, i);
+      if (entry.comm != nullptr && entry.collective != nullptr) {
+        coll::Collectives::fail_in_order_on(entry.stream, *unwrap(entry.comm), why);
+      }
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller reports `why`.
+  }
+}
+
+}  // namespace
+}  // namespace wpl
 
 using namespace wpl;
 
@@ -55,6 +91,23 @@ wpl_status wpl_enqueue(wpl_comm* comm, const wpl_operation* operation, wpl_strea
   });
 }
 
+wpl_status wpl_enqueue_batch(const wpl_batch_entry* entries, size_t count) {
+  return guarded("enqueue a batch", [&] {
+    Batch batch(count);
+    for (std::size_t i = 0; i < count; ++i) {
+      const wpl_batch_entry& first = required(entries, "entries");
+      try {
+        add_entry(batch, checked_element(first, i));
+      } catch (...) {
+        const Error why = current_error();
+        fail_collectives_of(first, count, why);
+        throw Error(why, "entry {}: {}", i, why.what());
+      }
+    }
+    batch.enqueue();
+  });
+}
+
 wpl_status wpl_enqueue_wait(wpl_request** request, int64_t timeout_us, wpl_stream stream) {
   return guarded("enqueue a wait", [&] {
     const Duration timeout = checked_timeout(timeout_us);
@@ -75,8 +128,9 @@ wpl_status wpl_group_create(wpl_comm* comm, const wpl_operation* operations, siz
                   WPL_MAX_GROUP_OPERATIONS);
     }
     const std::vector<wpl_operation> given = checked_list(operations, count, "operations");
-    *group =
-        reinterpret_cast<wpl_group*>(new Group(Port::of(required(unwrap(comm), "comm")), given));
+    const auto made = std::make_shared<Group>(Port::of(required(unwrap(comm), "comm")), given);
+    made->port().adopt_group(made);
+    *group = reinterpret_cast<wpl_group*>(made.get());
   });
 }
 
@@ -84,7 +138,7 @@ void wpl_group_destroy(wpl_group* group) {
   auto* const gone = reinterpret_cast<Group*>(group);
   if (gone != nullptr && !gone->port().comm().is_inherited()) {
     gone->port().launcher().synchronize_to_free();
-    delete gone;
+    gone->port().destroy_group(gone);
   }
 }
 

@@ -172,7 +172,9 @@ wpl_status wpl_window_create(wpl_comm* comm, wpl_region* region, int64_t timeout
       throw refusal.value_or(
           Error(WPL_ERR_INVALID, "rank {}'s region was refused", refused - keys.begin()));
     }
-    *window = reinterpret_cast<wpl_window*>(&owner.add_window(0, keys));
+    Window& made = owner.add_window(0, keys);
+    coll::Collectives::windows_of(owner).add(made);
+    *window = reinterpret_cast<wpl_window*>(&made);
   });
 }
 
@@ -192,6 +194,11 @@ wpl_status wpl_window_from_key(wpl_comm* comm, const wpl_region_key* key, wpl_wi
 void wpl_window_destroy(wpl_window* window) {
   if (window != nullptr && !unwrap_window(window)->comm.is_inherited()) {
     Comm& comm = unwrap_window(window)->comm;
+    if (unwrap_window(window)->targets().size() == static_cast<std::size_t>(comm.size())) {
+      static_cast<void>(guarded("destroy a window", [&] {
+        coll::Collectives::windows_of(comm).forget(*unwrap_window(window));
+      }));
+    }
     Port* const port = Port::if_open(comm);
     const bool has_waited = port != nullptr && port->windows().forget(*unwrap_window(window));
     const bool has_imports = close_window(*unwrap_window(window));

@@ -202,6 +202,12 @@ constexpr std::array kTable{
     Setting{"graph_order", "on",
             "Whether a graph's collectives keep their order with those on other streams.",
             [](Settings& s, Text v) { s.graph_order = parse_switch(v) != Switch::kOff; }},
+    Setting{"max_sms", "auto", "The most SMs that an operation or a collective on a stream takes.",
+            [](Settings& s, Text v) {
+              s.max_sms = is_one_of(v, "auto off none")
+                              ? 0
+                              : static_cast<std::uint32_t>(parse_count(v, 1, 1U << 16));
+            }},
     Setting{"log", "off", "What is written to stderr: off, warn or info.",
             [](Settings& s, Text v) { s.log = parse_log_level(v); }},
 };

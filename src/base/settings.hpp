@@ -25,6 +25,11 @@ inline constexpr std::uint64_t kLeastUnexpectedLimitBytes = 256 * 1024;
 
 /// The values of the WARPLINE_* settings. The defaults are in setting_table().
 struct Settings {
+  /// Returns the most SMs for an operation whose own `max_sms` is `option`, which may be 0.
+  [[nodiscard]] std::uint32_t sms_for(std::uint32_t option) const noexcept {
+    return option != 0 ? option : max_sms != 0 ? max_sms : UINT32_MAX;
+  }
+
   std::uint32_t transports{};  ///< A set of Transport.
   std::vector<std::string> interfaces;
   PortRange ports;
@@ -49,6 +54,7 @@ struct Settings {
   std::uint64_t ipc_cache_bytes{};
   Duration ipc_cache_time{};
   bool graph_order{};
+  std::uint32_t max_sms{};  ///< 0 for no bound.
   LogLevel log{};
 
   /// Each value as it was written, in the order of setting_table().

@@ -57,7 +57,9 @@ ArgumentCheck::ArgumentCheck(Comm& comm, Space space, const Topology& topology)
       order_(comm.state().collective_order(space)),
       most_bytes_(kMostDoublingBytes),
       is_local_(topology.machines() == 1),
-      bytewise_(Arithmetic::of(WPL_TYPE_UINT8, WPL_REDUCTION_SUM, best_instructions())) {
+      bytewise_(Arithmetic::of(WPL_TYPE_UINT8, WPL_REDUCTION_SUM, best_instructions())),
+      frame_(sizeof(Signature) + sizeof(KernelOffer)),
+      next_frame_(frame_) {
   if (!is_local_ || comm.size() > kMostDirectRanks) {
     plan_two_levels(topology);
     return;
@@ -66,7 +68,8 @@ ArgumentCheck::ArgumentCheck(Comm& comm, Space space, const Topology& topology)
   for (int distance = 1; distance < comm.size(); ++distance) {
     others.push_back((comm.rank() + distance) % comm.size());
   }
-  most_bytes_ = kMostDirectBytes / std::max<std::size_t>(others.size(), 1);
+  // A lone rank's elements are not carried, since that would round them, which a GPU does not do.
+  most_bytes_ = others.empty() ? 0 : kMostDirectBytes / others.size();
   add_round(others, {topology.ring().begin(), topology.ring().end()});
 }
 
@@ -126,11 +129,13 @@ void ArgumentCheck::begin(const Call& call) {
   call_ = &call;
   flags_ = signature.flags;
   history_ = order_.history();
+  offer_.readiness = KernelOffer::kNone;
   round_ = sent_ = received_ = 0;
   const bool reduces = signature.reduces();
   arithmetic_ = reduces ? call.arithmetic : &bytewise_;
-  count_ = std::min<std::uint64_t>(reduces ? signature.count : call.part_bytes(), kFrameBytes) *
-           parts_for(signature.kind, static_cast<std::uint64_t>(comm_.size()));
+  count_ =
+      std::min<std::uint64_t>(reduces ? call.arithmetic_count() : call.part_bytes(), kFrameBytes) *
+      parts_for(signature.kind, static_cast<std::uint64_t>(comm_.size()));
   bytes_ = count_ * arithmetic_->partial_bytes;
   if (bytes_ > (reduces ? most_bytes_ : kMostSparseBytes)) {
     bytes_ = 0;
@@ -147,8 +152,13 @@ void ArgumentCheck::begin(const Call& call) {
 void ArgumentCheck::load() {
   const Range& input = call_->input;
   const Signature& signature = call_->signature;
+  const std::byte* from = input.data;
+  if (signature.premultiplies()) [[unlikely]] {
+    arithmetic_->premultiply(next_frame_.data(), from, count_, call_->factor.bits);
+    from = next_frame_.data();
+  }
   if (arithmetic_->widen != nullptr) {
-    arithmetic_->widen(elements(), input.data, count_, comm_.size());
+    arithmetic_->widen(elements(), from, count_, comm_.size());
     return;
   }
   const bool is_one_of_many = signature.kind == WPL_COLLECTIVE_GATHER ||
@@ -157,8 +167,7 @@ void ArgumentCheck::load() {
   if (input.bytes != bytes_) {
     std::memset(elements(), 0, bytes_);
   }
-  copy_bytes(elements() + (is_one_of_many ? comm_.rank() * input.bytes : 0), input.data,
-             input.bytes);
+  copy_bytes(elements() + (is_one_of_many ? comm_.rank() * input.bytes : 0), from, input.bytes);
 }
 
 void ArgumentCheck::unload() noexcept {
@@ -179,7 +188,7 @@ void ArgumentCheck::unload() noexcept {
       signature.kind == WPL_COLLECTIVE_SCATTER || signature.kind == WPL_COLLECTIVE_REDUCE_SCATTER;
   const std::byte* const from = elements() + (takes_own ? rank * (bytes_ / comm_.size()) : 0);
   if (arithmetic_->finish != nullptr) {
-    arithmetic_->finish(output.data, from, signature.count, comm_.size());
+    arithmetic_->finish(output.data, from, call_->arithmetic_count(), comm_.size());
   } else {
     copy_bytes(output.data, from, output.bytes);
   }
@@ -213,7 +222,10 @@ bool ArgumentCheck::try_send(const Round& round) {
   Signature signature = call_->signature;
   signature.flags = static_cast<std::uint8_t>(flags_ | history_ << kHistoryShift);
   std::memcpy(frame_.data(), &signature, sizeof signature);
-  const auto bytes = static_cast<std::uint32_t>(sizeof signature + bytes_with(flags_));
+  if ((flags_ & Signature::kOnGpu) != 0) [[unlikely]] {
+    std::memcpy(elements(), &offer_, sizeof offer_);
+  }
+  const auto bytes = static_cast<std::uint32_t>(sizeof signature + body_bytes(flags_));
   for (; sent_ < round.to.size(); ++sent_) {
     const int rank = round.to[sent_];
     const Peer& peer = comm_.peer(rank);
@@ -246,13 +258,24 @@ bool ArgumentCheck::try_receive(const Round& round) {
         throw disagreement(*call_, comm_.rank(), theirs, source.rank);
       }
     }
-    if (frame.size() != sizeof theirs + bytes_with(theirs.flags)) [[unlikely]] {
+    if (frame.size() != sizeof theirs + body_bytes(theirs.flags)) [[unlikely]] {
       throw Error(WPL_ERR_PROTOCOL, "rank {} sent an argument check of the wrong length",
                   source.rank);
     }
     flags_ |= theirs.flags & kOwnFlags;
+    if (offer_.readiness != KernelOffer::kNone) [[unlikely]] {
+      take_offer(theirs.flags, frame.data() + sizeof theirs);
+    }
   }
   return true;
+}
+
+void ArgumentCheck::take_offer(std::uint8_t flags, const std::byte* body) noexcept {
+  KernelOffer theirs{};
+  if ((flags & Signature::kOnGpu) != 0) {
+    std::memcpy(&theirs, body, sizeof theirs);
+  }
+  offer_ = {std::min(offer_.readiness, theirs.readiness), std::max(offer_.number, theirs.number)};
 }
 
 void ArgumentCheck::check_absent(const Round& round) const {

@@ -8,6 +8,21 @@
 
 namespace wpl::coll {
 
+/// What a rank says of its HostKernel. It follows the signature in a frame that has kOnGpu, and
+/// kWireVersion covers it. The ranks' offers combine to the least readiness and the highest number.
+struct KernelOffer {
+  enum Readiness : std::uint64_t {
+    kNone,
+    kUnmapped,  ///< The rank has a workspace, but no verdict on the mappings.
+    kMapped,
+    kAtOnce,  ///< It may also launch without waiting for the other ranks' launches.
+  };
+
+  Readiness readiness;
+  std::uint64_t number;  ///< The least SequenceWord::number that the rank has not used.
+};
+static_assert(sizeof(KernelOffer) == 16);
+
 /// The first phase of every collective that the host runs: an allreduce of the ranks' signatures,
 /// in rounds. In each round a rank sends one frame to some peers, and waits for the frames of
 /// others, which CollectiveOrder keeps by the collective's number. The rounds depend on the comm
@@ -26,6 +41,9 @@ class ArgumentCheck {
   /// `call` must last until the check has ended.
   void begin(const Call& call);
 
+  /// Adds an offer to the check that has just begun, for a call on a GPU.
+  void make_offer(const KernelOffer& offer) noexcept { offer_ = offer; }
+
   /// Continues with a copy of the call that begin() was given.
   void rebind(const Call& call) noexcept { call_ = &call; }
 
@@ -38,6 +56,9 @@ class ArgumentCheck {
   }
   /// After the check has ended: the union of the flags of all the ranks' signatures.
   [[nodiscard]] std::uint8_t flags() const noexcept { return flags_; }
+
+  /// After the check has ended: the combination of all the ranks' offers.
+  [[nodiscard]] const KernelOffer& offer() const noexcept { return offer_; }
 
   [[nodiscard]] bool is_local() const noexcept { return is_local_; }
   [[nodiscard]] const char* path() const noexcept { return path_; }
@@ -62,11 +83,16 @@ class ArgumentCheck {
   [[nodiscard]] std::size_t bytes_with(std::uint8_t flags) const noexcept {
     return (flags & Signature::kOnGpu) != 0 ? 0 : bytes_;
   }
+  /// The length of what follows the signature in a frame: an offer, or else the vector.
+  [[nodiscard]] std::size_t body_bytes(std::uint8_t flags) const noexcept {
+    return (flags & Signature::kOnGpu) != 0 ? sizeof(KernelOffer) : bytes_;
+  }
   [[nodiscard]] std::byte* elements() noexcept { return frame_.data() + sizeof(Signature); }
   void load();
   void unload() noexcept;
   [[nodiscard]] bool try_send(const Round& round);
   [[nodiscard]] bool try_receive(const Round& round);
+  void take_offer(std::uint8_t flags, const std::byte* body) noexcept;
   void check_absent(const Round& round) const;
   void combine(const Round& round) noexcept;
 
@@ -85,6 +111,7 @@ class ArgumentCheck {
   std::size_t bytes_ = 0;  ///< The vector's length, or 0 if it is too long to be carried.
   std::uint8_t flags_ = 0;
   std::uint8_t history_ = 0;
+  KernelOffer offer_{};
   std::size_t round_ = 0;
   std::size_t sent_ = 0;
   std::size_t received_ = 0;

@@ -31,7 +31,8 @@ constexpr std::array<Shape, WPL_COLLECTIVE_ALLTOALLV + 1> kShapes{{
     {Extent::kListed, Extent::kListed},
 }};
 
-constexpr std::array kReductionNames{"sum", "product", "minimum", "maximum", "average"};
+constexpr std::array kReductionNames{"sum",     "product", "minimum",
+                                     "maximum", "average", "pre-multiplied sum"};
 
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(fmt::format_string<Args...> text, Args... args) {
@@ -42,7 +43,7 @@ void check_enumerations(const wpl_collective& given) {
   if (given.kind - 1 >= WPL_COLLECTIVE_ALLTOALLV) {
     refuse("there is no kind of collective {}", given.kind);
   }
-  check_enum(given.type, WPL_TYPE_FLOAT64, "type");
+  check_enum(given.type, WPL_TYPE_COMPLEX128, "type");
   check_enum(given.op, kReductionNames.size() - 1, "reduction");
   check_enum(given.memory, WPL_MEMORY_HOST, "memory kind");
 }
@@ -59,16 +60,21 @@ void check_use_of_members(const wpl_collective& given, const Call& call, int siz
   }
   if (signature.reduces() && given.type == WPL_TYPE_BYTE) {
     refuse(
-        "{} cannot be reduced; the types are integers of 8, 32 and 64 bits, float16, bfloat16, "
-        "float32 and float64",
+        "{} cannot be reduced; the types are integers of 8, 32 and 64 bits, float8_e4m3fn, "
+        "float8_e5m2, float16, bfloat16, float32, float64, complex64 and complex128",
         call.element.describe());
   }
-  if (given.type != WPL_TYPE_BYTE && call.element.bytes() != call.arithmetic->element_bytes) {
+  if (given.type != WPL_TYPE_BYTE && call.element.bytes() != call.arithmetic->type_bytes()) {
     refuse("`element_bytes` is {}, but `type` has {}; for other elements use WPL_TYPE_BYTE",
-           given.element_bytes, call.arithmetic->element_bytes);
+           given.element_bytes, call.arithmetic->type_bytes());
   }
   if (!signature.reduces() && given.op != 0) {
     stray("op");
+  }
+  if (is_complex(given.type) && given.op >= WPL_REDUCTION_PRODUCT &&
+      given.op <= WPL_REDUCTION_MAX) {
+    refuse("{} has no {}; it has a sum, an average and a pre-multiplied sum",
+           call.element.describe(), kReductionNames[given.op]);
   }
   if (given.kind != WPL_COLLECTIVE_ALLTOALLV &&
       (given.input_counts != nullptr || given.input_offsets != nullptr ||
@@ -78,9 +84,6 @@ void check_use_of_members(const wpl_collective& given, const Call& call, int siz
   }
   if (given.kind == WPL_COLLECTIVE_BARRIER && (given.input_count | given.output_count) != 0) {
     refuse("a barrier has no input or output");
-  }
-  if (given.reserved != 0) {
-    stray("reserved");
   }
   check_flags(given.flags, WPL_IN_PLACE);
   if (given.flags == WPL_IN_PLACE && (given.input != nullptr || given.input_count != 0)) {
@@ -98,6 +101,12 @@ void check_use_of_members(const wpl_collective& given, const Call& call, int siz
   } catch (const Error& error) {
     throw Error(error.status(), "`{}`: {}", name, error.what());
   }
+}
+
+bool overlap(const Range& a, const Range& b) noexcept {
+  const auto first = reinterpret_cast<std::uintptr_t>(a.data);
+  const auto second = reinterpret_cast<std::uintptr_t>(b.data);
+  return std::max(first, second) < std::min(first + a.bytes, second + b.bytes);
 }
 
 /// Works out a call's buffers, and the length of its parts.
@@ -195,9 +204,9 @@ class Buffers {
       call_.signature.count = count;
       locate(call_.output, "output", given_.output, given_.output_count, Access::kWrite);
     }
-    const auto in = reinterpret_cast<std::uintptr_t>(call_.input.data);
-    const auto out = reinterpret_cast<std::uintptr_t>(call_.output.data);
-    if (std::max(in, out) < std::min(in + call_.input.bytes, out + call_.output.bytes)) {
+    if (overlap(call_.input, call_.output)) {
+      const auto in = reinterpret_cast<std::uintptr_t>(call_.input.data);
+      const auto out = reinterpret_cast<std::uintptr_t>(call_.output.data);
       if ((shape_.input < shape_.output ? in - out : out - in) != own_offset()) {
         refuse("`input` and `output` overlap, but not as they do in place");
       }
@@ -251,6 +260,29 @@ class Buffers {
   }
 }
 
+[[gnu::noinline]] void check_factor(const wpl_collective& given, Locator& locator, Call& call) {
+  if (!call.signature.premultiplies()) {
+    refuse("`factor` is set, and only a pre-multiplied sum has one");
+  }
+  if (given.factor == nullptr) {
+    refuse("`factor` is NULL, and a pre-multiplied sum needs one");
+  }
+  const Range factor = locate_slowly("factor", given.factor, call.arithmetic->element_bytes,
+                                     Access::kRead, WPL_MEMORY_AUTO, locator);
+  call.factor = {};
+  if (!factor.is_on_gpu()) {
+    std::memcpy(&call.factor.bits, factor.data, factor.bytes);
+    return;
+  }
+  if (call.input.bytes != 0 && factor.allocation.device != call.input.allocation.device) {
+    refuse("`factor` must be in host memory, or on the GPU that has the input");
+  }
+  if (overlap(factor, call.output)) {
+    refuse("`factor` lies in the output, which would overwrite it while it is in use");
+  }
+  call.factor.address = reinterpret_cast<const char*>(factor.data);
+}
+
 template <class Names>
 const char* name_in(const Names& names, std::size_t index) {
   return index < names.size() ? names[index] : "unknown";
@@ -265,7 +297,7 @@ const char* Lists::name(std::size_t which) noexcept {
 void check_call(const wpl_collective& given, int rank, int size, Locator& locator, Call& call) {
   check_enumerations(given);
   call.arithmetic = &Arithmetic::of(given.type, given.op, kInstructions);
-  call.element.assign(given, call.arithmetic->element_bytes);
+  call.element.assign(given, call.arithmetic->type_bytes());
   call.signature = {0,
                     0,
                     static_cast<std::uint8_t>(given.kind),
@@ -278,6 +310,10 @@ void check_call(const wpl_collective& given, int rank, int size, Locator& locato
   if (call.element.digest() != 0) {  // Storing half of the count's word would stall its next load.
     call.signature.type_digest = call.element.digest();
   }
+  if (given.op == WPL_REDUCTION_PREMULTIPLIED_SUM || given.factor != nullptr) [[unlikely]] {
+    check_factor(given, locator, call);
+  }
+  call.max_sms = given.max_sms;
   call.lists.reset();
   if (given.kind == WPL_COLLECTIVE_ALLTOALLV) {
     check_lists(given, static_cast<std::size_t>(size), locator, call);

@@ -6,6 +6,7 @@
 
 #include "accel/locator.hpp"
 #include "base/error.hpp"
+#include "coll/device/premultiply.hpp"
 #include "coll/element_type.hpp"
 #include "coll/host/arithmetic.hpp"
 
@@ -36,6 +37,9 @@ struct Signature {
     return kind == WPL_COLLECTIVE_REDUCE || kind == WPL_COLLECTIVE_ALLREDUCE ||
            kind == WPL_COLLECTIVE_REDUCE_SCATTER;
   }
+  [[nodiscard]] bool premultiplies() const noexcept {
+    return reduction == WPL_REDUCTION_PREMULTIPLIED_SUM;
+  }
 };
 static_assert(sizeof(Signature) == 16);
 
@@ -65,10 +69,16 @@ struct Call {
   Range input;  ///< In place, one of these two lies in the other. Empty if this rank has none.
   Range output;
   std::shared_ptr<const Lists> lists;
+  Factor factor{};  ///< It is set only if the signature premultiplies.
+  std::uint32_t max_sms = 0;
   bool has_next_step = false;  ///< If it ends well, the next call shares its place in the order.
 
   [[nodiscard]] std::uint64_t part_bytes() const noexcept {
     return signature.count * element.bytes();
+  }
+  /// Returns a part's length in the arithmetic's elements, of which a complex number is two.
+  [[nodiscard]] std::uint64_t arithmetic_count() const noexcept {
+    return signature.count * arithmetic->components;
   }
   [[nodiscard]] bool is_in_place() const noexcept {
     return (signature.flags & Signature::kInPlace) != 0;

@@ -2,11 +2,15 @@
 
 #include "coll/device/enqueue.hpp"
 #include "coll/device/selector.hpp"
+#include "coll/device/staged_lists.hpp"
 #include "core/progress/await.hpp"
 #include "core/progress/queue.hpp"
 
 namespace wpl::coll {
 namespace {
+
+/// How often the progress thread looks whether the mapping that a collective waits for has ended.
+constexpr Duration kMappingPoll{100};
 
 Topology topology_of(const Comm& comm) {
   std::vector<int> machine_of;
@@ -20,10 +24,15 @@ Topology topology_of(const Comm& comm) {
 /// Returns the GPU on which the call needs a GpuReducer, or kHost.
 Device reducing_device(const Call& call, int size) noexcept {
   const bool needs_reducer =
-      call.input.is_on_gpu() && size > 1 &&
+      call.input.is_on_gpu() && (size > 1 || call.signature.premultiplies()) &&
       (call.signature.reduces() ||
        (call.signature.kind >= WPL_COLLECTIVE_ALLTOALL && call.is_in_place()));
   return needs_reducer ? call.input.allocation.device : kHost;
+}
+
+/// Returns the GPU of a call's buffers, or kHost.
+Device device_of(const Call& call) noexcept {
+  return (call.input.is_on_gpu() ? call.input : call.output).allocation.device;
 }
 
 void check_devices(const Call& call, Device port) {
@@ -54,14 +63,22 @@ Collectives& Collectives::of(Comm& comm) {
   return found != nullptr ? *found : comm.hooks().attach(std::make_unique<Collectives>(comm));
 }
 
+MappedWindows& Collectives::windows_of(Comm& comm) {
+  const Comm::QuietLock comm_lock(comm);
+  return of(comm).windows_;
+}
+
 Collectives::Collectives(Comm& comm)
     : comm_(comm),
       topology_(topology_of(comm)),
+      may_have_host_kernel_(Workspaces::are_possible(comm) &&
+                            (comm.context().settings().transports & kCudaIpc) != 0),
       from_host_(comm, *this, kCollectiveSpace, topology_),
       from_streams_(comm, *this, kStreamCollectiveSpace, topology_) {}
 
 bool Collectives::poll() {
-  const bool moved = from_host_.is_busy() && from_host_.advance();
+  bool moved = workspaces_ && workspaces_->poll();
+  moved |= from_host_.is_busy() && from_host_.advance();
   return (from_streams_.is_busy() && from_streams_.advance()) || moved;
 }
 
@@ -69,10 +86,15 @@ bool Collectives::tend(Clock::time_point now) {
   for (const auto& [key, reducer] : reducers_) {
     reducer->tend(now);
   }
-  if (workspaces_) {
-    workspaces_->tend(now);
+  if (!host_kernel_) {
+    return false;
   }
-  return false;
+  host_kernel_->tend(now);
+  return host_kernel_->workspaces().poll();
+}
+
+Duration Collectives::longest_sleep(Clock::time_point /*now*/) const noexcept {
+  return workspaces_ && workspaces_->is_urgent() ? kMappingPoll : kForever;
 }
 
 GpuReducer* Collectives::find_reducer(Space space, Device device) const noexcept {
@@ -85,49 +107,71 @@ GpuReducer* Collectives::add_reducer(Space space, Device device) {
   if (GpuReducer* const found = find_reducer(space, device)) {
     return found;
   }
-  auto made = std::make_unique<GpuReducer>(*comm_.context().accelerator(), device,
-                                           comm_.state().collective_order(space),
-                                           space != kCollectiveSpace);
+  const Workspaces* const of_host = host_kernel_ ? &host_kernel_->workspaces() : nullptr;
+  auto made = std::make_unique<GpuReducer>(comm_, space, device,
+                                           space == kCollectiveSpace ? of_host : workspaces_.get());
   const Comm::Lock comm_lock(comm_);
   return reducers_.try_emplace({space, device}, std::move(made)).first->second.get();
+}
+
+HostKernel* Collectives::add_host_kernel(Device device) {
+  const std::lock_guard lock(comm_.hook_mutex());
+  if (!host_kernel_) {
+    auto made = std::make_unique<HostKernel>(comm_, device);
+    const Comm::Lock comm_lock(comm_);
+    host_kernel_ = std::move(made);
+    host_kernel_->workspaces().check_own();
+  }
+  return host_kernel_.get();
 }
 
 const Workspaces* Collectives::add_workspaces(Port& port) {
   const std::lock_guard lock(comm_.hook_mutex());
   if (!workspaces_) {
-    auto made = std::make_unique<Workspaces>(port);
+    auto made =
+        std::make_unique<Workspaces>(comm_, kStreamCollectiveSpace, port.device(), port.launcher());
     const Comm::Lock comm_lock(comm_);
     workspaces_ = std::move(made);
-    workspaces_->send_infos();
+    workspaces_->start();
   }
   return workspaces_.get();
 }
 
 Request* Collectives::start(Comm& comm, const wpl_collective& given, Caller caller) {
   Port::release_deferred_if_quiet(comm);
-  // The first reduction on a GPU loops twice, since its reducer is made without the comm lock.
+  // The first call on a GPU loops again, since what it needs there is made without the comm lock.
   for (;;) {
     Collectives* self = nullptr;
     Device device = kHost;
+    Device kernel_device = kHost;
     {
       const Comm::Lock comm_lock(comm);
       self = &of(comm);
       comm.catch_up();
       Call& call = self->reused_call_;
       check_call(given, comm.rank(), comm.size(), comm.locator(), call);
-      device = reducing_device(call, comm.size());
-      if (device == kHost && caller == Caller::kWaits && self->from_host_.try_run_now(call)) {
+      if ((call.signature.flags & Signature::kOnGpu) != 0) [[unlikely]] {
+        device = reducing_device(call, comm.size());
+        kernel_device = self->may_have_host_kernel_ ? device_of(call) : kHost;
+      } else if (caller == Caller::kWaits && self->from_host_.try_run_now(call)) {
         return nullptr;
       }
-      if (GpuReducer* const reducer = self->find_reducer(kCollectiveSpace, device);
-          reducer != nullptr || device == kHost) {
-        Request& request =
-            self->from_host_.start(call, reducer, reinterpret_cast<Queue*>(given.queue),
-                                   given.cookie, caller == Caller::kDetaches);
+      const GpuMeans gpu{self->find_reducer(kCollectiveSpace, device),
+                         kernel_device != kHost ? self->host_kernel_.get() : nullptr,
+                         caller == Caller::kWaits};
+      if ((gpu.reducer != nullptr || device == kHost) &&
+          (gpu.kernel != nullptr || kernel_device == kHost)) {
+        Request& request = self->from_host_.start(call, gpu, reinterpret_cast<Queue*>(given.queue),
+                                                  given.cookie, caller == Caller::kDetaches);
         return caller != Caller::kDetaches ? &request : nullptr;
       }
     }
-    self->add_reducer(kCollectiveSpace, device);
+    if (kernel_device != kHost) {
+      self->add_host_kernel(kernel_device);
+    }
+    if (device != kHost) {
+      self->add_reducer(kCollectiveSpace, device);
+    }
   }
 }
 
@@ -165,16 +209,16 @@ void Collectives::fail_in_order_on(Stream stream, Comm& comm, const Error& why) 
       self = &of(comm);
     }
     // Even a refused call needs a plan, to tell peers that wait in their workspaces to fall back.
-    WorkspacePlan plan{};
+    StreamCollective refused{0, {}, {}, 1, Duration(WPL_DEFAULT_TIMEOUT), false, true, {}, nullptr};
     try {
-      unsigned blocks = 1;
-      plan = Workspaces::are_possible(comm)
-                 ? self->add_workspaces(port)->plan(nullptr, port, blocks)
-                 : plan;
+      if (Workspaces::are_possible(comm)) {
+        const Workspaces* const workspaces = self->add_workspaces(port);
+        refused.plan = workspaces->plan(nullptr, refused.blocks);
+        refused.control = &workspaces->control();
+      }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then no rank has any.
     }
-    enqueue_collective(port, stream,
-                       {0, plan, {}, 1, Duration(WPL_DEFAULT_TIMEOUT), false, true, {}},
+    enqueue_collective(port, stream, refused,
                        [self, why](const on_gpu::Command& command) -> Request& {
                          Sequence& sequence = self->from_streams_;
                          sequence.skip_to(command.offset);
@@ -182,6 +226,15 @@ void Collectives::fail_in_order_on(Stream stream, Comm& comm, const Error& why) 
                        });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the stream cannot be used.
   }
+}
+
+void Collectives::check_enqueue(Comm& comm, const wpl_collective& given) {
+  Port& port = Port::to_enqueue_on(comm);
+  Call call;
+  const Comm::QuietLock comm_lock(comm);
+  comm.check_not_aborted();
+  check_call(given, comm.rank(), comm.size(), port.locator(), call);
+  check_devices(call, port.device());
 }
 
 void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration timeout,
@@ -204,21 +257,27 @@ void Collectives::enqueue(Comm& comm, const wpl_collective& given, Duration time
     are_mapped = workspaces != nullptr && workspaces->are_ready();
   }
   check_devices(call, port.device());
-  if (reducer == nullptr && device != kHost) {
-    reducer = self->add_reducer(kStreamCollectiveSpace, device);
-  }
   if (workspaces == nullptr && Workspaces::are_possible(comm)) {
     workspaces = self->add_workspaces(port);
   }
-  unsigned blocks = blocks_for(call, port);
-  const WorkspacePlan plan =
-      workspaces != nullptr ? workspaces->plan(&call, port, blocks) : WorkspacePlan{};
+  if (reducer == nullptr && device != kHost) {
+    reducer = self->add_reducer(kStreamCollectiveSpace, device);
+  }
+  unsigned blocks = blocks_for(call, {comm.rank(), comm.size(), port.launcher().most_blocks(), 0});
+  const std::shared_ptr<const StagedLists> lists =
+      workspaces != nullptr ? StagedLists::of(call, port) : nullptr;
+  WorkspacePlan plan = workspaces != nullptr
+                           ? workspaces->plan(&call, blocks, lists ? &lists->on_gpu : nullptr)
+                           : WorkspacePlan{};
+  self->windows_.place_buffers(plan, call, port);
+  blocks = std::min(blocks, port.max_sms(call.max_sms));
   const bool suits_workspaces = plan.signature != 0;
   enqueue_collective(
       port, stream,
       {given.kind, plan, reducer != nullptr ? reducer->queue() : ReduceQueue{}, blocks, timeout,
-       are_mapped && suits_workspaces, false, poisoned_by_failure(call, comm.rank())},
-      [self, call, reducer, suits_workspaces](const on_gpu::Command& command) -> Request& {
+       are_mapped && suits_workspaces, false, poisoned_by_failure(call, comm.rank()),
+       workspaces != nullptr ? &workspaces->control() : nullptr},
+      [self, call, lists, reducer, suits_workspaces](const on_gpu::Command& command) -> Request& {
         return self->start_fallback(command, call, reducer, suits_workspaces);
       });
 }
@@ -227,16 +286,20 @@ Request& Collectives::start_fallback(const on_gpu::Command& command, const Call&
                                      GpuReducer* reducer, bool suits_workspaces) {
   from_streams_.skip_to(command.offset);
   std::optional<Error> failure = suits_workspaces ? workspaces_->refusal() : std::nullopt;
-  if (command.how >= kFirstRankIsLate) {
+  const bool has_waited_in_vain = command.offset == 0 && workspaces_ &&
+                                  workspaces_->first_wait() == WorkspaceControl::kTimedOut;
+  if (command.how == kBadOffer) {
+    failure = Error(WPL_ERR_PROTOCOL, "a rank has named a buffer that lies outside its window");
+  }
+  if (command.how >= kFirstRankIsLate || has_waited_in_vain) {
+    const int late = has_waited_in_vain ? workspaces_->late_rank()
+                                        : static_cast<int>(command.how - kFirstRankIsLate);
     failure =
         Error(WPL_ERR_TIMEOUT, "timed out after {}: rank {} has not started it, or has stalled",
-              format_duration(Duration(command.timeout_us)), command.how - kFirstRankIsLate);
-  }
-  if (workspaces_) {
-    workspaces_->tend(Clock::now());
+              format_duration(Duration(command.timeout_us)), late);
   }
   return failure ? from_streams_.fail_in_order(*failure, false, call.signature.kind)
-                 : from_streams_.start(call, reducer, nullptr, nullptr, false);
+                 : from_streams_.start(call, {reducer}, nullptr, nullptr, false);
 }
 
 void Collectives::allgather(Comm& comm, std::span<const std::byte> mine, std::span<std::byte> all,
@@ -255,7 +318,7 @@ void Collectives::allgather(Comm& comm, std::span<const std::byte> mine, std::sp
     check_call(given, comm.rank(), comm.size(), comm.locator(), call);
     call.signature.root = step != Step::kOnly ? Signature::kSplit : 0;
     call.has_next_step = step == Step::kOfSplit;
-    request = &of(comm).from_host_.start(call, nullptr, nullptr, nullptr, false);
+    request = &of(comm).from_host_.start(call, {}, nullptr, nullptr, false);
   }
   finish(*request, timeout);
 }

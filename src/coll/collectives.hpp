@@ -2,8 +2,10 @@
 
 #include <map>
 
+#include "coll/device/mapped_windows.hpp"
 #include "coll/device/workspaces.hpp"
 #include "coll/sequence.hpp"
+#include "gpu/port.hpp"
 
 namespace wpl::coll {
 
@@ -15,12 +17,17 @@ class Collectives final : public ProgressHook {
   /// Needs the comm lock.
   [[nodiscard]] static Collectives& of(Comm& comm);
 
+  [[nodiscard]] static MappedWindows& windows_of(Comm& comm);
+
   enum class Caller { kWaits, kKeepsHandle, kDetaches };
 
   /// start() returns null for a detached call, or for a waiting one that has already succeeded. If
   /// start() or enqueue() throws, nothing was started.
   [[nodiscard]] static Request* start(Comm& comm, const wpl_collective& given, Caller caller);
   static void enqueue(Comm& comm, const wpl_collective& given, Duration timeout, Stream stream);
+
+  /// Throws what enqueue() would refuse, and enqueues nothing.
+  static void check_enqueue(Comm& comm, const wpl_collective& given);
 
   /// Waits for a request from start(), and throws its failure.
   static void finish(Request& request, Duration timeout);
@@ -38,8 +45,12 @@ class Collectives final : public ProgressHook {
 
   explicit Collectives(Comm& comm);
 
+  /// Those of the streams, or null. Needs the comm lock.
+  [[nodiscard]] const Workspaces* workspaces() const noexcept { return workspaces_.get(); }
+
   bool poll() override;
   bool tend(Clock::time_point now) override;
+  [[nodiscard]] Duration longest_sleep(Clock::time_point now) const noexcept override;
   [[nodiscard]] bool must_poll() const noexcept override {
     return from_host_.awaits_gpu() || from_streams_.awaits_gpu();
   }
@@ -52,7 +63,9 @@ class Collectives final : public ProgressHook {
   /// Needs the comm lock or the hook mutex. Null if there is none.
   [[nodiscard]] GpuReducer* find_reducer(Space space, Device device) const noexcept;
 
-  /// These two return what exists already, or else make it.
+  /// These three return what exists already, or else make it. A reducer comes after the workspaces
+  /// of its space, whose memory it uses.
+  HostKernel* add_host_kernel(Device device);
   GpuReducer* add_reducer(Space space, Device device);
   const Workspaces* add_workspaces(Port& port);
 
@@ -62,9 +75,12 @@ class Collectives final : public ProgressHook {
 
   Comm& comm_;
   const Topology topology_;
-  /// The next two are changed only under both the hook mutex and the comm lock.
+  const bool may_have_host_kernel_;
+  /// The next three are changed only under both the hook mutex and the comm lock.
+  std::unique_ptr<Workspaces> workspaces_;  ///< For the collectives on streams.
+  std::unique_ptr<HostKernel> host_kernel_;
   std::map<std::pair<Space, Device>, std::unique_ptr<GpuReducer>> reducers_;
-  std::unique_ptr<Workspaces> workspaces_;
+  MappedWindows windows_;
   Call reused_call_;  ///< Clearing a new Call would take a tenth of a short collective's time.
   Sequence from_host_;
   Sequence from_streams_;

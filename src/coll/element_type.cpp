@@ -9,8 +9,10 @@ namespace wpl::coll {
 namespace {
 
 /// By wpl_type.
-constexpr std::array kTypeNames{"bytes",  "int8",    "uint8",    "int32",   "uint32", "int64",
-                                "uint64", "float16", "bfloat16", "float32", "float64"};
+constexpr std::array kTypeNames{"bytes",       "int8",      "uint8",     "int32",
+                                "uint32",      "int64",     "uint64",    "float16",
+                                "bfloat16",    "float32",   "float64",   "float8_e4m3fn",
+                                "float8_e5m2", "complex64", "complex128"};
 
 /// Hashes the name with FNV-1a. The size is added afterwards, so that types of one name and of
 /// different sizes do not collide.
@@ -35,15 +37,11 @@ constexpr auto kWellKnownTypes = std::to_array<WellKnownType>({
     {"int16", 2},
     {"uint16", 2},
     {"complex32", 4},
-    {"complex64", 8},
-    {"complex128", 16},
     {"float4_e2m1fn_x2", 1},
     {"float8_e3m4", 1},
     {"float8_e4m3", 1},
     {"float8_e4m3b11fnuz", 1},
-    {"float8_e4m3fn", 1},
     {"float8_e4m3fnuz", 1},
-    {"float8_e5m2", 1},
     {"float8_e5m2fnuz", 1},
     {"float8_e8m0fnu", 1},
 });

@@ -13,7 +13,7 @@ Sequence::Sequence(Comm& comm, ProgressHook& hook, Space space, const Topology& 
       argument_check_(comm, space, topology),
       executor_(comm, space, topology) {}
 
-Sequence::Entry& Sequence::add(const Call& call, GpuReducer* reducer, Queue* queue, void* cookie,
+Sequence::Entry& Sequence::add(const Call& call, const GpuMeans& gpu, Queue* queue, void* cookie,
                                bool detached) {
   comm_.check_not_aborted();
   if (spare_.empty()) [[unlikely]] {
@@ -34,7 +34,7 @@ Sequence::Entry& Sequence::add(const Call& call, GpuReducer* reducer, Queue* que
   if (waiting_.empty() && phase_ == Phase::kArgumentCheck) {
     argument_check_.rebind(entry.call);
   }
-  entry.reducer = reducer;
+  entry.gpu = gpu;
   entry.request = &request;
   waiting_.push_back(entry);
   request.other_verb = Verb::kCollective;
@@ -49,9 +49,9 @@ Sequence::Entry& Sequence::add(const Call& call, GpuReducer* reducer, Queue* que
   return entry;
 }
 
-Request& Sequence::start(const Call& call, GpuReducer* reducer, Queue* queue, void* cookie,
+Request& Sequence::start(const Call& call, const GpuMeans& gpu, Queue* queue, void* cookie,
                          bool detached) {
-  Request& request = *add(call, reducer, queue, cookie, detached).request;
+  Request& request = *add(call, gpu, queue, cookie, detached).request;
   comm_.poll_busy_hooks();
   return request;
 }
@@ -61,7 +61,7 @@ Request& Sequence::fail_in_order(const Error& why, bool detached, wpl_collective
   Call barrier;
   barrier.signature.kind = WPL_COLLECTIVE_BARRIER;
   barrier.arithmetic = &Arithmetic::of(WPL_TYPE_BYTE, WPL_REDUCTION_SUM, Instructions::kPortable);
-  Entry& entry = add(barrier, nullptr, nullptr, nullptr, detached);
+  Entry& entry = add(barrier, {}, nullptr, nullptr, detached);
   Request& request = *entry.request;
   request.tag = request.result.tag = kind;
   withdraw(entry, why);
@@ -138,8 +138,8 @@ bool Sequence::advance() {
 }
 
 Progress Sequence::advance(Entry& entry) {
-  if (phase_ == Phase::kDraining) [[unlikely]] {
-    return executor_.try_drain() ? Progress::kEnded : Progress::kWaiting;
+  if (phase_ >= Phase::kDrainingKernel) [[unlikely]] {
+    return try_drain(entry) ? Progress::kEnded : Progress::kWaiting;
   }
   std::optional<Error> thrown;
   try {
@@ -156,29 +156,67 @@ Progress Sequence::advance(Entry& entry) {
   const Error* const theirs = order_.failure() ? &*order_.failure() : known_failure(entry.call);
   const Error why = entry.failure ? *entry.failure : theirs != nullptr ? *theirs : thrown.value();
   give_up(entry, why, entry.failure || theirs == nullptr);
-  return phase_ != Phase::kDraining || executor_.try_drain() ? Progress::kEnded : Progress::kMoved;
+  return try_drain(entry) ? Progress::kEnded : Progress::kMoved;
 }
 
 Progress Sequence::try_advance(Entry& entry) {
   if (phase_ == Phase::kExecuting) {
     return executor_.advance();
   }
+  if (phase_ == Phase::kInKernel) {
+    return advance_kernel(entry);
+  }
   if (phase_ == Phase::kIdle) {
     phase_ = Phase::kArgumentCheck;
     argument_check_.begin(entry.call);
+    if (entry.gpu.kernel != nullptr) {
+      argument_check_.make_offer(entry.gpu.kernel->offer(entry.call, entry.gpu.is_awaited));
+    }
   }
   const Progress progress = argument_check_.advance();
   if (progress != Progress::kEnded || argument_check_.has_done_all()) {
     return progress;
   }
+  if (argument_check_.offer().readiness != KernelOffer::kNone) {
+    phase_ = Phase::kInKernel;
+    entry.gpu.kernel->begin(argument_check_);
+    return Progress::kMoved;
+  }
   phase_ = Phase::kExecuting;
-  executor_.begin(entry.call, argument_check_.flags(), entry.reducer);
+  executor_.begin(entry.call, argument_check_.flags(), entry.gpu.reducer);
   return executor_.advance() == Progress::kEnded ? Progress::kEnded : Progress::kMoved;
 }
 
+Progress Sequence::advance_kernel(Entry& entry) {
+  switch (entry.gpu.kernel->advance()) {
+    case HostKernel::Outcome::kWaiting:
+      return Progress::kWaiting;
+    case HostKernel::Outcome::kMoved:
+      return Progress::kMoved;
+    case HostKernel::Outcome::kSucceeded:
+      return Progress::kEnded;
+    default:
+      // This check passes only if every rank's kernel has fallen back, and no rank has given up.
+      std::exchange(entry.gpu.kernel, nullptr)->end();
+      order_.move_on(true);
+      phase_ = Phase::kIdle;
+      return try_advance(entry) == Progress::kEnded ? Progress::kEnded : Progress::kMoved;
+  }
+}
+
+bool Sequence::try_drain(const Entry& entry) noexcept {
+  if (phase_ == Phase::kDrainingKernel) {
+    return entry.gpu.kernel->try_drain();
+  }
+  return phase_ != Phase::kDraining || executor_.try_drain();
+}
+
 void Sequence::give_up(Entry& entry, const Error& why, bool is_ours) {
-  const bool was_executing = phase_ == Phase::kExecuting;
   entry.failure = why;
+  if (phase_ == Phase::kInKernel) {
+    phase_ = Phase::kDrainingKernel;
+    entry.gpu.kernel->stop();
+  }
   if (!comm_.aborted()) {
     std::vector<int> ranks = executor_.partners(entry.call);
     for (const int rank : argument_check_.partners()) {
@@ -195,18 +233,28 @@ void Sequence::give_up(Entry& entry, const Error& why, bool is_ours) {
     }
     comm_.flush();
   }
-  if (was_executing) {
+  if (phase_ == Phase::kExecuting) {
     phase_ = Phase::kDraining;
     executor_.withdraw(why);
   }
+}
+
+const char* Sequence::path() const noexcept {
+  if (phase_ == Phase::kInKernel) {
+    return HostKernel::kPath;
+  }
+  return phase_ == Phase::kArgumentCheck ? argument_check_.path() : executor_.path();
 }
 
 void Sequence::end(Entry& entry) noexcept {
   const bool has_failed = entry.failure.has_value();
   comm_.receiver().note_all_seen();
   has_failed ? order_.note_failure(*entry.failure) : order_.note_success();
+  if (entry.gpu.kernel != nullptr) {
+    entry.gpu.kernel->end();
+  }
   if (entry.request != nullptr) {
-    report(entry, phase_ == Phase::kArgumentCheck ? argument_check_.path() : executor_.path());
+    report(entry, path());
   }
   phase_ = Phase::kIdle;
   order_.move_on(entry.call.has_next_step && !has_failed);
@@ -248,8 +296,11 @@ std::string Sequence::explain(const Entry& entry) const {
                        name_operation(Verb::kCollective, 0, current.call.signature.kind),
                        explain(current));
   }
-  if (phase_ == Phase::kDraining) {
+  if (phase_ >= Phase::kDrainingKernel) {
     return "it has failed, and waits for the GPU to let go of its buffers";
+  }
+  if (phase_ == Phase::kInKernel) {
+    return entry.gpu.kernel->explain();
   }
   return phase_ == Phase::kArgumentCheck ? argument_check_.explain() : executor_.explain();
 }

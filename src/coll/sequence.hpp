@@ -3,16 +3,25 @@
 #include <deque>
 
 #include "coll/argument_check.hpp"
+#include "coll/device/host_kernel.hpp"
 #include "coll/host/executor.hpp"
 
 namespace wpl::coll {
 
-/// Runs the collectives of one space, one after another: first the ArgumentCheck, and then the
-/// Executor if the check did not do it all. It needs the comm lock.
+/// What a call may use of its GPU.
+struct GpuMeans {
+  GpuReducer* reducer = nullptr;
+  HostKernel* kernel = nullptr;
+  bool is_awaited = false;  ///< As for HostKernel::offer.
+};
+
+/// Runs the collectives of one space, one after another: first the ArgumentCheck, and then, if the
+/// check did not do it all, the HostKernel or the Executor. A kernel that falls back is followed by
+/// another check and the Executor. It needs the comm lock.
 ///
 /// Each call takes one place in the order, even if it fails. A rank that gives one up sends kGaveUp
 /// to every rank that may be waiting for it, and those do likewise, so none waits for its timeout.
-/// It then drains the executor, so that nothing uses the buffers once the failure is reported.
+/// It then drains them, so that nothing uses the buffers once the failure is reported.
 class Sequence {
  public:
   /// The sequence keeps `hook` busy while it has calls, and the hook's poll calls advance().
@@ -29,7 +38,7 @@ class Sequence {
 
     Hook<Entry> hook{};
     Call call;
-    GpuReducer* reducer = nullptr;
+    GpuMeans gpu;
     Request* request = nullptr;  ///< Null if it was withdrawn while queued.
     std::optional<Error> failure;
 
@@ -38,7 +47,7 @@ class Sequence {
   };
 
   /// If this throws, nothing was started. A detached request may be gone on return.
-  Request& start(const Call& call, GpuReducer* reducer, Queue* queue, void* cookie, bool detached);
+  Request& start(const Call& call, const GpuMeans& gpu, Queue* queue, void* cookie, bool detached);
 
   /// Queues a call that could not be started, which fails at its place in the order.
   Request& fail_in_order(const Error& why, bool detached,
@@ -61,12 +70,15 @@ class Sequence {
   }
 
  private:
-  enum class Phase { kIdle, kArgumentCheck, kExecuting, kDraining };
+  enum class Phase { kIdle, kArgumentCheck, kInKernel, kExecuting, kDrainingKernel, kDraining };
 
-  [[nodiscard]] Entry& add(const Call& call, GpuReducer* reducer, Queue* queue, void* cookie,
+  [[nodiscard]] Entry& add(const Call& call, const GpuMeans& gpu, Queue* queue, void* cookie,
                            bool detached);
   [[nodiscard]] Progress advance(Entry& entry);
   [[nodiscard]] Progress try_advance(Entry& entry);
+  [[nodiscard]] Progress advance_kernel(Entry& entry);
+  [[nodiscard]] bool try_drain(const Entry& entry) noexcept;
+  [[nodiscard]] const char* path() const noexcept;
   [[nodiscard]] const Error* known_failure(const Call& call) const noexcept;
   void give_up(Entry& entry, const Error& why, bool is_ours);
   void end(Entry& entry) noexcept;

@@ -15,25 +15,27 @@ Graphs::Graph* Graphs::capturing(Stream stream) {
   }
   std::shared_ptr<void> life(
       nullptr, [any_destroyed = any_destroyed_](void* /*null*/) { *any_destroyed = true; });
-  Graph& graph = graphs_.emplace(*capture, Graph{life, {}, {}, {}}).first->second;
+  Graph& graph = graphs_.emplace(*capture, Graph{life, {}, {}, {}, {}}).first->second;
   port_.job_queue().count_graphs(1);
   lock.unlock();
   port_.launcher().keep_with_graph(stream, std::move(life));
   return &graph;
 }
 
-// A launch leaves its scratch at zero, so a destroyed graph's scratch can be used again.
-on_gpu::Scratch* Graphs::add_scratch(Graph& graph) {
+void* Graphs::add_words(Graph& graph, std::size_t bytes) {
   std::unique_lock lock(mutex_);
-  if (spare_scratch_.empty()) {
-    lock.unlock();
-    Pool::Lease fresh = port_.gpu_memory().take_fresh(sizeof(on_gpu::Scratch));
-    lock.lock();
-    spare_scratch_.push_back(std::move(fresh));
+  if (auto spare = spare_words_.extract(bytes)) {
+    return graph.words.insert(std::move(spare))->second.as<void>();
   }
-  graph.scratch.push_back(std::move(spare_scratch_.back()));
-  spare_scratch_.pop_back();
-  return graph.scratch.back().as<on_gpu::Scratch>();
+  lock.unlock();
+  Pool::Lease fresh = port_.gpu_memory().take_fresh(bytes);
+  lock.lock();
+  return graph.words.emplace(bytes, std::move(fresh))->second.as<void>();
+}
+
+void Graphs::keep(Graph& graph, std::shared_ptr<void> object) {
+  const std::lock_guard lock(mutex_);
+  graph.kept.push_back(std::move(object));
 }
 
 void Graphs::forget_destroyed() {
@@ -52,7 +54,7 @@ void Graphs::forget_destroyed() {
     for (const std::uint64_t id : gone.mapped().proxied) {
       proxy_.forget(id);
     }
-    std::ranges::move(gone.mapped().scratch, std::back_inserter(spare_scratch_));
+    spare_words_.merge(gone.mapped().words);
   }
 }
 

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <set>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "gpu/kernels/messages.hpp"
-#include "gpu/port.hpp"
+#include "gpu/launch_plan.hpp"
+#include "gpu/make_op.hpp"
 
 namespace wpl {
 
-/// Operations that one kernel starts together, as between ncclGroupStart and ncclGroupEnd. They are
-/// uploaded once, and enqueued many times. The callers of its members hold no comm lock.
+/// Operations that one kernel starts together. They are planned and uploaded once, and enqueued
+/// many times. The callers of its members hold no comm lock.
 class Group {
  public:
   Group(Port& port, std::span<const wpl_operation> operations);
@@ -20,40 +20,30 @@ class Group {
   void enqueue(std::uint64_t phases, Stream stream);
 
  private:
-  /// The ops as one kind of launch takes them, with one for each share.
-  struct Uploaded {
-    std::vector<DeviceOp> assigned;
-    unsigned blocks = 0;
-    Pool::Lease ops;
-    Pool::Lease scratch;
+  /// The operations as one kind of launch takes them.
+  struct Form {
+    Form(Port& port, std::vector<DeviceOp> given, unsigned sms);
+    Form(const Form&) = delete;
+    Form& operator=(const Form&) = delete;
+
+    std::vector<DeviceOp> ops;
+    const LaunchPlan plan;
+    Pool::Lease memory;  ///< It has the plan's table, or else its MessageWords if it needs any.
   };
 
-  void upload_matchable(std::vector<DeviceOp> ops);
-  void describe_members();
-  void chain(std::vector<DeviceOp>& ops, bool sends);
-  [[nodiscard]] Uploaded upload(std::vector<DeviceOp> ops);
-  [[nodiscard]] std::size_t most_blocks(const std::vector<DeviceOp>& ops) const;
-  [[nodiscard]] GroupLaunch launch_of(const Uploaded& form, std::uint64_t phases) const noexcept;
-  [[nodiscard]] bool try_enqueue_matchable(Stream stream);
+  [[nodiscard]] bool may_match_on(Stream stream) const;
   void check_alive() const;
 
   Port& port_;
-  std::vector<std::uint64_t> windows_;  ///< The ids of the windows and channels that it uses.
-  std::vector<std::uint64_t> channels_;
+  std::vector<std::uint64_t> windows_;  ///< The ids of the windows that it uses.
+  FiredChannels channels_;
   bool is_started_ = false;
 
-  // In this form every message goes through the proxy. It suits any launch.
-  Uploaded proxied_;
-  bool needs_proxy_ = false;
-  Pool::Lease requests_;
+  /// In this form every message goes through the proxy. It suits any launch.
+  std::optional<Form> proxied_;
 
-  // This form, if there is one, is for a launch of both phases whose stream has enough SMs.
-  Uploaded matchable_;
-  bool others_need_proxy_ = false;
-  std::set<std::pair<bool, int>> gates_;  ///< For each, whether it is for sends, and its peer.
-  Pool::Lease turns_;
-  Pool::Lease members_;
-  std::optional<MessageLaunch> few_;  ///< It takes the place of `members_` if the messages fit it.
+  /// This form, if there is one, is for a launch of both phases whose stream has enough SMs.
+  std::optional<Form> matchable_;
 };
 
 }  // namespace wpl

@@ -16,7 +16,8 @@ void enqueue(Port& port, Stream stream, DeviceOp op) {
                 op.shares = op.scratch != nullptr ? op.shares : 1;
               }
               if (op.is_matchable()) {
-                const MessageLaunch launch{port.handle(), counter, 1, {message_of(op)}};
+                MessageLaunch launch{port.handle(), counter};
+                launch.add(message_of(op, op.scratch, nullptr));
                 port.launcher().launch(stream, launch, op.shares);
               } else {
                 port.launcher().launch(stream, OpLaunch{port.handle(), counter, op}, op.shares);

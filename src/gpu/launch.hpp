@@ -35,21 +35,15 @@ void launch_on(Port& port, Stream stream, bool needs_proxy, Launch launch) {
     job_queue.undo_launch(counter);
     throw;
   }
-}
-
-/// Launches a kernel whose arguments lack only their counter.
-template <class Arguments>
-void enqueue(Port& port, Stream stream, Arguments arguments, unsigned blocks, bool needs_proxy) {
-  launch_on(port, stream, needs_proxy, [&](const LaunchCounter& counter, Graphs::Graph* /*graph*/) {
-    arguments.mark = counter;
-    port.launcher().launch(stream, arguments, blocks);
-  });
+  if (graph == nullptr) {
+    port.note_launch(counter);
+  }
 }
 
 /// Returns the barrier words for a launch's blocks, or null if there are none to be had.
 inline on_gpu::Scratch* scratch_for(Port& port, const LaunchCounter& counter,
                                     Graphs::Graph* graph) {
-  return graph != nullptr ? port.graphs().add_scratch(*graph) : counter.scratch;
+  return graph != nullptr ? port.graphs().add_words<on_gpu::Scratch>(*graph) : counter.scratch;
 }
 
 /// Calls launch() for an id from Proxy::adopt or Proxy::defer, and drops the id if that throws.

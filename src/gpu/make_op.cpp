@@ -35,11 +35,10 @@ class DeviceOpMaker {
     command_.timeout_us = operation_.timeout_us > 0
                               ? timeout_for_gpu(Duration(operation_.timeout_us))
                               : port_.handle().timeout_us;
-    // Taking the lock from a polling progress thread costs half a microsecond, so short messages
-    // and firings do without it.
+    // Taking the lock from a polling progress thread costs half a microsecond, so messages and
+    // firings do without it.
     std::optional<Comm::Lock> comm_lock;
-    if (!is_any_of({WPL_VERB_SEND, WPL_VERB_RECV, WPL_VERB_FIRE}) ||
-        operation_.bytes > on_gpu::kSlotBytes || port_.is_aborted()) {
+    if (!is_any_of({WPL_VERB_SEND, WPL_VERB_RECV, WPL_VERB_FIRE}) || port_.is_aborted()) {
       comm_lock.emplace(comm_).changed_nothing();
       comm_.check_not_aborted();
     }
@@ -53,6 +52,7 @@ class DeviceOpMaker {
     if (command_.is_tagged()) {
       describe_message();
     }
+    op_.shares = std::min(op_.shares, port_.max_sms(operation_.max_sms));
     return op_;
   }
 
@@ -69,6 +69,9 @@ class DeviceOpMaker {
     }
     if (given.timeout_us < WPL_DEFAULT_TIMEOUT) {
       throw Error(WPL_ERR_INVALID, "the timeout is {} us", given.timeout_us);
+    }
+    if (given.reserved != 0) {
+      throw Error(WPL_ERR_INVALID, "`reserved` is {}; set it to zero", given.reserved);
     }
     const bool is_message = is_any_of({WPL_VERB_SEND, WPL_VERB_RECV});
     const bool has_buffer = is_message || moves_in_window();
@@ -241,6 +244,12 @@ class DeviceOpMaker {
 };
 
 }  // namespace
+
+void FiredChannels::add(const DeviceOp& op) {
+  if (op.channel.id != 0 && !ids_.insert(op.channel.id).second) {
+    throw Error(WPL_ERR_INVALID, "an earlier operation fires that channel already");
+  }
+}
 
 DeviceOp make_op(const wpl_operation& operation, Port& port) {
   return DeviceOpMaker(operation, port).make();

@@ -2,16 +2,10 @@
 
 #include <bit>
 
-#include "base/error.hpp"
-
 namespace wpl {
 namespace {
 
 std::size_t size_class(std::size_t bytes) {
-  if (bytes > Pool::kChunkBytes) {
-    throw Error(WPL_ERR_RESOURCE, "a table of {} for the GPU is more than the limit of {}",
-                format_bytes(bytes), format_bytes(Pool::kChunkBytes));
-  }
   return std::max<std::size_t>(std::bit_ceil(bytes), 128);
 }
 
@@ -41,11 +35,11 @@ void Pool::keep(std::shared_ptr<KeptAllocation> memory) {
   kept_.insert(std::move(memory));
 }
 
-Allocation Pool::allocate_chunk() {
+Allocation Pool::allocate_chunk(std::size_t bytes) {
   if (kind_ == Kind::kPinned) {
-    return {kHost, accelerator_->allocate_pinned(device_, kChunkBytes), kChunkBytes};
+    return {kHost, accelerator_->allocate_pinned(device_, bytes), bytes};
   }
-  const auto made = KeptAllocation::make(accelerator_, device_, kChunkBytes);
+  const auto made = KeptAllocation::make(accelerator_, device_, bytes);
   keep(made);
   return made->allocation();
 }
@@ -63,9 +57,9 @@ Pool::Lease Pool::take(std::size_t bytes) {
 Pool::Lease Pool::take_fresh(std::size_t bytes) {
   const std::size_t whole = size_class(bytes);
   const std::lock_guard lock(growth_mutex_);
-  if (whole > kChunkBytes - used_bytes_) {
+  if (chunks_.empty() || whole > chunks_.back().bytes - used_bytes_) {
     chunks_.reserve(chunks_.size() + 1);
-    chunks_.push_back(allocate_chunk());
+    chunks_.push_back(allocate_chunk(std::max(whole, kChunkBytes)));
     used_bytes_ = 0;
   }
   used_bytes_ += whole;

@@ -58,15 +58,15 @@ class Pool {
   void keep(std::shared_ptr<KeptAllocation> memory);
 
  private:
-  [[nodiscard]] Allocation allocate_chunk();
+  [[nodiscard]] Allocation allocate_chunk(std::size_t bytes);
 
   const std::shared_ptr<Accelerator> accelerator_;
   const Device device_;
   const Kind kind_;
   std::mutex growth_mutex_;
   std::vector<Allocation> chunks_;
-  std::size_t used_bytes_ = kChunkBytes;  ///< How much of the last chunk is handed out.
-  std::mutex spare_mutex_;                ///< Never held across a call of the driver.
+  std::size_t used_bytes_ = 0;  ///< How much of the last chunk is handed out.
+  std::mutex spare_mutex_;      ///< Never held across a call of the driver.
   std::multimap<std::size_t, Piece> spare_;
   std::set<std::shared_ptr<KeptAllocation>> kept_;  ///< Under `spare_mutex_`.
 };

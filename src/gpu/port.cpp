@@ -1,5 +1,7 @@
 #include "gpu/port.hpp"
 
+#include <thread>
+
 #include "accel/discovery.hpp"
 #include "core/exit.hpp"
 #include "sys/thread.hpp"
@@ -100,7 +102,26 @@ void Port::close() noexcept {
   }
   std::atomic_ref(handle_.control->closed).store(on_gpu::as_abort_status(WPL_ERR_ABORTED));
   peers_.await_copies();
-  launcher().synchronize_to_free();
+  // The failures of an aborted comm are not reported, and its memory outlasts its kernels.
+  if (!comm_.was_told_to_abort()) {
+    await_own_work();
+  }
+}
+
+// Only waiting for all the GPU's work covers a graph or a kernel of the application's.
+void Port::await_own_work() noexcept try {
+  graphs_.forget_destroyed();
+  if (has_untracked_work_ || !graphs_.empty()) {
+    return launcher().synchronize_to_free();
+  }
+  for (std::size_t mark = 0; mark < last_launches_.size(); ++mark) {
+    const std::atomic_ref ended(handle_.job_queue.ring->marks[mark]);
+    while (ended.load(std::memory_order_acquire) < last_launches_[mark].load()) {
+      job_queue().check();
+      std::this_thread::sleep_for(kShortestSleep);
+    }
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): they will never run.
 }
 
 void Port::drain() noexcept {
@@ -110,6 +131,19 @@ void Port::drain() noexcept {
 
 bool Port::is_lost(int rank) const noexcept {
   return std::atomic_ref(losses_.as<Word>()[rank + 1]).load() != 0;
+}
+
+void Port::adopt_group(std::shared_ptr<void> group) {
+  const std::lock_guard lock(callers_mutex_);
+  groups_.push_back(std::move(group));
+}
+
+void Port::destroy_group(const void* group) noexcept {
+  std::shared_ptr<void> gone;  // It outlasts the lock.
+  const std::lock_guard lock(callers_mutex_);
+  const auto found = std::ranges::find(groups_, group, &std::shared_ptr<void>::get);
+  gone = std::move(*found);
+  groups_.erase(found);
 }
 
 Piece Port::locate(const void* data, std::size_t bytes, Access access) {
@@ -150,6 +184,7 @@ bool Port::tend(Clock::time_point now) {
   }
   failures_.tend(now);
   graphs_.forget_destroyed();
+  launch_memory_.release_ended();
   bool changed = windows_.tend();
   changed |= peers_.tend();
   return proxy_.tend(now) || changed;

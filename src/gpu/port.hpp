@@ -1,9 +1,11 @@
 #pragma once
 
 #include "gpu/graphs.hpp"
+#include "gpu/launch_memory.hpp"
 #include "gpu/peers/peer_table.hpp"
 #include "gpu/port_resources.hpp"
 #include "gpu/proxy.hpp"
+#include "gpu/side_streams.hpp"
 #include "gpu/window_tables.hpp"
 
 namespace wpl {
@@ -36,13 +38,31 @@ class Port final : public ProgressHook, public PortResources {
   [[nodiscard]] bool is_aborted() const noexcept { return is_lost(comm_.rank()); }
   [[nodiscard]] const PeerTable& peers() const noexcept { return peers_; }
   [[nodiscard]] Graphs& graphs() noexcept { return graphs_; }
+  [[nodiscard]] LaunchMemory& launch_memory() noexcept { return launch_memory_; }
+  [[nodiscard]] SideStreams& side_streams() noexcept { return side_streams_; }
 
   /// Whoever enqueues a collective holds the mutex, and takes it before the comm lock.
   [[nodiscard]] std::mutex& collective_mutex() noexcept { return collective_mutex_; }
   [[nodiscard]] LaunchOrder& launch_order() const noexcept { return *launch_order_; }
 
+  /// The port owns its groups, so that those that are never destroyed go with the comm, as windows
+  /// and channels do. These two need no comm lock.
+  void adopt_group(std::shared_ptr<void> group);
+  void destroy_group(const void* group) noexcept;
+
   /// Finds a caller's buffer without the comm lock. An empty one counts as host memory.
   [[nodiscard]] Piece locate(const void* data, std::size_t bytes, Access access);
+
+  /// Notes work that closing the port waits for. A null counter stands for any that is not tracked,
+  /// other than a graph's. Needs no comm lock.
+  void note_launch(const LaunchCounter& counter) noexcept {
+    if (counter.word == nullptr) {
+      has_untracked_work_ = true;
+    } else {
+      last_launches_[static_cast<std::size_t>(counter.word - handle_.job_queue.ring->marks)].store(
+          counter.number, std::memory_order_relaxed);
+    }
+  }
 
   /// Has the progress thread poll, since commands are about to come. The caller holds no comm lock.
   void expect_commands();
@@ -69,6 +89,7 @@ class Port final : public ProgressHook, public PortResources {
   }
 
  private:
+  void await_own_work() noexcept;
   void check_gpu_sharing(Clock::time_point now);
 
   const bool may_spin_;
@@ -78,11 +99,16 @@ class Port final : public ProgressHook, public PortResources {
   Proxy proxy_;
   PeerTable peers_;
   Graphs graphs_;
+  LaunchMemory launch_memory_{*this};
+  SideStreams side_streams_{launcher()};
   std::mutex collective_mutex_;
   const std::unique_ptr<LaunchOrder> launch_order_;
   /// When a command last came, was answered or was announced.
   std::atomic<Clock::time_point> last_activity_;
   Clock::time_point next_sharing_check_;
+  std::array<std::atomic<on_gpu::Word>, on_gpu::kMarks> last_launches_{};  ///< By mark.
+  std::atomic<bool> has_untracked_work_{false};
+  std::vector<std::shared_ptr<void>> groups_;  ///< `callers_mutex_` guards it.
 };
 
 }  // namespace wpl

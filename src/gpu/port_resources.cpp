@@ -17,7 +17,7 @@ unsigned count_local_ranks(const Comm& comm) noexcept {
 Pool::Lease make_peer_entries(Pool& gpu_memory, const Comm& comm, unsigned local_ranks) {
   const std::size_t bytes = sizeof(on_gpu::PeerEntry) * (static_cast<std::size_t>(comm.size()) + 1);
   const bool is_usable = local_ranks > 1 && bytes <= Pool::kChunkBytes &&
-                         (comm.context().settings().transports & kCudaIpc) != 0;
+                         (comm.context().settings().transports & (kCudaIpc | kShm)) != 0;
   return is_usable ? gpu_memory.take_fresh(bytes) : Pool::Lease();
 }
 

@@ -37,6 +37,10 @@ class PortResources {
   [[nodiscard]] Locator& locator() noexcept { return locator_; }
   [[nodiscard]] PortFailures& failures() noexcept { return failures_; }
 
+  [[nodiscard]] unsigned max_sms(std::uint32_t option) const noexcept {
+    return comm_.context().settings().sms_for(option);
+  }
+
   /// How many thread blocks are worth using for a copy of this length.
   [[nodiscard]] std::uint32_t shares_for(std::uint64_t bytes) const noexcept;
 

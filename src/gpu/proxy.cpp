@@ -60,10 +60,17 @@ Proxy::Proxy(PortResources& port, const WindowTables& windows, Router& router)
 }
 
 void Proxy::remember(const Allocation& allocation) {
+  const std::lock_guard lock(allocations_mutex_);
   if (allocations_.size() == kMostAllocations && !allocations_.contains(allocation.id)) {
     allocations_.clear();
   }
   allocations_.insert_or_assign(allocation.id, allocation);
+}
+
+Allocation Proxy::remembered(std::uint64_t id) {
+  const std::lock_guard lock(allocations_mutex_);
+  const auto known = allocations_.find(id);
+  return known != allocations_.end() ? known->second : Allocation{};
 }
 
 std::uint64_t Proxy::adopt(Request& request) {
@@ -205,7 +212,23 @@ void Proxy::start_due(std::uint32_t id, Chain& chain) {
 // ---- Starting ----------------------------------------------------------------------------------
 
 void Proxy::dispatch(const Taken& taken) {
+  if (taken.command.verb == on_gpu::Verb::kList) [[unlikely]] {
+    return start_list(taken);
+  }
   taken.command.is_tagged() ? router_.route({&taken, 1}) : start(taken);
+}
+
+// The list's messages are not counted as detours. That count only keeps a stream's later messages
+// from overtaking them, and the stream waits until the whole list has ended.
+void Proxy::start_list(const Taken& taken) {
+  const std::shared_ptr<const CommandList> list = lists_.begin(taken.command.value, taken.slot);
+  if (!list) {
+    return answer(taken.slot, without_bytes(taken.command, WPL_ERR_INVALID), false);
+  }
+  outstanding_.reserve(on_gpu::kSlots + lists_.count_unended());
+  for (const CommandList::Member& member : list->members) {
+    dispatch({member.command, taken.slot, &member});
+  }
 }
 
 void Proxy::start(const Taken& taken) {
@@ -222,17 +245,17 @@ void Proxy::start(const Taken& taken) {
       port_.failures().note(
           name_for_port(verb_of(command), command.peer, command.tag, command.channel), error);
     }
-    return answer(taken.slot, without_bytes(command, error.status()), false);
+    return conclude(taken.slot, taken.listed, without_bytes(command, error.status()), false);
   }
   const bool lands_in_slot =
       (command.flags & Command::kInSlot) != 0 &&
       (command.verb == on_gpu::Verb::kReceive || command.verb == on_gpu::Verb::kGet);
   if (request == nullptr) {
-    return answer(taken.slot,
-                  {WPL_OK, command.peer, 0, command.bytes, command.bytes, nullptr, "", {}},
-                  lands_in_slot);
+    return conclude(taken.slot, taken.listed,
+                    {WPL_OK, command.peer, 0, command.bytes, command.bytes, nullptr, "", {}},
+                    lands_in_slot);
   }
-  outstanding_.push_back({request, taken.slot, lands_in_slot, is_reported,
+  outstanding_.push_back({request, taken.slot, taken.listed, lands_in_slot, is_reported,
                           (command.flags & Command::kMatchable) != 0, command.chain, std::nullopt});
   if (command.timeout_us != 0 && !request->ended()) {
     outstanding_.back().deadline.emplace(Duration(command.timeout_us),
@@ -322,7 +345,7 @@ Buffer Proxy::buffer_of(const Taken& taken, Access access, const Channel* channe
       continue;
     }
     auto* const data = static_cast<std::byte*>(piece.data);
-    const Allocation allocation = locate({data, piece.bytes}, command.allocation, access, channel);
+    const Allocation allocation = locate({data, piece.bytes}, taken, access, channel);
     if (allocation.device == kHost && pieces.size() == 1) {  // A kernel's pinned buffer.
       return {data, piece.bytes, kHost, {}};
     }
@@ -335,7 +358,7 @@ Buffer Proxy::buffer_of(const Taken& taken, Access access, const Channel* channe
   return buffer;
 }
 
-Allocation Proxy::locate(std::span<std::byte> range, std::uint64_t id, Access access,
+Allocation Proxy::locate(std::span<std::byte> range, const Taken& taken, Access access,
                          const Channel* channel) {
   if (channel != nullptr) {
     for (const Piece& region : channel->buffers()) {
@@ -344,9 +367,10 @@ Allocation Proxy::locate(std::span<std::byte> range, std::uint64_t id, Access ac
       }
     }
   }
-  if (const auto known = allocations_.find(id);
-      known != allocations_.end() && holds(known->second, range)) {
-    return known->second;
+  if (const Allocation known =
+          taken.listed != nullptr ? taken.listed->allocation : remembered(taken.command.allocation);
+      holds(known, range)) {
+    return known;
   }
   try {
     const Buffer found =
@@ -399,6 +423,13 @@ void Proxy::retry_posted(int source) {
   });
 }
 
+bool Proxy::has_posted_before_pair(int source) const noexcept {
+  return std::ranges::any_of(outstanding_, [&](const Outstanding& each) {
+    return each.request->stage() == Stage::kPosted && each.request->peer == source &&
+           (control_.slots[each.slot].command.flags & Command::kBeforePair) != 0;
+  });
+}
+
 void Proxy::finish(const Outstanding& ended) {
   Request& request = *ended.request;
   const wpl_completion& result = request.result;
@@ -406,8 +437,17 @@ void Proxy::finish(const Outstanding& ended) {
     port_.failures().note(name_for_port(request.verb(), result.peer, result.tag, request.channel),
                           *request.failure);
   }
-  answer(ended.slot, result, ended.lands_in_slot);
+  conclude(ended.slot, ended.listed, result, ended.lands_in_slot);
   comm_.requests().release(request);
+}
+
+void Proxy::conclude(std::uint32_t slot, const CommandList::Member* listed,
+                     const wpl_completion& result, bool lands_in_slot) noexcept {
+  if (listed == nullptr) [[likely]] {
+    answer(slot, result, lands_in_slot);
+  } else if (lists_.end_member(slot, *listed, result)) {
+    answer(slot, without_bytes(control_.slots[slot].command, WPL_OK), false);
+  }
 }
 
 void Proxy::answer(std::uint32_t slot, wpl_completion result, bool lands_in_slot) noexcept {

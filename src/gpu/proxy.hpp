@@ -1,13 +1,16 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "gpu/channel/channel.hpp"
+#include "gpu/command_lists.hpp"
 #include "gpu/window_tables.hpp"
 
 namespace wpl {
@@ -21,6 +24,7 @@ class Proxy {
   struct Taken {
     on_gpu::Command command;  ///< A private copy, which the GPU cannot change.
     std::uint32_t slot;
+    const CommandList::Member* listed = nullptr;  ///< If it is not null, the slot is its list's.
   };
 
   /// Gets the tagged messages in their order, and passes each to start() or retry(), now or later.
@@ -46,8 +50,15 @@ class Proxy {
   }
   void retry_posted(int source);
 
-  /// Lets a command name the allocation by its id, which saves asking the driver.
+  /// Whether a receive from `source` that has Command::kBeforePair is still posted.
+  [[nodiscard]] bool has_posted_before_pair(int source) const noexcept;
+
+  /// Lets a command name the allocation by its id, which saves asking the driver. Needs no comm
+  /// lock.
   void remember(const Allocation& allocation);
+
+  /// Needs no comm lock.
+  [[nodiscard]] CommandLists& lists() noexcept { return lists_; }
 
   /// Takes over a request of the host's. Returns the id by which a command waits for it.
   [[nodiscard]] std::uint64_t adopt(Request& request);
@@ -72,8 +83,11 @@ class Proxy {
   /// Undoes adopt() or defer().
   void disown(std::uint64_t id) noexcept;
 
-  [[nodiscard]] std::uint32_t new_chain() noexcept {
-    return last_chain_ = last_chain_ % 0x7fffffff + 1;
+  /// Needs no comm lock. Chains that run once use up their ids within hours, and then reuse them.
+  /// So those that last, in a group or a graph, have ids of their own.
+  [[nodiscard]] std::uint32_t new_chain(bool lasts) noexcept {
+    const std::uint32_t number = (lasts ? lasting_chains_ : passing_chains_)++;
+    return number << 2 | (lasts ? 2 : 1);
   }
 
   /// poll() starts commands and answers them, and tend() enforces deadlines. Both return whether
@@ -89,6 +103,7 @@ class Proxy {
   struct Outstanding {
     Request* request;
     std::uint32_t slot;
+    const CommandList::Member* listed;
     bool lands_in_slot;
     bool is_reported;  ///< The application has been told of its failure already.
     bool is_matchable;
@@ -112,17 +127,21 @@ class Proxy {
   void take_in_turn(const Taken& taken);
   void start_due(std::uint32_t id, Chain& chain);
   void dispatch(const Taken& taken);
+  void start_list(const Taken& taken);
   [[nodiscard]] Request* start_request(const Taken& taken);
   [[nodiscard]] Request& start_deferred(const on_gpu::Command& command);
   void forget_launched();
   [[nodiscard]] Request& start_message(const Taken& taken);
   [[nodiscard]] Request* start_access(const Taken& taken);
   [[nodiscard]] Buffer buffer_of(const Taken& taken, Access access, const Channel* channel);
-  [[nodiscard]] Allocation locate(std::span<std::byte> range, std::uint64_t id, Access access,
+  [[nodiscard]] Allocation remembered(std::uint64_t id);
+  [[nodiscard]] Allocation locate(std::span<std::byte> range, const Taken& taken, Access access,
                                   const Channel* channel);
   [[nodiscard]] std::vector<std::uint32_t> retryable_slots(int source) const;
   void finish(const Outstanding& ended);
   [[nodiscard]] bool is_refused(const on_gpu::Command& command) const noexcept;
+  void conclude(std::uint32_t slot, const CommandList::Member* listed, const wpl_completion& result,
+                bool lands_in_slot) noexcept;
   void answer(std::uint32_t slot, wpl_completion result, bool lands_in_slot) noexcept;
 
   PortResources& port_;
@@ -133,7 +152,10 @@ class Proxy {
   std::uint64_t next_ticket_ = 0;
   std::vector<Outstanding> outstanding_;
   std::map<std::uint32_t, Chain> chains_;
-  std::uint32_t last_chain_ = 0;
+  std::atomic<std::uint32_t> lasting_chains_{0};
+  std::atomic<std::uint32_t> passing_chains_{0};
+  CommandLists lists_;
+  std::mutex allocations_mutex_;
   std::unordered_map<std::uint64_t, Allocation> allocations_;
   std::uint64_t unknown_allocations_ = 0;
   std::unordered_map<std::uint64_t, Request*> adopted_;

@@ -19,6 +19,7 @@ class SharedMapping {
   SharedMapping(const Fd& memory, std::size_t bytes);
 
   [[nodiscard]] std::byte* data() const noexcept { return data_.get(); }
+  [[nodiscard]] Pages release() && noexcept { return std::move(data_); }
 
  private:
   Pages data_;

@@ -136,6 +136,38 @@ TEST(CollectiveElements, TypesOfOneWidthDiffer) {
   });
 }
 
+static_assert(warpline::detail::type_of<__nv_fp8_e4m3>() == warpline::Type::kFloat8E4m3);
+static_assert(warpline::detail::type_of<__nv_fp8_e5m2>() == warpline::Type::kFloat8E5m2);
+
+TEST(CollectiveElements, ComplexNumbersAreSummedAndHaveARealFactor) {
+  run({}, [](Rank& self) {
+    using Complex = std::complex<double>;
+    std::array values{Complex(1, self.rank()), Complex(0, -3)};
+    self.comm().run(warpline::allreduce(values));
+    EXPECT_EQ(values, (std::array{Complex(2, 1), Complex(0, -6)}));
+    const double factor = self.rank() + 0.5;
+    self.comm().run(warpline::premultiplied(warpline::allreduce(values), &factor));
+    EXPECT_EQ(values, (std::array{Complex(4, 2), Complex(0, -12)}));
+
+    const auto expect_refused = [](const wpl_collective& sum, const auto* given,
+                                   const char* words) {
+      try {
+        std::ignore = warpline::premultiplied(sum, given);
+        ADD_FAILURE() << "not refused: " << words;
+      } catch (const warpline::Error& error) {
+        EXPECT_NE(std::strstr(error.what(), words), nullptr) << error.what();
+      }
+    };
+    const float narrow = 2;
+    expect_refused(warpline::allreduce(values), &narrow, "the elements' type");
+    expect_refused(warpline::allreduce(values), values.data(), "their reals");
+    expect_refused(warpline::allreduce(values, warpline::Reduction::kAverage), &factor,
+                   "only a sum");
+    const wpl_collective uneven = warpline::allreduce(std::span(values).first(self.rank() + 1));
+    expect_invalid(wpl_collective_run(self.handle(), &uneven), {"count", "0 has 1", "1 has 2"});
+  });
+}
+
 TEST(CollectiveElements, TheCInterfaceTakesASizeAndAName) {
   run({}, [](Rank& self) {
     std::array<char, 12> bytes{};
@@ -151,6 +183,12 @@ TEST(CollectiveElements, TheCInterfaceTakesASizeAndAName) {
     collective.type = WPL_TYPE_INT32;
     expect_invalid(wpl_collective_run(self.handle(), &collective), {"`element_bytes` is 6"});
   });
+}
+
+TEST(CollectiveOptions, SetTheBoundOnSmsOnlyIfTheyHaveOne) {
+  const wpl_collective bounded = warpline::detail::with(warpline::barrier(), {.max_sms = 8});
+  EXPECT_EQ(bounded.max_sms, 8);
+  EXPECT_EQ(warpline::detail::with(bounded, {}).max_sms, 8);
 }
 
 TEST(CollectiveElements, TheFirstReleasesDescriptionStillWorks) {

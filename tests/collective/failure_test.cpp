@@ -240,7 +240,8 @@ TEST(CollectiveFailure, AnAbortEndsAllThatWait) {
 
 TEST(CollectiveFailure, AFailedGpuFailsIt) {
   run({.gpu = Gpu::kDouble}, [](Rank& self) {
-    const Trial trial({.count = 5'000, .memory = Kind::kDouble}, self.rank(), 2);
+    const Kind memory = self.rank() == 0 ? Kind::kDouble : Kind::kHost;  // So it goes by messages.
+    const Trial trial({.count = 5'000, .memory = memory}, self.rank(), 2);
     if (self.rank() == 0) {
       TestAccelerator::current().fail_gpu_at_next_batch();
     }
@@ -269,15 +270,25 @@ TEST(CollectiveFailure, BadArgumentsOnOneRankFailItOnBoth) {
         {[](auto& c) { c.kind = 0; }, "no kind"},
         {[](auto& c) { c.kind = 11; }, "no kind"},
         {[](auto& c) { c.kind = WPL_COLLECTIVE_BARRIER; }, "no input"},
-        {[](auto& c) { c.type = 11; }, "no type"},
+        {[](auto& c) { c.type = 15; }, "no type"},
         {[](auto& c) { c.type = WPL_TYPE_BYTE; }, "cannot be reduced"},
-        {[](auto& c) { c.op = 5; }, "no reduction"},
+        {[](auto& c) { c.op = 6; }, "no reduction"},
+        {[](auto& c) { c.op = WPL_REDUCTION_PREMULTIPLIED_SUM; }, "`factor` is NULL"},
+        {[&](auto& c) { c.factor = in.data(); }, "`factor` is set"},
+        {[&](auto& c) { c = warpline::premultiplied(warpline::alltoall(out), in.data()); }, "`op`"},
+        {[&](auto& c) { c = warpline::premultiplied<void>(c, on_gpu.data()); },
+         "`factor` must be in host memory"},
+        {[](auto& c) { c.type = WPL_TYPE_COMPLEX64, c.op = WPL_REDUCTION_PRODUCT; },
+         "complex64 has no product"},
+        {[](auto& c) { c.type = WPL_TYPE_COMPLEX64, c.op = WPL_REDUCTION_MIN; },
+         "complex64 has no minimum"},
+        {[](auto& c) { c.type = WPL_TYPE_COMPLEX128, c.op = WPL_REDUCTION_MAX; },
+         "complex128 has no maximum"},
         {[](auto& c) { c.memory = 2; }, "no memory"},
         {[](auto& c) { c.flags = 2; }, "unknown flags"},
         {[](auto& c) { c.flags = WPL_IN_PLACE; }, "`input` is set"},
         {[&](auto& c) { c = warpline::allreduce(std::span<float>(), out); }, "`input` has 0"},
         {[](auto& c) { c.root = 1; }, "`root`"},
-        {[](auto& c) { c.reserved = 1; }, "`reserved`"},
         {[](auto& c) { c.timeout_us = -2; }, "timeout"},
         {[&](auto& c) { c = warpline::broadcast(out, 2); }, "the root is 2"},
         {[&](auto& c) { (c = warpline::alltoall(out)).op = WPL_REDUCTION_MAX; }, "`op`"},

@@ -38,10 +38,36 @@ void try_every_kind(Rank& self, Kind memory, std::span<const std::uint64_t> coun
 }
 
 void try_every_reduction(Rank& self, Kind memory, std::uint64_t count) {
-  for (wpl_type type = WPL_TYPE_INT8; type <= WPL_TYPE_FLOAT64; ++type) {
-    for (wpl_reduction reduction = WPL_REDUCTION_SUM; reduction <= WPL_REDUCTION_AVERAGE;
-         ++reduction) {
-      try_out(self, {.count = count, .type = type, .reduction = reduction, .memory = memory});
+  for (const auto& [type, reduction] : every_reduction()) {
+    try_out(self, {.count = count,
+                   .type = type,
+                   .reduction = reduction,
+                   .memory = memory,
+                   .factor_memory = memory});
+  }
+}
+
+/// Each kind that reduces, at each count, with the other choices taking turns.
+void try_premultiplied_sums(Rank& self, Kind memory,
+                            std::span<const std::uint64_t> counts = kCounts) {
+  constexpr std::array<wpl_type, 5> kTypes{WPL_TYPE_FLOAT16, WPL_TYPE_COMPLEX128, WPL_TYPE_INT8,
+                                           WPL_TYPE_FLOAT8_E4M3, WPL_TYPE_COMPLEX64};
+  int turn = 0;
+  for (const wpl_collective_kind kind :
+       {WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_REDUCE_SCATTER}) {
+    for (const std::uint64_t count : counts) {
+      for (const bool in_place : {false, true}) {
+        ++turn;
+        try_out(self, {.kind = kind,
+                       .count = count,
+                       .type = kTypes[turn % kTypes.size()],
+                       .reduction = WPL_REDUCTION_PREMULTIPLIED_SUM,
+                       .root = turn / 3,
+                       .memory = memory,
+                       .in_place = in_place,
+                       .misalignment = static_cast<std::size_t>(turn % 3),
+                       .factor_memory = (turn / 2 + self.rank()) % 2 == 0 ? Kind::kHost : memory});
+      }
     }
   }
 }
@@ -87,6 +113,15 @@ TEST_P(CollectiveResults, AreRightInTwoLevels) {
   });
 }
 
+TEST_P(CollectiveResults, OfPremultipliedSumsAreRightForEveryAlgorithm) {
+  run({.ranks = GetParam(), .connected = false}, [](Rank& self) {
+    for (const int isolated : {0, self.size() / 2, self.size()}) {
+      isolate(self, isolated);
+      try_premultiplied_sums(self, Kind::kHost);
+    }
+  });
+}
+
 class CollectiveGpuResults : public testing::TestWithParam<Gpu> {
  protected:
   static Kind kind() { return GetParam() == Gpu::kCuda ? Kind::kCuda : Kind::kDouble; }
@@ -111,6 +146,36 @@ TEST_P(CollectiveGpuResults, AreRightForEveryReduction) {
     try_every_reduction(self, kind(), 777);
     isolate(self, 1);
     try_every_reduction(self, kind(), 777);
+  });
+}
+
+TEST_P(CollectiveGpuResults, OfPremultipliedSumsAreRightForEveryAlgorithm) {
+  run({.ranks = 1, .gpu = GetParam()}, [](Rank& self) { try_premultiplied_sums(self, kind()); });
+  run({.ranks = 3, .gpu = GetParam(), .deadline = 180s}, [](Rank& self) {
+    try_premultiplied_sums(self, self.rank() == 1 ? Kind::kHost : kind());
+    for (const int isolated : {0, 1, 3}) {
+      isolate(self, isolated);
+      try_premultiplied_sums(self, kind());
+    }
+  });
+}
+
+// The products take scratch memory too, and so must shorten the stages.
+TEST_P(CollectiveGpuResults, OfPremultipliedSumsAreRightOverSeveralStages) {
+  if (GetParam() == Gpu::kDouble && is_slow()) {
+    GTEST_SKIP() << "too slow here";
+  }
+  run({.ranks = 3, .gpu = GetParam(), .deadline = 180s}, [](Rank& self) {
+    for (const wpl_collective_kind what :
+         {WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_REDUCE_SCATTER}) {
+      try_out(self, {.kind = what,
+                     .count = what == WPL_COLLECTIVE_ALLREDUCE ? 700'001U : 400'001U,
+                     .type = WPL_TYPE_COMPLEX128,
+                     .reduction = WPL_REDUCTION_PREMULTIPLIED_SUM,
+                     .memory = kind(),
+                     .in_place = self.rank() == 0,
+                     .factor_memory = kind()});
+    }
   });
 }
 
@@ -169,6 +234,15 @@ TEST(CollectiveResult, IsRightOverSeveralStagesWithLittleCredit) {
   });
 }
 
+TEST(CollectiveResult, OfAPremultipliedSumIsRightOverSeveralStages) {
+  run({.ranks = 3}, [](Rank& self) {
+    for (const int isolated : {0, 1}) {
+      isolate(self, isolated);
+      try_premultiplied_sums(self, Kind::kHost, std::array<std::uint64_t, 1>{220'001});
+    }
+  });
+}
+
 TEST(CollectiveResult, IsRightOnMoreRanksThanTalkDirectly) {
   run({.ranks = 19}, [](Rank& self) {
     EXPECT_EQ(try_out(self, {.type = WPL_TYPE_FLOAT16}), "collective/tree");
@@ -201,6 +275,7 @@ TEST(CollectiveResult, IsRightOnTheTestNic) {
 TEST(NetworkCollectives, AreRightOnMachinesOfUnequalSize) {
   run_on_cabled_hosts({0, 1, 1, 0, 1}, {}, [](Rank& self) {
     try_every_kind(self, Kind::kHost);
+    try_premultiplied_sums(self, Kind::kHost);
     EXPECT_EQ(try_out(self, {.count = 1'200'001, .type = WPL_TYPE_FLOAT16}),
               "collective/two-level");
     try_out(self, {.kind = WPL_COLLECTIVE_REDUCE, .count = 600'001, .root = 4});

@@ -43,6 +43,14 @@ Trial::Trial(const Case& what, int rank, int size) : case_(what) {
                 {WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_REDUCE_SCATTER})) {
     collective_.op = what.reduction;
   }
+  if (collective_.op == WPL_REDUCTION_PREMULTIPLIED_SUM) {
+    const wpl_type real = real_type_of(what.type);
+    std::array<std::byte, 8> factor{};
+    encode(real, factor_of(real, rank), factor.data());
+    write_to(what.factor_memory,
+             factor_.emplace(width_of(real), what.factor_memory, what.misalignment), factor.data());
+    collective_.factor = factor_->data();
+  }
   if (is_any_of(what.kind, {WPL_COLLECTIVE_BROADCAST, WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_GATHER,
                             WPL_COLLECTIVE_SCATTER})) {
     collective_.root = what.root % size;

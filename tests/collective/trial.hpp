@@ -21,6 +21,7 @@ struct Case {
   bool in_place = false;
   std::size_t misalignment = 0;
   Kind list_memory = Kind::kHost;
+  Kind factor_memory = Kind::kHost;
 
   [[nodiscard]] std::string name() const {
     return fmt::format("kind {}, {} of type {}, reduction {}, root {}, {}{}, misaligned by {}",
@@ -55,6 +56,7 @@ class Trial {
   std::optional<Payload> input_;
   std::optional<Payload> output_;
   std::optional<Payload> lists_;
+  std::optional<Payload> factor_;
 };
 
 /// Runs it from the host and checks it. Returns the path.

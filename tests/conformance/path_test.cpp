@@ -148,7 +148,8 @@ TEST(Strict, WhatTheSenderKnowsFailsItsCallOrElseBothOperations) {
 
 TEST(Strict, ACollectiveFailsOnEveryRankThatItConcerns) {
   with_either_strict({.gpu = Gpu::kDouble, .transport = "auto"}, [](Rank& self, int) {
-    const Payload mine(64, self.rank() == 0 ? Kind::kDoublePrivate : Kind::kDouble);
+    // With a buffer in host memory it goes by messages. The workspaces would need no fallback.
+    const Payload mine(64, self.rank() == 0 ? Kind::kDoublePrivate : Kind::kHost);
     const Payload all(128, Kind::kDouble);
     expect_refusal([&] { self.comm().run(warpline::allgather(mine, all)); }, WPL_ERR_UNSUPPORTED,
                    {"WARPLINE_STRICT"});

@@ -317,7 +317,13 @@ std::byte* TestAccelerator::contents(const std::byte* address) {
   return block->pages.data() + kHeaderBytes + (address - block->extent.base);
 }
 
-std::byte* TestAccelerator::reach(const std::byte* address, std::size_t bytes) {
+std::uint64_t TestAccelerator::newest_id_for_kernel() {
+  const std::scoped_lock lock(mutex_);
+  return late_memory_forbidden_ ? last_id_ : UINT64_MAX;
+}
+
+std::byte* TestAccelerator::reach(const std::byte* address, std::size_t bytes,
+                                  std::uint64_t newest_id) {
   if (address < addresses_.data() || address >= addresses_.data() + addresses_.size()) {
     return const_cast<std::byte*>(address);
   }
@@ -326,6 +332,10 @@ std::byte* TestAccelerator::reach(const std::byte* address, std::size_t bytes) {
   if (block == nullptr) {
     complain(fmt::format("a kernel touch {} bytes at {}, outside any allocation or mapping", bytes,
                          fmt::ptr(address)));
+    std::abort();
+  }
+  if (block->extent.id > newest_id) {
+    complain("a kernel touch memory that was allocated or mapped after it started");
     std::abort();
   }
   return block->pages.data() + kHeaderBytes + (address - block->extent.base);
@@ -354,6 +364,15 @@ TestAccelerator::Counts TestAccelerator::counts() {
     }
   }
   return counts;
+}
+
+std::size_t TestAccelerator::allocated_bytes() {
+  const std::scoped_lock lock(mutex_);
+  std::size_t bytes = 0;
+  for (const auto& [base, block] : blocks_) {
+    bytes += block.role == Role::kAllocation ? round_up(block.extent.bytes, 2 << 20) : 0;
+  }
+  return bytes;
 }
 
 void TestAccelerator::read_as_nic(const std::byte* from, std::span<std::byte> to) {
@@ -520,6 +539,15 @@ wpl::Pinned TestAccelerator::find_pinned(std::span<std::byte> range, wpl::Device
 }
 
 std::byte* TestAccelerator::allocate_pinned(wpl::Device device, std::size_t bytes) {
+  return pin(device, {bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS});
+}
+
+std::byte* TestAccelerator::map_pinned(wpl::Device device, const wpl::Fd& shared,
+                                       std::size_t bytes) {
+  return pin(device, {bytes, kReadWrite, MAP_SHARED, shared.get()});
+}
+
+std::byte* TestAccelerator::pin(wpl::Device device, Pages pages) {
   streams_.enter_driver();
   const std::scoped_lock lock(mutex_);
   check_device(device);
@@ -527,8 +555,7 @@ std::byte* TestAccelerator::allocate_pinned(wpl::Device device, std::size_t byte
   if (pinned_refused_) {
     throw wpl::Error(WPL_ERR_RESOURCE, "the test GPU has no pinned memory left");
   }
-  Pages pages(bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS);
-  const wpl::Allocation extent{device, pages.data(), bytes, ++last_id_, false};
+  const wpl::Allocation extent{device, pages.data(), pages.size(), ++last_id_, false};
   blocks_.emplace(extent.base, Block{Role::kPinned, extent, std::move(pages)});
   return extent.base;
 }

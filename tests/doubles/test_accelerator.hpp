@@ -85,12 +85,20 @@ class TestAccelerator : public wpl::Accelerator {
   /// Whether it says that they need no flush.
   void order_nic_writes(bool ordered) { nic_writes_ordered_ = ordered; }
   void refuse_io_mapping(bool refused) { io_refused_ = refused; }
+  /// As under compute-sanitizer, a kernel that starts from now on then fails the test if it touches
+  /// GPU memory that was allocated or mapped after its start.
+  void forbid_late_memory(bool forbidden) { late_memory_forbidden_ = forbidden; }
   [[nodiscard]] Counts counts();
+  /// The GPU memory that is allocated, counted in the 2 MiB granules of a shareable allocation.
+  [[nodiscard]] std::size_t allocated_bytes();
 
   [[nodiscard]] TestStreams& streams() { return streams_; }
 
   // For kernels. An address that is not the accelerator's is left as it is.
-  [[nodiscard]] std::byte* reach(const std::byte* address, std::size_t bytes);
+  [[nodiscard]] std::byte* reach(const std::byte* address, std::size_t bytes,
+                                 std::uint64_t newest_id = UINT64_MAX);
+  /// The id of the newest memory that a kernel which starts now may touch.
+  [[nodiscard]] std::uint64_t newest_id_for_kernel();
   [[nodiscard]] bool is_global(const std::byte* address);
   /// Whether it is in a mapping of a GPU that is not one of this process's.
   [[nodiscard]] bool is_across_bus(const void* address);
@@ -119,6 +127,7 @@ class TestAccelerator : public wpl::Accelerator {
                     std::span<const std::byte> range) override;
   wpl::Pinned find_pinned(std::span<std::byte> range, wpl::Device preferred) override;
   std::byte* allocate_pinned(wpl::Device device, std::size_t bytes) override;
+  std::byte* map_pinned(wpl::Device device, const wpl::Fd& shared, std::size_t bytes) override;
   void free_pinned(wpl::Device device, std::byte* memory) noexcept override;
   wpl::Allocation allocate_shareable(wpl::Device device, std::size_t bytes,
                                      std::uint32_t filling) override;
@@ -192,6 +201,8 @@ class TestAccelerator : public wpl::Accelerator {
   [[noreturn]] static void refuse(const std::string& misuse);
   static void check_device(wpl::Device device);
 
+  [[nodiscard]] std::byte* pin(wpl::Device device, Pages pages);
+
   // The caller holds the mutex.
   [[nodiscard]] Block* find(const std::byte* address, std::uint64_t bytes = 1);
   [[nodiscard]] Block& find_for_nic(const std::byte* address);
@@ -227,6 +238,7 @@ class TestAccelerator : public wpl::Accelerator {
   std::atomic<bool> io_refused_ = false;
   std::atomic<bool> peer_access_ = true;
   std::atomic<bool> peer_stores_lost_ = false;
+  std::atomic<bool> late_memory_forbidden_ = false;
   std::atomic<bool> doomed_ = false;
   std::atomic<bool> failed_ = false;
   const bool has_own_gpus_ = have_own_gpus();

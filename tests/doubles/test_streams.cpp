@@ -8,6 +8,7 @@
 #include "coll/device/turn_kernel.hpp"
 #include "doubles/test_accelerator.hpp"
 #include "gpu/kernels/messages.hpp"
+#include "gpu/kernels/upload.hpp"
 #include "harness/where.hpp"
 #include "sys/biased_lock.hpp"
 
@@ -92,9 +93,11 @@ void TestTeam::run(unsigned blocks, unsigned threads,
   Posted posted;
   std::deque<Crew> crews;
   std::vector<std::jthread> others;
+  const Word newest_id = TestAccelerator::current().newest_id_for_kernel();
   // Backwards, since blocks may start in any order.
   for (unsigned block = blocks; block-- != 0;) {
     Crew& crew = crews.emplace_back(threads, posted);
+    crew.newest_id = newest_id;
     for (unsigned thread = block == 0 ? 1 : 0; thread < threads; ++thread) {
       others.emplace_back(play, std::ref(crew), thread, wpl::BlockPlace{block, blocks}, body);
     }
@@ -240,7 +243,8 @@ bool TestTeam::is_global(const void* address) {
 }
 
 void* TestTeam::reach(const void* address, std::size_t bytes) {
-  return TestAccelerator::current().reach(static_cast<const std::byte*>(address), bytes);
+  return TestAccelerator::current().reach(static_cast<const std::byte*>(address), bytes,
+                                          own_crew != nullptr ? own_crew->newest_id : UINT64_MAX);
 }
 
 std::atomic_ref<TestTeam::Word> TestTeam::atomic(const Word* word) {
@@ -249,6 +253,13 @@ std::atomic_ref<TestTeam::Word> TestTeam::atomic(const Word* word) {
     std::abort();
   }
   return std::atomic_ref(*static_cast<Word*>(reach(word, sizeof *word)));
+}
+
+std::atomic_ref<TestTeam::Word> TestTeam::own(Word* word) {
+  if (TestAccelerator::current().is_across_bus(word)) {
+    Where().fail("a kernel changes another GPU's memory with an atomic of its own GPU's scope");
+  }
+  return atomic(word);
 }
 
 std::atomic_ref<TestTeam::Word> TestTeam::on_gpu(Word* word) {
@@ -266,23 +277,19 @@ std::atomic_ref<TestTeam::Word> TestTeam::on_gpu(Word* word) {
 
 // ---- Streams -----------------------------------------------------------------------------------
 
-/// As an event does, it remembers how far a stream had been filled. A graph does that as it is
-/// launched.
+/// A graph waits for the event, and records it, as it is launched.
 class TestStreams::Order final : public wpl::LaunchOrder {
  public:
   Order(TestStreams& streams, bool orders_graphs)
       : streams_(streams), orders_graphs_(orders_graphs) {}
 
   void before_launch(wpl::Stream stream, GraphTail* graph) override {
+    orders_all_ &= graph == nullptr || !line_of(stream).capture->is_conditional_body;
     on_each_launch(stream, graph, [&streams = streams_, event = event_](wpl::Stream on) {
       std::unique_lock lock(streams.mutex_);
       const Event awaited = *event;
       lock.unlock();
-      streams.push(on, [&streams, awaited] {
-        std::unique_lock waiting(streams.mutex_);
-        streams.changed_.wait(
-            waiting, [&] { return !awaited.line || awaited.line->done >= awaited.pushed; });
-      });
+      streams.push_wait(on, awaited);
     });
   }
 
@@ -293,25 +300,21 @@ class TestStreams::Order final : public wpl::LaunchOrder {
     });
   }
 
-  [[nodiscard]] bool orders_all() const noexcept override { return orders_graphs_; }
+  [[nodiscard]] bool orders_all() const noexcept override { return orders_all_; }
 
  private:
-  struct Event {
-    std::shared_ptr<Line> line;
-    std::uint64_t pushed = 0;
-  };
-
   void on_each_launch(wpl::Stream stream, const GraphTail* graph,
                       const std::function<void(wpl::Stream)>& node) const {
     if (graph == nullptr) {
       node(stream);
-    } else if (orders_graphs_) {
-      line_of(stream).capture->nodes.push_back(node);
+    } else if (orders_graphs_ && !line_of(stream).capture->is_conditional_body) {
+      add_node(line_of(stream), node);
     }
   }
 
   TestStreams& streams_;
   const bool orders_graphs_;
+  bool orders_all_ = orders_graphs_;
   const std::shared_ptr<Event> event_ = std::make_shared<Event>();
 };
 
@@ -320,6 +323,13 @@ class TestStreams::Launcher final : public wpl::Launcher {
   explicit Launcher(TestStreams& streams) : streams_(streams) {}
 
   [[nodiscard]] unsigned most_blocks() const noexcept override { return kSms / 2; }
+  void wait_for(wpl::Stream waiter, wpl::Stream awaited) override {
+    streams_.enter_driver();
+    streams_.wait_for(waiter, awaited);
+  }
+  bool is_idle(wpl::Stream stream) override {
+    return !capture_of(stream) && streams_.is_idle(stream);
+  }
   unsigned sms_of(wpl::Stream stream) override { return line_of(stream).sms; }
   std::optional<std::uint64_t> capture_of(wpl::Stream stream) override {
     const std::scoped_lock lock(streams_.mutex_);
@@ -349,7 +359,10 @@ class TestStreams::Launcher final : public wpl::Launcher {
 
  private:
   void launch_kernel(wpl::Stream stream, wpl::KernelId kernel, const void* arguments,
-                     unsigned blocks, bool /*is_uncaptured*/) override {
+                     unsigned blocks, bool /*may_overlap*/) override {
+    if (std::vector<Launched>* const watcher = line_of(stream).watcher) {
+      watcher->push_back({kernel, blocks});
+    }
     switch (kernel) {
       case wpl::KernelId::kOp:
         return push(stream, *static_cast<const wpl::OpLaunch*>(arguments), blocks);
@@ -357,6 +370,10 @@ class TestStreams::Launcher final : public wpl::Launcher {
         return push(stream, *static_cast<const wpl::GroupLaunch*>(arguments), blocks);
       case wpl::KernelId::kMessage:
         return push(stream, *static_cast<const wpl::MessageLaunch*>(arguments), blocks);
+      case wpl::KernelId::kWideMessage:
+        return push(stream, *static_cast<const wpl::WideMessageLaunch*>(arguments), blocks);
+      case wpl::KernelId::kUpload:
+        return push(stream, *static_cast<const wpl::UploadLaunch*>(arguments), blocks);
       case wpl::KernelId::kMessageGroup:
         return push(stream, *static_cast<const wpl::MessageGroupLaunch*>(arguments), blocks);
       case wpl::KernelId::kCollective:
@@ -381,13 +398,18 @@ class TestStreams::Launcher final : public wpl::Launcher {
   template <class Launch>
   void push(wpl::Stream stream, const Launch& launch, unsigned blocks) {
     streams_.enter_driver();
+    if (line_of(stream).is_applications) {
+      streams_.blocks_of_last_launch = blocks;
+    }
     streams_.push(stream, [=, &streams = streams_,
                            at_once = std::min(line_of(stream).sms, streams_.room_.load())] {
       const auto body = [&](TestTeam team, wpl::BlockPlace block) {
         while (block.index != 0 && streams.holds_later_blocks_) {
           std::this_thread::sleep_for(std::chrono::milliseconds(1));
         }
+        ++streams.running_blocks;
         wpl::run(team, launch, block);
+        --streams.running_blocks;
       };
       at_once < kSms ? TestTeam::run_narrowly(blocks, at_once, body)
                      : TestTeam::run(blocks, 1, body);
@@ -455,13 +477,61 @@ void TestStreams::push(wpl::Stream stream, Work work) {
   const std::scoped_lock lock(mutex_);
   Line& line = line_of(stream);
   if (line.capture) {
-    line.capture->nodes.emplace_back(
-        [this, work = std::move(work)](wpl::Stream on) { push(on, work); });
+    add_node(line, [this, work = std::move(work)](wpl::Stream on) { push(on, work); });
     return;
   }
   line.waiting.push_back(std::move(work));
   ++line.pushed;
   changed_.notify_all();
+}
+
+void TestStreams::add_node(Line& line, std::function<void(wpl::Stream)> node) {
+  line.capture->nodes.emplace_back([branch = line.branch, node = std::move(node)](wpl::Stream on) {
+    node(branch != nullptr ? branch : on);
+  });
+}
+
+TestStreams::Event TestStreams::record(wpl::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  return {line_of(stream).shared_from_this(), line_of(stream).pushed};
+}
+
+void TestStreams::push_wait(wpl::Stream stream, const Event& awaited) {
+  push(stream, [this, awaited] {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !awaited.line || awaited.line->done >= awaited.pushed; });
+  });
+}
+
+void TestStreams::wait_for(wpl::Stream waiter, wpl::Stream awaited) {
+  Line& line = line_of(waiter);
+  const std::shared_ptr<Graph> graph = line_of(awaited).capture;
+  if (line.capture != nullptr && line.capture != graph) {
+    throw wpl::Error(WPL_ERR_DEVICE, "a captured stream waits for work outside its capture");
+  }
+  if (!graph) {
+    return push_wait(waiter, record(awaited));
+  }
+  if (!line.capture) {
+    line.branch = create(false);
+    graph->tokens.emplace_back(nullptr,
+                               [this, branch = line.branch](void* /*null*/) { destroy(branch); });
+  }
+  const std::scoped_lock lock(mutex_);
+  line.capture = graph;
+  graph->nodes.emplace_back(
+      [this, to = line.branch, from = line_of(awaited).branch](wpl::Stream on) {
+        push_wait(to != nullptr ? to : on, record(from != nullptr ? from : on));
+      });
+}
+
+std::vector<TestStreams::Launched> TestStreams::watch(wpl::Stream stream, const Work& enqueue) {
+  std::vector<Launched> launched;
+  const auto stop = [](Line* line) { line->watcher = nullptr; };
+  const std::unique_ptr<Line, decltype(stop)> watched(&line_of(stream), stop);
+  watched->watcher = &launched;
+  enqueue();
+  return launched;
 }
 
 void TestStreams::synchronize(wpl::Stream stream) {
@@ -479,9 +549,21 @@ void TestStreams::begin_capture(wpl::Stream stream) {
   line_of(stream).capture = std::make_shared<Graph>(Graph{++last_id_, {}, {}});
 }
 
+void TestStreams::make_conditional_body(wpl::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  line_of(stream).capture->is_conditional_body = true;
+}
+
 std::shared_ptr<TestStreams::Graph> TestStreams::end_capture(wpl::Stream stream) {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(line_of(stream).capture, nullptr);
+  std::shared_ptr<Graph> graph = line_of(stream).capture;
+  for (const std::shared_ptr<Line>& line : lines_) {
+    if (line->capture == graph) {
+      line->capture = nullptr;
+      line->branch = nullptr;
+    }
+  }
+  return graph;
 }
 
 void TestStreams::launch(const std::shared_ptr<Graph>& graph, wpl::Stream stream) {

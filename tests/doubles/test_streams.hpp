@@ -61,7 +61,12 @@ class TestTeam {
     store(&to->high, pair.high);
     store(&to->low, pair.low);
   }
-  static Word set_bits(Word* word, Word bits) { return on_gpu(word).fetch_or(bits); }
+  static Word set_own_bits(Word* word, Word bits) { return own(word).fetch_or(bits); }
+  static void clear_own_bits(Word* word, Word bits) { own(word).fetch_and(~bits); }
+  static Word compare_swap_own(Word* word, Word expected, Word value) {
+    own(word).compare_exchange_strong(expected, value);
+    return expected;
+  }
   static Word add(Word* word, Word operand) { return on_gpu(word).fetch_add(operand); }
   static Word add_global(Word* word, Word operand) { return add(word, operand); }
   static Word swap(Word* word, Word value) { return on_gpu(word).exchange(value); }
@@ -132,6 +137,7 @@ class TestTeam {
     std::barrier<> barrier;
     std::barrier<> scouts_barrier;
     std::array<Word, kScouts> of_scouts{};
+    Word newest_id = 0;  ///< Of the memory that it may touch.
     Word shared = 0;
     std::atomic<unsigned> dissenters{0};
     Posted posted;
@@ -144,6 +150,7 @@ class TestTeam {
                    const std::function<void(TestTeam, wpl::BlockPlace)>& body);
   static std::atomic_ref<Word> atomic(const Word* word);
   static std::atomic_ref<Word> on_gpu(Word* word);
+  static std::atomic_ref<Word> own(Word* word);
 
   static inline thread_local Crew* own_crew = nullptr;  // NOLINT(readability-identifier-naming)
 
@@ -159,6 +166,7 @@ class TestStreams {
     std::uint64_t id = 0;
     std::vector<std::function<void(wpl::Stream)>> nodes;  ///< Each enqueues itself.
     std::vector<std::shared_ptr<void>> tokens;
+    bool is_conditional_body = false;
   };
 
   static constexpr unsigned kSms = 8;
@@ -173,8 +181,18 @@ class TestStreams {
   void synchronize(wpl::Stream stream);
   [[nodiscard]] bool is_idle(wpl::Stream stream);
   void begin_capture(wpl::Stream stream);
+  /// Makes the stream's capture stand for the body of a conditional node, which has no events.
+  void make_conditional_body(wpl::Stream stream);
   [[nodiscard]] std::shared_ptr<Graph> end_capture(wpl::Stream stream);
   void launch(const std::shared_ptr<Graph>& graph, wpl::Stream stream);
+
+  struct Launched {
+    wpl::KernelId kernel;
+    unsigned blocks;
+  };
+
+  /// Returns the library's kernels that `enqueue` launches on the stream.
+  [[nodiscard]] static std::vector<Launched> watch(wpl::Stream stream, const Work& enqueue);
 
   /// Waits for what all the streams have been given so far.
   void synchronize();
@@ -194,6 +212,10 @@ class TestStreams {
 
   /// Each long copy of a kernel then takes this much longer.
   std::atomic<std::chrono::milliseconds> copy_delay{};
+
+  // These count the blocks of the library's kernels.
+  std::atomic<unsigned> running_blocks{0};
+  std::atomic<unsigned> blocks_of_last_launch{0};  ///< On a stream of the application's.
 
   /// As with one hardware queue, drain kernels then wait until the application's streams are idle.
   void hold_drain_kernels(bool held);
@@ -219,10 +241,22 @@ class TestStreams {
     std::uint64_t pushed = 0;
     std::uint64_t done = 0;
     std::shared_ptr<Graph> capture;
+    wpl::Stream branch = nullptr;  ///< The graph's own stream for it, if it has joined the capture.
+    std::vector<Launched>* watcher = nullptr;
     std::thread thread;
   };
 
+  /// As an event does, it remembers how far a stream had been filled.
+  struct Event {
+    std::shared_ptr<Line> line;
+    std::uint64_t pushed = 0;
+  };
+
   [[nodiscard]] static Line& line_of(wpl::Stream stream);
+  static void add_node(Line& line, std::function<void(wpl::Stream)> node);
+  [[nodiscard]] Event record(wpl::Stream stream);
+  void push_wait(wpl::Stream stream, const Event& awaited);
+  void wait_for(wpl::Stream waiter, wpl::Stream awaited);
   [[nodiscard]] bool is_application_busy() const;
   void serve(Line& line);
 

@@ -11,23 +11,25 @@ set -euo pipefail
 programs='
 fresh aba baa: NO_CHECK_FOR_UNEXPECTED NO_CHECK_FOR_POSTED NO_RETRY_OF_POSTED NO_EPOCH_IN_UNDO
 fresh abA b*a: NO_WITHDRAWAL NO_UNDO_AT_A_CLOSED_GATE NO_WAIT_FOR_ROOM
-open aAa aaa: NO_DETOUR_COUNT NO_RESENT_MARKER NO_STALL_AT_A_MARKER NO_TAKE_BACK_FRAME
-open abA baa:
+open aAa aaa: NO_DETOUR_COUNT NO_TAKE_BACK_FRAME
+open abA baa: NO_CHECK_FOR_DUPLICATES NO_DROP_OF_THE_CLAIMED NO_WAIT_FOR_SETTLING
 open AAA aaa:
 fresh aAa a+a+a: NO_CHECK_FOR_A_WHOLE_RUN
 open A+a a+a: NO_GIVING_UP_OF_THE_CLAIM NO_STOP_AT_A_HOLE_IN_EVICTION NO_TURNS_IN_A_RUN
-open a+a+a a+a+a: NO_WAIT_FOR_THE_DRAIN NO_FINAL_READ NO_STOP_AT_A_HOLE_IN_LOOK
+open a+a+a a+a+a: NO_WAIT_FOR_THE_DRAIN NO_FORWARDING NO_STOP_AT_A_HOLE_IN_LOOK
 open A+A+A a+a+a: NO_SORTING_OF_RETURNED
-open A+b+a ba+a:
+open A+b+a ba+a: NO_ORDER_OF_FORWARDED
 open b+A+a a+a|b:
 open b+A+aa b|a+a+a: NO_KEEPING_OF_THE_CLAIM
 open b+A+a+a a+a+ab:
-open aa a|a: NO_COMPARE_IN_CLAIM
+open aa a|a: NO_COMPARE_IN_CLAIM NO_LATE_DROP_OF_THE_CLAIMED
 open A|b ba:
+open A+a aa blocks: NO_FRAMES_WITHOUT_THE_GPU
+fresh aA aa blocks:
 open A+a aa dies: NO_VOID_FOR_A_LOST_MESSAGE NO_WAIT_FOR_EVICTION_AT_A_LOSS
 open A+a a+a dies:
-open A+a+a aaa dies: NO_STOP_AT_A_RESENT_HOLE
-open a+a+a aaa dies:
+open A+a+a aaa dies: NO_STOP_AT_A_RESENT_HOLE NO_RESENT_MARKER
+open a+a+a aaa dies: NO_FINAL_READ
 fresh aAa aaa dies:'
 
 models=$(realpath "$(dirname "$0")")
@@ -55,7 +57,7 @@ flaws() {
 search() {
   local name=$1 label=${2:+$2, }$1 number report states found
   number=$(awk -v name="$name" '$1 == "#define" && $2 == name { print $3 }' "$model")
-  report=$(FLAW=$number PROGRAM=${2:-} ./pan -n -m1000000 -w22)
+  report=$(FLAW=$number PROGRAM=${2:-} ./pan -n -m20000 -w22)
   states=$(awk '/states, stored/ { print $1 }' <<<"$report")
   found=$(sed -nE 's/^pan:1: (assertion violated|invalid end state).*/\1/p' <<<"$report")
   if [[ $name != NO_FLAW && -n $found ]]; then

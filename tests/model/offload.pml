@@ -3,7 +3,8 @@
  * as in src/core/tag/offload.hpp and src/gpu/peers/. The names are those of the code. Every message
  * must be received once, by the receive that MPI's order gives it, and nothing may wait for ever.
  * If the sender dies, a receive may fail instead, unless its message and all earlier ones had
- * arrived whole and no frame was dropped.
+ * arrived whole and no frame was dropped. If the receiver's driver blocks, its host reaches its GPU
+ * only while one of its calls or kernels waits, and everything must still end.
  *
  * check.sh has the programs. An operation outside a run is started in each of three ways: by the
  * host, as a detour, or as a matchable operation, which blocks. A wait may return to the proxy for
@@ -11,7 +12,7 @@
  *
  * Memory is sequentially consistent, so fences are not checked. A step joins accesses if a pause
  * between them would look like a slow neighbouring step. A look at the ring is one step, and so is
- * each of the host's copies. A poll is a guard, so deadlocks are found and livelocks are not.
+ * a RingReader's whole read. A poll is a guard, so deadlocks are found and livelocks are not.
  *
  * The host starts an operation only when the proxy has dispatched the commands that were posted
  * before it, since a MatchingLock polls the proxy first and then waits until none is held.
@@ -44,7 +45,7 @@
 #define NO_GIVING_UP_OF_THE_CLAIM 11
 #define NO_TAKE_BACK_FRAME 12
 #define NO_RESENT_MARKER 13
-#define NO_STALL_AT_A_MARKER 14
+#define NO_FORWARDING 14
 #define NO_CHECK_FOR_UNEXPECTED 15
 #define NO_CHECK_FOR_POSTED 16
 #define NO_RETRY_OF_POSTED 17
@@ -55,6 +56,12 @@
 #define NO_CHECK_FOR_A_WHOLE_RUN 22
 #define NO_KEEPING_OF_THE_CLAIM 23
 #define NO_STOP_AT_A_RESENT_HOLE 24
+#define NO_ORDER_OF_FORWARDED 25
+#define NO_CHECK_FOR_DUPLICATES 26
+#define NO_DROP_OF_THE_CLAIMED 27
+#define NO_WAIT_FOR_SETTLING 28
+#define NO_FRAMES_WITHOUT_THE_GPU 29
+#define NO_LATE_DROP_OF_THE_CLAIMED 30
 byte flaw;
 
 /* ---- Operations ------------------------------------------------------------------------------ */
@@ -97,7 +104,7 @@ hidden Call calls[2 * MOST];
 
 byte passed;   /* These operations have ended, or have started and do not block. */
 byte received; /* These messages have been received. */
-bit may_die, is_dead, is_lost, has_dropped_frames;
+bit may_die, is_dead, is_lost, has_dropped_frames, may_block, is_blocked;
 
 hidden byte i, j, op, other, found, step, word, flag;
 
@@ -166,32 +173,38 @@ chan returned[2] = [MOST] of { byte, byte }; /* An entry has a ticket and an ope
 /* This is the command ring and `held_` in one. An entry has kMatchable and an operation. */
 chan commands[2] = [MOST] of { byte, byte };
 
-mtype:frame = { kMessage, kInvite, kOpened, kTakeBack, kResent, kClosed }
+/* A kForwarded stands for its kForwardedTag too. Its operand is MOST times the ticket, plus the
+ * message. */
+mtype:frame = { kMessage, kInvite, kOpened, kTakeBack, kForwarded, kResent, kClosed }
 chan to_receiver = [4 * MOST] of { mtype:frame, byte };
 chan to_sender = [MOST] of { mtype:frame };
 
 bit is_invited; /* SendOffload::is_offloaded_ holds while its keeper is not shut. */
+byte senders_first;
 
 mtype:offload = { kOnHost, kInvited, kOffered, kOnGpu, kEvicting }
 mtype:offload state = kOnHost;
 byte first_ticket;
-bit has_opened, has_told_sender, must_look, is_stalled;
+bit has_opened, has_told_sender, must_look;
 #define IS_OFFLOADED (state != kOnHost && state != kInvited)
 
 chan posted = [MOST] of { byte };
-chan unexpected = [2 * MOST] of { byte, byte }; /* An entry has a tombstone's flag and a message. */
 
-/* Eviction has the unclaimed tickets in order, with the first at the front. */
-typedef Ticket {
-  unsigned number : 5;
-  unsigned has_tag : 1;
-  unsigned is_whole : 1;
-  unsigned message : 2
-}
-Ticket tickets[2 * SLOTS];
-byte ticket_count, next, passable;
-bit has_sender_closed, is_final, has_looked;
+/* An entry has a mark and a message. The mark is 0, VOID for a tombstone, or UNSETTLED plus the
+ * ticket of a message for which Eviction has only reserved the place. */
+#define VOID 1
+#define UNSETTLED 2
+chan unexpected = [2 * MOST] of { byte, byte };
+
+/* These are a RingReader's entries. Each has a ticket, a kind and a message. */
+mtype:entry = { whole, hole_with_tag, hole_without_tag }
+chan entries = [2 * SLOTS] of { byte, mtype:entry, byte };
+bit is_reading, is_writer_lost;
 bit is_ring_read; /* Another read would show nothing new. */
+
+byte next;
+bit is_next_resent; /* Eviction's `resent` equals `next`. */
+bit is_unsettled, has_looked, has_sender_closed;
 
 /* ---- GateKeeper ------------------------------------------------------------------------------ */
 
@@ -409,6 +422,7 @@ inline route_sends() {
   :: keepers[SENDS].state != kShut -> commands[SENDS] ? _, op; ops[op].phase = kGate
   :: keepers[SENDS].state == kShut && is_invited && gates[SENDS].epoch < OPENINGS ->
      to_receiver ! kOpened, keepers[SENDS].tickets;
+     senders_first = keepers[SENDS].tickets;
      open_gate(SENDS, keepers[SENDS].tickets + SLOTS);
      is_invited = 0
   :: else ->
@@ -420,9 +434,29 @@ inline route_sends() {
   fi
 }
 
+inline forward_below(end) {
+  do
+  :: senders_first < end ->
+     j = senders_first;
+     if
+     :: claimed[SLOT(j)] <= j && HAS(envelopes, j) && !calls[envelopes[SLOT(j)].value].is_long &&
+        flaw != NO_FORWARDING ->
+        assert(HAS(eager, j)); /* Only weak memory can make the code read it again. */
+        to_receiver ! kForwarded, MOST * j + eager[SLOT(j)].value
+     :: else
+     fi;
+     senders_first++
+  :: else -> break
+  od;
+  skip
+}
+
+/* A later read of the ring would look like a later drain. */
 inline finish_sends() {
   do
   :: returned[SENDS] ? _, op ->
+     word = (flaw == NO_ORDER_OF_FORWARDED -> keepers[SENDS].tickets : ops[op].ticket);
+     forward_below(word);
      if
      :: flaw != NO_RESENT_MARKER -> to_receiver ! kResent, ops[op].ticket
      :: else
@@ -430,6 +464,8 @@ inline finish_sends() {
      start_send(op, 1)
   :: empty(returned[SENDS]) -> break
   od;
+  forward_below(keepers[SENDS].tickets);
+  senders_first = 0;
   to_receiver ! kClosed, keepers[SENDS].tickets
 }
 
@@ -437,6 +473,7 @@ inline finish_sends() {
 inline die() {
   is_dead = 1;
   is_invited = 0;
+  senders_first = 0;
   for (i : 0 .. MOST - 1) {
     ops[i].phase = (ops[i].phase == kDone -> kDone : idle);
     ops[i].ticket = 0;
@@ -512,7 +549,7 @@ inline start_receive(receive) {
     if
     :: found == NONE && MATCHES(receive, other) ->
        found = other;
-       flag = word || (is_lost && calls[other].is_long)
+       flag = word == VOID || (is_lost && calls[other].is_long)
     :: else -> unexpected ! word, other
     fi
   }
@@ -533,105 +570,114 @@ inline fail_hopeless() {
 
 /* ---- Eviction -------------------------------------------------------------------------------- */
 
-#define FIRST tickets[0]
-
-inline drop_first() {
-  for (j : 0 .. 2 * SLOTS - 1) {
-    tickets[j].number = (j + 1 < 2 * SLOTS -> tickets[j + 1].number : 0);
-    tickets[j].has_tag = (j + 1 < 2 * SLOTS -> tickets[j + 1].has_tag : 0);
-    tickets[j].is_whole = (j + 1 < 2 * SLOTS -> tickets[j + 1].is_whole : 0);
-    tickets[j].message = (j + 1 < 2 * SLOTS -> tickets[j + 1].message : 0)
-  }
-  ticket_count--
-}
-
-inline pop() {
-  next = FIRST.number + 1;
-  drop_first()
-}
-
-inline clear_tickets() {
-  do
-  :: ticket_count > 0 -> drop_first()
-  :: else -> break
-  od;
-  skip
-}
-
 /* Only the host treats a claim that has been given up as no claim. */
 #define IS_GIVEN_UP(slot) (claimed[slot] != 0 && given_up[slot] == claimed[slot])
 
-/* Each slot has its least ticket that is neither done with nor claimed, and a hole a lap later. */
-inline take_ring() {
-  clear_tickets();
+/* Each slot has its least ticket that is neither done with nor claimed, and a hole a lap later. No
+ * entry behind a hole without a tag is ever used. */
+inline read_ring() {
   i = next;
+  flag = 1;
   do
-  :: ticket_count == 2 * SLOTS -> break
+  :: !flag -> break
   :: else ->
      word = claimed[SLOT(i)] - IS_GIVEN_UP(SLOT(i));
      word = (word > next -> word : next);
      if
-     :: word <= i && i < word + 2 * SLOTS ->
-        tickets[ticket_count].number = i;
-        if
-        :: i < word + SLOTS && HAS(envelopes, i) ->
-           tickets[ticket_count].has_tag = 1;
-           tickets[ticket_count].message = envelopes[SLOT(i)].value;
-           tickets[ticket_count].is_whole = !calls[envelopes[SLOT(i)].value].is_long
-        :: else
-        fi;
-        ticket_count++
-     :: else
+     :: i < word
+     :: i >= word && (i >= word + SLOTS || !HAS(envelopes, i)) ->
+        entries ! i, hole_without_tag, 0;
+        flag = 0
+     :: i >= word && i < word + SLOTS && HAS(envelopes, i) && HAS(eager, i) ->
+        entries ! i, whole, eager[SLOT(i)].value
+     :: else ->
+        entries ! i, hole_with_tag, envelopes[SLOT(i)].value;
+        flag = is_lost || flaw == NO_STOP_AT_A_HOLE_IN_EVICTION
      fi;
      i++
   od;
-  is_final = has_sender_closed || is_lost;
+  is_reading = 1;
+  is_writer_lost = is_lost;
   is_ring_read = 1
 }
 
-inline take_message() {
+inline stop_reading() {
+  do
+  :: entries ? _, _, _
+  :: empty(entries) -> break
+  od;
+  is_reading = 0;
+  is_writer_lost = 0
+}
+
+inline pass_to(ticket) {
   if
-  :: HAS(eager, FIRST.number) ->
-     op = eager[SLOT(FIRST.number)].value;
-     pop();
-     match_or_keep(op, 0)
-  :: else ->
-     assert(!is_final || is_lost); /* Only weak memory can make the code read it again. */
-     FIRST.is_whole = 0
+  :: ticket > next -> next = ticket; is_next_resent = 0; is_ring_read = 0
+  :: else
   fi
 }
 
-#define IS_AT_MESSAGE (ticket_count > 0 && FIRST.is_whole)
-#define IS_AT_HOLE (ticket_count > 0 && !FIRST.is_whole && is_final)
-#define MAY_PASS_HOLE (FIRST.number < passable || flaw == NO_STOP_AT_A_HOLE_IN_EVICTION)
-#define MUST_READ (!is_final && (has_sender_closed || is_lost || !is_ring_read))
+#define IS_CLAIMED(t) (claimed[SLOT(t)] > (t))
 
-/* The message of the last marker may have come again, so a tombstone could count it twice. */
-#define MAY_BE_RESENT (has_sender_closed && FIRST.number == passable)
-#define MAY_VOID_HOLE (FIRST.has_tag && (!MAY_BE_RESENT || flaw == NO_STOP_AT_A_RESENT_HOLE))
-
-inline advance() {
-  do
-  :: IS_AT_HOLE && MAY_PASS_HOLE -> pop()
-  :: IS_AT_HOLE && !MAY_PASS_HOLE && is_lost && MAY_VOID_HOLE ->
-     op = FIRST.message;
-     pop();
+inline take_forwarded(ticket, message) {
+  if
+  :: ticket < next && flaw != NO_CHECK_FOR_DUPLICATES
+  :: else ->
+     pass_to(ticket + 1);
      if
-     :: flaw != NO_VOID_FOR_A_LOST_MESSAGE -> match_or_keep(op, 1)
-     :: else
+     :: is_unsettled -> unexpected ! UNSETTLED + ticket, message
+     :: !is_unsettled && IS_CLAIMED(ticket) && flaw != NO_LATE_DROP_OF_THE_CLAIMED
+     :: else -> match_or_keep(message, 0)
      fi
-  :: IS_AT_HOLE && !MAY_PASS_HOLE && is_lost && !MAY_VOID_HOLE -> clear_tickets()
-  :: else -> break
+  fi
+}
+
+inline settle() {
+  assert(!is_unsettled || len(posted) == 0 || flaw == NO_WAIT_FOR_SETTLING);
+  word = len(unexpected);
+  for (j : 1 .. word) {
+    unexpected ? flag, other;
+    if
+    :: flag < UNSETTLED -> unexpected ! flag, other
+    :: flag >= UNSETTLED && (!IS_CLAIMED(flag - UNSETTLED) || flaw == NO_DROP_OF_THE_CLAIMED) ->
+       unexpected ! 0, other
+    :: else
+    fi
+  }
+  is_unsettled = 0
+}
+
+/* The message of the last kResent may have come again, so a tombstone could count it twice. */
+#define MAY_VOID (is_writer_lost && step == hole_with_tag && \
+                  (!is_next_resent || i != next || flaw == NO_STOP_AT_A_RESENT_HOLE))
+
+inline take_entries() {
+  do
+  :: entries ? i, step, op ->
+     if
+     :: i < next
+     :: i >= next && (step == whole || MAY_VOID) ->
+        next = i + 1;
+        is_next_resent = 0;
+        if
+        :: step == whole -> match_or_keep(op, 0)
+        :: step != whole && flaw != NO_VOID_FOR_A_LOST_MESSAGE -> match_or_keep(op, VOID)
+        :: else
+        fi
+     :: i >= next && step != whole && flaw == NO_STOP_AT_A_HOLE_IN_EVICTION
+     :: else -> break
+     fi
+  :: empty(entries) -> break
   od;
-  has_looked = has_looked || (ticket_count > 0 && !FIRST.is_whole)
+  has_looked = 1
 }
 
 /* ---- ReceiveOffload -------------------------------------------------------------------------- */
 
 #define ROUTES_TO_GATE (state == kOnGpu && ADMITS(RECEIVES))
-#define ROUTES_TO_PROXY (state != kOnGpu && !(IS_OFFLOADED && is_lost))
-#define IS_EXHAUSTED (is_final && ticket_count == 0)
-#define IS_TAKEN_BACK (ROUTES_TO_PROXY && (!IS_OFFLOADED || has_looked || IS_EXHAUSTED))
+#define ROUTES_TO_PROXY (state != kOnGpu && !(IS_OFFLOADED && is_lost) && \
+                         (!is_unsettled || flaw == NO_WAIT_FOR_SETTLING))
+#define IS_TAKEN_BACK (ROUTES_TO_PROXY && (!IS_OFFLOADED || has_looked))
 #define HAS_TO_CLOSE ((IS_OFFLOADED && !has_told_sender) || MAY_CLOSE(RECEIVES) || \
                       state == kOffered)
 
@@ -679,6 +725,7 @@ inline open_if_clear() {
      open_gate(RECEIVES, first_ticket);
      state = kOnGpu;
      has_opened = 1;
+     is_unsettled = 1;
      word = len(posted);
      for (i : 1 .. word) { /* This is Proxy::retry_posted(). */
        posted ? op;
@@ -707,58 +754,77 @@ inline finish_receives() {
   :: has_opened -> invite_if_clear()
   :: else
   fi;
-  clear_tickets();
+  stop_reading();
   first_ticket = 0;
   next = 0;
-  passable = 0;
+  is_next_resent = 0;
   has_opened = 0;
   has_told_sender = 0;
   has_sender_closed = 0;
-  is_final = 0;
   has_looked = 0;
   is_ring_read = 0
 }
 
-inline take_frame() {
-  to_receiver ? <step, op>;
+/* This is the rest of evict(), once a read has ended. */
+inline end_read() {
+  settle();
+  take_entries();
   if
-  :: step == kMessage -> to_receiver ? _, _; match_or_keep(op, 0)
+  :: ROUTES_TO_PROXY -> start_returned()
+  :: else
+  fi;
+  if
+  :: !has_sender_closed && !is_writer_lost -> stop_reading()
+  :: has_sender_closed && !is_lost -> finish_receives()
+  :: else -> finish_receives(); fail_hopeless(); start_returned()
+  fi
+}
+
+inline take_frame() {
+  to_receiver ? step, op;
+  if
+  :: step == kMessage -> match_or_keep(op, 0)
   :: step == kOpened ->
-     to_receiver ? _, _;
      assert(state == kInvited);
      state = kOffered;
      first_ticket = op;
      next = op;
-     passable = op;
      must_look = 1
-  :: else -> /* This is the first call of try_pass(). The marker stays on the link. */
-     assert(IS_OFFLOADED);
+  :: else -> /* This is on_closing_frame(). */
+     assert(IS_OFFLOADED && !has_sender_closed);
      has_told_sender = 1;
      close();
-     has_sender_closed = 1;
-     passable = op;
-     is_final = is_final || (flaw == NO_FINAL_READ && ticket_count > 0);
-     is_stalled = 1
+     if
+     :: step == kForwarded -> i = op / MOST; op = op % MOST; take_forwarded(i, op)
+     :: step == kResent -> assert(op >= next); pass_to(op); is_next_resent = 1
+     :: step == kClosed && is_unsettled -> pass_to(op); has_sender_closed = 1
+     :: else -> finish_receives()
+     fi
   fi
 }
-
-#define MAY_PASS_MARKER ((ticket_count == 0 -> is_final : FIRST.number >= passable) || \
-                         (flaw == NO_STALL_AT_A_MARKER && to_receiver ? [kResent, _]))
 
 /* The frames that are dropped here stand for those that had not left the sender's outbox. */
 inline on_peer_lost() {
   is_lost = 1;
-  is_stalled = 0;
   has_dropped_frames = len(to_receiver) > 0;
   do
   :: to_receiver ? _, _
   :: empty(to_receiver) -> break
   od;
   if
+  :: flaw == NO_FINAL_READ && has_looked -> finish_receives()
+  :: else
+  fi;
+  if
   :: !IS_OFFLOADED || flaw == NO_WAIT_FOR_EVICTION_AT_A_LOSS -> fail_hopeless()
   :: else
   fi
 }
+
+/* A detour that the proxy holds counts as a call that is taking the matching back. */
+#define WAITS(r) (ops[r].phase != idle && ops[r].phase != kDone && !(passed & BIT(r)))
+#define REACHES_GPU (!is_blocked || len(commands[RECEIVES]) > 0 || WAITS(4) || WAITS(5) || \
+                     WAITS(6) || WAITS(7))
 
 proctype receivers_host() {
 end:
@@ -788,53 +854,42 @@ end:
        :: else
        fi
      }
-  :: d_step { len(to_receiver) > 0 && !is_stalled; take_frame() }
   :: d_step {
-       is_stalled && MAY_PASS_MARKER;
-       is_stalled = 0;
-       to_receiver ? step, _;
-       if
-       :: step == kClosed -> finish_receives()
-       :: else
-       fi
+       len(to_receiver) > 0 && (REACHES_GPU || flaw != NO_FRAMES_WITHOUT_THE_GPU);
+       take_frame()
      }
   :: d_step { must_look && !is_lost; open_if_clear() }
   :: d_step { must_look && len(posted) > 0 && received != 0; close() } /* Its patience has ended. */
-  :: d_step { keepers[RECEIVES].state == kOpening; complete_opening(RECEIVES) }
-  :: d_step { MUST_SHUT(RECEIVES); shut(RECEIVES); close() }
+  :: d_step { REACHES_GPU && keepers[RECEIVES].state == kOpening; complete_opening(RECEIVES) }
+  :: d_step { REACHES_GPU && MUST_SHUT(RECEIVES); shut(RECEIVES); close() }
   :: d_step {
-       IS_DRAINED(RECEIVES);
+       REACHES_GPU && IS_DRAINED(RECEIVES);
        end_drain(RECEIVES);
        state = kEvicting;
        if
-       :: !is_lost -> start_returned()
+       :: ROUTES_TO_PROXY -> start_returned()
        :: else
        fi
      }
   :: d_step {
-       state == kEvicting &&
-       (IS_AT_MESSAGE || MUST_READ || (IS_AT_HOLE && (MAY_PASS_HOLE || is_lost)));
-       if
-       :: IS_AT_MESSAGE -> take_message()
-       :: !IS_AT_MESSAGE && MUST_READ -> take_ring()
-       :: else
-       fi;
-       advance()
+       REACHES_GPU && state == kEvicting && !is_reading && (!is_ring_read || is_lost);
+       read_ring()
      }
+  :: d_step { is_reading; end_read() }
+  :: d_step { may_block && !is_blocked; is_blocked = 1 }
   :: d_step { is_dead && !is_lost; on_peer_lost() }
-  :: d_step { is_lost && HAS_TO_CLOSE; close() }
-  :: d_step {
-       is_lost && state == kEvicting && IS_EXHAUSTED;
-       finish_receives();
-       fail_hopeless();
-       start_returned()
+  :: d_step { /* Only the kForwardedTag has come. */
+       is_dead && !is_lost && to_receiver ? [kForwarded, _];
+       to_receiver ? <_, op>;
+       pass_to(op / MOST);
+       on_peer_lost()
      }
+  :: d_step { is_lost && HAS_TO_CLOSE; close() }
   od
 }
 
 /* ---- A receive ------------------------------------------------------------------------------- */
 
-#define IS_CLAIMED(t) (claimed[SLOT(t)] > (t))
 #define IS_MATCH(t) (!IS_CLAIMED(t) && HAS(envelopes, t) && MATCHES(me, envelopes[SLOT(t)].value))
 #define MAY_PASS(t) (IS_CLAIMED(t) || HAS(envelopes, t) || flaw == NO_STOP_AT_A_HOLE_IN_LOOK)
 #define FINDS(t, later) (IS_MATCH(t) || (MAY_PASS(t) && later))
@@ -969,7 +1024,7 @@ end:
  * a letter for each: the tag a or b, in capitals for a long send, or * for WPL_ANY_TAG. An
  * operation comes after all the earlier ones of its side. With a +, it is the next member of a run
  * instead. With a |, it runs beside the one before it, as in another thread block. A last word
- * `dies` lets the sender die at any time.
+ * `dies` lets the sender die at any time, and `blocks` lets the receiver's driver block for ever.
  *
  * Each message needs a receive, and the program must end even if all its operations block. Sends
  * that run beside each other have no order, so they need different tags and no wildcard. */
@@ -999,7 +1054,10 @@ inline read_program() {
   word = 0;
   for (i : 1 .. 63) {
     if
-    :: program[i] == ' ' -> word++; may_die = word == 3
+    :: program[i] == ' ' ->
+       word++;
+       may_die = word == 3 && program[i + 1] == 'd';
+       may_block = word == 3 && program[i + 1] == 'b'
     :: program[i] != ' ' && program[i] != '+' && program[i] != '|' && program[i] != 0 &&
        (word == 1 || word == 2) -> add((word - 1))
     :: else
@@ -1037,7 +1095,8 @@ inline begin_open() {
   open_gate(RECEIVES, 0);
   complete_opening(RECEIVES);
   state = kOnGpu;
-  has_opened = 1
+  has_opened = 1;
+  is_unsettled = 1
 }
 
 #define HAS_ENDED(n) (ops[n].phase == kDone || (n < MOST && is_dead))
@@ -1067,9 +1126,11 @@ init {
     run receivers_host()
   }
 
-  /* When nothing can move, everything must have ended. Otherwise this is an invalid end state. */
+  /* When nothing can move, everything must have ended. Otherwise this is an invalid end state.
+   * A driver that is blocked then goes on, and the hand-over must end too. */
   timeout && HAS_ENDED(0) && HAS_ENDED(1) && HAS_ENDED(2) && HAS_ENDED(3) && HAS_ENDED(4) &&
-  HAS_ENDED(5) && HAS_ENDED(6) && HAS_ENDED(7) && IS_AT_REST(SENDS) && IS_AT_REST(RECEIVES) &&
-  state != kEvicting && len(to_receiver) == 0;
+  HAS_ENDED(5) && HAS_ENDED(6) && HAS_ENDED(7) && IS_AT_REST(SENDS) && len(to_receiver) == 0;
+  d_step { may_block = 0; is_blocked = 0 };
+  timeout && IS_AT_REST(SENDS) && IS_AT_REST(RECEIVES) && state != kEvicting;
   assert(is_lost || len(unexpected) == 0)
 }

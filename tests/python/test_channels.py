@@ -34,6 +34,13 @@ def test_closing_an_end_fails_the_firings_of_both(pair):
         sender.fire()
 
 
+def test_an_unpaired_end_meets_a_plain_receive(pair):
+    (sender,) = Channel.create(pair[0], [End.send(b"hello", 1, 3).unpaired()])
+    sent, out = sender.start(), bytearray(5)
+    pair[1].recv(out, 0, 3)
+    assert out == b"hello" and sent.wait().nbytes == 5
+
+
 def test_an_end_that_finds_no_other_times_out(pair):
     with pytest.raises(warpline.TimeoutError, match="rank 1"):
         Channel.create(pair[0], [End.send(b"x", 1)], timeout=0.01)
@@ -44,3 +51,7 @@ def test_bad_ends_are_refused(alone):
         Channel.create(alone, [b"x"])
     with pytest.raises(warpline.Error, match="read-only"):
         Channel.create(alone, [End.recv(b"x", 0)])
+    with pytest.raises(warpline.Error, match="`max_slices` is 17"):
+        End.send(b"x", 0).selecting(17)
+    with pytest.raises(warpline.Error, match="must be in GPU memory"):
+        Channel.create(alone, [End.send(b"x", 0).selecting(2, [b"y"])])

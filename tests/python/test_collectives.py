@@ -33,6 +33,75 @@ def test_every_type_and_reduction(trio):
     together(trio, body)
 
 
+class Disguised:
+    """Shows unsigned integers as the bits of a type that NumPy lacks, as ml_dtypes' arrays do."""
+
+    def __init__(self, codes, dtype):
+        self.codes = np.array(codes, "u2" if dtype == "bfloat16" else "u1")
+        self.dtype = dtype
+        typestr = f"<V{self.codes.itemsize}"
+        self.__array_interface__ = self.codes.__array_interface__ | {"typestr": typestr}
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_numbers_have_sums_and_an_average(pair, dtype):
+    def body(comm):
+        mine, out = np.array([1 + 2j, 4j * comm.rank], dtype), np.zeros((3, 2), dtype)
+        comm.allreduce(mine, out[0])
+        comm.allreduce(mine, out[1], op="average")
+        comm.allreduce(mine, out[2], factor=np.ones(1, mine.real.dtype) if comm.rank else 3 + 0j)
+        assert out.tolist() == [[2 + 4j, 4j], [1 + 2j, 2j], [4 + 8j, 4j]]
+        with pytest.raises(warpline.Error, match=f"{mine.dtype} has no maximum"):
+            comm.allreduce(mine, op="max")
+
+    together(pair, body)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "one", "two", "largest"),
+    [("float8_e4m3fn", 0x38, 0x40, 0x7E), ("float8_e5m2", 0x3C, 0x40, 0x7B)],
+)
+def test_floats_of_8_bits_are_summed_and_saturate(pair, dtype, one, two, largest):
+    def body(comm):
+        values = Disguised([one, largest], dtype)
+        comm.allreduce(values)
+        assert values.codes.tolist() == [two, largest]
+
+    together(pair, body)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_each_rank_has_its_own_factor(trio, call, dtype):
+    def body(comm):
+        factor = [2, np.float32(3), np.array([5], dtype)][comm.rank]
+        mine = np.array([1, 2, 3], dtype) + comm.rank
+        out, part, at_root = np.zeros(3, dtype), np.zeros(1, dtype), np.zeros(3, dtype)
+        call(comm, "allreduce", mine, out, factor=factor)
+        call(comm, "reduce_scatter", mine, part, factor=factor, max_sms=4)
+        call(comm, "reduce", mine, at_root, root=1, factor=factor)
+        assert out.tolist() == [23, 33, 43] and part[0] == out[comm.rank]
+        assert (at_root == (out if comm.rank == 1 else 0)).all() and mine[0] == 1 + comm.rank
+
+    together(trio, body)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "one", "codes", "too_large"),
+    [
+        ("bfloat16", 0x3F80, {1 / 3: 0x3EAB, -2: 0xC000, 0: 0, 1 + 2**-8: 0x3F80}, 4e38),
+        ("float8_e4m3fn", 0x38, {1.1875: 0x3A, 1.99: 0x40, -448: 0xFE, 2**-9: 1, 2**-10: 0}, 465),
+        ("float8_e5m2", 0x3C, {0.3: 0x35, 57344: 0x7B, -(2**-16): 0x81}, 61440),
+    ],
+)
+def test_a_factor_is_rounded_to_the_type(alone, dtype, one, codes, too_large):
+    for factor, code in codes.items():
+        values = Disguised([one], dtype)
+        alone.allreduce(values, factor=factor)
+        assert values.codes.tolist() == [code], factor
+    with pytest.raises(warpline.Error, match=f"no finite value of {dtype}"):
+        alone.allreduce(values, factor=too_large)
+
+
 @pytest.mark.parametrize("part", [2, 30_000])
 def test_reductions(trio, call, part):
     total = sum(values_of(rank, 3 * part) for rank in range(3))
@@ -195,6 +264,17 @@ def test_the_root_may_broadcast_read_only_memory(pair):
         (lambda comm: comm.allreduce(np.ones(2), np.ones(3)), "has 2 elements"),
         (lambda comm: comm.allreduce(np.ones(2), timeout=-1), "`timeout`"),
         (lambda comm: comm.allreduce(np.ones(3)), "disagree"),
+        (lambda comm: comm.allreduce(np.ones(2), factor=2), "disagree.*pre-multiplied sum"),
+        (lambda comm: comm.allreduce(np.ones(2), op="max", factor=2), "only a sum"),
+        (lambda comm: comm.allreduce(np.ones(2, "i2"), factor=2), "int16 cannot be reduced"),
+        (lambda comm: comm.allreduce(np.ones(2, "i4"), factor=0.5), "no finite value of int32"),
+        (lambda comm: comm.allreduce(np.ones(2, "u1"), factor=256), "no finite value of uint8"),
+        (lambda comm: comm.allreduce(np.ones(2, "f2"), factor=1e5), "no finite value of float16"),
+        (lambda comm: comm.allreduce(np.ones(2), factor=np.nan), "no finite value of float64"),
+        (lambda comm: comm.allreduce(np.ones(2, "c8"), factor=1j), "must be real"),
+        (lambda comm: comm.allreduce(np.ones(2, "c8"), factor=np.ones(1, "c8")), "one float32"),
+        (lambda comm: comm.allreduce(np.ones(2), factor=np.ones(2)), "not of 2 float64"),
+        (lambda comm: comm.allreduce(np.ones(2), max_sms=0), "`max_sms` is 0"),
         (lambda comm: comm.allgather(np.ones(3, np.int16)), "not one part for each"),
         (lambda comm: comm.broadcast(bytearray(1), root=2), "root is 2"),
         (

@@ -312,6 +312,13 @@ def stand_in_port(tmp_path_factory):
     [
         "each_call_orders_and_holds",
         "a_failure_sticks",
+        "each_call_bounds_its_sms",
+        "a_firing_takes_a_selection",
+        "a_group_lists_its_operations",
+        "a_group_keeps_its_buffers",
+        "a_batch_is_enqueued_at_its_end",
+        "a_batch_follows_its_stream_into_a_capture",
+        "a_spoiled_batch_only_forfeits",
         "closing_raises_a_failure",
         "closing_lets_go",
         "exit_with_buffers",

@@ -19,7 +19,7 @@ struct Act {
     kWaitWord,
     kFireAndTest,
     kBounce,       ///< `value` times: fires `channel`, and then `second`. Stops at a failure.
-    kSleep,        ///< For `value` nanoseconds.
+    kSleep,        ///< For `value` nanoseconds, or until `counter` is not 0, if there is one.
     kManySignals,  ///< Starts `value` puts that each add 1 to the word, and waits for none.
     kStatus,
   };
@@ -122,6 +122,9 @@ WPL_ON_GPU wpl_device_completion play(Team team, const Act& act, unsigned block)
       return result;
     case Act::kSleep:
       for (const std::uint64_t start = Team::now_ns(); Team::now_ns() - start < act.value;) {
+        if (act.counter != nullptr && Team::load(act.counter) != 0) {
+          break;
+        }
         Team::pause();
       }
       return result;

@@ -2,58 +2,12 @@
 #include <csignal>
 #include <random>
 
-#include "harness/gpus.hpp"
 #include "stream/fifos.hpp"
 
 namespace suite {
 namespace {
 
-constexpr std::size_t kEagerBytes = wpl::on_gpu::kFifoEagerBytes;
-
-class StreamFifos : public StageTest {
- protected:
-  void SetUp() override {
-    if (!gpus_map_each_other()) {
-      GTEST_SKIP() << "needs ranks that map each other's memory";
-    }
-  }
-
-  /// The payloads are made first, since freeing one waits for the GPU.
-  static std::vector<Payload> payloads_for(Stage& stage, const std::vector<std::size_t>& sizes) {
-    std::vector<Payload> payloads;
-    for (const std::size_t bytes : sizes) {
-      Payload& made = payloads.emplace_back(bytes, stage.gpu);
-      stage.is_first() ? made.fill(payloads.size()) : made.blank();
-    }
-    return payloads;
-  }
-
-  static void expect_all(const std::vector<Payload>& payloads, Where where = {}) {
-    for (std::size_t i = 0; i < payloads.size(); ++i) {
-      payloads[i].expect(i + 1, where);
-    }
-  }
-
-  /// Rank 0 sends, and rank 1 receives.
-  static void move(Stage& stage, From from, std::span<std::byte> buffer, Tag tag) {
-    stage.is_first() ? stage.send(from, buffer, tag) : stage.recv(from, buffer, tag);
-  }
-
-  /// Replays what `enqueue` captures while neither rank's host can touch its comm.
-  static void run_without_host(Stage& stage, const std::function<void()>& enqueue) {
-    const AppStream::Graph graph = stage.app_stream.capture(enqueue);
-    {
-      const wpl::Comm::Lock comm_lock(inner_comm(stage));
-      stage.self.sync();
-      graph();
-      stage.app_stream.synchronize();
-      stage.self.sync();
-    }
-    stage.finish_well();
-    EXPECT_TRUE(are_gates_open(stage));
-    stage.self.sync();
-  }
-};
+class StreamFifos : public FifoTest {};
 SUITE_ON_PROCESS_STAGES(StreamFifos);
 
 TEST_P(StreamFifos, CarryEveryLengthAndAlignmentWithNoHost) {

@@ -4,81 +4,12 @@
 #include <random>
 #include <thread>
 
-#include "collective/trial.hpp"
-#include "stream/stage.hpp"
+#include "stream/mapped_collectives.hpp"
 
 namespace suite {
 namespace {
 
-class StreamMappedCollectives : public StageTest {
- protected:
-  void SetUp() override {
-    if (transports().front().gpu_path == nullptr) {
-      GTEST_SKIP() << "needs ranks that map each other's memory";
-    }
-  }
-
-  /// `play` starts when they are mapped, or else at once.
-  static void among(int ranks, const Play& play, bool waits = true) {
-    Job job = GetParam().job();
-    job.ranks = ranks;
-    run(job, [&](Rank& self) {
-      const std::unique_ptr<AppStream> app_stream = AppStream::make(job.layout);
-      play_on(transports(nullptr).front(), self, *app_stream, "", [&](Stage& stage) {
-        if (waits) {
-          await_mapping(stage);
-        }
-        play(stage);
-      });
-    });
-  }
-
-  /// How many commands the GPU has posted.
-  static std::uint64_t commands(Stage& stage) {
-    wpl::on_gpu::PortHandle port{};
-    std::memcpy(&port, warpline::device_handle(stage.comm).opaque, sizeof port);
-    return *std::ranges::max_element(port.control->commands) >> 16;
-  }
-
-  // All ranks take the same way, and so leave together.
-  static void await_mapping(Stage& stage) {
-    for (int tries = 0; tries < 1000; ++tries) {
-      const std::uint64_t before = commands(stage);
-      stage.stream.run(warpline::barrier());
-      stage.finish_well();
-      if (commands(stage) == before) {
-        return;
-      }
-      std::this_thread::sleep_for(2ms);
-    }
-    FAIL() << "the workspaces were never mapped";
-  }
-
-  /// Enqueues them all, checks them all, and returns how many went by the port.
-  static std::uint64_t run_all(Stage& stage, const std::vector<Case>& cases) {
-    std::deque<Trial> trials;
-    for (const Case& each : cases) {
-      trials.emplace_back(each, stage.self.rank(), stage.self.size());
-    }
-    const std::uint64_t before = commands(stage);
-    stage.self.sync();
-    for (const Trial& trial : trials) {
-      stage.stream.run(trial.collective());
-    }
-    stage.finish_well();
-    stage.self.sync();
-    for (std::size_t i = 0; i < cases.size(); ++i) {
-      const Step step(stage.self, cases[i].name());
-      trials[i].check();
-    }
-    return commands(stage) - before;
-  }
-
-  static void expect_failure(Stage& stage, wpl_status status, Words words, Where where = {}) {
-    stage.finish();
-    expect_status(wpl_port_status(stage.comm.handle(), WPL_PORT_CLEAR), status, words, where);
-  }
-};
+class StreamMappedCollectives : public MappedCollectivesTest {};
 INSTANTIATE_TEST_SUITE_P(, StreamMappedCollectives,
                          testing::ValuesIn(kStagePlatforms.begin(), kStagePlatforms.begin() + 3),
                          testing::PrintToStringParamName());
@@ -116,14 +47,22 @@ TEST_P(StreamMappedCollectives, OfEveryKindNeedNoHost) {
 TEST_P(StreamMappedCollectives, ReduceEveryTypeEveryWay) {
   among(3, [](Stage& stage) {
     std::vector<Case> cases;
-    for (wpl_type type = WPL_TYPE_INT8; type <= WPL_TYPE_FLOAT64; ++type) {
-      for (wpl_reduction reduction = WPL_REDUCTION_SUM; reduction <= WPL_REDUCTION_AVERAGE;
-           ++reduction) {
-        cases.push_back({.count = 75, .type = type, .reduction = reduction, .memory = stage.gpu});
-      }
+    for (const auto& [type, reduction] : every_reduction()) {
+      cases.push_back({.count = 75, .type = type, .reduction = reduction, .memory = stage.gpu});
     }
-    for (const wpl_type type :
-         {WPL_TYPE_FLOAT16, WPL_TYPE_BFLOAT16, WPL_TYPE_INT32}) {  // These are shared out.
+    for (const wpl_collective_kind kind :
+         {WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_REDUCE_SCATTER}) {
+      cases.push_back({.kind = kind,
+                       .count = 300'001,
+                       .type = WPL_TYPE_FLOAT32,
+                       .reduction = WPL_REDUCTION_PREMULTIPLIED_SUM,
+                       .memory = stage.gpu,
+                       .in_place = stage.is_first(),
+                       .factor_memory = stage.is_first() ? Kind::kHost : stage.gpu});
+    }
+    for (const wpl_type type : {WPL_TYPE_FLOAT16, WPL_TYPE_BFLOAT16, WPL_TYPE_INT32,
+                                WPL_TYPE_FLOAT8_E4M3, WPL_TYPE_COMPLEX64, WPL_TYPE_COMPLEX128}) {
+      // These are long enough for the chunked algorithms.
       cases.push_back({.count = 140'001,
                        .type = type,
                        .reduction = WPL_REDUCTION_AVERAGE,
@@ -150,14 +89,19 @@ TEST_P(StreamMappedCollectives, GiveTheSameBitsAsThePort) {
     stage.self.sync();
     const std::uint64_t before = commands(stage);
     for (std::size_t which = 0; which < counts.size(); ++which) {
-      stage.stream.run(sum(which, 1));
-      stage.finish_well();
-      stage.comm.run(sum(which, 2));  // The host's are done as the port's are.
+      stage.stream.run(sum(which, 1 + which));
+    }
+    stage.finish_well();
+    EXPECT_EQ(commands(stage), before);
+    stage.self.sync();
+    stage.self.reconnect("transport = shm");  // The host's are then done as the port's are.
+    for (std::size_t which = 0; which < counts.size(); ++which) {
+      stage.self.comm().run(sum(which, 4));
       stage.self.sync();
-      EXPECT_EQ(std::memcmp(values.get(1).data(), values.get(2).data(), 4 * counts.at(which)), 0);
+      const Values by_workspace = values.get(1 + which);
+      EXPECT_EQ(std::memcmp(by_workspace.data(), values.get(4).data(), 4 * counts.at(which)), 0);
       stage.self.sync();
     }
-    EXPECT_EQ(commands(stage), before);
   });
 }
 

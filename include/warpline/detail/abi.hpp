@@ -79,6 +79,7 @@ enum class Verb : std::uint32_t {
   kWaitRequest,
   kSkip,  ///< Holds the place in a chain of an operation that was refused.
   kCollective,
+  kList,  ///< Stands for commands that the host holds. `value` is their id in the proxy.
 };
 
 /// Orders commands that different blocks post: the proxy starts them by `position`.
@@ -94,10 +95,11 @@ struct Command {
     kListed = 2,  ///< The payload lists the buffer, as `pieces` entries of wpl_piece.
     kOnHost = 4,  ///< The buffer is host memory, which the GPU must not touch.
     kPaired = 8,  ///< It fires a channel that has another end, so it is in no tagged order.
-    // The next three are for tagged messages. See fifo_gate.hpp.
-    kMatchable = 16,  ///< A FIFO could carry it, so the answer may be WPL_PENDING: try the gate.
-    kReturned = 32,   ///< It has come back from the FIFO, and `value` is its ticket.
-    kDetour = 64,     ///< It is counted in its gate's `detours`.
+    // The rest are for tagged messages. See fifo_gate.hpp.
+    kMatchable = 16,    ///< A FIFO could carry it, so the answer may be WPL_PENDING: try the gate.
+    kReturned = 32,     ///< It has come back from the FIFO, and `value` is its ticket.
+    kDetour = 64,       ///< It is counted in its gate's `detours`.
+    kBeforePair = 128,  ///< It began before its pair was in the peer table, and stays at the proxy.
   };
 
   [[nodiscard]] WPL_ON_BOTH bool is_tagged() const {
@@ -289,8 +291,8 @@ struct alignas(kSectorBytes) PipeFlag {
   Word word;
 };
 
-/// One rank's end of a pair, in its GPU memory, which the peer maps. The pipes' chunks follow it.
-/// A GPU polls only its own Fifo, and only stores to the peer's.
+/// One rank's end of a pair, in its GPU memory or else in pinned memory, which the peer maps. The
+/// pipes' chunks follow it. A GPU polls only its own Fifo, and only stores to the peer's.
 struct Fifo {
   // These serve the messages that the peer sends.
   FifoRing ring;
@@ -327,7 +329,7 @@ struct Gate {
 /// Here one member of a run hears from the others. See Message in fifo_call.hpp.
 struct Turn {
   Word admission;  ///< The first member stores it, and this one clears it.
-  Word matched;    ///< One more than this receive's ticket, once the one before it has matched.
+  Word matched;    ///< It names this receive, once the one before it has matched.
 };
 
 struct PeerEntry {

@@ -38,19 +38,33 @@ struct CudaMemory {
     return value;
   }
 
-  /// These four are atomic, and return the old value. The word must be in the memory of this
+  /// These three are atomic, and return the old value. The word must be in the memory of this
   /// GPU, or of one with which it has atomic operations.
   static WPL_ON_GPU Word add(Word* word, Word operand) {
     return atomicAdd_system(reinterpret_cast<unsigned long long*>(word), operand);
-  }
-  static WPL_ON_GPU Word set_bits(Word* word, Word bits) {
-    return atomicOr_system(reinterpret_cast<unsigned long long*>(word), bits);
   }
   static WPL_ON_GPU Word swap(Word* word, Word value) {
     return atomicExch_system(reinterpret_cast<unsigned long long*>(word), value);
   }
   static WPL_ON_GPU Word compare_swap(Word* word, Word expected, Word value) {
     return atomicCAS_system(reinterpret_cast<unsigned long long*>(word), expected, value);
+  }
+
+  /// These three are for a word that only this GPU changes, which may therefore be in pinned
+  /// memory.
+  static WPL_ON_GPU Word set_own_bits(Word* word, Word bits) {
+    Word old;
+    asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(__cvta_generic_to_global(word)), "l"(bits)
+                 : "memory");
+    return old;
+  }
+  static WPL_ON_GPU void clear_own_bits(Word* word, Word bits) {
+    atomicAnd(reinterpret_cast<unsigned long long*>(word), ~bits);
+  }
+  static WPL_ON_GPU Word compare_swap_own(Word* word, Word expected, Word value) {
+    return atomicCAS(reinterpret_cast<unsigned long long*>(word), expected, value);
   }
 
   /// An add() for a word in global memory. The thread does not stall until it uses the result.

@@ -101,7 +101,7 @@ class FifoMatcher {
     const bool fits = bytes_ <= call_.message.bytes;
     expected_ = before_ = claimed;
     if (fits && ticket == ticket_) {
-      before_ = Team::compare_swap(&ring.claimed[slot], claimed, ticket + 1);
+      before_ = Team::compare_swap_own(&ring.claimed[slot], claimed, ticket + 1);
     }
     return (ticket_ + 1) << 16 | (!fits                      ? Found::kTooLong
                                   : bytes_ > kFifoEagerBytes ? Found::kLong

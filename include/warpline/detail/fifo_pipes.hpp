@@ -51,7 +51,7 @@ WPL_OUT_OF_LINE Word take_any_pipes(Fifo* fifo, unsigned pipes, Grant wanted, Wo
   const Word all = pipe_bits(0, pipes);
   WPL_ROLLED
   for (unsigned i = 0;
-       i < kQuickPolls && (held |= all & ~Team::set_bits(&fifo->pipes_taken, all)) == 0; ++i) {
+       i < kQuickPolls && (held |= all & ~Team::set_own_bits(&fifo->pipes_taken, all)) == 0; ++i) {
     Team::pause();
   }
   unsigned first = 0;
@@ -62,7 +62,7 @@ WPL_OUT_OF_LINE Word take_any_pipes(Fifo* fifo, unsigned pipes, Grant wanted, Wo
     first = length > count ? pipe + 1 - length : first;
     count = length > count ? length : count;
   }
-  Team::add_global(&fifo->pipes_taken, pipe_bits(first, count) - held);
+  Team::clear_own_bits(&fifo->pipes_taken, held & ~pipe_bits(first, count));
   return count != 0 ? Grant::of(wanted.ticket(), first, count).word : 0;
 }
 
@@ -166,7 +166,7 @@ class PipeTransfer {
       bits |= Word{1} << grant.pipe(lane);
     }
     if (bits != 0 && team_.is_leader()) {
-      Team::add_global(&call_.own->pipes_taken, 0 - bits);
+      Team::clear_own_bits(&call_.own->pipes_taken, bits);
     }
   }
 

@@ -23,7 +23,7 @@ class FifoReceive {
       return;
     }
     const auto has_turn = [&]() -> Word {
-      return Team::load(&message_.turn->matched) == call_.admission.ticket() + 1 ? 1 : 0;
+      return Team::load(&message_.turn->matched) == name_of(call_.admission.ticket()) ? 1 : 0;
     };
     if (message_.run.position != 0 && call_.phase != Phase::kMatch &&
         poll_briefly(team_, has_turn) == 0) {
@@ -59,6 +59,12 @@ class FifoReceive {
   }
 
  private:
+  /// Turn::matched is never cleared, and may next serve another peer. So no two receives of a port
+  /// have the same name. A peer table has fewer than 65,536 entries.
+  [[nodiscard]] WPL_ON_GPU Word name_of(Word ticket) const {
+    return (ticket + 1) << Gate::kTicketShift | static_cast<std::uint32_t>(message_.peer);
+  }
+
   WPL_ON_GPU void take_short(FifoMatcher<Team>& matcher, Found found) {
     const unsigned slot = found.ticket() % kFifoSlots;
     EagerReader reader(team_, message_.data, call_.own->eager[slot], found.length());
@@ -73,14 +79,14 @@ class FifoReceive {
     const Word bytes = team_.broadcast(matcher.bytes());
     const Grant asked = wanted(found.ticket(), bytes);
     const Word held =
-        team_.is_leader() ? bits_of(asked) & ~Team::set_bits(taken, bits_of(asked)) : 0;
+        team_.is_leader() ? bits_of(asked) & ~Team::set_own_bits(taken, bits_of(asked)) : 0;
     if (team_.is_leader()) {
       call_.count_helpers();
     }
     if (try_claim(matcher, found, bytes, Phase::kPipes)) {
       grant(asked, held);
     } else if (team_.is_leader()) {
-      Team::add_global(taken, 0 - held);
+      Team::clear_own_bits(taken, held);
     }
   }
 
@@ -89,7 +95,7 @@ class FifoReceive {
       return false;
     }
     if (message_.run.position + 1 < message_.run.length && team_.is_leader()) {
-      Team::store(&message_.turn[1].matched, call_.admission.ticket() + 2);
+      Team::store(&message_.turn[1].matched, name_of(call_.admission.ticket() + 1));
     }
     call_.plan = {Grant::of(found.ticket(), 0, 0), bytes, 1};
     call_.is_in_gate = true;

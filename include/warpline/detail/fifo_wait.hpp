@@ -196,10 +196,15 @@ class MessageWait {
     command.chain = is_returned ? Chain{} : message_.run;
     // A run can try the gate again only as a whole.
     const bool may_retry = is_returned ? message_.run.length <= 1 : kind == Admission::kClosed;
-    command.flags =
-        (may_retry ? Command::kMatchable : 0U) | (is_returned ? Command::kReturned : 0U);
+    const bool is_before_pair = !is_returned && !has_pair();
+    command.flags = (may_retry ? Command::kMatchable : 0U) |
+                    (is_returned ? Command::kReturned : 0U) |
+                    (is_before_pair ? Command::kBeforePair : 0U);
     request_.deadline_ns = deadline_ns_;
     post(team_, port_, request_, command);
+    if (is_before_pair) {
+      dismiss_helpers();
+    }
     if (has_ended(request_) && is_returned && team_.is_leader()) {
       Team::fence_gpu();
       leave<Team>(gate());
@@ -210,9 +215,6 @@ class MessageWait {
   /// The answer is WPL_PENDING if the message is to try its gate again.
   WPL_ON_GPU void await_proxy() {
     constexpr unsigned kPollsPerCheck = 8;
-    if (progress_.has_helpers && !has_pair()) {
-      dismiss_helpers();
-    }
     wpl_status why = WPL_OK;
     WPL_ROLLED
     for (unsigned polls = 1; !has_ended(request_) && !has_answer(); ++polls) {

@@ -13,6 +13,9 @@
 // The FIFO handles only what goes well. At a deadline, a truncation, a lost peer, a ring that stays
 // full or a gate that has closed, the operation returns to the proxy with its ticket. The host then
 // takes the direction back, with all that the ring holds, and treats it as any other message.
+//
+// A message that begins before its pair is in the peer table stays with the proxy to its end, since
+// compute-sanitizer kills a kernel that touches memory which was mapped after the kernel started.
 #pragma once
 
 #include <warpline/detail/fifo_wait.hpp>

@@ -46,6 +46,7 @@ class CudaAccelerator final : public Accelerator {
   std::vector<Chunk> list_chunks(Device device, std::span<const std::byte> range) override;
   Pinned find_pinned(std::span<std::byte> range, Device preferred) override;
   std::byte* allocate_pinned(Device device, std::size_t bytes) override;
+  std::byte* map_pinned(Device device, const Fd& shared, std::size_t bytes) override;
   void free_pinned(Device device, std::byte* memory) noexcept override;
   Allocation allocate_shareable(Device device, std::size_t bytes, std::uint32_t filling) override;
   void free_shareable(const Allocation& allocation) noexcept override;
@@ -123,6 +124,8 @@ class CudaAccelerator final : public Accelerator {
   std::mutex mutex_;
   std::array<ContextEntry, kMostContexts> contexts_;
   std::atomic<int> count_{0};
+  [[nodiscard]] std::byte* keep_pinned(std::unique_ptr<PinnedMemory> made);
+
   std::mutex pinned_mutex_;
   std::map<std::byte*, std::unique_ptr<PinnedMemory>> pinned_;
 };

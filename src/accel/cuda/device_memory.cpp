@@ -1,5 +1,6 @@
 // CUDA's DeviceMemory, except for what chunks.cpp has.
 #include "accel/cuda/cuda_accelerator.hpp"
+#include "sys/shared_memory.hpp"
 
 namespace wpl::cuda {
 
@@ -58,7 +59,15 @@ Pinned CudaAccelerator::find_pinned(std::span<std::byte> range, Device preferred
 }
 
 std::byte* CudaAccelerator::allocate_pinned(Device device, std::size_t bytes) {
-  auto made = std::make_unique<PinnedMemory>(driver_, context(device), bytes);
+  return keep_pinned(std::make_unique<PinnedMemory>(driver_, context(device), bytes));
+}
+
+std::byte* CudaAccelerator::map_pinned(Device device, const Fd& shared, std::size_t bytes) {
+  return keep_pinned(std::make_unique<PinnedMemory>(driver_, context(device),
+                                                    SharedMapping(shared, bytes).release()));
+}
+
+std::byte* CudaAccelerator::keep_pinned(std::unique_ptr<PinnedMemory> made) {
   std::byte* const memory = made->data();
   const std::lock_guard lock(pinned_mutex_);
   pinned_.emplace(memory, std::move(made));

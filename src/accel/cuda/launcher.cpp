@@ -19,7 +19,7 @@ struct StreamKernels {
   StreamKernels(const Driver& driver, const GpuContext& owner, CUdevice device);
 
   GpuContext context;
-  std::array<CUfunction, 9> functions{};  ///< By KernelId.
+  std::array<CUfunction, 11> functions{};  ///< By KernelId.
   unsigned sms = 0;
   bool has_dependent_launch = false;  ///< The GPU has programmatic dependent launch.
 };
@@ -33,6 +33,27 @@ class CudaLauncher final : public Launcher {
 
   [[nodiscard]] unsigned most_blocks() const noexcept override {
     return std::max(kernels_.sms / 2, 1U);
+  }
+
+  // A wait keeps what it needs of its event, which can therefore go at once.
+  void wait_for(Stream waiter, Stream awaited) override {
+    constexpr const char* kAction = "have one stream wait for another";
+    const ContextScope scope(driver_, kernels_.context);
+    CUevent event = nullptr;
+    driver_.check(driver_.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
+    const std::unique_ptr<CUevent_st, decltype(driver_.cuEventDestroy)> owned(
+        event, driver_.cuEventDestroy);
+    driver_.check(driver_.cuEventRecord(event, awaited), kAction);
+    driver_.check(driver_.cuStreamWaitEvent(waiter, event, 0), kAction);
+  }
+
+  // Querying a stream would break its capture.
+  bool is_idle(Stream stream) override {
+    const ContextScope scope(driver_, kernels_.context);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return driver_.capture_info(stream, &status, nullptr, nullptr, nullptr, nullptr) ==
+               CUDA_SUCCESS &&
+           status == CU_STREAM_CAPTURE_STATUS_NONE && driver_.cuStreamQuery(stream) == CUDA_SUCCESS;
   }
 
   unsigned sms_of([[maybe_unused]] Stream stream) override {
@@ -138,12 +159,12 @@ class CudaLauncher final : public Launcher {
   // Programmatic dependent launch saves a microsecond on the GPU, and half of one on the host. In a
   // graph it would make an edge that the driver's older calls refuse to list.
   void launch_kernel(Stream stream, KernelId kernel, const void* arguments, unsigned blocks,
-                     bool is_uncaptured) override {
+                     bool may_overlap) override {
     const unsigned threads = kernel == KernelId::kCollective ? kCollectiveThreads : kOpThreads;
     CUlaunchAttribute overlap{};
     overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     overlap.value.programmaticStreamSerializationAllowed = 1;
-    const unsigned attributes = kernels_.has_dependent_launch && is_uncaptured ? 1 : 0;
+    const unsigned attributes = kernels_.has_dependent_launch && may_overlap ? 1 : 0;
     const CUlaunchConfig how{blocks, 1, 1, threads, 1, 1, 0, stream, &overlap, attributes};
     const CurrentContext current(driver_, kernels_.context);
     void* parameter = const_cast<void*>(arguments);
@@ -174,7 +195,9 @@ StreamKernels::StreamKernels(const Driver& driver, const GpuContext& owner, CUde
   functions = {driver.load_kernel(ops, "warpline_op"),
                driver.load_kernel(ops, "warpline_group"),
                driver.load_kernel(messages, "warpline_message"),
+               driver.load_kernel(messages, "warpline_wide_message"),
                driver.load_kernel(messages, "warpline_message_group"),
+               driver.load_kernel(ops, "warpline_upload"),
                driver.load_kernel(driver.load_module(warpline_drain_kernel), "warpline_drain"),
                driver.load_kernel(collectives, "warpline_collective"),
                driver.load_kernel(collectives, "warpline_short_collective"),

@@ -2,13 +2,12 @@
 
 namespace wpl::cuda {
 
-PinnedMemory::PinnedMemory(const Driver& driver, const GpuContext& context, std::size_t bytes)
-    : driver_(driver),
-      context_(context),
-      pages_(map_for_dma(bytes, true, "allocate pinned memory")) {
+PinnedMemory::PinnedMemory(const Driver& driver, const GpuContext& context, Pages pages)
+    : driver_(driver), context_(context), pages_(std::move(pages)) {
   const ContextScope scope(driver, context);
-  driver.check(driver.cuMemHostRegister(data(), bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
-               "allocate pinned memory");
+  driver.check(
+      driver.cuMemHostRegister(data(), pages_.get_deleter().bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
+      "allocate pinned memory");
   CUdeviceptr alias = 0;
   driver.cuMemHostGetDevicePointer(&alias, data(), 0);
   if (to_address(alias) != data()) {

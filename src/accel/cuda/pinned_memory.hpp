@@ -13,7 +13,9 @@ namespace wpl::cuda {
 class PinnedMemory {
  public:
   /// Throws Error.
-  PinnedMemory(const Driver& driver, const GpuContext& context, std::size_t bytes);
+  PinnedMemory(const Driver& driver, const GpuContext& context, std::size_t bytes)
+      : PinnedMemory(driver, context, map_for_dma(bytes, true, "allocate pinned memory")) {}
+  PinnedMemory(const Driver& driver, const GpuContext& context, Pages pages);
   PinnedMemory(const PinnedMemory&) = delete;
   PinnedMemory& operator=(const PinnedMemory&) = delete;
   /// Waits for all the context's kernels.

@@ -27,6 +27,7 @@ JobQueue& NonBlockingAccelerator::open_port(Device device) {
   const std::lock_guard opening(opening_mutex_);
   if (!driver_thread_) {
     mapper_ = std::make_unique<DriverThread>("warpline-mapper");
+    mapper_->post([] { ++deferring_scopes; });  // It drops the results that nobody wants any more.
     driver_thread_ = std::make_unique<DriverThread>("warpline-driver");
   }
   if (find_job_queue(device) == nullptr) {
@@ -44,8 +45,11 @@ JobQueue& NonBlockingAccelerator::open_port(Device device) {
 }
 
 void NonBlockingAccelerator::close_port() noexcept {
-  --rule_.ports;
-  release_deferred();
+  // A port that is never quiet must not let the memory of closed ones pile up without bound.
+  constexpr int kMostClosedPorts = 16;
+  if (--rule_.ports == 0 || ++closed_ports_ > kMostClosedPorts) {
+    release_deferred();
+  }
 }
 
 void NonBlockingAccelerator::await_driver_thread() noexcept {
@@ -81,12 +85,21 @@ void NonBlockingAccelerator::defer(std::function<void()> release) noexcept {
   }
 }
 
+void NonBlockingAccelerator::free_when_safe(std::function<void()> release) noexcept {
+  forbids_calls() || deferring_scopes != 0 ? defer(std::move(release)) : release();
+}
+
+void NonBlockingAccelerator::free_shareable(const Allocation& allocation) noexcept {
+  free_when_safe([=, this] { accelerator_.free_shareable(allocation); });
+}
+
 void NonBlockingAccelerator::release_deferred() noexcept {
   std::vector<std::function<void()>> releases;
   {
     const std::lock_guard lock(mutex_);
     releases.swap(deferred_);
     has_deferred_ = false;
+    closed_ports_ = 0;
   }
   for (const std::function<void()>& release : releases) {
     release();
@@ -161,11 +174,7 @@ void NonBlockingAccelerator::free_pinned(Device device, std::byte* memory) noexc
       port_devices_.contains(device) && port_devices_.at(device).reserve.try_give_back(memory)) {
     return;
   }
-  if (forbids_calls()) {
-    defer([=, this] { accelerator_.free_pinned(device, memory); });
-  } else {
-    accelerator_.free_pinned(device, memory);
-  }
+  free_when_safe([=, this] { accelerator_.free_pinned(device, memory); });
 }
 
 std::byte* NonBlockingAccelerator::try_take_from_reserve(Device device, std::size_t bytes,
@@ -281,8 +290,11 @@ void NonBlockingAccelerator::flush_nic_writes(Device device) {
 }
 
 std::unique_ptr<CopyEngine> NonBlockingAccelerator::make_copy_engine(Device device) {
-  return std::make_unique<NonBlockingCopyEngine>(rule_, accelerator_, device,
-                                                 [=, this] { return find_job_queue(device); });
+  return std::make_unique<NonBlockingCopyEngine>(
+      rule_, accelerator_, device, [=, this] { return find_job_queue(device); },
+      [this](std::shared_ptr<CopyEngine> backend) {
+        free_when_safe([backend = std::move(backend)]() mutable { backend.reset(); });
+      });
 }
 
 }  // namespace wpl

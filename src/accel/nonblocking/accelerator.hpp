@@ -41,6 +41,13 @@ class NonBlockingAccelerator final : public Accelerator {
     ~LongTimeout() { --long_timeout_scopes; }
   };
 
+  /// While one lives, what its thread frees is deferred as a bound thread's is. Freeing waits for
+  /// all the GPU's work, and another port's may be waiting for this thread.
+  struct DeferredFrees {
+    DeferredFrees() noexcept { ++deferring_scopes; }
+    ~DeferredFrees() { --deferring_scopes; }
+  };
+
   [[nodiscard]] bool forbids_calls() const noexcept { return rule_.forbids_calls(); }
 
   /// Runs `calls` here, or on the driver thread if the rule binds this one, and throws what they
@@ -90,6 +97,7 @@ class NonBlockingAccelerator final : public Accelerator {
   Pinned find_pinned(std::span<std::byte> range, Device preferred) override;
   std::byte* allocate_pinned(Device device, std::size_t bytes) override;
   void free_pinned(Device device, std::byte* memory) noexcept override;
+  void free_shareable(const Allocation& allocation) noexcept override;
   bool is_live(const Allocation& allocation) noexcept override;
   std::unique_ptr<CopyEngine> make_copy_engine(Device device) override;
   GpuId identify(Device device) override;
@@ -111,8 +119,8 @@ class NonBlockingAccelerator final : public Accelerator {
   Allocation allocate_shareable(Device device, std::size_t bytes, std::uint32_t filling) override {
     return accelerator_.allocate_shareable(device, bytes, filling);
   }
-  void free_shareable(const Allocation& allocation) noexcept override {
-    accelerator_.free_shareable(allocation);
+  std::byte* map_pinned(Device device, const Fd& shared, std::size_t bytes) override {
+    return accelerator_.map_pinned(device, shared, bytes);
   }
   Device current_device() override { return accelerator_.current_device(); }
   std::unique_ptr<Launcher> make_launcher(Device device) override {
@@ -145,10 +153,12 @@ class NonBlockingAccelerator final : public Accelerator {
   template <class Call>
   auto delegate_query(Call call);
   void defer(std::function<void()> release) noexcept;
+  void free_when_safe(std::function<void()> release) noexcept;
   [[nodiscard]] std::byte* try_take_from_reserve(Device device, std::size_t bytes,
                                                  std::size_t most_used);
 
   static inline thread_local int long_timeout_scopes = 0;  // NOLINT(readability-identifier-naming)
+  static inline thread_local int deferring_scopes = 0;     // NOLINT(readability-identifier-naming)
 
   Accelerator& accelerator_;
   CallRule rule_;
@@ -160,6 +170,7 @@ class NonBlockingAccelerator final : public Accelerator {
   std::map<Device, PortDevice> port_devices_;
   std::vector<std::function<void()>> deferred_;
   std::atomic<bool> has_deferred_{false};
+  std::atomic<int> closed_ports_{0};  ///< Those whose memory is deferred.
 };
 
 }  // namespace wpl

@@ -14,12 +14,16 @@ namespace wpl {
 /// driver calls. `find_job_queue` returns null while the device has had no port.
 class NonBlockingCopyEngine final : public CopyEngine {
  public:
+  /// It destroys the backend's engine, which may wait for all the GPU's work, now or later.
+  using Disposer = std::function<void(std::shared_ptr<CopyEngine>)>;
+
   NonBlockingCopyEngine(const CallRule& rule, DeviceExecution& accelerator, Device device,
-                        std::function<JobQueue*()> find_job_queue)
+                        std::function<JobQueue*()> find_job_queue, Disposer dispose)
       : rule_(rule),
         accelerator_(accelerator),
         device_(device),
-        find_job_queue_(std::move(find_job_queue)) {
+        find_job_queue_(std::move(find_job_queue)),
+        dispose_(std::move(dispose)) {
     if (!is_forbidden()) {
       backend_ = accelerator.make_copy_engine(device);
     }
@@ -33,6 +37,10 @@ class NonBlockingCopyEngine final : public CopyEngine {
         std::this_thread::yield();
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): they will never run.
+    }
+    // Its destructor is what waits for a copy that is still running.
+    if (backend_ && backend_->completed() >= backend_submitted_) {
+      dispose_(std::move(backend_));
     }
   }
 
@@ -183,11 +191,12 @@ class NonBlockingCopyEngine final : public CopyEngine {
   DeviceExecution& accelerator_;
   const Device device_;
   const std::function<JobQueue*()> find_job_queue_;
+  const Disposer dispose_;
   Switch burst_ = Switch::kAuto;
   std::uint64_t submitted_ = 0;
   std::uint64_t completed_ = 0;
 
-  std::unique_ptr<CopyEngine> backend_;
+  std::shared_ptr<CopyEngine> backend_;
   std::uint64_t backend_submitted_ = 0;  ///< These two are in the backend's batch numbers.
   std::uint64_t backend_completed_ = 0;
   std::uint64_t last_direct_batch_ = 0;  ///< `backend_submitted_`, in our batch numbers.

@@ -1,87 +1,159 @@
 #pragma once
 
-#include "coll/device/chunk_loops.hpp"
 #include "coll/device/peers.hpp"
+#include "coll/device/sum_loop.hpp"
 
 namespace wpl {
 
-/// The copies and reductions of one block's chunks. `at` is a chunk's offset in a part.
-class BlockChunks {
+struct ChunkCopy {
+  char* to;
+  const char* from;
+  unsigned bytes;
+};
+
+/// The user's side is accessed as streaming data, so that it does not evict the workspaces from L2.
+template <bool kIsFromUser, class Team>
+WPL_OUT_OF_LINE void copy_chunk(unsigned thread, unsigned threads, char* to, const char* from,
+                                unsigned bytes) {
+  const on_gpu::ThreadPlace place{thread, threads};
+  const bool is_aligned =
+      (reinterpret_cast<on_gpu::Word>(to) | reinterpret_cast<on_gpu::Word>(from)) % 16 == 0;
+  const unsigned even = is_aligned ? bytes / 16 * 16 : 0;
+  constexpr CacheHint kLoadHint = kIsFromUser ? CacheHint::kStreaming : CacheHint::kFresh;
+  constexpr CacheHint kStoreHint = kIsFromUser ? CacheHint::kNone : CacheHint::kStreaming;
+  on_gpu::CopyLoop<8, unsigned, kLoadHint, kStoreHint, Team>{place}.copy_units(
+      reinterpret_cast<Pack16*>(to), reinterpret_cast<const Pack16*>(from), even / 16);
+  if (WPL_RARELY(even != bytes)) {
+    const on_gpu::CopyLoop<4, unsigned, CacheHint::kFresh, CacheHint::kNone, Team> loop{place};
+    loop.template copy<on_gpu::Edges::kLooped>(to + even, from + even, bytes - even);
+  }
+}
+
+/// Returns the block's copy of Workspace::parts.
+template <class Team>
+WPL_ON_GPU Workspace::Parts& block_parts() {
+  return Team::template of_block<Workspace::Parts>();
+}
+
+/// The copies and reductions of one lane's chunks. `at` is a chunk's offset in a part.
+class LaneChunks {
   using Word = on_gpu::Word;
 
  public:
-  WPL_ON_GPU BlockChunks(const CollectivePeers& peers, unsigned block)
-      : peers_(peers), plan_(peers.plan()), block_(block) {}
+  WPL_ON_GPU LaneChunks(const CollectivePeers& peers, unsigned lane)
+      : peers_(peers), plan_(peers.plan()), lane_(lane) {}
 
   template <class Team>
   WPL_ON_GPU void send(Team team, Word at) const {
-    for_each_of(plan_.to, [&](int peer) {
-      copy_chunk<true>(team, buffer_of<Team>(peers_.rank(), peer), input_for(peer, at),
-                       length(peer, at));
+    if (WPL_RARELY(premultiplies())) {
+      return send_premultiplied(team, peers_, lane_, at);
+    }
+    copy_with<true>(team, plan_.to & others(), plan_.chunk_bytes, [&](int peer) {
+      return ChunkCopy{buffer_of<Team>(peers_.rank(), peer), input_for(peer, at), length(peer, at)};
     });
   }
 
+  /// A reduction needs prepare_sum() and a sync first.
   template <class Team>
   WPL_ON_GPU void receive(Team team, Word at) const {
     const int rank = peers_.rank();
     const unsigned bytes = length(rank, at);
-    const bool has_own = (plan_.from >> rank & 1) != 0;
     if (plan_.element_bytes == 0) {
-      for_each_of(plan_.from, [&](int peer) {
-        copy_chunk<false>(team, output_from(peer, at), buffer_of<Team>(peer, rank), bytes);
+      copy_with<false>(team, plan_.from, plan_.chunk_bytes, [&](int peer) {
+        const char* const from = peer != rank ? buffer_of<Team>(peer, rank) : input_for(rank, at);
+        return ChunkCopy{output_from(peer, at), from, bytes};
       });
-      if (has_own && input_for(rank, at) != output_from(rank, at)) {
-        copy_chunk<true>(team, output_from(rank, at), input_for(rank, at), bytes);
+    } else if (plan_.from != 0) {
+      if (WPL_RARELY(premultiplies())) {
+        copy_premultiplied(team, output_from(rank, at), input_for(rank, at), bytes, plan_.type,
+                           plan_.factor);
+        team.sync();
       }
-    } else if (has_own) {
-      if (const unsigned done = try_sum(team, bytes); done != bytes) {
-        reduce(team, done / plan_.element_bytes, bytes / plan_.element_bytes);
+      const bool is_aligned = (reinterpret_cast<Word>(plan_.input) |
+                               reinterpret_cast<Word>(plan_.output) | plan_.input_stride) %
+                                  16 ==
+                              0;
+      const unsigned even =
+          is_aligned && has_sum_loop(plan_.type, plan_.reduction) ? bytes / 16 * 16 : 0;
+      if (even != 0) {
+        sum_units(team, plan_, peers_.size(), even);
+      }
+      if (WPL_RARELY(even != bytes)) {
+        reduce_rest(team, peers_, even, bytes);
       }
     }
   }
 
+  /// The team's first threads do it, while the last poll the peers.
   template <class Team>
-  WPL_ON_GPU void prepare_reduce(Team team, Word at) const {
-    if (!team.is_leader()) {  // The last threads poll the peers meanwhile.
-      return;
-    }
+  WPL_ON_GPU void prepare_sum(Team team, Word at) const {
     const int rank = peers_.rank();
-    ReduceArgs& args = block_reduce_args<Team>();
-    args.to = reinterpret_cast<Word>(output_from(rank, at));
-    args.own = reinterpret_cast<Word>(input_for(rank, at));
-    args.own_place = static_cast<Word>(rank);
-    args.first_source = reinterpret_cast<Word>(buffer_of<Team>(rank == 0 ? 1 : 0, rank));
-    args.stride = plan_.chunk_bytes;
-    args.sources = static_cast<Word>(peers_.size() - 1);
-    args.flags = plan_.two_shot_bytes != 0 ? Word{ReduceArgs::kOverwritesSources} : 0;
-    args.type = plan_.type;
-    args.reduction = plan_.reduction;
-    args.ranks = static_cast<Word>(peers_.size());
+    SumOperands& operands = block_operands<Team>();
+    WPL_ROLLED
+    for (auto each = static_cast<int>(team.thread()); each < peers_.size();
+         each += team.threads()) {
+      operands.sources[each] = each != rank      ? buffer_of<Team>(each, rank)
+                               : premultiplies() ? output_from(rank, at)
+                                                 : input_for(rank, at);
+    }
+    if (team.is_leader()) {
+      operands.output = output_from(rank, at);
+      operands.in_workspace = others();
+      operands.overwrites_sources = plan_.two_shot_bytes != 0;
+      operands.keeps_output = false;
+    }
   }
 
   template <class Team>
   WPL_ON_GPU void gather_results(Team team, Word at) const {
-    for_each_of(plan_.to, [&](int peer) {
-      copy_chunk<false>(team, output_from(peer, at), buffer_of<Team>(peers_.rank(), peer),
-                        length(peer, at));
+    copy_with<false>(team, others(), plan_.chunk_bytes, [&](int peer) {
+      return ChunkCopy{output_from(peer, at), buffer_of<Team>(peers_.rank(), peer),
+                       length(peer, at)};
     });
     team.sync();
   }
 
- private:
+  /// Makes a copy of up to `most_bytes` for each rank in a mask, unless it would be onto itself.
+  /// The team splits up for short ones, so that their latencies overlap. Each rank starts at a
+  /// different peer, to spread the load.
+  template <bool kIsFromUser, class Team, class CopyFor>
+  WPL_ON_GPU void copy_with(Team team, std::uint32_t ranks, unsigned most_bytes,
+                            CopyFor copy_for) const {
+    const int count = peers_.size() - ((ranks >> peers_.rank() & 1) != 0 ? 0 : 1);
+    unsigned threads = team.threads();
+    int groups = 1;
+    WPL_ROLLED
+    for (; groups < count && threads >= 64 && threads * 64 >= most_bytes; groups *= 2) {
+      threads /= 2;
+    }
+    WPL_ROLLED
+    for (int distance = static_cast<int>(team.thread() * groups / team.threads()) + 1;
+         distance <= count; distance += groups) {
+      const int past = peers_.rank() + distance;
+      const int peer = past < peers_.size() ? past : past - peers_.size();
+      if (const ChunkCopy copy = copy_for(peer); (ranks >> peer & 1) != 0 && copy.to != copy.from) {
+        copy_chunk<kIsFromUser, Team>(team.thread() & (threads - 1), threads, copy.to, copy.from,
+                                      copy.bytes);
+      }
+    }
+  }
+
   /// Returns the length of the chunk at offset `at` of the part that `owner` receives.
   [[nodiscard]] WPL_ON_GPU unsigned length(int owner, Word at) const {
+    return length(owner, at, plan_.chunk_bytes);
+  }
+  [[nodiscard]] WPL_ON_GPU unsigned length(int owner, Word at, unsigned chunk_bytes) const {
     const Word first = owner * plan_.part_bytes;
     Word end = plan_.part_bytes;
     if (plan_.two_shot_bytes != 0 && first + end > plan_.two_shot_bytes) {
       end = first < plan_.two_shot_bytes ? plan_.two_shot_bytes - first : 0;
     }
-    end = at + plan_.chunk_bytes < end ? at + plan_.chunk_bytes : end;
+    end = at + chunk_bytes < end ? at + chunk_bytes : end;
     return static_cast<unsigned>(end > at ? end - at : 0);
   }
 
-  /// Returns the buffer in `owner`'s workspace for `sender`'s chunk. One block's buffers lie side
-  /// by side, in the order of ranks.
+  /// Returns the buffer in `owner`'s workspace for `sender`'s chunk. One lane's buffers lie side by
+  /// side, in the order of ranks.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU char* buffer_of(int sender, int owner) const {
     const unsigned first =
@@ -89,7 +161,7 @@ class BlockChunks {
             ? Workspace::kPipelinedOffset
             : Workspace::kShortOffset +
                   static_cast<unsigned>(peers_.count() % 2) * Workspace::kShortBytes;
-    const unsigned place = block_ * (peers_.size() - 1) + sender - (sender > owner ? 1 : 0);
+    const unsigned place = lane_ * (peers_.size() - 1) + sender - (sender > owner ? 1 : 0);
     const unsigned offset = first + place * plan_.chunk_bytes;
     return reinterpret_cast<char*>(CollectivePeers::workspace_of<Team>(owner)) + offset;
   }
@@ -101,22 +173,57 @@ class BlockChunks {
     return plan_.output + rank * plan_.output_stride + at;
   }
 
-  /// Visits the peers in the mask `ranks`. Each rank starts at a different one, to spread the load.
-  template <class Visit>
-  WPL_ON_GPU void for_each_of(std::uint32_t ranks, Visit visit) const {
+  [[nodiscard]] WPL_ON_GPU std::uint32_t others() const {
+    return ((1U << peers_.size()) - 1) ^ 1U << peers_.rank();
+  }
+
+ private:
+  [[nodiscard]] WPL_ON_GPU bool premultiplies() const {
+    return plan_.reduction == WPL_REDUCTION_PREMULTIPLIED_SUM;
+  }
+
+  template <class Team>
+  static WPL_OUT_OF_LINE void send_premultiplied(Team team, CollectivePeers peers, unsigned lane,
+                                                 Word at) {
+    const WorkspacePlan& plan = peers.plan();
+    const LaneChunks chunks(peers, lane);
     WPL_ROLLED
-    for (int distance = 1; distance < peers_.size(); ++distance) {
-      const int past = peers_.rank() + distance;
-      if (const int peer = past < peers_.size() ? past : past - peers_.size();
-          (ranks >> peer & 1) != 0) {
-        visit(peer);
+    for (int peer = 0; peer < peers.size(); ++peer) {
+      if (((plan.to & chunks.others()) >> peer & 1) != 0) {
+        copy_premultiplied(team, chunks.buffer_of<Team>(peers.rank(), peer),
+                           chunks.input_for(peer, at), chunks.length(peer, at), plan.type,
+                           plan.factor);
       }
     }
   }
 
+  /// Reduces the bytes from `first` up to `end` of the block's operands, for any type.
+  template <class Team>
+  static WPL_OUT_OF_LINE void reduce_rest(Team team, CollectivePeers peers, unsigned first,
+                                          unsigned end) {
+    const WorkspacePlan& plan = peers.plan();
+    if (team.is_leader()) {
+      const SumOperands& operands = block_operands<Team>();
+      ReduceArgs& args = block_reduce_args<Team>();
+      args = {};
+      args.to = reinterpret_cast<Word>(operands.output);
+      args.own = reinterpret_cast<Word>(operands.sources[peers.rank()]);
+      args.own_place = static_cast<Word>(peers.rank());
+      args.first_source = reinterpret_cast<Word>(operands.sources[peers.rank() == 0 ? 1 : 0]);
+      args.stride = plan.chunk_bytes;
+      args.sources = static_cast<Word>(peers.size() - 1);
+      args.flags = operands.overwrites_sources ? Word{ReduceArgs::kOverwritesSources} : 0;
+      args.type = plan.type;
+      args.reduction = plan.reduction;
+      args.ranks = static_cast<Word>(peers.size());
+    }
+    team.sync();
+    reduce(team, first / plan.element_bytes, end / plan.element_bytes);
+  }
+
   const CollectivePeers& peers_;
   const WorkspacePlan& plan_;
-  const unsigned block_;
+  const unsigned lane_;
 };
 
 }  // namespace wpl

@@ -1,33 +1,42 @@
 #include "coll/device/enqueue.hpp"
 
-#include "coll/device/short_kernel.hpp"
+#include "coll/device/launch_collective.hpp"
 #include "coll/device/turn_kernel.hpp"
 #include "gpu/launch.hpp"
 
 namespace wpl {
 namespace {
 
-void launch_kernel(Launcher& launcher, Stream stream, const CollectiveLaunch& launch,
-                   unsigned blocks) {
-  if (launch.plan.signature == 0 || launch.plan.own == nullptr ||
-      launch.plan.algorithm == DeviceAlgorithm::kPipelined) {
-    launcher.launch(stream, launch, blocks);
-  } else if (launch.plan.algorithm == DeviceAlgorithm::kLl) {
-    launcher.launch(stream, LlCollectiveLaunch{launch}, blocks);
-  } else {
-    launcher.launch(stream, ShortCollectiveLaunch{launch}, blocks);
-  }
+/// Returns whether the collective may be the port's first to run. Of a graph's, only the first may.
+bool may_run_first(const StreamCollective& collective, const Graphs::Graph* graph) {
+  const bool follows_another = graph != nullptr && graph->has_collective;
+  return !follows_another && collective.plan.own != nullptr &&
+         std::atomic_ref(collective.control->first_wait).load(std::memory_order_relaxed) ==
+             WorkspaceControl::kNotOver;
 }
 
-void launch_in_turn(Port& port, Stream stream, const CollectiveLaunch& launch, unsigned blocks) {
-  Launcher& launcher = port.launcher();
-  if (port.launch_order().orders_all()) [[likely]] {
-    return launch_kernel(launcher, stream, launch, blocks);
+/// `control` is null unless the collective may be the first to run.
+void launch_once_mapped(Launcher& launcher, Stream stream, const CollectiveLaunch& launch,
+                        unsigned blocks, WorkspaceControl* control) {
+  if (control != nullptr) [[unlikely]] {
+    const StartWait wait{launch.plan.own, control, launch.command.timeout_us, 0,
+                         launch.plan.signature == 0};
+    launcher.launch(stream, TurnLaunch{{}, TurnLaunch::Mode::kAwaitMapping, launch.port, wait}, 1);
   }
-  launcher.launch(stream, TurnLaunch{{}, launch.port.counters, true}, 1);
-  const TurnLaunch giving_back{{}, launch.port.counters, false};
+  launch_collective(launcher, stream, launch, blocks);
+}
+
+void launch_in_turn(Port& port, Stream stream, CollectiveLaunch& launch, unsigned blocks,
+                    WorkspaceControl* control) {
+  Launcher& launcher = port.launcher();
+  launch.has_turn = !port.launch_order().orders_all();
+  if (!launch.has_turn) [[likely]] {
+    return launch_once_mapped(launcher, stream, launch, blocks, control);
+  }
+  launcher.launch(stream, TurnLaunch{{}, TurnLaunch::Mode::kTake, launch.port, {}}, 1);
+  const TurnLaunch giving_back{{}, TurnLaunch::Mode::kGiveBack, launch.port, {}};
   try {
-    launch_kernel(launcher, stream, launch, blocks);
+    launch_once_mapped(launcher, stream, launch, blocks, control);
   } catch (...) {
     launcher.launch(stream, giving_back, 1);
     throw;
@@ -76,8 +85,12 @@ void enqueue_collective(Port& port, Stream stream, const StreamCollective& colle
         LaunchOrder::GraphTail* const tail = graph != nullptr ? &graph->last_collective : nullptr;
         launch_proxied(port, graph, launch.command.value, [&] {
           port.launch_order().before_launch(stream, tail);
-          launch_in_turn(port, stream, launch, launch.scratch != nullptr ? collective.blocks : 1);
+          launch_in_turn(port, stream, launch, launch.scratch != nullptr ? collective.blocks : 1,
+                         may_run_first(collective, graph) ? collective.control : nullptr);
         });
+        if (graph != nullptr) {
+          graph->has_collective = true;
+        }
         try {
           port.launch_order().after_launch(stream, tail);
         } catch (const Error& error) {

@@ -1,6 +1,6 @@
 // What the kernels of a collective share: their arguments, and the fallback. In a fallback one
 // block posts the collective to the proxy, and does the host's copies and reductions until it is
-// answered.
+// answered. The kernel of a HostKernel has no proxy, and only reports that it has fallen back.
 #pragma once
 
 #include <warpline/detail/proxy_commands.hpp>
@@ -20,14 +20,48 @@ struct CollectiveLaunch {
 
   on_gpu::PortHandle port;
   LaunchCounter mark;
+  on_gpu::Word* fell_back;  ///< Where a HostKernel wants the FallbackReason. Otherwise null.
+  WorkspacePlan plan;       ///< An LL kernel reads nothing after this, which saves it cache misses.
   on_gpu::Command command;  ///< The GPU adds its number as `offset`, and a FallbackReason as `how`.
-  WorkspacePlan plan;
-  ReduceQueue queue;         ///< Null if the collective has no reductions.
+  ReduceQueue queue;        ///< Null if the collective has no reductions.
   on_gpu::Scratch* scratch;  ///< Needed only if there are several blocks.
   on_gpu::Word tiles;
   char* poisoned;  ///< A failure fills this with all-ones bytes, which are NaN.
   on_gpu::Word poisoned_bytes;
+  bool has_turn;  ///< A TurnLaunch has locked the SequenceWord for it.
 };
+
+/// Reads the SequenceWord and marks it as begun, in one round trip. Only the leader gets the word.
+template <class Team>
+WPL_ON_GPU on_gpu::Word fetch_sequence(Team team, const CollectiveLaunch& launch) {
+  on_gpu::Word* const shared = &launch.port.counters->collective_sequence;
+  return team.is_leader() ? Team::set_own_bits(shared, SequenceWord::kBegun) : 0;
+}
+
+/// Fetches the word again while another collective has the turn. Returns false at the alarm.
+template <class Team>
+[[nodiscard]] WPL_ON_GPU bool try_await_turn(Team team, const CollectiveLaunch& launch,
+                                             SequenceWord& sequence, Alarm alarm) {
+  for (; WPL_RARELY(sequence.is_locked()) && !launch.has_turn; Team::pause()) {
+    if (!team.all(!team.is_leader() || !alarm.rings<Team>())) {
+      return false;
+    }
+    sequence.word = team.broadcast(fetch_sequence(team, launch));
+  }
+  return true;
+}
+
+/// Comes before a block signals its end. A HostKernel takes that signal to mean that the output is
+/// written, where the application's stream would wait for the kernel to exit.
+template <class Team>
+WPL_ON_GPU void fence_for_host(Team team, const CollectiveLaunch& launch) {
+  if (WPL_RARELY(launch.fell_back != nullptr)) {
+    team.sync();
+    if (team.is_leader()) {
+      Team::fence_system();  // The acquire is in HostKernel::has_exited.
+    }
+  }
+}
 
 template <class Team>
 WPL_ON_GPU void poison(Team team, char* data, on_gpu::Word bytes) {
@@ -51,6 +85,14 @@ template <class Team>
 WPL_OUT_OF_LINE SequenceWord run_by_proxy(Team team, const CollectiveLaunch& launch,
                                           SequenceWord sequence, on_gpu::Word started_ns,
                                           FallbackReason fallback) {
+  const on_gpu::Word next =
+      (sequence.number() + 1) * SequenceWord::kPerNumber | (sequence.word & SequenceWord::kLocked);
+  if (launch.fell_back != nullptr) {
+    if (team.is_leader()) {
+      Team::store(launch.fell_back, fallback);
+    }
+    return {next};
+  }
   on_gpu::Command command = launch.command;
   command.offset = sequence.number();
   command.how = fallback;
@@ -67,8 +109,8 @@ WPL_OUT_OF_LINE SequenceWord run_by_proxy(Team team, const CollectiveLaunch& lau
   if (request.result.status != WPL_OK) {
     poison(team, launch.poisoned, launch.poisoned_bytes);
   }
-  return {(sequence.number() + 1) * SequenceWord::kOneMore |
-          request.result.tag % (SequenceWord::kOutOfStep + 1) << SequenceWord::kHistoryShift};
+  return {next | request.result.tag % (SequenceWord::kOutOfStep + 1)
+                     << SequenceWord::kHistoryShift};
 }
 
 }  // namespace wpl

@@ -1,7 +1,5 @@
 #include "coll/device/gpu_reducer.hpp"
 
-#include <thread>
-
 #include "coll/device/fallback.hpp"
 
 namespace wpl::coll {
@@ -18,53 +16,73 @@ constexpr std::size_t kCountersBytes = (sizeof(ReduceCounters) + 255) / 256 * 25
 
 }  // namespace
 
-GpuReducer::GpuReducer(NonBlockingAccelerator& gpu, Device device,
-                       CollectiveOrder& collective_order, bool is_for_streams)
-    : gpu_(gpu),
-      device_(device),
-      order_(collective_order),
-      is_for_streams_(is_for_streams),
-      launcher_(gpu.make_launcher(device)),
-      memory_(gpu, device, kCountersBytes + kScratchBytes),
-      control_(new (gpu.allocate_pinned(device, sizeof *control_)) ReduceControl{}, {gpu, device}),
-      stream_(launcher_->create_stream(), {*launcher_}),
-      scratch_{memory_.allocation.base + kCountersBytes, kScratchBytes, memory_.allocation},
-      queue_{control_.get(), reinterpret_cast<ReduceCounters*>(memory_.allocation.base)} {}
+std::uint64_t GpuReducer::scratch_bytes(const Comm& comm, Space space) noexcept {
+  return Workspaces::are_possible(comm) ? Workspaces::pipelined_bytes(comm, space) : kScratchBytes;
+}
 
-GpuReducer::~GpuReducer() {
-  while (launches_.use_count() != 1) {
-    std::this_thread::yield();
+GpuReducer::GpuReducer(Comm& comm, Space space, Device device, const Workspaces* workspaces)
+    : order_(comm.state().collective_order(space)),
+      is_for_streams_(space != kCollectiveSpace),
+      control_(new (comm.context().accelerator()->allocate_pinned(device, sizeof *control_))
+                   ReduceControl{},
+               {*comm.context().accelerator(), device}),
+      stream_(*comm.context().accelerator(), device) {
+  if (workspaces != nullptr && workspaces->own() != nullptr && workspaces->device() == device) {
+    scratch_ = workspaces->pipelined_area();
+    queue_ = {control_.get(), &workspaces->tail()->reductions};
+    return;
   }
+  const std::uint64_t bytes = scratch_bytes(comm, space);
+  const Allocation& whole =
+      memory_.emplace(*comm.context().accelerator(), device, kCountersBytes + bytes).allocation;
+  scratch_ = {whole.base + kCountersBytes, bytes, whole};
+  queue_ = {control_.get(), reinterpret_cast<ReduceCounters*>(whole.base)};
 }
 
 void GpuReducer::start(const Reduce& reduce, const Signature& signature, int ranks) {
-  if (failure_) {
-    throw Error(*failure_);
-  }
-  const Span all{0, reduce.count};
-  const std::uint64_t tile_elements =
-      std::max(kShortestTileElements, (all.chunks(launcher_->most_blocks()) + 63) / 64 * 64);
   const auto flag = [](const Values& values, std::uint64_t bit) {
     return values.is_partial ? bit : 0;
   };
-  blocks_ = static_cast<unsigned>(all.chunks(tile_elements));
-  control_->args = {reduce.to.place.address,
-                    reduce.own.place.address,
-                    reduce.own_place,
-                    reduce.first.place.address,
-                    reduce.stride,
-                    reduce.receives,
-                    reduce.count,
-                    flag(reduce.to, ReduceArgs::kToIsPartial) |
-                        flag(reduce.own, ReduceArgs::kOwnIsPartial) |
-                        flag(reduce.first, ReduceArgs::kSourcesArePartial),
-                    signature.type,
-                    signature.reduction,
-                    static_cast<std::uint64_t>(ranks),
-                    posted_,
-                    posted_ + blocks_,
-                    tile_elements};
+  ReduceArgs args{};
+  args.to = reduce.to.place.address;
+  args.own = reduce.own.place.address;
+  args.own_place = reduce.own_place;
+  args.first_source = reduce.first.place.address;
+  args.stride = reduce.stride;
+  args.sources = reduce.receives;
+  args.count = reduce.count;
+  args.flags = flag(reduce.to, ReduceArgs::kToIsPartial) |
+               flag(reduce.own, ReduceArgs::kOwnIsPartial) |
+               flag(reduce.first, ReduceArgs::kSourcesArePartial);
+  args.type = signature.type;
+  args.reduction = signature.reduction;
+  args.ranks = static_cast<std::uint64_t>(ranks);
+  post(args);
+}
+
+void GpuReducer::start(const Premultiply& premultiply, const Call& call) {
+  ReduceArgs args{};
+  args.to = premultiply.to.address;
+  args.own = premultiply.from.address;
+  args.count = premultiply.count * call.arithmetic->element_bytes;
+  args.flags = ReduceArgs::kPremultiplies;
+  args.type = call.signature.type;
+  args.factor = call.factor;
+  post(args);
+}
+
+void GpuReducer::post(ReduceArgs args) {
+  if (stream_.failure()) {
+    throw Error(*stream_.failure());
+  }
+  const Span all{0, args.count};
+  args.tile_elements = std::max(kShortestTileElements,
+                                (all.chunks(stream_.launcher().most_blocks()) + 63) / 64 * 64);
+  blocks_ = static_cast<unsigned>(all.chunks(args.tile_elements));
+  args.first_tile = posted_;
   posted_ += blocks_;
+  args.end_tile = posted_;
+  control_->args = args;
   // Released to the teams in try_reduce.
   std::atomic_ref(control_->posted).store(posted_, std::memory_order_release);
   order_.awaits_gpu = true;
@@ -74,53 +92,39 @@ void GpuReducer::start(const Reduce& reduce, const Signature& signature, int ran
   }
 }
 
-JobQueue* GpuReducer::deferring_job_queue() const noexcept {
-  return gpu_.forbids_calls() ? gpu_.find_job_queue(device_) : nullptr;
-}
-
-void GpuReducer::launch() {
+void GpuReducer::launch() noexcept {
   unlaunched_since_.reset();
   CollectiveLaunch only_reductions{};
   only_reductions.queue = queue_;
   only_reductions.tiles = posted_;
-  const auto call = [this, only_reductions, blocks = blocks_, held = launches_] {
-    launcher_->launch(stream_.get(), only_reductions, blocks);
-  };
-  try {
-    JobQueue* const job_queue = deferring_job_queue();
-    job_queue != nullptr ? job_queue->call_later(call) : call();
-  } catch (...) {
-    failure_ = current_error();
-  }
+  stream_.run([only_reductions, blocks = blocks_](Launcher& launcher, Stream stream) {
+    launcher.launch(stream, only_reductions, blocks);
+  });
 }
 
 bool GpuReducer::try_finish() {
   const bool has_ended = try_drain();
-  if (failure_) {
-    throw Error(*failure_);
+  if (stream_.failure()) {
+    throw Error(*stream_.failure());
   }
   return has_ended;
 }
 
 bool GpuReducer::try_drain() noexcept {
-  order_.awaits_gpu =
-      !failure_ && std::atomic_ref(control_->done).load(std::memory_order_acquire) != posted_;
+  order_.awaits_gpu = !stream_.failure() &&
+                      std::atomic_ref(control_->done).load(std::memory_order_acquire) != posted_;
   return !order_.awaits_gpu;
 }
 
 void GpuReducer::tend(Clock::time_point now) noexcept {
-  if (failure_ || std::atomic_ref(control_->done).load(std::memory_order_relaxed) == posted_) {
+  if (stream_.failure() ||
+      std::atomic_ref(control_->done).load(std::memory_order_relaxed) == posted_) {
     return;
   }
-  try {
-    if (unlaunched_since_ && now - *unlaunched_since_ > kUnservedTimeout) {
-      launch();
-    }
-    JobQueue* const job_queue = deferring_job_queue();
-    job_queue != nullptr ? job_queue->check() : launcher_->check(stream_.get());
-  } catch (...) {
-    failure_ = current_error();
+  if (unlaunched_since_ && now - *unlaunched_since_ > kUnservedTimeout) {
+    launch();
   }
+  stream_.check();
 }
 
 }  // namespace wpl::coll

@@ -2,8 +2,9 @@
 
 #include <memory>
 
-#include "accel/launcher.hpp"
+#include "coll/device/private_stream.hpp"
 #include "coll/device/reduce_queue.hpp"
+#include "coll/device/workspaces.hpp"
 #include "coll/host/plan.hpp"
 #include "core/comm.hpp"
 
@@ -14,19 +15,21 @@ namespace wpl::coll {
 /// reduction. Its members need the comm lock.
 class GpuReducer {
  public:
-  /// The constructor and the destructor call the driver, so the caller holds no comm lock.
-  GpuReducer(NonBlockingAccelerator& gpu, Device device, CollectiveOrder& collective_order,
-             bool is_for_streams);
-  ~GpuReducer();
-  GpuReducer(const GpuReducer&) = delete;
-  GpuReducer& operator=(const GpuReducer&) = delete;
+  /// The constructor and the destructor call the driver, so the caller holds no comm lock. If
+  /// the space has `workspaces` on this GPU, the reducer uses their memory, and they must outlive
+  /// it.
+  GpuReducer(Comm& comm, Space space, Device device, const Workspaces* workspaces);
+
+  /// The length of the scratch memory, which is the same on every rank.
+  [[nodiscard]] static std::uint64_t scratch_bytes(const Comm& comm, Space space) noexcept;
 
   // These two need no comm lock.
   [[nodiscard]] const Range& scratch() const noexcept { return scratch_; }
   [[nodiscard]] const ReduceQueue& queue() const noexcept { return queue_; }
 
-  /// Posts a reduction. The last one must have finished.
+  /// Each of these two posts a reduction. The last one must have finished.
   void start(const Reduce& reduce, const Signature& signature, int ranks);
+  void start(const Premultiply& premultiply, const Call& call);
 
   /// Returns whether the reduction has finished. Throws if it never will.
   [[nodiscard]] bool try_finish();
@@ -38,27 +41,21 @@ class GpuReducer {
   void tend(Clock::time_point now) noexcept;
 
  private:
-  /// Returns the queue through which to call the driver, or null if this thread may call it itself.
-  [[nodiscard]] JobQueue* deferring_job_queue() const noexcept;
-  void launch();
+  /// Cuts the reduction into tiles, and posts them.
+  void post(ReduceArgs args);
+  void launch() noexcept;
 
-  NonBlockingAccelerator& gpu_;
-  const Device device_;
   CollectiveOrder& order_;
   const bool is_for_streams_;
-  const std::unique_ptr<Launcher> launcher_;
-  const ShareableMemory memory_;  ///< The ReduceCounters, and then the scratch.
+  std::optional<ShareableMemory> memory_;  ///< The ReduceCounters, and then the scratch.
   const std::unique_ptr<ReduceControl, PinnedDeleter> control_;
-  const OwnedStream stream_;
-  const Range scratch_;
-  const ReduceQueue queue_;
-  /// Each launch that waits for the driver thread holds a copy, and the destructor waits for them.
-  const std::shared_ptr<int> launches_ = std::make_shared<int>();
+  PrivateStream stream_;
+  Range scratch_;
+  ReduceQueue queue_{};
 
   std::uint64_t posted_ = 0;
   unsigned blocks_ = 0;
   std::optional<Clock::time_point> unlaunched_since_;
-  std::optional<Error> failure_;
 };
 
 }  // namespace wpl::coll

@@ -2,7 +2,7 @@
 // other's Workspace. Each rank polls only its own workspace, and each flag there has one writer.
 //
 // The first block of each rank stores the call's signature in every peer's header. No block writes
-// its output before it has seen that all are equal. Each block then works with the same block of
+// its output before it has seen that all are equal. Each lane then works with the same lane of
 // each peer, by one of the algorithms/. A step flag follows its data after a fence.
 //
 // A rank that has seen every peer enter one collective knows that they have finished the one
@@ -12,7 +12,7 @@
 // Anything unusual makes a rank fall back to the proxy: a workspace that is not ready, a call that
 // it cannot take, unequal signatures, a lost peer or a deadline. The rank says so in its peers'
 // headers, so that those that wait for it fall back too. The hosts then run or fail the collective.
-// They run it only if no rank can have written its output, since some signature is missing.
+// They run it only if no rank can have written its output, as when some signature is missing.
 #pragma once
 
 #include <warpline/detail/rma.hpp>
@@ -21,9 +21,19 @@
 
 namespace wpl {
 
-/// If a wait is still under way at `at_ns`, it stores 1 in `word`, unless that is null.
+/// Blocks that wait may be what keeps a peer's kernel off a shared GPU. So after this long, all but
+/// one of them exit, and that one runs their lanes.
+inline constexpr on_gpu::Word kMakeRoomNs = 1000 * 1000 * 1000;
+
+/// It ends a wait at `at_ns`, unless that is 0, or once `word` has `value`, unless that is null.
 struct Alarm {
-  on_gpu::Word* word;
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU bool rings() const {
+    return (at_ns != 0 && Team::now_ns() > at_ns) || (word != nullptr && Team::load(word) == value);
+  }
+
+  const on_gpu::Word* word;
+  on_gpu::Word value;
   on_gpu::Word at_ns;
 };
 
@@ -132,21 +142,39 @@ class CollectivePeers {
     return team.all(sees_signatures(team, 1)) ? kNoFallback : fall_back(team, kNeedsProxy);
   }
 
-  /// Tells the same block of each peer that this one has done its so-manyth step.
+  /// Signals a step, and waits for the peers'.
   template <class Team>
-  WPL_ON_GPU void signal(Team team, unsigned block, unsigned step) const {
+  [[nodiscard]] WPL_ON_GPU FallbackReason barrier(Team team, unsigned lane, unsigned step) const {
+    signal(team, lane, step);
+    return await_step(team, lane, step);
+  }
+
+  /// Tells the same lane of each peer that this one has done its so-manyth step.
+  template <class Team>
+  WPL_ON_GPU void signal(Team team, unsigned lane, unsigned step) const {
     team.sync();
     for_each_peer(team, [&](int peer) {
       // The acquire is in PeerFlags::has_come.
       on_gpu::fence_for<Team>(directory<Team>().is_one_gpu != 0);
-      Team::store(&workspace_of<Team>(peer)->steps[count() % 2][block][rank()], flag_of(step));
+      Team::store(&workspace_of<Team>(peer)->steps[count() % 2][lane][rank()], flag_of(step));
     });
   }
 
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU FallbackReason await_step(Team team, unsigned block,
+  [[nodiscard]] WPL_ON_GPU FallbackReason await_step(Team team, unsigned lane,
                                                      unsigned step) const {
-    return await(team, {plan_.own->steps[count() % 2][block], 1, flag_of(step), 2, false});
+    return await(team, flags_of(lane, step));
+  }
+
+  /// Waits for the signatures and for a lane's first step, usually with one barrier.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU FallbackReason await_first_step(Team team, unsigned lane,
+                                                           Alarm alarm) const {
+    const PeerFlags flags = flags_of(lane, 1);
+    const bool has_all = sees_signatures(team) && holds_for_own(team, kFastPolls, [&](int peer) {
+                           return flags.has_come<Team>(peer);
+                         });
+    return WPL_RARELY(!team.all(has_all)) ? await_both(team, *this, flags, alarm) : kNoFallback;
   }
 
   template <class Team>
@@ -154,6 +182,49 @@ class CollectivePeers {
     return WPL_RARELY(!have_all_come(team, flags, kFastPolls))
                ? await_slowly(team, *this, flags, {})
                : kNoFallback;
+  }
+
+  /// Tells every peer that this rank falls back to the proxy, and returns `why`.
+  template <class Team>
+  [[nodiscard]] WPL_ON_GPU FallbackReason fall_back(Team team, FallbackReason why) const {
+    for_each_peer(team, [&](int peer) {
+      Workspace* const theirs = workspace_of<Team>(peer);
+      Word* const fell_back = &theirs->peers[port_.rank].fell_back;
+      if (Team::load(fell_back) + 1 < count()) {
+        Team::store(&theirs->fell_back_since[port_.rank], count());
+      }
+      Team::fence_system();  // That, and this rank's work for earlier collectives, comes first.
+      Team::store(fell_back, count());
+    });
+    return why;
+  }
+
+  /// Sends each peer the Details from `details_for`. The block that announces calls it just before.
+  template <class Team, class DetailsFor>
+  WPL_ON_GPU void tell(Team team, DetailsFor details_for) const {
+    for_each_peer(team, [&](int peer) {
+      const Workspace::Details details = details_for(peer);
+      Workspace::Details* const to = &workspace_of<Team>(peer)->details[count() % 2][rank()];
+      Team::store(&to->count, count());
+      WPL_UNROLLED
+      for (unsigned i = 0; i < 3; ++i) {
+        Team::store(&to->values[i], details.values[i]);
+      }
+      on_gpu::fence_for<Team>(directory<Team>().is_one_gpu != 0);
+    });
+  }
+
+  /// Once the signatures have come, returns whether every peer has sent Details that `takes` takes.
+  template <class Team, class Takes>
+  [[nodiscard]] WPL_ON_GPU bool hears_all(Team team, Takes takes) const {
+    return team.all(holds_for_own(team, 1, [&](int peer) {
+      on_gpu::fence_for<Team>(directory<Team>().is_one_gpu != 0);
+      const Workspace::Details* const from = &plan_.own->details[count() % 2][peer];
+      const Workspace::Details details{Team::load(&from->count),
+                                       {Team::load(&from->values[0]), Team::load(&from->values[1]),
+                                        Team::load(&from->values[2])}};
+      return details.count == count() && takes(peer, details);
+    }));
   }
 
   /// For one block of a rank that cannot begin. If it has no directory yet, it tells nobody; but
@@ -179,6 +250,7 @@ class CollectivePeers {
   }
 
  private:
+  static constexpr wpl_status kAlarmed = WPL_ERR_RESOURCE;
   static constexpr Word kHalf = Word{1} << Workspace::kHalfSignatureBits;
 
   /// The Work of a wait for PeerFlags. A peer that is lost, or that fell back in a later
@@ -209,8 +281,8 @@ class CollectivePeers {
     template <class Team>
     [[nodiscard]] WPL_ON_GPU Word abort_status(const on_gpu::PortHandle& port,
                                                const on_gpu::DeviceRequest& /*request*/) const {
-      if (alarm.word != nullptr && Team::now_ns() > alarm.at_ns) {
-        Team::store(alarm.word, 1);
+      if (alarm.rings<Team>()) {
+        return on_gpu::as_abort_status(kAlarmed);
       }
       WPL_ROLLED
       for (int peer = 0; peer < port.size; ++peer) {
@@ -250,6 +322,17 @@ class CollectivePeers {
     return team.broadcast(verdict) % 2 != 0;
   }
 
+  template <class Team>
+  [[nodiscard]] static WPL_OUT_OF_LINE FallbackReason await_both(Team team, CollectivePeers self,
+                                                                 PeerFlags flags, Alarm alarm) {
+    const FallbackReason fallback = self.await_signatures(team, alarm);
+    return fallback == kNoFallback ? self.await(team, flags) : fallback;
+  }
+
+  [[nodiscard]] WPL_ON_GPU PeerFlags flags_of(unsigned lane, unsigned step) const {
+    return {plan_.own->steps[count() % 2][lane], 1, flag_of(step), 2, false};
+  }
+
   /// For a peer that has fallen back in this collective or a later one.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU bool fell_back_later(int peer) const {
@@ -257,10 +340,9 @@ class CollectivePeers {
     return Team::load(&plan_.own->fell_back_since[peer]) > count();
   }
 
-  /// Each half has the count above it as its flag. The history is spread over all the bits, by 2^64
-  /// over the golden ratio.
+  /// Each half has the count above it as its flag.
   [[nodiscard]] WPL_ON_GPU on_gpu::LlPair signature() const {
-    const Word whole = plan_.signature ^ sequence_.history() * 0x9e37'79b9'7f4a'7c15;
+    const Word whole = plan_.signature ^ sequence_.history() * Workspace::kSpreadFactor;
     return {count() * kHalf + whole % kHalf, count() * kHalf + whole / kHalf % kHalf};
   }
 
@@ -300,21 +382,6 @@ class CollectivePeers {
     return true;
   }
 
-  /// Tells every peer that this rank falls back to the proxy, and returns `why`.
-  template <class Team>
-  [[nodiscard]] WPL_ON_GPU FallbackReason fall_back(Team team, FallbackReason why) const {
-    for_each_peer(team, [&](int peer) {
-      Workspace* const theirs = workspace_of<Team>(peer);
-      Word* const fell_back = &theirs->peers[port_.rank].fell_back;
-      if (Team::load(fell_back) + 1 < count()) {
-        Team::store(&theirs->fell_back_since[port_.rank], count());
-      }
-      Team::fence_system();  // That, and this rank's work for earlier collectives, comes first.
-      Team::store(fell_back, count());
-    });
-    return why;
-  }
-
   template <class Team, class Holds>
   [[nodiscard]] WPL_ON_GPU bool holds_for_own(Team team, unsigned polls, Holds holds) const {
     for_each_peer(team, [&](int peer) {
@@ -340,6 +407,9 @@ class CollectivePeers {
     request.deadline_ns = block.deadline_ns_;
     request.reports_to_host = true;
     on_gpu::wait(team, block.port_, request, PeerWait{block, flags, alarm});
+    if (request.result.status == kAlarmed) {
+      return kMakesRoom;
+    }
     if (request.result.status != WPL_ERR_TIMEOUT) {
       return request.result.status == WPL_OK ? kNoFallback : block.fall_back(team, kNeedsProxy);
     }

@@ -1,13 +1,13 @@
-// The kernel of a long collective, and of one that cannot use the workspaces. The first block to
-// start leads: it checks the signatures, and releases its Decision to the other blocks, which poll
-// for it. If the workspaces can be used, all the blocks run algorithms/pipelined.hpp, and the last
-// to finish takes the lead. On a fallback, those that are still running help with the host's work.
-//
-// Blocks that wait may be what keeps a peer's kernel off a shared GPU. So all but the leading one
-// exit after a second with nothing to do, and it does their work.
+// The kernel of a long collective, of an all-to-all-v, of one that has fewer blocks than lanes, and
+// of one that cannot use the workspaces. The first block to start leads: it checks the signatures,
+// and releases its Decision to the other blocks, which poll for it. If the workspaces can be used,
+// the blocks run the lanes, and the last to finish takes the lead. On a fallback, those that are
+// still running help with the host's work.
 #pragma once
 
+#include "coll/device/algorithms/all_to_all_v.hpp"
 #include "coll/device/algorithms/pipelined.hpp"
+#include "coll/device/algorithms/zero_copy.hpp"
 #include "coll/device/fallback.hpp"
 
 namespace wpl {
@@ -17,15 +17,16 @@ class PipelinedKernel {
   using Word = on_gpu::Word;
 
  public:
-  // Blocks take their ids in the order in which they start, and another whenever they have finished
-  // one. So the lowest unfinished id has a running block on every rank, however few find an SM.
+  // Blocks take their lanes in the order in which they start, and another whenever they have
+  // finished one. So the lowest unfinished lane has a running block on every rank, however few find
+  // an SM.
   template <class Team>
   WPL_ON_GPU PipelinedKernel(Team team, const CollectiveLaunch& launch, BlockPlace block)
       : launch_(launch),
         block_(block),
         started_ns_(Team::now_ns()),
-        block_id_(block.count == 1 ? 0 : take_id(team)),
-        leads_(block_id_ == 0) {}
+        first_lane_(block.count == 1 ? 0 : take_lane(team)),
+        leads_(first_lane_ == 0) {}
 
   template <class Team>
   WPL_ON_GPU void run(Team team) {
@@ -33,16 +34,20 @@ class PipelinedKernel {
     bool has_reported = block_.count == 1;
     if (fallback == kNoFallback) {
       WPL_ROLLED
-      for (unsigned each = block_id_; each < block_.count && fallback == kNoFallback;
-           each = is_alone_ || block_.count == 1 ? each + 1 : take_id(team)) {
-        fallback = pipelined(team, peers(), each, block_.count);
+      for (unsigned lane = first_lane_; lane < launch_.plan.lanes && fallback == kNoFallback;
+           lane = is_alone_ || block_.count == 1 ? lane + 1 : take_lane(team)) {
+        fallback = is_listed() ? all_to_all_v(team, peers(), lane)
+                   : has_parts() && block_parts<Team>().is_zero_copy != 0
+                       ? zero_copy(team, peers(), lane)
+                       : pipelined(team, peers(), lane);
       }
       if (!has_reported && !is_alone_) {
         fallback = combine(team, fallback);
         has_reported = true;
       }
     }
-    SequenceWord next{(sequence_.word | SequenceWord::kWithPeers) + SequenceWord::kOneMore};
+    SequenceWord next{(sequence_.word | SequenceWord::kWithPeers | SequenceWord::kBegun) +
+                      SequenceWord::kOneMore};
     if (fallback != kNoFallback && leads_) {
       next = run_by_proxy(team, launch_, sequence_, started_ns_, fallback);
     } else if (fallback != kNoFallback) {
@@ -57,6 +62,7 @@ class PipelinedKernel {
     if (team.is_leader() && leads_) {
       Team::store(&launch_.port.counters->collective_sequence, next.word);
     }
+    fence_for_host(team, launch_);
     signal_completion(team, launch_.mark, block_);
   }
 
@@ -64,12 +70,16 @@ class PipelinedKernel {
   /// What the leading block tells the others, in Scratch::abort_status. The collective's
   /// SequenceWord is added to kByWorkspace.
   enum Decision : Word { kNone, kOver, kByProxy, kByWorkspace };
-  static_assert(kOver == 1, "an Alarm stores it");
 
-  static constexpr Word kIdleExitNs = 1000 * 1000 * 1000;
+  [[nodiscard]] WPL_ON_GPU bool is_listed() const {
+    return launch_.plan.lists.input_counts != nullptr;
+  }
+  [[nodiscard]] WPL_ON_GPU bool has_parts() const {
+    return is_listed() || launch_.plan.input_place.window != nullptr;
+  }
 
   template <class Team>
-  [[nodiscard]] WPL_ON_GPU unsigned take_id(Team team) const {
+  [[nodiscard]] WPL_ON_GPU unsigned take_lane(Team team) const {
     return static_cast<unsigned>(
         team.broadcast(team.is_leader() ? Team::add(&launch_.scratch->arrivals, 1) : 0));
   }
@@ -78,21 +88,45 @@ class PipelinedKernel {
     return {launch_.plan, launch_.port, sequence_, launch_.deadline_ns(started_ns_)};
   }
 
+  [[nodiscard]] WPL_ON_GPU Alarm alarm() const {
+    return {nullptr, 0, block_.count > 1 && !is_alone_ ? started_ns_ + kMakeRoomNs : 0};
+  }
+  template <class Team>
+  WPL_ON_GPU void go_on_alone(Team team) {
+    is_alone_ = true;
+    if (team.is_leader()) {
+      Team::store(&launch_.scratch->abort_status, kOver);
+    }
+  }
+
   template <class Team>
   [[nodiscard]] WPL_ON_GPU FallbackReason decide(Team team) {
-    sequence_.word = Team::load(&launch_.port.counters->collective_sequence);
+    const Word loaded = fetch_sequence(team, launch_);
     CollectivePeers::fetch_directory(team, launch_.plan);
-    team.sync();
+    sequence_.word = team.broadcast(loaded);
     Word* const decision = block_.count > 1 ? &launch_.scratch->abort_status : nullptr;
+    while (!try_await_turn(team, launch_, sequence_, alarm())) {
+      go_on_alone(team);
+    }
     FallbackReason fallback = kNeedsProxy;
-    if (peers().may_begin(team)) {
+    const bool may_begin = peers().may_begin(team);
+    const bool has_told =
+        may_begin && has_parts() &&
+        (is_listed() ? try_tell_counts(team, peers()) : try_offer_zero_copy(team, peers()));
+    if (may_begin && (has_told || !is_listed())) {
       peers().announce(team);
-      fallback = peers().await_signatures(team, {decision, started_ns_ + kIdleExitNs});
+      fallback = peers().await_signatures(team, alarm());
     } else {
       peers().decline(team);
     }
-    is_alone_ = decision != nullptr &&
-                !team.all(!team.is_leader() || Team::now_ns() <= started_ns_ + kIdleExitNs);
+    if (fallback == kMakesRoom) {
+      go_on_alone(team);
+      fallback = peers().await_signatures(team);
+    }
+    if (fallback == kNoFallback && has_parts()) {
+      fallback = is_listed() ? hear_counts(team, peers()) : hear_offers(team, peers(), has_told);
+      copy_parts(team, &launch_.plan.own->parts, /*publishes*/ true);
+    }
     if (decision != nullptr && team.is_leader()) {
       Team::fence_gpu();  // The acquire is in await_decision.
       const Word way = fallback == kNoFallback ? kByWorkspace + sequence_.word : Word{kByProxy};
@@ -114,8 +148,21 @@ class PipelinedKernel {
     }
     sequence_.word = decision - kByWorkspace;
     CollectivePeers::fetch_directory(team, launch_.plan);
-    team.sync();
+    has_parts() ? copy_parts(team, &launch_.plan.own->parts, /*publishes*/ false) : team.sync();
     return kNoFallback;
+  }
+
+  /// Copies the block's Parts to the workspace, or from it.
+  template <class Team>
+  static WPL_ON_GPU void copy_parts(Team team, Workspace::Parts* parts, bool publishes) {
+    auto* const own = reinterpret_cast<Word*>(&block_parts<Team>());
+    auto* const common = reinterpret_cast<Word*>(parts);
+    team.sync();
+    WPL_ROLLED
+    for (unsigned i = team.thread(); i < sizeof *parts / sizeof(Word); i += team.threads()) {
+      publishes ? Team::store(common + i, own[i]) : void(own[i] = Team::load(common + i));
+    }
+    team.sync();
   }
 
   /// Counts a block as finished, for its leader. The last block leaves the scratch at zero.
@@ -159,7 +206,7 @@ class PipelinedKernel {
         busy_ns = Team::now_ns();
       } else {
         stays = team.all(!team.is_leader() || (Team::load(&launch.scratch->abort_status) != kOver &&
-                                               Team::now_ns() - busy_ns < kIdleExitNs));
+                                               Team::now_ns() - busy_ns < kMakeRoomNs));
       }
     }
   }
@@ -167,7 +214,7 @@ class PipelinedKernel {
   const CollectiveLaunch& launch_;
   const BlockPlace block_;
   const Word started_ns_;
-  const unsigned block_id_;
+  const unsigned first_lane_;
   bool leads_;
   bool is_alone_ = false;  ///< The other blocks may have exited, so this one does their chunks.
   SequenceWord sequence_{};

@@ -158,8 +158,15 @@ WPL_ON_GPU bool try_reduce(Team team, const ReduceQueue& queue) {
   }
   team.sync();
   const Word first = (taken - 1 - args.first_tile) * args.tile_elements;
-  reduce(team, first,
-         args.count - first < args.tile_elements ? args.count : first + args.tile_elements);
+  const Word end =
+      args.count - first < args.tile_elements ? args.count : first + args.tile_elements;
+  if ((args.flags & ReduceArgs::kPremultiplies) != 0) {
+    copy_premultiplied(team, on_gpu::as_pointer<char>(args.to + first),
+                       on_gpu::as_pointer<char>(args.own + first), end - first,
+                       static_cast<wpl_type>(args.type), args.factor);
+  } else {
+    reduce(team, first, end);
+  }
   team.sync();
   if (team.is_leader()) {
     Team::fence_system();

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "accel/kernel.hpp"
+#include "coll/device/premultiply.hpp"
 
 namespace wpl {
 
@@ -17,6 +18,9 @@ struct ReduceArgs {
     kOwnIsPartial = 2,
     kSourcesArePartial = 4,
     kOverwritesSources = 8,  ///< The result is also stored over each source.
+    /// For the reduce queue only: `to` becomes `own` times `factor`, and the elements that `count`
+    /// and `tile_elements` count are bytes.
+    kPremultiplies = 16,
   };
 
   /// Returns the address of an operand. `place` counts `own` too.
@@ -38,6 +42,7 @@ struct ReduceArgs {
   on_gpu::Word first_tile;  ///< Tiles are numbered across reductions.
   on_gpu::Word end_tile;
   on_gpu::Word tile_elements;  ///< The length of a tile, a multiple of 16.
+  Factor factor;
 };
 
 /// The part of a reduce queue that is in pinned host memory.

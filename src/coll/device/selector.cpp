@@ -1,5 +1,7 @@
 #include "coll/device/selector.hpp"
 
+#include <algorithm>
+
 namespace wpl::coll {
 namespace {
 
@@ -11,15 +13,15 @@ constexpr std::uint64_t kLlBlockBytes = 2048;
 
 /// Shorter chunks spend more time on flags, and longer ones no longer fit in L2.
 constexpr std::uint64_t kMostChunkBytes = 128 * 1024;
+
+/// The same holds for all the chunks that a lane sends in one step.
+constexpr std::uint64_t kMostStepBytes = 2 * kMostChunkBytes;
 constexpr std::uint64_t kGrainBytes = 256;
 
 /// A part's length has this many bits of a signature. That also keeps a block's steps within the
 /// bits that a step flag has for them.
 constexpr unsigned kCountBits = 36;
 
-/// A type's digest has no bits of its own in a signature, so it is spread over all of them by this
-/// factor, 2^64 over the golden ratio. It is odd, so different digests give different products.
-constexpr std::uint64_t kDigestFactor = 0x9e37'79b9'7f4a'7c15;
 constexpr std::uint64_t kSignatureMask =
     (std::uint64_t{1} << 2 * Workspace::kHalfSignatureBits) - 1;
 
@@ -43,7 +45,7 @@ std::uint64_t signature_of(const Call& call) noexcept {
     return range.is_on_gpu() || range.bytes == 0;
   };
   const Signature& given = call.signature;
-  if (given.kind == WPL_COLLECTIVE_ALLTOALLV || call.part_bytes() >> kCountBits != 0 ||
+  if (std::max(call.input.bytes, call.output.bytes) >> kCountBits != 0 ||
       !is_within_reach(call.input) || !is_within_reach(call.output)) {
     return 0;
   }
@@ -51,26 +53,40 @@ std::uint64_t signature_of(const Call& call) noexcept {
   const auto rest = static_cast<std::uint64_t>(given.kind << 12 | given.type << 8 |
                                                given.reduction << 4 | given.root);
   return (rest << kCountBits | call.part_bytes()) ^
-         (given.type_digest * kDigestFactor & kSignatureMask);
+         (given.type_digest * Workspace::kSpreadFactor & kSignatureMask);
 }
 
 unsigned count_chunks(std::uint64_t bytes, std::uint64_t chunk_bytes) noexcept {
   return static_cast<unsigned>(std::max<std::uint64_t>((bytes + chunk_bytes - 1) / chunk_bytes, 1));
 }
 
-/// LL sends twice the bytes and saves a fence. That pays while a thread has one pair, or two.
+/// LL sends twice the bytes and saves a fence. That pays while a thread has one pair.
 bool suits_ll(std::uint64_t part_bytes, std::uint64_t size, unsigned most) noexcept {
-  return part_bytes <= 2 * kLlBlockBytes * most &&
-         (part_bytes + 7) / 8 * size <= Workspace::kLlPairs;
+  return part_bytes <= kLlBlockBytes * most && (part_bytes + 7) / 8 * size <= Workspace::kLlPairs;
 }
 
 /// Sets the algorithm and the chunks, and returns the number of blocks.
-unsigned plan_chunks(WorkspacePlan& plan, const Call& call, std::uint64_t size, unsigned blocks,
-                     unsigned most) noexcept {
+unsigned plan_chunks(WorkspacePlan& plan, const Call& call, const Placement& place,
+                     unsigned blocks) noexcept {
+  const auto size = static_cast<std::uint64_t>(place.size);
+  const unsigned most = most_blocks(place);
   plan.part_bytes = call.part_bytes();
-  if (suits_ll(plan.part_bytes, size, most)) {
+  const auto room_for = [&](unsigned lanes) {
+    const std::uint64_t room =
+        std::min(kMostStepBytes, (place.workspace_bytes - Workspace::kPipelinedOffset) / lanes);
+    return std::min(kMostChunkBytes, room / (size - 1) / kGrainBytes * kGrainBytes);
+  };
+  if (call.signature.kind == WPL_COLLECTIVE_ALLTOALLV) {
+    plan.lanes = most;
+    plan.chunk_bytes = static_cast<std::uint32_t>(room_for(most));
+    return blocks;
+  }
+  // An LL block takes less than half an SM.
+  const unsigned most_ll = std::min(2 * most, Workspace::kMostBlocks);
+  if (suits_ll(plan.part_bytes, size, most_ll) &&
+      (!call.signature.premultiplies() || plan.part_bytes == 0)) {
     plan.algorithm = DeviceAlgorithm::kLl;
-    return std::min(count_chunks(plan.part_bytes, kLlBlockBytes), most);
+    return std::min(count_chunks(plan.part_bytes, kLlBlockBytes), most_ll);
   }
   plan.part_bytes = part_bytes_of(call, size);
   plan.two_shot_bytes = is_two_shot(call, size) ? call.part_bytes() : 0;
@@ -78,41 +94,41 @@ unsigned plan_chunks(WorkspacePlan& plan, const Call& call, std::uint64_t size, 
   const bool is_short =
       share * blocks * (size - 1) <= Workspace::kShortBytes && share <= kMostChunkBytes;
   plan.algorithm = is_short ? DeviceAlgorithm::kShort : DeviceAlgorithm::kPipelined;
-  const std::uint64_t room =
-      (Workspace::kBytes - Workspace::kPipelinedOffset) / blocks / (size - 1);
-  plan.chunk_bytes = static_cast<std::uint32_t>(
-      std::min({share, kMostChunkBytes, room / kGrainBytes * kGrainBytes}));
-  return is_short ? count_chunks(plan.part_bytes, plan.chunk_bytes) : blocks;
+  plan.chunk_bytes =
+      static_cast<std::uint32_t>(is_short ? share : std::min(share, room_for(blocks)));
+  plan.zero_copy_chunk_bytes = static_cast<std::uint32_t>(std::min(share, kMostChunkBytes));
+  return plan.lanes = is_short ? count_chunks(plan.part_bytes, plan.chunk_bytes) : blocks;
 }
 
 }  // namespace
 
 // Blocks spin, so those of all the ranks that may share the GPU must be resident at once.
-unsigned most_blocks(const Port& port) noexcept {
-  const auto sharing =
-      static_cast<unsigned>(std::clamp(port.comm().size(), 2, Workspace::kMostRanks));
-  return std::clamp(2 * port.launcher().most_blocks() / sharing, 1U, Workspace::kMostBlocks);
+unsigned most_blocks(const Placement& place) noexcept {
+  const auto sharing = static_cast<unsigned>(std::clamp(place.size, 2, Workspace::kMostRanks));
+  return std::clamp(2 * place.gpu_blocks / sharing, 1U, Workspace::kMostBlocks);
 }
 
-unsigned blocks_for(const Call& call, const Port& port) noexcept {
-  const auto size = static_cast<std::uint64_t>(port.comm().size());
+unsigned blocks_for(const Call& call, const Placement& place) noexcept {
+  const auto size = static_cast<std::uint64_t>(place.size);
   const std::uint64_t bytes =
       call.signature.kind == WPL_COLLECTIVE_ALLTOALLV
           ? std::max(call.input.bytes, call.output.bytes)
           : part_bytes_of(call, size) * std::max<std::uint64_t>(size - 1, 1);
   const bool is_on_gpu = (call.signature.flags & Signature::kOnGpu) != 0;
   return static_cast<unsigned>(
-      std::clamp<std::uint64_t>(is_on_gpu ? bytes / kBytesPerBlock : 0, 1, most_blocks(port)));
+      std::clamp<std::uint64_t>(is_on_gpu ? bytes / kBytesPerBlock : 0, 1, most_blocks(place)));
 }
 
-WorkspacePlan select_algorithm(const Call& call, const Port& port, unsigned& blocks) noexcept {
+WorkspacePlan select_algorithm(const Call& call, const Placement& place, unsigned& blocks,
+                               const PartLists* lists) noexcept {
   WorkspacePlan plan{};
-  if ((plan.signature = signature_of(call)) == 0) {
+  if ((call.lists && lists == nullptr) || (plan.signature = signature_of(call)) == 0) {
     return plan;
   }
+  plan.lists = lists != nullptr ? *lists : PartLists{};
   const Signature& signature = call.signature;
-  const auto size = static_cast<std::uint64_t>(port.comm().size());
-  blocks = plan_chunks(plan, call, size, blocks, most_blocks(port));
+  const auto size = static_cast<std::uint64_t>(place.size);
+  blocks = plan_chunks(plan, call, place, blocks);
   plan.input = reinterpret_cast<char*>(call.input.data);
   plan.output = reinterpret_cast<char*>(call.output.data);
   const auto stride_in = [&](const Range& range) {
@@ -122,7 +138,7 @@ WorkspacePlan select_algorithm(const Call& call, const Port& port, unsigned& blo
   plan.output_stride = stride_in(call.output);
   const std::uint32_t all = (1U << size) - 1;
   const std::uint32_t root = 1U << signature.root;
-  const std::uint32_t all_at_root = port.comm().rank() == signature.root ? all : 0;
+  const std::uint32_t all_at_root = place.rank == signature.root ? all : 0;
   plan.to = plan.from = all;
   if (signature.kind == WPL_COLLECTIVE_BROADCAST || signature.kind == WPL_COLLECTIVE_SCATTER) {
     plan.to = all_at_root;
@@ -134,6 +150,7 @@ WorkspacePlan select_algorithm(const Call& call, const Port& port, unsigned& blo
   plan.element_bytes =
       static_cast<std::uint8_t>(signature.reduces() ? call.arithmetic->element_bytes : 0);
   plan.type = signature.type;
+  plan.factor = call.factor;
   plan.reduction = signature.reduction;
   return plan;
 }

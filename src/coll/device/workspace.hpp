@@ -2,13 +2,14 @@
 #pragma once
 
 #include "accel/kernel.hpp"
+#include "coll/device/premultiply.hpp"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
 namespace wpl {
 
-/// The start of kBytes of GPU memory, which is zeroed and which the peers map. The buffers follow
-/// it at their offsets: two sets of LL pairs, two sets of a short collective's chunks, and the
-/// chunks of a pipelined one.
+/// The start of up to kBytes of GPU memory, which is zeroed and which the peers map. The buffers
+/// follow it at their offsets: two sets of LL pairs, two sets of a short collective's chunks, and
+/// the chunks of a pipelined one.
 struct Workspace {
   static constexpr int kMostRanks = 16;
   static constexpr unsigned kMostBlocks = 128;
@@ -19,6 +20,10 @@ struct Workspace {
   static constexpr unsigned kShortBytes = 2 << 20;
   static constexpr unsigned kPipelinedOffset = kShortOffset + 2 * kShortBytes;
   static constexpr unsigned kHalfSignatureBits = 26;
+
+  /// A type's digest and the history of failures have no bits of their own in a signature. This
+  /// factor, 2^64 over the golden ratio, spreads them over all. It is odd, so none is lost.
+  static constexpr on_gpu::Word kSpreadFactor = 0x9e37'79b9'7f4a'7c15;
 
   /// An LL flag is a count modulo this. The collective whose flag would be 0 clears the pairs.
   static constexpr on_gpu::Word kLlPeriod = 1 << 30;
@@ -44,6 +49,23 @@ struct Workspace {
     on_gpu::LlPair signatures[2];
   };
 
+  /// What a peer adds to its signature in an all-to-all-v or a zero-copy collective. A system fence
+  /// lies between the two.
+  struct Details {
+    on_gpu::Word count;
+    on_gpu::Word values[3];
+  };
+
+  /// Where such a collective's data lies, by rank. The leading block finds that for the others.
+  struct Parts {
+    on_gpu::Word is_zero_copy;
+    on_gpu::Word longest_bytes;  ///< Of all the parts of all the ranks.
+    char* inputs[kMostRanks];
+    char* outputs[kMostRanks];
+    on_gpu::Word input_bytes[kMostRanks];
+    on_gpu::Word output_bytes[kMostRanks];
+  };
+
   Directory directory;
   PeerHeader peers[kMostRanks];
   on_gpu::Word
@@ -51,17 +73,48 @@ struct Workspace {
   on_gpu::Word late_rank;  ///< The FallbackReason of a block that timed out, for the last block.
   /// Stored by each peer: it fell back in every collective from this count to its `fell_back`.
   on_gpu::Word fell_back_since[kMostRanks];
-  alignas(128) on_gpu::Word steps[2][kMostBlocks][kMostRanks];  ///< By parity, block and peer.
+  Details details[2][kMostRanks];  ///< By parity and peer.
+  Parts parts;
+  alignas(128) on_gpu::Word steps[2][kMostBlocks][kMostRanks];  ///< By parity, lane and peer.
 };
 static_assert(sizeof(Workspace) <= Workspace::kLlOffset);
 
 enum class DeviceAlgorithm : std::uint8_t {
   kPipelined,
-  kShort,  ///< One-shot or two-shot, in which each block has one chunk.
+  kShort,  ///< One-shot or two-shot, in which each lane has one chunk.
   kLl,
 };
 
-/// What the kernel needs to know of one rank's call.
+/// An all-to-all-v's lists, in GPU or pinned memory. They count elements.
+struct PartLists {
+  const on_gpu::Word* input_counts;  ///< Null for any other collective.
+  const on_gpu::Word* input_offsets;
+  const on_gpu::Word* output_counts;
+  const on_gpu::Word* output_offsets;
+  on_gpu::Word* received_counts;
+  on_gpu::Word input_count;  ///< These two are the buffers' lengths.
+  on_gpu::Word output_count;
+  on_gpu::Word element_bytes;
+  bool is_in_place;
+};
+
+/// A window of all the ranks, as this rank's GPU has mapped it.
+struct MappedWindow {
+  on_gpu::Word digest;  ///< It is the same on every rank, and 0 once the window is destroyed.
+  char* regions[Workspace::kMostRanks];
+  on_gpu::Word bytes[Workspace::kMostRanks];
+};
+
+/// A buffer that peers may read in place. A graph may outlast the window, whose digest then
+/// differs.
+struct WindowPlace {
+  const MappedWindow* window;  ///< Null if there is no such buffer.
+  on_gpu::Word digest;
+  on_gpu::Word offset;
+};
+
+/// What the kernel needs to know of one rank's call. A collective is divided into lanes, each of
+/// which exchanges chunks with the same lane of each peer. A block runs one lane, or several.
 struct WorkspacePlan {
   Workspace* own;  ///< Null if the rank has none.
   const Workspace::Directory* directory;
@@ -80,6 +133,13 @@ struct WorkspacePlan {
   std::uint8_t type;
   std::uint8_t reduction;
   DeviceAlgorithm algorithm;
+  std::uint32_t lanes;  ///< It is 0 for LL, whose ranks need not agree on their blocks.
+  std::uint32_t zero_copy_chunk_bytes;
+
+  Factor factor;
+  PartLists lists;
+  WindowPlace input_place;
+  WindowPlace output_place;  ///< Only an allreduce's peers read its output.
 };
 
 /// A collective's place in a port's order, with the rank's history of failures above it. Ranks
@@ -93,10 +153,19 @@ struct SequenceWord {
   /// The blocks of a short collective each add a share of this when they have succeeded.
   static constexpr on_gpu::Word kOneMore = 256;
 
+  /// A block sets this bit as it reads the word. Adding kOneMore clears it, and its carry is what
+  /// raises the number. So the bits below kPerNumber are zero only between collectives.
+  static constexpr on_gpu::Word kBegun = kOneMore;
+  static constexpr on_gpu::Word kPerNumber = 2 * kOneMore;
+
+  /// Only the collective that has the turn may begin. See turn_kernel.hpp.
+  static constexpr on_gpu::Word kLocked = on_gpu::Word{1} << 54;
+
   /// The last collective went through the workspaces, so every peer has entered it.
   static constexpr on_gpu::Word kWithPeers = on_gpu::Word{1} << 55;
 
-  [[nodiscard]] WPL_ON_GPU on_gpu::Word number() const { return word % kWithPeers / kOneMore; }
+  [[nodiscard]] WPL_ON_GPU on_gpu::Word number() const { return word % kLocked / kPerNumber; }
+  [[nodiscard]] WPL_ON_GPU bool is_locked() const { return (word & kLocked) != 0; }
   [[nodiscard]] WPL_ON_GPU bool is_with_peers() const { return (word & kWithPeers) != 0; }
   [[nodiscard]] WPL_ON_GPU on_gpu::Word history() const { return word >> kHistoryShift; }
 
@@ -105,7 +174,15 @@ struct SequenceWord {
 
 /// Why a collective goes through the proxy. That is often normal, and strict mode allows it.
 /// kFirstRankIsLate + r says that rank r timed it out.
-enum FallbackReason : std::uint32_t { kNoFallback, kNeedsProxy, kFirstRankIsLate };
+/// kMakesRoom never leaves the kernel: a wait for the peers has met its Alarm. kBadOffer
+/// fails the collective, since a peer has offered a buffer outside its window.
+enum FallbackReason : std::uint32_t {
+  kNoFallback,
+  kNeedsProxy,
+  kMakesRoom,
+  kBadOffer,
+  kFirstRankIsLate
+};
 
 }  // namespace wpl
 // NOLINTEND(modernize-avoid-c-arrays)

@@ -20,12 +20,15 @@ class Slab {
         stripes_(topology_.fewest_ranks),
         to_all_(call_.signature.kind == WPL_COLLECTIVE_ALLREDUCE),
         has_output_(to_all_ || topology_.rank == call_.signature.root),
-        span_(Span{0, call_.signature.count}.chunk(
-            stage, stripes_ * planner_.most_owned(
-                                  planner_.bytes(topology_.most_ranks) + planner_.bytes(4, true),
-                                  topology_.machines()))) {}
+        span_(Span{0, call_.arithmetic_count()}.chunk(
+            stage, stripes_ * planner_.most_owned(planner_.bytes(topology_.most_ranks) +
+                                                      planner_.bytes(4, true) +
+                                                      planner_.contribution_scratch(stripes_),
+                                                  topology_.machines()))) {}
 
-  [[nodiscard]] bool is_last() const { return span_.first + span_.count == call_.signature.count; }
+  [[nodiscard]] bool is_last() const {
+    return span_.first + span_.count == call_.arithmetic_count();
+  }
 
   void plan_on_one_machine() {
     const Span own = stripe(topology_.local_rank);
@@ -46,9 +49,11 @@ class Slab {
   void plan_across_machines() {
     const bool owns = topology_.local_rank < stripes_;
     const Span own = owns ? stripe(topology_.local_rank) : Span{0, 0};
-    Values values = planner_.at({call_.input}, own.first);
-    if (topology_.local_ranks().size() > 1) {
-      values = {plan_.take_scratch(planner_.bytes(own.count, true)), true};
+    const bool has_neighbours = topology_.local_ranks().size() > 1;
+    const Values values = has_neighbours
+                              ? Values{plan_.take_scratch(planner_.bytes(own.count, true)), true}
+                              : planner_.contribution(own);
+    if (has_neighbours) {
       planner_.on_machine(
           stripes_, [&](int place) { return stripe(place); }, values, [](Span /*segment*/) {});
     }
@@ -106,7 +111,7 @@ class Slab {
     const Span finished = own.share(topology_.machine, machines);
     const Place results = place_for(finished);
     planner_.by_ring(
-        ring, values,
+        ring, [&](Span span) { return planner_.at(values, span.first); },
         [&](int machine) {
           return Span{0, own.count}.share(machine, machines);
         },

@@ -27,7 +27,7 @@ bool plan_exchanges(const Task& task, std::uint64_t stage, Plan& plan, ExchangeW
   const int rank = task.topology.rank;
   const int size = task.topology.size();
   const bool in_place = task.call.is_in_place();
-  const std::uint64_t room = task.any_is_on_gpu() ? kScratchBytes : kScratchBytes / 8;
+  const std::uint64_t room = task.any_is_on_gpu() ? task.gpu_scratch_bytes : kScratchBytes / 8;
   const std::uint64_t most_bytes =
       (task.flags & Signature::kInPlace) != 0 ? room / size / 64 * 64 : UINT64_MAX;
   const Place input = task.call.input;

@@ -31,7 +31,7 @@ template <class Value>
   std::memcpy(array + index * sizeof value, &value, sizeof value);
 }
 
-// The compiler vectorises these three for the instructions of the function that it inlines them in.
+// The compiler vectorises these four for the instructions of the function that it inlines them in.
 
 template <class Partial, wpl_reduction kReduction>
 struct Combining {
@@ -64,6 +64,19 @@ struct Finishing {
     for (std::size_t i = 0; i < count; ++i) {
       const auto sum = load<Partial>(from, i);
       store(to, i, ReduceTypes::narrow(kDivides ? sum / static_cast<Partial>(ranks) : sum));
+    }
+  }
+};
+
+template <class ReduceTypes>
+struct Premultiplying {
+  [[gnu::always_inline]] static void loop(std::byte* to, const std::byte* from, std::size_t count,
+                                          std::uint64_t factor_bits) noexcept {
+    using Element = typename ReduceTypes::Element;
+    const auto factor = same_bits<Element>(factor_bits);
+    WPL_INDEPENDENT_STEPS
+    for (std::size_t i = 0; i < count; ++i) {
+      store(to, i, ReduceTypes::multiply(load<Element>(from, i), factor));
     }
   }
 };
@@ -109,6 +122,21 @@ struct WithF16c<Finishing<ReduceTypes<Half, float>, kDivides>> {
   }
 };
 
+template <>
+struct WithF16c<Premultiplying<ReduceTypes<Half, float>>> {
+  [[gnu::target("avx2,f16c")]] static void loop(std::byte* to, const std::byte* from,
+                                                std::size_t count,
+                                                std::uint64_t factor_bits) noexcept {
+    const __m256 factor = _mm256_set1_ps(to_float(same_bits<Half>(factor_bits)));
+    for (; count >= 8; count -= 8, to += 16, from += 16) {
+      const __m256 wide = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                       _mm256_cvtps_ph(wide * factor, _MM_FROUND_TO_NEAREST_INT));
+    }
+    Portable::run<Premultiplying<ReduceTypes<Half, float>>>(to, from, count, factor_bits);
+  }
+};
+
 struct Avx2 {
   template <class Loop, class... Arguments>
   [[gnu::target("avx2,f16c"), gnu::aligned(64)]] static void run(Arguments... arguments) noexcept {
@@ -147,10 +175,15 @@ constexpr Arithmetic::Combine* combiner(wpl_reduction reduction) {
 }
 
 template <class Set, class ReduceTypes>
-constexpr Arithmetic arithmetic_for(wpl_reduction reduction) {
+constexpr Arithmetic arithmetic_for(wpl_type type, wpl_reduction reduction) {
   using Element = typename ReduceTypes::Element;
   using Partial = typename ReduceTypes::Partial;
-  Arithmetic made{sizeof(Element), sizeof(Partial), combiner<Set, Partial>(reduction), nullptr,
+  Arithmetic made{is_complex(type) ? 2U : 1U,
+                  sizeof(Element),
+                  sizeof(Partial),
+                  combiner<Set, Partial>(reduction),
+                  nullptr,
+                  nullptr,
                   nullptr};
   if constexpr (sizeof(Element) != sizeof(Partial)) {
     made.widen = &Set::template run<Widening<ReduceTypes>>;
@@ -159,10 +192,14 @@ constexpr Arithmetic arithmetic_for(wpl_reduction reduction) {
   if (reduction == WPL_REDUCTION_AVERAGE) {
     made.finish = &Set::template run<Finishing<ReduceTypes, true>>;
   }
+  if (reduction == WPL_REDUCTION_PREMULTIPLIED_SUM) {
+    made.premultiply = &Set::template run<Premultiplying<ReduceTypes>>;
+  }
   return made;
 }
 
-using Table = std::array<std::array<Arithmetic, WPL_REDUCTION_AVERAGE + 1>, WPL_TYPE_FLOAT64 + 1>;
+using Table = std::array<std::array<Arithmetic, WPL_REDUCTION_PREMULTIPLIED_SUM + 1>,
+                         WPL_TYPE_COMPLEX128 + 1>;
 
 template <class Set>
 constexpr Table make_table() {
@@ -170,7 +207,7 @@ constexpr Table make_table() {
   for (wpl_type type = 0; type < table.size(); ++type) {
     for (wpl_reduction reduction = 0; reduction < table[type].size(); ++reduction) {
       table[type][reduction] = visit_types(type, reduction, [&](auto types) {
-        return arithmetic_for<Set, decltype(types)>(reduction);
+        return arithmetic_for<Set, decltype(types)>(type, reduction);
       });
     }
   }

@@ -4,7 +4,12 @@ namespace wpl::coll {
 namespace {
 
 StageInfo plan_alone(const Task& task, std::uint64_t /*stage*/, Plan& plan) {
-  plan.copy(task.call.output, task.call.input, task.call.output.bytes);
+  const Call& call = task.call;
+  if (call.signature.premultiplies()) {
+    plan.premultiply({call.output, call.input, call.arithmetic_count()});
+  } else {
+    plan.copy(call.output, call.input, call.output.bytes);
+  }
   return {"collective/direct", true};
 }
 
@@ -36,7 +41,8 @@ Executor::Executor(Comm& comm, Space space, const Topology& topology)
     : comm_(comm),
       space_(space),
       order_(comm.state().collective_order(space)),
-      topology_(topology) {}
+      topology_(topology),
+      gpu_scratch_bytes_(GpuReducer::scratch_bytes(comm, space)) {}
 
 void Executor::begin(const Call& call, std::uint8_t flags, GpuReducer* reducer) {
   call_ = &call;
@@ -54,7 +60,8 @@ std::vector<int> Executor::partners(const Call& call) const {
   Plan plan;
   plan.clear({}, comm_.rank());
   std::vector<std::uint64_t> state;
-  algorithm_for(call.signature, comm_.size())({call, topology_, 0, state}, 0, plan);
+  algorithm_for(call.signature, comm_.size())({call, topology_, 0, state, gpu_scratch_bytes_}, 0,
+                                              plan);
   std::vector<int> ranks;
   for (const std::vector<Plan::Message>* messages : {&plan.receives, &plan.sends}) {
     for (const Plan::Message& message : *messages) {
@@ -73,10 +80,10 @@ void Executor::plan_stage() {
     plan_.clear(reducer_ != nullptr ? Place(reducer_->scratch()) : Place(host_scratch_.get()),
                 comm_.rank());
     const StageInfo stage = algorithm_for(call_->signature, comm_.size())(
-        {*call_, topology_, flags_, state_}, next_stage_, plan_);
+        {*call_, topology_, flags_, state_, gpu_scratch_bytes_}, next_stage_, plan_);
     path_ = stage.path;
     is_last_stage_ = stage.is_last;
-    if (plan_.scratch_bytes() > kScratchBytes) {
+    if (plan_.scratch_bytes() > (reducer_ != nullptr ? gpu_scratch_bytes_ : kScratchBytes)) {
       throw Error(WPL_ERR_RESOURCE, "it has too many ranks for its scratch memory");
     }
     has_room = reducer_ != nullptr || plan_.scratch_bytes() <= host_scratch_bytes_;
@@ -146,9 +153,21 @@ bool Executor::try_step(const Plan::Step& step) {
       std::memcpy(copy.to, copy.from, copy.bytes);
       return true;
     }
+    case Plan::Step::kPremultiply:
+      return try_premultiply(plan_.premultiplications[step.index]);
     default:
       return try_reduce(plan_.reductions[step.index]);
   }
+}
+
+bool Executor::try_premultiply(const Premultiply& premultiply) {
+  if (reducer_ == nullptr) {
+    call_->arithmetic->premultiply(premultiply.to.data(), premultiply.from.data(),
+                                   premultiply.count, call_->factor.bits);
+  } else if (std::exchange(reduced_, 1) == 0) {
+    reducer_->start(premultiply, *call_);
+  }
+  return try_finish_arithmetic();
 }
 
 bool Executor::try_reduce(const Reduce& reduce) {
@@ -162,6 +181,10 @@ bool Executor::try_reduce(const Reduce& reduce) {
       reducer_->start(reduce, call_->signature, comm_.size());
     }
   }
+  return try_finish_arithmetic();
+}
+
+bool Executor::try_finish_arithmetic() {
   if (reducer_ != nullptr && !reducer_->try_finish()) {
     awaited_ = nullptr;
     return false;

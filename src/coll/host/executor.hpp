@@ -39,7 +39,9 @@ class Executor {
   void plan_stage();
   [[nodiscard]] Request* start(bool is_send, const Plan::Message& message);
   [[nodiscard]] bool try_step(const Plan::Step& step);
+  [[nodiscard]] bool try_premultiply(const Premultiply& premultiply);
   [[nodiscard]] bool try_reduce(const Reduce& reduce);
+  [[nodiscard]] bool try_finish_arithmetic();
   void reduce_on_host(const Reduce& reduce, const std::byte* received) noexcept;
   [[nodiscard]] bool try_reap(Request*& request);
   [[nodiscard]] bool try_reap_all();
@@ -49,6 +51,7 @@ class Executor {
   const Space space_;
   CollectiveOrder& order_;
   const Topology& topology_;
+  const std::uint64_t gpu_scratch_bytes_;
   std::unique_ptr<std::byte[]> host_scratch_;  // NOLINT(modernize-avoid-c-arrays): left untouched.
   std::uint64_t host_scratch_bytes_ = 0;
   std::vector<std::uint64_t> state_;
@@ -65,7 +68,8 @@ class Executor {
   std::vector<Request*> requests_;  ///< The receives, then the sends. Null once they have ended.
   std::size_t reaped_ = 0;          ///< This many of the first requests are known to be null.
   std::size_t step_ = 0;
-  std::size_t reduced_ = 0;  ///< How many receives the current reduce step has consumed.
+  /// How many receives the current reduce step has consumed, or 1 while a GPU premultiplies.
+  std::size_t reduced_ = 0;
   const Request* awaited_ = nullptr;
 };
 

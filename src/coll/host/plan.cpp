@@ -6,6 +6,7 @@ void Plan::clear(Place scratch, int own_rank) noexcept {
   receives.clear();
   sends.clear();
   copies.clear();
+  premultiplications.clear();
   reductions.clear();
   steps.clear();
   scratch_ = scratch;
@@ -39,6 +40,13 @@ void Plan::copy(Place to, Place from, std::uint64_t bytes) {
   }
   copies.push_back({to.data(), from.data(), bytes});
   steps.push_back({Step::kCopy, copies.size() - 1});
+}
+
+void Plan::premultiply(const Premultiply& premultiply) {
+  if (premultiply.count != 0) {
+    premultiplications.push_back(premultiply);
+    steps.push_back({Step::kPremultiply, premultiplications.size() - 1});
+  }
 }
 
 void Plan::reduce(const Reduce& reduce) {

@@ -47,6 +47,13 @@ struct Reduce {
   std::uint64_t own_place = 0;  ///< On a GPU, so many of the receives come before `own`.
 };
 
+/// `to` is `count` elements at `from`, multiplied by the call's factor. It may be `from` itself.
+struct Premultiply {
+  Place to;
+  Place from;
+  std::uint64_t count;
+};
+
 /// All of a stage's receives are posted first, and then its steps are taken in order. So whatever
 /// the rank in the earliest stage waits for has somewhere to land, and flow control cannot stop it.
 /// A message of no bytes is left out on both sides.
@@ -59,7 +66,7 @@ class Plan {
   };
 
   struct Step {
-    enum Kind { kSend, kAwaitReceive, kAwaitSend, kCopy, kReduce };
+    enum Kind { kSend, kAwaitReceive, kAwaitSend, kCopy, kPremultiply, kReduce };
     Kind kind;
     std::size_t index;  ///< In the list for its kind.
   };
@@ -86,12 +93,14 @@ class Plan {
   /// A copy that involves a GPU is a message to this rank, and may last until the stage ends.
   void copy(Place to, Place from, std::uint64_t bytes);
 
-  /// The reduction is complete before the next step starts.
+  /// Each of these two is complete before the next step starts.
+  void premultiply(const Premultiply& premultiply);
   void reduce(const Reduce& reduce);
 
   std::vector<Message> receives;
   std::vector<Message> sends;
   std::vector<HostCopy> copies;
+  std::vector<Premultiply> premultiplications;
   std::vector<Reduce> reductions;
   std::vector<Step> steps;
 
@@ -102,6 +111,7 @@ class Plan {
 };
 
 /// The most scratch memory of a stage. It is allocated once on a GPU, and as needed on the host.
+/// Where a GPU's is part of a workspace, it is shorter.
 inline constexpr std::uint64_t kScratchBytes = std::uint64_t{32} << 20;
 
 /// An algorithm's input. The buffers, the lists, the signature's flags and this rank's position in
@@ -112,8 +122,12 @@ struct Task {
   const Topology& topology;
   std::uint8_t flags;                 ///< The union of the ranks' Signature flags.
   std::vector<std::uint64_t>& state;  ///< Host memory that lasts from stage to stage.
+  std::uint64_t gpu_scratch_bytes;    ///< The length of a GPU's scratch, on every rank.
 
   [[nodiscard]] bool any_is_on_gpu() const noexcept { return (flags & Signature::kOnGpu) != 0; }
+  [[nodiscard]] std::uint64_t scratch_bytes() const noexcept {
+    return any_is_on_gpu() ? gpu_scratch_bytes : kScratchBytes;
+  }
 };
 
 struct Span {

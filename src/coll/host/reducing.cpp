@@ -19,12 +19,12 @@ ReducePlanner::ReducePlanner(const Task& task, Plan& plan)
     : task_(task),
       plan_(plan),
       arithmetic_(*task.call.arithmetic),
-      segment_count_((task.any_is_on_gpu() ? kScratchBytes : kFrameBytes) /
+      segment_count_((task.any_is_on_gpu() ? task.gpu_scratch_bytes : kFrameBytes) /
                      arithmetic_.element_bytes) {}
 
 std::uint64_t ReducePlanner::most_owned(std::uint64_t scratch_for_each, std::uint64_t hops) const {
   // The last quarter of the scratch memory is left for rounding.
-  std::uint64_t most = kScratchBytes * 3 / 4 / scratch_for_each;
+  std::uint64_t most = task_.scratch_bytes() * 3 / 4 / scratch_for_each;
   if (!task_.any_is_on_gpu() && task_.topology.machines() == 1) {
     most = std::min(kMachineScratchBytes / scratch_for_each,
                     kMostOwnedOnMachineBytes / arithmetic_.element_bytes);
@@ -34,18 +34,27 @@ std::uint64_t ReducePlanner::most_owned(std::uint64_t scratch_for_each, std::uin
   return most > 64 ? most / 64 * 64 : most;
 }
 
+Values ReducePlanner::contribution(Span span) {
+  const Values input = at({task_.call.input}, span.first);
+  if (!task_.call.signature.premultiplies()) {
+    return input;
+  }
+  const Place products = plan_.take_scratch(bytes(span.count));
+  plan_.premultiply({products, input.place, span.count});
+  return {products};
+}
+
 void ReducePlanner::on_machine(int owners, const std::function<Span(int place)>& span_of, Values to,
                                const std::function<void(Span segment)>& then) {
   const std::span<const int> ranks = task_.topology.local_ranks();
   const int size = static_cast<int>(ranks.size());
   const int place = task_.topology.local_rank;
-  const Values input{task_.call.input};
   const std::uint64_t segments = span_of(0).chunks(segment_count_);
   for (std::uint64_t index = 0; index < segments; ++index) {
     for (int distance = 1; distance < size; ++distance) {
       if (const int owner = (place + distance) % size; owner < owners) {
         const Span segment = span_of(owner).chunk(index, segment_count_);
-        plan_.send(ranks[owner], at(input, segment.first).place, bytes(segment.count));
+        plan_.send(ranks[owner], contribution(segment).place, bytes(segment.count));
       }
     }
   }
@@ -67,7 +76,7 @@ void ReducePlanner::on_machine(int owners, const std::function<Span(int place)>&
       plan_.receive(ranks[source], first + (distance - 1) * stride, bytes(segment.count));
     }
     plan_.reduce({at(to, segment.first - own.first),
-                  at(input, segment.first),
+                  contribution(segment),
                   {first},
                   stride,
                   first_receive,
@@ -79,12 +88,12 @@ void ReducePlanner::on_machine(int owners, const std::function<Span(int place)>&
   }
 }
 
-void ReducePlanner::by_ring(const Ring& ring, Values values,
+void ReducePlanner::by_ring(const Ring& ring, const std::function<Values(Span span)>& values_of,
                             const std::function<Span(int member)>& span_of, Place to) {
   const auto span_behind = [&](int distance) {
     return span_of((ring.own + ring.members - distance) % ring.members);
   };
-  Values outgoing = at(values, span_behind(1).first);
+  Values outgoing = values_of(span_behind(1));
   for (int hop = 1; hop < ring.members; ++hop) {
     plan_.send(ring.next_rank, outgoing.place, bytes(span_behind(hop).count, outgoing.is_partial));
     const Span span = span_behind(hop + 1);
@@ -94,7 +103,7 @@ void ReducePlanner::by_ring(const Ring& ring, Values values,
         plan_.receive(ring.previous_rank, incoming.place, bytes(span.count, comes_partial));
     outgoing = hop + 1 == ring.members ? Values{to}
                                        : Values{plan_.take_scratch(bytes(span.count, true)), true};
-    plan_.reduce({outgoing, at(values, span.first), incoming, 0, receive, 1, span.count, {}});
+    plan_.reduce({outgoing, values_of(span), incoming, 0, receive, 1, span.count, {}});
   }
 }
 

@@ -25,6 +25,15 @@ class ReducePlanner {
     return {values.place + bytes(index, values.is_partial), values.is_partial};
   }
 
+  /// Returns what this rank gives for a span of its input: the input itself, or for a
+  /// pre-multiplied sum its products, which it plans.
+  [[nodiscard]] Values contribution(Span span);
+
+  /// The scratch memory that contribution() takes for so many elements.
+  [[nodiscard]] std::uint64_t contribution_scratch(std::uint64_t count) const noexcept {
+    return task_.call.signature.premultiplies() ? bytes(count) : 0;
+  }
+
   /// The first `owners` ranks of this machine each get all its ranks' input for a span, the first
   /// of which is the longest. Ours is reduced into `to`, and `then` is given each segment in turn.
   void on_machine(int owners, const std::function<Span(int place)>& span_of, Values to,
@@ -38,9 +47,10 @@ class ReducePlanner {
     bool previous_has_partials;
   };
 
-  /// Each member gets the final result for a span of `values`, after it has been round the others.
-  void by_ring(const Ring& ring, Values values, const std::function<Span(int member)>& span_of,
-               Place to);
+  /// Each member gets the final result for a span, after it has been round the others.
+  /// `values_of` gives ours, and is called once for each member's span.
+  void by_ring(const Ring& ring, const std::function<Values(Span span)>& values_of,
+               const std::function<Span(int member)>& span_of, Place to);
 
  private:
   const Task& task_;

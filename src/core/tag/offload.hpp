@@ -1,14 +1,18 @@
 // Tag offload, as in UCX: for a time, two GPUs match the messages of one direction of a pair
 // themselves. This is all that the host's matching knows of it; gpu/peers/ does the work.
 //
-//   kInvite ->                  A receive on the GPU has found no unexpected message.
-//          <- kOpened(first)    The sender's later messages are in the FIFO, from this ticket.
-//   kTakeBack ->                The receiver's host needs the matching. This step is optional.
-//          <- kResent(ticket)   The send with this ticket follows as an ordinary message.
-//          <- kClosed(end)      The sender's later messages are ordinary ones again.
+//   kInvite ->                        A receive on the GPU has found no unexpected message.
+//          <- kOpened(first)          The sender's later messages are in the FIFO, from this
+//          ticket.
+//   kTakeBack ->                      The receiver's host needs the matching. This is optional.
+//          <- kForwardedTag(ticket)   These two carry the tag and the bytes of a short message that
+//          <- kForwarded(ticket)      was still in the FIFO. They spend no credit.
+//          <- kResent(ticket)         The send with this ticket follows as an ordinary message.
+//          <- kClosed(end)            The sender's later messages are ordinary ones again.
 //
-// The sender's three frames keep their places among its messages. The receiver leaves the last two
-// on the link until it has evicted the earlier tickets from the FIFO, which keeps the order.
+// The sender's frames keep their places among its messages, and come in the order of their tickets.
+// So they bring all that the FIFO held, and the receiver takes each at once, even if it cannot
+// reach its GPU. gpu/peers/eviction.hpp says how it avoids getting a message twice.
 #pragma once
 
 #include <cstddef>
@@ -18,13 +22,16 @@
 namespace wpl {
 
 enum class OffloadStep : std::uint8_t {
-  // The first three set a pair up. See gpu/peers/fifo_pair.hpp.
+  // The first four set a pair up. See gpu/peers/fifo_pair.hpp.
   kSendsOnGpu,
   kReceivesOnGpu,
+  kMapped,
   kOffer,
   kInvite,
   kOpened,
   kTakeBack,
+  kForwardedTag,
+  kForwarded,
   kResent,
   kClosed,
 };

@@ -164,14 +164,16 @@ void Receiver::on_rts(int source, Space space, std::uint64_t tag,
   match_or_keep(std::move(incoming));
 }
 
-void Receiver::on_evicted(int source, std::uint64_t tag, std::span<const std::byte> message) {
+void Receiver::on_evicted(int source, std::uint64_t place, std::uint64_t tag,
+                          std::span<const std::byte> message) {
   std::unique_ptr<IncomingMessage> incoming = admit(source, kUserSpace, tag, message);
+  incoming->number = place;
   incoming->was_on_gpu = true;
   match_or_keep(std::move(incoming));
 }
 
 // As with an RTS whose sender is lost, a receive from any source passes it by.
-void Receiver::on_evicted_void(int source, std::uint64_t tag) {
+void Receiver::on_evicted_void(int source, std::uint64_t place, std::uint64_t tag) {
   Request* first = nullptr;
   state_.requests.for_each_in_flight([&](Request& request) {
     if (request.stage() == Stage::kPosted && request.space == kUserSpace &&
@@ -183,7 +185,9 @@ void Receiver::on_evicted_void(int source, std::uint64_t tag) {
   if (first != nullptr) {
     withdraw(*first, *state_.peer(source).loss);
   } else {
-    consume_void(admit(source, kUserSpace, tag, {}));
+    std::unique_ptr<IncomingMessage> incoming = admit(source, kUserSpace, tag, {});
+    incoming->number = place;
+    consume_void(std::move(incoming));
   }
 }
 

@@ -122,11 +122,16 @@ class Receiver final : private RndvReceiver::Matcher {
   void on_payment(int source, std::uint64_t id, const Payment& payment);
   void on_peer_lost(int peer);
 
-  /// Takes a message that was evicted from a FIFO on the GPU. It has spent no credit.
-  void on_evicted(int source, std::uint64_t tag, std::span<const std::byte> message);
+  /// Returns the next place in the order of arrival, for on_evicted().
+  [[nodiscard]] std::uint64_t reserve_place() noexcept { return unexpected_.take_number(); }
+
+  /// Takes a message that was evicted from a FIFO on the GPU. It has spent no credit. No receive
+  /// from its source may have taken a message since its place was reserved.
+  void on_evicted(int source, std::uint64_t place, std::uint64_t tag,
+                  std::span<const std::byte> message);
 
   /// The same for a message whose bytes were lost with its sender. Its receive fails.
-  void on_evicted_void(int source, std::uint64_t tag);
+  void on_evicted_void(int source, std::uint64_t place, std::uint64_t tag);
 
   /// Fails the posted receives for which no message can come, not even out of a FIFO.
   void fail_hopeless();

@@ -39,10 +39,10 @@ bool Sender::start(Request& request) {
 }
 
 // A frame that has to wait is queued as a send with the one tag that no message can have.
-void Sender::send_in_order(int dest, OffloadWord word) {
+void Sender::send_in_order(int dest, OffloadWord word, std::span<const std::byte> payload) {
   Flow& flow = state_.peer(dest).flows[kUserSpace];
   if (flow.queued.empty()) {
-    outbox_.send(dest, kOffload, word.pack());
+    outbox_.send(dest, kOffload, word.pack(), payload);
     return;
   }
   Request& frame = state_.requests.create(true, kUserSpace, dest, WPL_ANY_TAG);
@@ -50,6 +50,7 @@ void Sender::send_in_order(int dest, OffloadWord word) {
   frame.detached = true;
   frame.place = word.pack();
   hold_back(frame, flow);
+  read_ahead_.try_emplace(&frame, payload.begin(), payload.end());
 }
 
 bool Sender::try_start_from_gpu(Request& request) {
@@ -136,7 +137,8 @@ bool Sender::pump(Flow& flow) {
   for (; !flow.queued.empty(); active = true) {
     Request& request = *flow.queued.front();
     if (request.tag == WPL_ANY_TAG && request.space == kUserSpace) [[unlikely]] {
-      outbox_.send(request.peer, kOffload, request.place);
+      outbox_.send(request.peer, kOffload, request.place, read_ahead_.at(&request));
+      read_ahead_.erase(&request);
       --flow.waiting_sends;
       state_.requests.discard(*flow.queued.pop_front());
     } else if (try_transmit(request, flow)) {

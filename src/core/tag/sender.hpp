@@ -32,7 +32,7 @@ class Sender {
   [[nodiscard]] bool start(Request& request);
 
   /// Sends a kOffload frame in its place among the user's messages to `dest`.
-  void send_in_order(int dest, OffloadWord word);
+  void send_in_order(int dest, OffloadWord word, std::span<const std::byte> payload = {});
 
   void cancel(Request& request);
 
@@ -97,6 +97,7 @@ class Sender {
   std::vector<Flow*> backlog_;       ///< Flows that have queued sends.
   std::vector<std::byte> gathered_;  ///< A list's pieces, packed for an eager send.
   /// What the CPU has read for eager sends from the GPU, whose regions may go while they wait.
+  /// The payloads of queued kOffload frames are here too.
   std::unordered_map<const Request*, std::vector<std::byte>> read_ahead_;
 };
 

@@ -15,4 +15,9 @@ extern "C" __global__ void __launch_bounds__(kOpThreads, kOpBlocksPerSm)
   run(on_gpu::CudaBlock<kOpThreads>(), launch, {blockIdx.x, gridDim.x});
 }
 
+extern "C" __global__ void __launch_bounds__(kOpThreads, kOpBlocksPerSm)
+    warpline_wide_message(const __grid_constant__ WideMessageLaunch launch) {
+  run(on_gpu::CudaBlock<kOpThreads>(), launch, {blockIdx.x, gridDim.x});
+}
+
 }  // namespace wpl::cuda

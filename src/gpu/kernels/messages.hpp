@@ -10,26 +10,42 @@
 namespace wpl {
 
 /// `op` must be matchable.
-inline on_gpu::Message message_of(const DeviceOp& op) noexcept {
+inline on_gpu::Message message_of(const DeviceOp& op, on_gpu::Scratch* scratch,
+                                  on_gpu::Turn* turn) noexcept {
   const on_gpu::Command& command = op.command;
-  return {command.verb,       command.peer,  command.tag,
-          command.data,       command.bytes, command.timeout_us,
-          command.allocation, op.shares,     0,
-          op.scratch,         command.chain, op.turn,
+  return {command.verb,       command.peer,
+          command.tag,        command.data,
+          command.bytes,      command.timeout_us,
+          command.allocation, op.shares,
+          op.first_pipe,      scratch,
+          command.chain,      turn,
           op.completion};
 }
 
-/// A few messages and nothing else. They travel in the arguments, which saves a load from memory.
-/// Their leading blocks come first, and then the helpers of each.
-struct MessageLaunch {
-  static constexpr KernelId kKernel = KernelId::kMessage;
-  static constexpr unsigned kMostMessages = 4;
+/// Messages and nothing else. They travel in the arguments, which saves a load from memory. Their
+/// leading blocks come first, and then the helpers of each.
+template <KernelId kId, unsigned kMost>
+struct MessagesInArguments {
+  static constexpr KernelId kKernel = kId;
+  static constexpr unsigned kMostMessages = kMost;
+
+  void add(const on_gpu::Message& message) noexcept {
+    helpers[count] = static_cast<std::uint8_t>(message.shares - 1);
+    messages[count++] = message;
+  }
 
   on_gpu::PortHandle port;
   LaunchCounter mark;
-  unsigned count;
-  on_gpu::Message messages[kMostMessages];
+  unsigned count = 0;
+  /// A helper finds its message here, since each line of the arguments that it reads costs 0.09 us.
+  std::uint8_t helpers[kMost] = {};
+  on_gpu::Message messages[kMost] = {};
 };
+
+/// There are two sizes, since longer arguments take the host longer to launch.
+using MessageLaunch = MessagesInArguments<KernelId::kMessage, 4>;
+using WideMessageLaunch = MessagesInArguments<KernelId::kWideMessage, 32>;
+static_assert(sizeof(WideMessageLaunch) <= 4096, "CUDA's limit on a kernel's arguments");
 
 /// What one block of a MessageGroupLaunch does. It fills one cache line.
 struct alignas(128) GroupMember {
@@ -55,14 +71,14 @@ WPL_ON_GPU void run_share(Team team, const on_gpu::PortHandle& port, const on_gp
   }
 }
 
-template <class Team>
-WPL_ON_GPU void run(Team team, const MessageLaunch& launch, BlockPlace block) {
+template <class Team, KernelId kId, unsigned kMost>
+WPL_ON_GPU void run(Team team, const MessagesInArguments<kId, kMost>& launch, BlockPlace block) {
   unsigned which = block.index;
   if (which >= launch.count) {
     unsigned helper = which - launch.count;
     WPL_ROLLED
-    for (which = 0; helper >= launch.messages[which].shares - 1; ++which) {
-      helper -= launch.messages[which].shares - 1;
+    for (which = 0; helper >= launch.helpers[which]; ++which) {
+      helper -= launch.helpers[which];
     }
   }
   run_share(team, launch.port, launch.messages[which], block.index < launch.count);

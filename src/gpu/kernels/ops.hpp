@@ -20,11 +20,19 @@ struct DeviceOp {
   const wpl_selection* selection;
   wpl_device_completion* completion;
   on_gpu::Scratch* scratch;  ///< Needed only if there are several shares.
-  on_gpu::Turn* turn;        ///< As in a Message.
+  std::uint32_t turn;        ///< The index of a matchable message's Turn in its launch.
+  std::uint32_t first_pipe;  ///< As in a Message.
   std::uint32_t share;
   std::uint32_t shares;
   bool reports_to_host;    ///< The host fired the channel, and polls `completion`.
   bool is_self_contained;  ///< It is not expected to need the progress thread.
+};
+
+/// The proxy leaves a listed command's result here, in pinned memory. The `data` of the list's own
+/// command has `pieces` of these.
+struct ListedResult {
+  wpl_device_completion* completion;
+  wpl_device_completion result;
 };
 
 /// The arguments of the kernel that starts one operation and waits for it. Each block has a share.
@@ -61,6 +69,29 @@ WPL_ON_GPU void write_completion(wpl_device_completion* to, const wpl_device_com
   }
   Team::store(words, on_gpu::Word{static_cast<std::uint32_t>(result.peer)} << 32 |
                          static_cast<std::uint32_t>(result.status));
+}
+
+/// Writes the completions of a list's commands. A list that has itself failed fails them all.
+template <class Team>
+WPL_OUT_OF_LINE void report_list(Team team, const on_gpu::Command& list, wpl_status status) {
+  if (team.is_leader()) {
+    Team::fence_system();  // The release is in the host's Proxy::answer.
+  }
+  team.sync();
+  WPL_ROLLED
+  for (on_gpu::Word i = team.thread(); i < list.pieces; i += team.threads()) {
+    const auto* const words =
+        reinterpret_cast<const on_gpu::Word*>(list.data + i * sizeof(ListedResult));
+    const on_gpu::Word head = Team::load(words + 1);
+    const auto peer = static_cast<std::int32_t>(head >> 32);
+    const wpl_device_completion result =
+        status == WPL_OK
+            ? wpl_device_completion{static_cast<wpl_status>(head), peer, Team::load(words + 2),
+                                    Team::load(words + 3), Team::load(words + 4)}
+            : wpl_device_completion{status, peer, Team::load(words + 2), 0, 0};
+    write_completion<Team>(on_gpu::as_pointer<wpl_device_completion>(Team::load(words)), result,
+                           false);
+  }
 }
 
 /// The Work of any DeviceOp. See wait_loop.hpp.
@@ -234,6 +265,9 @@ WPL_ON_GPU void run_ops(Team team, const GroupLaunch& launch, BlockPlace block, 
         on_gpu::wait(team, launch.port, request, work, /*once*/ !has_one);
         if (on_gpu::has_ended(request)) {
           work.report(team, request.result);
+          if (WPL_RARELY(request.verb == on_gpu::Verb::kList)) {
+            report_list(team, op.command, request.result.status);
+          }
           request.verb = on_gpu::Verb::kSkip;
         }
       }

@@ -2,131 +2,101 @@
 
 namespace wpl {
 
-using on_gpu::kFifoSlots;
-using on_gpu::LlPair;
-
-Eviction::Eviction(PortResources& port, int peer, const on_gpu::Fifo* fifo, PinnedArena& arena)
-    : comm_(port.comm()),
-      peer_(peer),
-      fifo_(fifo),
-      copy_(port.job_queue(), arena, sizeof fifo->eager[0]) {}
-
-void Eviction::start(std::uint64_t first_ticket) noexcept {
-  next_ = passable_ = first_ticket;
-  reading_ = Reading::kNothing;
-  has_sender_closed_ = reads_final_ = is_final_ = false;
-  has_looked_ = false;
-  next_read_ = {};
-  tickets_.clear();
+// Each frame shows that the sender has sent all that it will of the earlier tickets.
+void Eviction::take_frame(OffloadWord word, std::span<const std::byte> payload) {
+  so_far_.next = std::max(so_far_.next, word.ticket);
+  if (word.step == OffloadStep::kForwardedTag) {
+    so_far_.tag = read_body<std::uint64_t>(payload);
+  } else if (word.step == OffloadStep::kForwarded) {
+    take_forwarded(word.ticket, payload);
+  } else if (word.step == OffloadStep::kResent) {
+    so_far_.resent = word.ticket;
+  } else {
+    so_far_.has_sender_closed = true;
+  }
 }
 
-bool Eviction::try_pass(std::uint64_t ticket) noexcept {
-  has_sender_closed_ = true;
-  passable_ = ticket;
-  // If an earlier read has shown that nothing is left below the ticket, the GPU is not needed.
-  return tickets_.empty() ? is_final_ : tickets_.back().number >= ticket;
+void Eviction::take_forwarded(std::uint64_t ticket, std::span<const std::byte> message) {
+  if (!so_far_.tag) {
+    throw Error(WPL_ERR_PROTOCOL, "a FIFO's message without its tag");
+  }
+  if (*so_far_.tag == WPL_ANY_TAG) {
+    throw Error(WPL_ERR_PROTOCOL, "a FIFO's message with the wildcard as its tag");
+  }
+  if (++so_far_.forwarded > on_gpu::kFifoSlots) {
+    throw Error(WPL_ERR_PROTOCOL, "more messages than a FIFO holds");
+  }
+  const std::uint64_t tag = *so_far_.tag;
+  so_far_.tag.reset();
+  if (ticket < so_far_.next) {
+    return;
+  }
+  so_far_.next = ticket + 1;
+  const std::uint64_t place = comm_.receiver().reserve_place();
+  if (!so_far_.is_settled) {
+    so_far_.unsettled.push_back({ticket, place, tag, {message.begin(), message.end()}});
+  } else if (!reader_.is_claimed(ticket)) {
+    comm_.receiver().on_evicted(peer_, place, tag, message);
+  }
 }
 
 bool Eviction::poll() {
-  if (reading_ == Reading::kNothing) {
-    return advance();
-  }
-  const std::byte* const read = copy_.poll();
-  if (read == nullptr) {
-    return false;
-  }
-  std::exchange(reading_, Reading::kNothing) == Reading::kRing ? take_ring(read)
-                                                               : take_message(read);
-  advance();
-  return true;
-}
-
-// A slot is not used again before its message is claimed. So each slot has one ticket that it may
-// hold, and the ticket a lap later is a hole.
-void Eviction::take_ring(const std::byte* read) {
-  on_gpu::FifoRing ring{};
-  std::memcpy(&ring, read, sizeof ring);
-  tickets_.clear();
-  for (std::uint64_t slot = 0; slot < kFifoSlots; ++slot) {
-    const std::uint64_t claimed = ring.claimed[slot];
-    const bool is_given_up = claimed != 0 && ring.given_up[slot] == claimed;
-    const std::uint64_t least = std::max(next_, is_given_up ? claimed - 1 : claimed);
-    Ticket ticket{least + (slot - least) % kFifoSlots, std::nullopt};
-    const on_gpu::Envelope& envelope = ring.envelopes[slot];
-    const on_gpu::Word flag = on_gpu::fifo_flag(ticket.number);
-    if (envelope.tag.has(flag) && envelope.bytes.has(flag) && envelope.tag.value() != WPL_ANY_TAG) {
-      ticket.tag = envelope.tag.value();
-      ticket.bytes = envelope.bytes.value();
-      ticket.is_whole = ticket.bytes <= on_gpu::kFifoEagerBytes;
-    }
-    tickets_.insert(tickets_.end(), {ticket, {ticket.number + kFifoSlots, std::nullopt}});
-  }
-  std::ranges::sort(tickets_, std::greater(), &Ticket::number);
-  is_final_ = reads_final_;
-}
-
-void Eviction::take_message(const std::byte* read) {
-  Ticket& ticket = tickets_.back();
-  std::vector<on_gpu::Word> message((ticket.bytes + 7) / 8);
-  bool has_all = true;
-  for (std::size_t i = 0; i < message.size(); ++i) {
-    LlPair pair{};
-    std::memcpy(&pair, read + i * sizeof pair, sizeof pair);
-    has_all &= pair.has(on_gpu::fifo_flag(ticket.number));
-    message[i] = pair.value();
-  }
-  // A sender that lives stores all of a short message, so it must never be passed as a hole.
-  if (!has_all) {
-    ticket.is_whole = is_final_ && !comm_.peer(peer_).loss;
-  } else {
-    const Ticket evicted = ticket;
-    pop();
-    comm_.receiver().on_evicted(peer_, *evicted.tag,
-                                std::as_bytes(std::span(message)).first(evicted.bytes));
-  }
-}
-
-void Eviction::pop() noexcept {
-  next_ = tickets_.back().number + 1;
-  tickets_.pop_back();
-}
-
-bool Eviction::advance() {
   constexpr Duration kReadPeriod = std::chrono::milliseconds(2);
-  const bool is_lost = comm_.peer(peer_).loss.has_value();
-  const std::uint64_t before = next_;
-  while (!tickets_.empty()) {
-    const Ticket ticket = tickets_.back();
-    if (ticket.is_whole && ticket.bytes == 0) {
-      take_message(nullptr);
-    } else if (ticket.is_whole) {
-      copy_.start_reading(&fifo_->eager[ticket.number % kFifoSlots],
-                          (ticket.bytes + 7) / 8 * sizeof(LlPair));
-      reading_ = Reading::kMessage;
-      return true;
-    } else if (is_final_ && ticket.number < passable_) {
-      pop();
-    } else if (!is_final_ || !is_lost) {
-      break;
-    } else if (ticket.tag && !(has_sender_closed_ && ticket.number == passable_)) {
-      pop();
-      comm_.receiver().on_evicted_void(peer_, *ticket.tag);
-    } else {
-      // The hole's tag is unknown, or it is unknown whether its message was sent again. So any
-      // later message could go to the wrong receive.
-      tickets_.clear();
-      return true;
+  if (!reader_.is_reading()) {
+    const bool is_lost = comm_.peer(peer_).loss.has_value();
+    if (!is_lost && Clock::now() < so_far_.next_read) {
+      return false;
+    }
+    reader_.start(fifo_, so_far_.next,
+                  is_lost ? RingReader::Writer::kLost : RingReader::Writer::kActive);
+    so_far_.next_read = Clock::now() + kReadPeriod;
+  }
+  const bool has_read = reader_.poll();
+  if (!reader_.is_reading()) {
+    settle();
+    take_entries();
+    so_far_.has_looked = true;
+    so_far_.is_exhausted = reader_.writer() == RingReader::Writer::kLost;
+  }
+  return has_read;
+}
+
+void Eviction::settle() {
+  for (const Unsettled& each : std::exchange(so_far_.unsettled, {})) {
+    if (!reader_.is_claimed(each.ticket)) {
+      comm_.receiver().on_evicted(peer_, each.place, each.tag, each.message);
     }
   }
-  has_looked_ |= !tickets_.empty();
-  if (!is_final_ && (has_sender_closed_ || is_lost || Clock::now() >= next_read_)) {
-    copy_.start_reading(&fifo_->ring, sizeof fifo_->ring);
-    reading_ = Reading::kRing;
-    reads_final_ = has_sender_closed_ || is_lost;
-    next_read_ = Clock::now() + kReadPeriod;
-    return reads_final_;
+  so_far_.is_settled = true;
+}
+
+void Eviction::take_entries() {
+  Receiver& receiver = comm_.receiver();
+  for (const RingReader::Entry& entry : reader_.take_entries()) {
+    if (entry.ticket < so_far_.next) {
+      continue;
+    }
+    // If a hole's tag is unknown, or it is unknown whether its message has come as an ordinary one,
+    // any later message could go to the wrong receive.
+    if (entry.is_hole && (reader_.writer() != RingReader::Writer::kLost || !entry.tag ||
+                          entry.ticket == so_far_.resent)) {
+      return;
+    }
+    so_far_.next = entry.ticket + 1;
+    if (entry.is_hole) {
+      receiver.on_evicted_void(peer_, receiver.reserve_place(), *entry.tag);
+    } else {
+      receiver.on_evicted(peer_, receiver.reserve_place(), *entry.tag, entry.message());
+    }
   }
-  return next_ != before;
+}
+
+// Nobody can tell any more which messages the GPU had claimed, so their receives must fail.
+void Eviction::give_up() {
+  for (const Unsettled& each : std::exchange(so_far_.unsettled, {})) {
+    comm_.receiver().on_evicted_void(peer_, each.place, each.tag);
+  }
+  so_far_.is_settled = so_far_.is_exhausted = true;
 }
 
 }  // namespace wpl

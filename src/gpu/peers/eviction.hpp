@@ -1,69 +1,85 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "gpu/peers/urgent_copy.hpp"
+#include "gpu/peers/ring_reader.hpp"
 #include "gpu/port_resources.hpp"
 
 namespace wpl {
 
-/// Moves the unclaimed messages of a FIFO to the host's matching, in the order of their tickets,
-/// once no receive on the GPU looks there any more. Its members need the comm lock.
+/// Moves the unclaimed messages of this rank's FIFO to the host's matching, once each and in the
+/// order of their tickets. Its members need the comm lock.
 ///
-/// Only a short message lies whole in the FIFO. Any other ticket is a hole, for which the sender
-/// may send an ordinary message. So eviction stops at a hole until the sender has said that it may
-/// pass. Until the sender has closed its gate, more may come, and the ring is read again and again.
+/// They come in two ways, and the first to bring a ticket counts. The sender forwards them in
+/// frames, which serves a receiver that cannot reach its GPU. And the receiver reads its own ring,
+/// again and again, which serves if the sender is blocked, stopped or lost. Only the sender's next
+/// frame, or its loss, lets that pass a hole.
+///
+/// A receive on the GPU may claim a message after the sender has read it. So if the gate has been
+/// open, a forwarded message only reserves its place in the order of arrival. The first read of the
+/// ring after the gate has closed then settles which of those messages are left.
 class Eviction {
  public:
-  Eviction(PortResources& port, int peer, const on_gpu::Fifo* fifo, PinnedArena& arena);
+  Eviction(PortResources& port, int peer, const on_gpu::Fifo* fifo, PinnedArena& arena)
+      : comm_(port.comm()), peer_(peer), fifo_(fifo), reader_(port.job_queue(), arena) {}
 
-  void start(std::uint64_t first_ticket) noexcept;
+  void start(std::uint64_t first_ticket) noexcept { so_far_ = {.next = first_ticket}; }
+  void on_gate_opened() noexcept { so_far_.is_settled = false; }
 
-  /// Takes the word of a sender that has closed its gate, and has sent again all that it will of
-  /// the tickets below this one. True once those are all evicted.
-  [[nodiscard]] bool try_pass(std::uint64_t ticket) noexcept;
+  /// Takes one of the sender's frames after kOpened. Throws Error if it breaks the protocol.
+  void take_frame(OffloadWord word, std::span<const std::byte> payload);
 
-  /// True if it did anything.
+  /// For when the gate is closed. True if it did anything.
   bool poll();
 
-  /// Whether all has been evicted that a lost sender left.
-  [[nodiscard]] bool is_exhausted() const noexcept { return is_final_ && tickets_.empty(); }
+  /// Ends without the GPU, once the sender is lost.
+  void give_up();
 
-  /// Whether it has evicted what it could of all that the FIFO held at the start.
-  [[nodiscard]] bool has_looked() const noexcept { return has_looked_ || is_exhausted(); }
+  [[nodiscard]] bool has_sender_closed() const noexcept { return so_far_.has_sender_closed; }
 
-  [[nodiscard]] bool is_copying() const noexcept { return reading_ != Reading::kNothing; }
-  [[nodiscard]] bool is_quiet() noexcept { return copy_.is_idle(); }
+  /// Whether the host may start receives from the peer.
+  [[nodiscard]] bool is_settled() const noexcept { return so_far_.is_settled; }
+
+  /// Whether it has evicted what it could of all that the FIFO held when the gate closed.
+  [[nodiscard]] bool has_looked() const noexcept { return so_far_.has_looked; }
+
+  /// Whether no more will come out of the FIFO.
+  [[nodiscard]] bool is_done() const noexcept {
+    return so_far_.is_settled && (so_far_.has_sender_closed || so_far_.is_exhausted);
+  }
+
+  [[nodiscard]] RingReader& reader() noexcept { return reader_; }
+  [[nodiscard]] const RingReader& reader() const noexcept { return reader_; }
 
  private:
-  enum class Reading { kNothing, kRing, kMessage };
-
-  struct Ticket {
-    std::uint64_t number;
-    std::optional<std::uint64_t> tag;  ///< It is missing if there is no envelope.
-    std::uint64_t bytes = 0;
-    bool is_whole = false;  ///< Its slot holds the whole message, as far as is known.
+  struct Unsettled {
+    std::uint64_t ticket;
+    std::uint64_t place;
+    std::uint64_t tag;
+    std::vector<std::byte> message;
   };
 
-  void take_ring(const std::byte* read);
-  void take_message(const std::byte* read);
-  bool advance();
-  void pop() noexcept;
+  /// The state of one offload.
+  struct Progress {
+    std::uint64_t next = 0;                    ///< The tickets below this are done with.
+    std::optional<std::uint64_t> resent = {};  ///< The ticket of the latest kResent.
+    std::optional<std::uint64_t> tag = {};     ///< That of the kForwarded which comes next.
+    std::uint64_t forwarded = 0;               ///< How many of those have come.
+    bool is_settled = true;
+    bool has_looked = false;
+    bool has_sender_closed = false;
+    bool is_exhausted = false;  ///< All has been evicted that a lost sender left.
+    Clock::time_point next_read = {};
+    std::vector<Unsettled> unsettled = {};
+  };
+
+  void take_forwarded(std::uint64_t ticket, std::span<const std::byte> message);
+  void settle();
+  void take_entries();
 
   Comm& comm_;
   const int peer_;
   const on_gpu::Fifo* const fifo_;
-  UrgentCopy copy_;
-  Reading reading_ = Reading::kNothing;
-  std::uint64_t next_ = 0;      ///< The tickets below this are done with.
-  std::uint64_t passable_ = 0;  ///< The holes below this may be passed.
-  bool has_looked_ = false;
-  bool has_sender_closed_ = false;
-  bool reads_final_ = false;  ///< The ring's latest read began when nothing more could come.
-  bool is_final_ = false;     ///< That read has ended.
-  Clock::time_point next_read_;
-  std::vector<Ticket> tickets_;  ///< The unclaimed ones, with the first at the back.
+  RingReader reader_;
+  Progress so_far_;
 };
 
 }  // namespace wpl

@@ -3,8 +3,15 @@
 #include <thread>
 
 namespace wpl {
+namespace {
 
 using on_gpu::Command;
+
+bool is_before_pair(const Proxy::Taken& taken) {
+  return (taken.command.flags & Command::kBeforePair) != 0;
+}
+
+}  // namespace
 
 PeerTable::PeerTable(PortResources& port, Proxy& proxy)
     : port_(port),
@@ -80,7 +87,10 @@ bool PeerTable::try_dispatch(std::span<const Proxy::Taken> run) {
   const Command& command = run.front().command;
   const bool is_send = command.verb == on_gpu::Verb::kSend;
   if ((command.flags & Command::kMatchable) != 0 && may_reach(command.peer) && !comm_.aborted()) {
-    return try_dispatch_matchable(run);
+    neighbour(command.peer).pair.note_own_use(is_send);
+    if (std::ranges::none_of(run, is_before_pair)) {
+      return try_dispatch_matchable(run);
+    }
   }
   if (command.peer >= WPL_ANY_SOURCE && command.peer < comm_.size()) {
     if (!is_on_host(is_send, command.peer)) {
@@ -89,7 +99,8 @@ bool PeerTable::try_dispatch(std::span<const Proxy::Taken> run) {
     Detours& seen = detours(command.peer);
     (is_send ? seen.sends : seen.receives) += (command.flags & Command::kDetour) != 0 ? 1 : 0;
   }
-  for (const Proxy::Taken& taken : run) {
+  for (Proxy::Taken taken : run) {
+    taken.command.flags &= ~std::uint32_t{Command::kMatchable};
     proxy_.start(taken);
   }
   return true;
@@ -99,7 +110,6 @@ bool PeerTable::try_dispatch_matchable(std::span<const Proxy::Taken> run) {
   const int peer = run.front().command.peer;
   const bool is_send = run.front().command.verb == on_gpu::Verb::kSend;
   Neighbour& other = neighbour(peer);
-  other.pair.note_own_use(is_send);
   Route route = Route::kProxy;
   if (other.sends && is_send) {
     const auto bytes_of = [](const Proxy::Taken& taken) { return taken.command.bytes; };
@@ -135,6 +145,10 @@ bool PeerTable::try_take_frame(int peer, OffloadWord word, std::span<const std::
     case OffloadStep::kReceivesOnGpu:
       other.pair.note_peers_use(word.step == OffloadStep::kSendsOnGpu);
       return true;
+    case OffloadStep::kMapped:
+      other.pair.on_mapped(word.ticket);
+      poll(peer, other);  // The peer's next frame may be about the FIFO.
+      return true;
     case OffloadStep::kOffer:
       other.pair.on_offer(read_body<FifoPair::Offer>(payload));
       return true;
@@ -147,9 +161,12 @@ bool PeerTable::try_take_frame(int peer, OffloadWord word, std::span<const std::
     case OffloadStep::kTakeBack:
       other.sends->gate().close();
       return true;
+    case OffloadStep::kForwardedTag:
+    case OffloadStep::kForwarded:
     case OffloadStep::kResent:
     case OffloadStep::kClosed:
-      return other.receives->try_pass(word.ticket, word.step == OffloadStep::kClosed);
+      other.receives->on_closing_frame(word, payload);
+      return true;
   }
   throw Error(WPL_ERR_PROTOCOL, "a frame about a FIFO that is of unknown kind");
 }
@@ -172,17 +189,13 @@ bool PeerTable::poll() {
 }
 
 bool PeerTable::poll(int peer, Neighbour& other) {
-  bool active = !other.has_seen_ready && other.pair.poll();
+  bool active = !other.pair.is_ready() && other.pair.poll();
   if (!other.sends) {
     if (other.pair.own() == nullptr || comm_.aborted()) {
       return active;
     }
     other.receives.emplace(port_, proxy_, peer, other.pair.own(), other.pair.arena());
-    other.sends.emplace(port_, proxy_, peer, other.pair.arena());
-  }
-  if (other.pair.is_ready() && !std::exchange(other.has_seen_ready, true) &&
-      other.pair.receives_on_gpu()) {
-    other.receives->on_started();
+    other.sends.emplace(port_, proxy_, peer, other.pair);
   }
   if (comm_.peer(peer).loss) {
     other.sends->gate().close();
@@ -215,7 +228,7 @@ bool PeerTable::tend() {
       }
     }
     try {
-      if (other.sends->gate().is_copying() || other.receives->longest_sleep() == Duration::zero()) {
+      if (other.sends->is_copying() || other.receives->longest_sleep() == Duration::zero()) {
         port_.job_queue().check();
       }
     } catch (const Error& error) {
@@ -243,7 +256,7 @@ Duration PeerTable::longest_sleep() const noexcept {
     if (other.sends) {
       const bool is_open = other.sends->gate().admits() || other.receives->gate().admits();
       longest = std::min({longest, other.receives->longest_sleep(), is_open ? kWhileOpen : kForever,
-                          other.sends->gate().is_copying() ? Duration::zero() : kForever});
+                          other.sends->is_copying() ? Duration::zero() : kForever});
     }
   }
   return longest;
@@ -252,7 +265,7 @@ Duration PeerTable::longest_sleep() const noexcept {
 void PeerTable::await_copies() noexcept {
   try {
     for (auto& [peer, other] : neighbours_) {
-      while (other.sends && !(other.sends->gate().is_quiet() && other.receives->is_quiet())) {
+      while (other.sends && !(other.sends->is_quiet() && other.receives->is_quiet())) {
         port_.job_queue().check();
         std::this_thread::yield();
       }

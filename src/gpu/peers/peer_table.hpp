@@ -52,7 +52,6 @@ class PeerTable final : public TagOffload, public Proxy::Router {
     // These two are made together, once the pair has its memory.
     std::optional<SendOffload> sends;
     std::optional<ReceiveOffload> receives;
-    bool has_seen_ready = false;
   };
 
   struct Detours {

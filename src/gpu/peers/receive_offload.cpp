@@ -8,11 +8,12 @@ Route ReceiveOffload::route() const noexcept {
   if (state_ == State::kOnGpu) {
     return gate_.admits() ? Route::kGate : Route::kLater;
   }
-  return is_offloaded() && comm_.peer(peer_).loss ? Route::kLater : Route::kProxy;
+  const bool must_wait = is_offloaded() && (comm_.peer(peer_).loss || !eviction_.is_settled());
+  return must_wait ? Route::kLater : Route::kProxy;
 }
 
 // A probe must see the messages that have come. And once the caller's call has returned, it may
-// block the driver, which eviction needs unless a kernel is waiting.
+// block the driver, and the sender's may be blocked too.
 bool ReceiveOffload::try_take_back() {
   close();
   return route() == Route::kProxy && (!is_offloaded() || eviction_.has_looked());
@@ -35,9 +36,11 @@ void ReceiveOffload::on_started() {
   invite_if_clear();
 }
 
-// Evicted messages spend no credit. Waiting until they have been received is what bounds them.
+// Evicted messages spend no credit. Waiting until they have been received is what bounds them. A
+// posted receive that began before the pair would end the offload at once.
 void ReceiveOffload::invite_if_clear() {
-  if (state_ == State::kOnHost && !has_unexpected() && gate_.is_idle()) {
+  if (state_ == State::kOnHost && !has_unexpected() && gate_.is_idle() &&
+      !proxy_.has_posted_before_pair(peer_)) {
     comm_.outbox().send(peer_, kOffload, OffloadWord{OffloadStep::kInvite}.pack());
     state_ = State::kInvited;
   }
@@ -55,19 +58,16 @@ void ReceiveOffload::on_opened(std::uint64_t first_ticket) {
   eviction_.start(first_ticket);
 }
 
-bool ReceiveOffload::try_pass(std::uint64_t ticket, bool is_last) {
-  if (!is_offloaded()) {
-    throw Error(WPL_ERR_PROTOCOL, "the end of a FIFO's use that had not begun");
+void ReceiveOffload::on_closing_frame(OffloadWord word, std::span<const std::byte> payload) {
+  if (!is_offloaded() || eviction_.has_sender_closed()) {
+    throw Error(WPL_ERR_PROTOCOL, "a frame about a FIFO that is not in use");
   }
   has_told_sender_ = true;
   close();
-  if (!eviction_.try_pass(ticket)) {
-    return false;
-  }
-  if (is_last) {
+  eviction_.take_frame(word, payload);
+  if (eviction_.is_done()) {
     finish();
   }
-  return true;
 }
 
 bool ReceiveOffload::open_if_clear(std::uint64_t detours) {
@@ -97,6 +97,7 @@ bool ReceiveOffload::open_if_clear(std::uint64_t detours) {
   gate_.open_for_receives(detours, first_ticket_);
   state_ = State::kOnGpu;
   has_opened_ = true;
+  eviction_.on_gate_opened();
   proxy_.retry_posted(peer_);
   return true;
 }
@@ -105,8 +106,8 @@ bool ReceiveOffload::poll(std::uint64_t detours) {
   if (!is_offloaded()) {
     return false;
   }
-  const bool is_lost = comm_.peer(peer_).loss.has_value();
-  if (is_lost || (state_ == State::kOnGpu && gate_.state() >= GateKeeper::State::kShutting)) {
+  if (comm_.peer(peer_).loss ||
+      (state_ == State::kOnGpu && gate_.state() >= GateKeeper::State::kShutting)) {
     close();
   }
   if (state_ == State::kOffered) {
@@ -118,20 +119,32 @@ bool ReceiveOffload::poll(std::uint64_t detours) {
       return has_moved;
     }
     state_ = State::kEvicting;
-    if (!is_lost) {
-      start_returned();
-    }
+    evict();
     return true;
   }
-  const bool is_over = has_failed_ || comm_.aborted();
-  const bool has_moved = !is_over && eviction_.poll();
-  if (is_lost && (is_over || eviction_.is_exhausted())) {
-    finish();
+  return evict();
+}
+
+bool ReceiveOffload::evict() {
+  const bool is_lost = comm_.peer(peer_).loss.has_value();
+  bool has_moved = false;
+  if (!has_failed_ && !comm_.aborted()) {
+    has_moved = eviction_.poll();
+  } else if (is_lost) {
+    eviction_.give_up();
+  }
+  if (route() == Route::kProxy) {
+    start_returned();
+  }
+  if (!eviction_.is_done()) {
+    return has_moved;
+  }
+  finish();
+  if (is_lost) {
     comm_.receiver().fail_hopeless();
     start_returned();
-    return true;
   }
-  return has_moved;
+  return true;
 }
 
 void ReceiveOffload::start_returned() {
@@ -142,6 +155,7 @@ void ReceiveOffload::start_returned() {
 
 void ReceiveOffload::finish() {
   state_ = State::kOnHost;
+  eviction_.reader().stop();
   if (has_opened_) {
     invite_if_clear();
   }
@@ -153,7 +167,7 @@ void ReceiveOffload::give_up() noexcept {
 }
 
 Duration ReceiveOffload::longest_sleep() const noexcept {
-  if (gate_.is_copying() || (state_ == State::kEvicting && eviction_.is_copying())) {
+  if (gate_.is_copying() || eviction_.reader().is_reading()) {
     return Duration::zero();
   }
   const bool has_timer = state_ == State::kEvicting || (state_ == State::kOffered && must_look_);

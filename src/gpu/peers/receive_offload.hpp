@@ -25,7 +25,7 @@ class ReceiveOffload {
 
   [[nodiscard]] Route route() const noexcept;
 
-  /// Call it when the proxy has started a matchable receive, if the pair is ready.
+  /// Call it when the proxy has started a receive that could go to the gate, if the pair is ready.
   void on_started();
 
   [[nodiscard]] bool try_take_back();
@@ -35,8 +35,8 @@ class ReceiveOffload {
 
   void on_opened(std::uint64_t first_ticket);
 
-  /// Takes a kResent or a kClosed. False if it must come again.
-  [[nodiscard]] bool try_pass(std::uint64_t ticket, bool is_last);
+  /// Takes one of the frames that the sender sends once its gate has closed.
+  void on_closing_frame(OffloadWord word, std::span<const std::byte> payload);
 
   /// True if it did anything. `detours` counts those of wildcard receives too.
   bool poll(std::uint64_t detours);
@@ -46,7 +46,9 @@ class ReceiveOffload {
 
   /// How long poll() may go uncalled.
   [[nodiscard]] Duration longest_sleep() const noexcept;
-  [[nodiscard]] bool is_quiet() noexcept { return gate_.is_quiet() && eviction_.is_quiet(); }
+  [[nodiscard]] bool is_quiet() noexcept {
+    return gate_.is_quiet() && eviction_.reader().is_quiet();
+  }
 
  private:
   enum class State {
@@ -54,13 +56,14 @@ class ReceiveOffload {
     kInvited,
     kOffered,   ///< The sender's gate is open, and ours is not yet.
     kOnGpu,     ///< Our gate is not closed.
-    kEvicting,  ///< The host matches again, and the FIFO is being emptied.
+    kEvicting,  ///< Our gate is closed, and the FIFO is being emptied.
   };
 
   [[nodiscard]] bool has_unexpected();
   void invite_if_clear();
   void close();
   bool open_if_clear(std::uint64_t detours);
+  bool evict();
   void start_returned();
   void finish();
 

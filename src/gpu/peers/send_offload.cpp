@@ -1,6 +1,10 @@
 #include "gpu/peers/send_offload.hpp"
 
+#include "base/bytes.hpp"
+
 namespace wpl {
+
+static_assert(on_gpu::kFifoEagerBytes <= kFrameBytes);
 
 Route SendOffload::route(std::uint64_t bytes, std::uint64_t detours, bool may_open) {
   // Staging a message this long takes longer than opening the gate and closing it again.
@@ -34,8 +38,24 @@ bool SendOffload::poll() {
   if (gate_.state() != GateKeeper::State::kClosed) {
     return has_moved;
   }
+  if (comm_.peer(peer_).loss) {
+    reader_.stop();
+  } else if (!reader_.is_reading()) {
+    reader_.start(pair_.remote(), first_ticket_, RingReader::Writer::kDone);
+  }
+  const bool has_read = reader_.poll();
+  if (reader_.is_reading()) {
+    return has_moved || has_read;
+  }
   finish();
   return true;
+}
+
+// A short message can fill a frame, so its tag goes in another.
+void SendOffload::forward(const RingReader::Entry& entry) {
+  Sender& sender = comm_.sender();
+  sender.send_in_order(peer_, {OffloadStep::kForwardedTag, entry.ticket}, bytes_of(*entry.tag));
+  sender.send_in_order(peer_, {OffloadStep::kForwarded, entry.ticket}, entry.message());
 }
 
 void SendOffload::finish() {
@@ -44,9 +64,18 @@ void SendOffload::finish() {
   constexpr Duration kShortestPause = std::chrono::milliseconds(1);
   constexpr Duration kLongestPause = std::chrono::seconds(1);
   const std::vector<Proxy::Taken> returned = gate_.take_returned();
+  std::vector<RingReader::Entry> left = reader_.take_entries();
+  std::erase_if(left, [](const RingReader::Entry& entry) { return entry.is_hole; });
+  auto next = left.begin();
   for (const Proxy::Taken& send : returned) {
+    for (; next != left.end() && next->ticket < send.command.value; ++next) {
+      forward(*next);
+    }
     comm_.sender().send_in_order(peer_, {OffloadStep::kResent, send.command.value});
     proxy_.start(send);
+  }
+  for (; next != left.end(); ++next) {
+    forward(*next);
   }
   comm_.sender().send_in_order(peer_, {OffloadStep::kClosed, gate_.tickets()});
   is_offloaded_ = false;

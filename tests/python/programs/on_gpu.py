@@ -213,6 +213,88 @@ def channels():
             comm.barrier()
 
 
+def factors():
+    stream = gpu.new_stream()
+    with gpu.using(stream):
+        for on in (None, stream):
+            for count in COUNTS:
+                values = full(count, RANK + 1)
+                comm.allreduce(values, factor=late(1, 5) if RANK else 3, max_sms=4, stream=on)
+                assert holds(values, 13)
+            pairs = gpu.of(np.full(3, 1 + 2j * RANK, np.complex64))
+            comm.allreduce(pairs, factor=0.5, stream=on)
+            assert holds(pairs, 1 + 1j)
+
+
+def groups():
+    """Both ranks send first, which would deadlock outside a group."""
+    stream, mine, theirs = gpu.new_stream(), full(COUNTS[1], RANK), full(COUNTS[1], 0)
+    warm_up(stream)
+    region, landed = warpline.Region.allocate(16, gpu=True), warpline.Signal(0)
+    with warpline.Window(comm, region) as window, warpline.Group(comm) as group:
+        group.send(mine, OTHER, max_sms=8).recv(theirs, OTHER)
+        group.put(window, full(2, 7), OTHER, 8, signal=landed).signal(window, OTHER, landed)
+        group.wait_word(region, 2, source=OTHER)
+        gpu.delay()
+        mine += 1
+        group.enqueue(stream)
+        stream.synchronize()
+        assert holds(theirs, OTHER + 1)
+        assert gpu.to_host(gpu.of(region))[8:].view(np.float32).tolist() == [7, 7]
+        mine += 1
+        group.start(stream)
+        group.wait(stream)
+        stream.synchronize()
+        assert holds(theirs, OTHER + 2)
+
+        def step(captured):
+            nonlocal mine
+            mine += 1
+            group.enqueue(captured)
+
+        replay = gpu.capture(step)
+        for count in (3, 4):
+            replay()
+            assert holds(theirs, OTHER + count)
+        comm.barrier()
+    warpline.Group(comm).send(mine, OTHER).prepare()
+
+
+def selections():
+    stream, first, second, out = gpu.new_stream(), full(4, 1), full(4, 2), full(8, 0)
+    sender = warpline.End.send(first, 1).selecting(2, [second])
+    end = warpline.End.recv(out, 0) if RANK else sender
+    with warpline.Channel.create(comm, [end])[0] as channel, gpu.using(stream):
+        if RANK == 0:
+            chosen = np.zeros(49, np.int64)
+            chosen[:7] = 2, 1, 0, 8, 0, 4, 4
+            channel.fire(selection=gpu.of(chosen), stream=stream)
+        else:
+            completion = gpu.of(np.zeros(4, np.int64))
+            channel.fire(completion=completion, stream=stream)
+            assert holds(out[:4], [2, 2, 1, 0]) and holds(completion[2], 12)
+        stream.synchronize()
+        comm.barrier()
+
+
+def batches():
+    """The ranks name two comms in opposite orders, and drop arrays before the batch has ended."""
+    stream, count = gpu.new_stream(), COUNTS[1]
+    warm_up(stream)
+    with comm.split(0) as second, gpu.using(stream):
+        outs, totals = [full(count, 0), full(count, 0)], [full(9, RANK + 1), full(9, RANK + 2)]
+        with warpline.batch():
+            for which in (RANK, OTHER):
+                each = (comm, second)[which]
+                each.send(full(count, 10 * which + RANK), OTHER, stream=stream)
+                each.recv(outs[which], OTHER, stream=stream)
+                each.allreduce(totals[which], stream=stream)
+            others = [full(count, -1) for _ in range(4)]
+        assert holds(outs[0], OTHER) and holds(outs[1], 10 + OTHER) and holds(others[0], -1)
+        assert holds(totals[0], 3) and holds(totals[1], 5)
+        second.barrier()
+
+
 def own_stream():
     """Arrays are made on the current stream, and used on another."""
     side = gpu.new_stream()

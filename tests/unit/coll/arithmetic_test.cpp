@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -32,21 +33,64 @@ INSTANTIATE_TEST_SUITE_P(, UnitArithmetic,
 
 TEST_P(UnitArithmetic, ReducesEveryTypeAtOddLengthsAndAddresses) {
   constexpr std::size_t kCount = 2'111;
-  for (wpl_type type = WPL_TYPE_INT8; type <= WPL_TYPE_FLOAT64; ++type) {
-    for (wpl_reduction reduction = WPL_REDUCTION_SUM; reduction <= WPL_REDUCTION_AVERAGE;
-         ++reduction) {
-      const Arithmetic& arithmetic = Arithmetic::of(type, reduction, GetParam());
-      const auto of = [&](int rank) {
-        return suite::contributions(type, reduction, rank, 0, kCount);
-      };
-      std::vector<std::byte> partials(1 + kCount * arithmetic.partial_bytes);
-      std::vector<std::byte> last = of(2);
-      arithmetic.reduce({&partials[1], true}, {of(0).data(), false}, {of(1).data(), false}, kCount,
-                        3);
-      arithmetic.reduce({last.data(), false}, {&partials[1], true}, {last.data(), false}, kCount,
-                        3);
-      EXPECT_TRUE(last == suite::reduced(type, reduction, 3, 0, kCount))
-          << type << ' ' << reduction;
+  for (const auto& each : suite::every_reduction()) {
+    const wpl_type type = each.first;
+    const wpl_reduction reduction = each.second;
+    const Arithmetic& arithmetic = Arithmetic::of(type, reduction, GetParam());
+    const std::size_t count = kCount * arithmetic.components;
+    const auto of = [&](int rank) {
+      std::vector<std::byte> given = suite::contributions(type, reduction, rank, 0, kCount);
+      if (reduction == WPL_REDUCTION_PREMULTIPLIED_SUM) {
+        const wpl_type real = suite::real_type_of(type);
+        std::uint64_t factor = 0;
+        suite::encode(real, suite::factor_of(real, rank), reinterpret_cast<std::byte*>(&factor));
+        arithmetic.premultiply(given.data(), given.data(), count, factor);
+      }
+      return given;
+    };
+    std::vector<std::byte> partials(1 + count * arithmetic.partial_bytes);
+    std::vector<std::byte> last = of(2);
+    arithmetic.reduce({&partials[1], true}, {of(0).data(), false}, {of(1).data(), false}, count, 3);
+    arithmetic.reduce({last.data(), false}, {&partials[1], true}, {last.data(), false}, count, 3);
+    EXPECT_TRUE(last == suite::reduced(type, reduction, 3, 0, kCount)) << type << ' ' << reduction;
+  }
+}
+
+TEST_P(UnitArithmetic, WidensEveryFloat8Exactly) {
+  for (const wpl_type type : {WPL_TYPE_FLOAT8_E4M3, WPL_TYPE_FLOAT8_E5M2}) {
+    std::array<std::uint8_t, 256> codes{};
+    std::array<float, 256> floats{};
+    std::iota(codes.begin(), codes.end(), 0);
+    const auto* const from = reinterpret_cast<const std::byte*>(codes.data());
+    Arithmetic::of(type, WPL_REDUCTION_SUM, GetParam())
+        .widen(reinterpret_cast<std::byte*>(floats.data()), from, codes.size(), 1);
+    for (std::size_t i = 0; i < codes.size(); ++i) {
+      const Number wanted = suite::decode(type, from + i);
+      ASSERT_TRUE(std::isnan(wanted)
+                      ? std::isnan(floats[i])
+                      : floats[i] == wanted && std::signbit(floats[i]) == std::signbit(wanted))
+          << type << ' ' << i;
+    }
+  }
+}
+
+// A result depends on a float's upper half, and on whether the lower is zero. Each upper half is
+// tried with the least and the greatest lower ones, which include both neighbours of every tie.
+TEST_P(UnitArithmetic, RoundsFloatsToTheNearestFloat8AndSaturates) {
+  std::vector<float> floats;
+  for (std::uint32_t upper = 0; upper < 1 << 16; ++upper) {
+    for (const std::uint32_t lower : {0, 1, 0x8000, 0xffff}) {
+      floats.push_back(std::bit_cast<float>(upper << 16 | lower));
+    }
+  }
+  for (const wpl_type type : {WPL_TYPE_FLOAT8_E4M3, WPL_TYPE_FLOAT8_E5M2}) {
+    std::vector<std::byte> codes(floats.size());
+    Arithmetic::of(type, WPL_REDUCTION_SUM, GetParam())
+        .finish(codes.data(), reinterpret_cast<std::byte*>(floats.data()), floats.size(), 1);
+    for (std::size_t i = 0; i < floats.size(); ++i) {
+      std::byte wanted{};
+      suite::encode(type, floats[i], &wanted);
+      ASSERT_EQ(codes[i], wanted) << type << ' ' << floats[i];
     }
   }
 }

@@ -1,6 +1,6 @@
-// Pipelined, for long buffers: a block runs one-shot or two-shot on one chunk after another,
-// through the same buffers. It sends nothing before the signatures have agreed, and a rank sends
-// its signature only after it has finished the last collective. So no chunk overwrites one of that.
+// Pipelined, for long buffers: a lane runs one-shot or two-shot on one chunk after another, through
+// the same buffers. It sends nothing before the signatures have agreed, and a rank sends its
+// signature only after it has finished the last collective. So no chunk overwrites one of that.
 #pragma once
 
 #include "coll/device/algorithms/two_shot.hpp"
@@ -9,22 +9,22 @@ namespace wpl {
 
 template <class Team>
 [[nodiscard]] WPL_ON_GPU FallbackReason pipelined(Team team, const CollectivePeers& peers,
-                                                  unsigned block, unsigned blocks) {
+                                                  unsigned lane) {
   const WorkspacePlan& plan = peers.plan();
-  const on_gpu::Word lap_bytes = on_gpu::Word{blocks} * plan.chunk_bytes;
+  const on_gpu::Word lap_bytes = on_gpu::Word{plan.lanes} * plan.chunk_bytes;
   FallbackReason fallback = kNoFallback;
   unsigned step = 0;
   WPL_ROLLED
-  for (on_gpu::Word at = on_gpu::Word{block} * plan.chunk_bytes;
+  for (on_gpu::Word at = on_gpu::Word{lane} * plan.chunk_bytes;
        at < plan.part_bytes && fallback == kNoFallback; at += lap_bytes) {
-    if ((fallback = one_shot(team, peers, block, at, step)) != kNoFallback) {
+    send_one_shot(team, peers, lane, at, ++step);
+    if ((fallback = receive_one_shot(team, peers, lane, at, step)) != kNoFallback) {
       break;
     }
     if (plan.two_shot_bytes != 0) {
-      fallback = second_shot(team, peers, block, at, step);
+      fallback = second_shot(team, peers, lane, at, ++step);
     } else if (at + lap_bytes < plan.part_bytes) {  // The peers must be done with the buffers.
-      peers.signal(team, block, ++step);
-      fallback = peers.await_step(team, block, step);
+      fallback = peers.barrier(team, lane, ++step);
     }
   }
   return fallback;

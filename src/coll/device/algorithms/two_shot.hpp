@@ -1,5 +1,5 @@
 // Two-shot, for an allreduce: a reduce-scatter and then an allgather. The first is a one-shot of
-// each rank's share, whose result the block also stores over the peers' chunks. After another
+// each rank's share, whose result the lane also stores over the peers' chunks. After another
 // signal, each peer copies it from there.
 #pragma once
 
@@ -7,15 +7,13 @@
 
 namespace wpl {
 
-/// It follows one_shot() of the same chunk.
+/// It follows the one-shot of the same chunk.
 template <class Team>
 [[nodiscard]] WPL_ON_GPU FallbackReason second_shot(Team team, const CollectivePeers& peers,
-                                                    unsigned block, on_gpu::Word at,
-                                                    unsigned& step) {
-  peers.signal(team, block, ++step);
-  const FallbackReason fallback = peers.await_step(team, block, step);
+                                                    unsigned lane, on_gpu::Word at, unsigned step) {
+  const FallbackReason fallback = peers.barrier(team, lane, step);
   if (fallback == kNoFallback) {
-    BlockChunks(peers, block).gather_results(team, at);
+    LaneChunks(peers, lane).gather_results(team, at);
   }
   return fallback;
 }

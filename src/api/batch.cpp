@@ -1,0 +1,126 @@
+#include "api/batch.hpp"
+
+#include "coll/collectives.hpp"
+#include "gpu/launch_together.hpp"
+
+namespace wpl {
+
+Batch::OfComm& Batch::find_or_add(Comm& comm, Stream stream) {
+  const auto found =
+      std::ranges::find_if(comms_, [&](const OfComm& each) { return &each.port.comm() == &comm; });
+  OfComm& of =
+      found != comms_.end() ? *found : comms_.emplace_back(Port::to_enqueue_on(comm), &memory_);
+  if (std::ranges::find(of.streams, stream) == of.streams.end()) {
+    Launcher& launcher = of.port.launcher();
+    if (!of.streams.empty() &&
+        launcher.capture_of(stream) != launcher.capture_of(of.streams.front())) {
+      throw Error(WPL_ERR_INVALID,
+                  "the streams of a comm's entries must all be in one graph capture, or in none");
+    }
+    of.streams.push_back(stream);
+  }
+  return of;
+}
+
+void Batch::add(Comm& comm, Stream stream, const wpl_operation& operation) {
+  OfComm& of = find_or_add(comm, stream);
+  if (comms_.size() == 1) {
+    of.ops.reserve(entries_);
+  }
+  of.channels.add(of.ops.emplace_back(make_op(operation, of.port)));
+}
+
+void Batch::add(Comm& comm, Stream stream, const wpl_collective& collective, Duration timeout) {
+  OfComm& of = find_or_add(comm, stream);
+  if (entries_ > 1) {  // One that is alone is checked as it is enqueued.
+    coll::Collectives::check_enqueue(comm, collective);
+  }
+  of.collectives.push_back({collective, timeout, stream});
+}
+
+// The handle of a default stream means another stream on each GPU.
+void Batch::fork() {
+  std::pmr::vector<std::pair<Device, Stream>> taken(&memory_);
+  const auto place = [&](OfComm& of, Lane& lane) {
+    lane.stream = of.streams.front();
+    const std::pair own(of.port.device(), lane.stream);
+    if (of.streams.size() == 1 && std::ranges::find(taken, own) == taken.end()) [[likely]] {
+      taken.push_back(own);
+      return;
+    }
+    SideStreams::Lease side = of.port.side_streams().take_beside(lane.stream);
+    for (const Stream stream : of.streams) {
+      of.port.launcher().wait_for(side->stream.get(), stream);
+    }
+    lane = {side->stream.get(), std::move(side)};
+  };
+  for (OfComm& of : comms_) {
+    if (!of.ops.empty()) {
+      place(of, of.op_lane);
+    }
+  }
+  for (OfComm& of : comms_) {
+    if (!of.collectives.empty()) {
+      place(of, of.collective_lane);
+    }
+  }
+}
+
+// Where streams share a hardware queue, whatever waits for a kernel holds up all that is launched
+// later. Each collective is followed by such a wait, so the collectives come last. They may then
+// run one comm after another, which is safe since every rank has its comms in the same order.
+void Batch::launch() {
+  for (OfComm& of : comms_) {
+    if (!of.ops.empty()) {
+      launch_together(of.port, of.op_lane.stream, of.ops);
+    }
+  }
+  for (OfComm& of : comms_) {
+    for (const QueuedCollective& each : of.collectives) {
+      coll::Collectives::enqueue(of.port.comm(), each.given, each.timeout,
+                                 of.collective_lane.stream);
+      ++of.enqueued_collectives;
+    }
+  }
+}
+
+void Batch::join() {
+  for (OfComm& of : comms_) {
+    for (Lane* const lane : {&of.op_lane, &of.collective_lane}) {
+      if (const SideStreams::Lease side = std::move(lane->side)) {
+        for (const Stream stream : of.streams) {
+          of.port.launcher().wait_for(stream, lane->stream);
+        }
+      }
+    }
+  }
+}
+
+void Batch::fail_collectives(const Error& why) noexcept {
+  for (OfComm& of : comms_) {
+    for (const QueuedCollective& each :
+         std::span(of.collectives).subspan(of.enqueued_collectives)) {
+      coll::Collectives::fail_in_order_on(each.stream, of.port.comm(), why);
+    }
+  }
+}
+
+// The streams are joined even after a failure, since a capture cannot end while it is forked.
+void Batch::enqueue() {
+  if (comms_.size() > 1) {
+    comms_.sort([](const OfComm& a, const OfComm& b) {
+      return a.port.comm().state().identity < b.port.comm().state().identity;
+    });
+  }
+  try {
+    fork();
+    launch();
+  } catch (...) {
+    fail_collectives(current_error());
+    join();
+    throw;
+  }
+  join();
+}
+
+}  // namespace wpl
