@@ -27,7 +27,7 @@ CONSTANT = re.compile(r"(?<=#define )WPL_(?!API|VERSION_|DEVICE_)\w+|\bWPL_\w+(?
 # All that the device headers declare is ABI, except these, which never leave one kernel.
 KERNEL_PRIVATE = {
     *("BarrierResult", "FastFiring", "Firing", "ProxyWait", "SendSource", "ShareRange"),
-    *("SliceSelection", "WordWait"),
+    *("SliceSelection", "StartWait", "WordWait"),
     *("CacheHint", "DirectReach", "Edges", "Pack16", "ThreadPlace"),
     *("kCheckPeriodNs", "kGiveUp", "kGraceNs", "kGrainBytes", "kStallNs"),
 }

@@ -127,12 +127,12 @@ class Port : public detail::Handle {
   template <class Team>
   WPL_ON_GPU Request isend(Team team, const void* data, std::size_t bytes, int dest,
                            Tag tag = 0) const {
-    return start(team, detail::Verb::kSend, const_cast<void*>(data), bytes, dest, tag);
+    return start_and_leave(team, detail::Verb::kSend, const_cast<void*>(data), bytes, dest, tag);
   }
   template <class Team>
   WPL_ON_GPU Request irecv(Team team, void* data, std::size_t bytes, int source,
                            Tag tag = 0) const {
-    return start(team, detail::Verb::kReceive, data, bytes, source, tag);
+    return start_and_leave(team, detail::Verb::kReceive, data, bytes, source, tag);
   }
 
   /// wait() and test() also take the requests of a Window.
@@ -203,6 +203,14 @@ class Port : public detail::Handle {
     }
     Request request = port.start(team, verb, data, bytes, peer, tag);
     return port.wait(team, request);
+  }
+
+  template <class Team>
+  WPL_ON_GPU Request start_and_leave(Team team, detail::Verb verb, void* data, std::size_t bytes,
+                                     int peer, Tag tag) const {
+    Request request = start(team, verb, data, bytes, peer, tag);
+    detail::await_start(team, port_, request.state_);
+    return request;
   }
 
   template <class Team>
@@ -396,6 +404,9 @@ class Channel : public detail::Handle {
                   is_malformed)) {
       detail::Firing{channel_, selection, share}.start(team, port_, request.state_,
                                                        port_.timeout_us, {}, will_wait);
+      if (!will_wait && (channel_.flags & detail::ChannelHandle::kPaired) == 0) {
+        detail::await_start(team, port_, request.state_);
+      }
     }
     return request;
   }

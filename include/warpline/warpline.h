@@ -243,10 +243,12 @@ WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options*
 /* Closes this rank's end. Sends that have ended are still delivered, so it waits, for at most
  * WARPLINE_NETWORK_TIMEOUT, until other machines have acknowledged them, and gives WPL_ERR_TIMEOUT,
  * or the failure of the network, if they have not. The comm is gone either way. Operations in
- * flight end with WPL_ERR_ABORTED, and the handles of its requests and windows become invalid. If
- * its port is open, it also waits for all the GPU's work, as cudaFree does, and returns a failure
- * on the GPU that wpl_port_status has not. No other thread may be using the comm. NULL is ignored,
- * and so is a comm that a forked child inherited. */
+ * flight end with WPL_ERR_ABORTED, and the handles of its requests, windows, channels and groups
+ * become invalid. If its port is open, it waits for this comm's operations on streams, and returns
+ * a failure on the GPU that wpl_port_status has not. It waits for all the GPU's work, as cudaFree
+ * does, only if the comm has a live graph or has given out a device handle, or when the memory of
+ * closed comms is given back: with the context's last port, or once 17 have left theirs. No other
+ * thread may be using the comm. NULL is ignored, and so is a comm that a forked child inherited. */
 WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 enum {
@@ -583,7 +585,7 @@ WPL_API wpl_status wpl_wait_word(wpl_comm* comm, const uint64_t* word, uint64_t 
 /* Of the handles that kernels are given, which warpline/device.cuh takes by value. They are valid
  * for as long as what they stand for, on the port's GPU. A library refuses a version other than its
  * own, and the kernels must then be compiled again. */
-#define WPL_DEVICE_VERSION 3
+#define WPL_DEVICE_VERSION 4
 
 typedef struct wpl_device_port {
   uint64_t opaque[16];
@@ -758,7 +760,8 @@ typedef struct wpl_group wpl_group;
 WPL_API wpl_status wpl_group_create(wpl_comm* comm, const wpl_operation* operations, size_t count,
                                     wpl_group** group);
 
-/* Waits for all the GPU's work, as cudaFree does. NULL is ignored. */
+/* Waits for the group's launches. If a graph that has captured it still exists, it waits for all
+ * the GPU's work, as cudaFree does. NULL is ignored. */
 WPL_API void wpl_group_destroy(wpl_group* group);
 
 enum {
@@ -858,7 +861,7 @@ typedef struct wpl_collective {
 
   uint64_t flags;
   wpl_memory memory;
-  uint32_t max_sms;   /* As in wpl_operation. Ranks need not agree on it. */
+  uint32_t reserved;  /* Zero. */
   int64_t timeout_us; /* Not for wpl_collective_start. Default: WARPLINE_TIMEOUT. */
   wpl_queue* queue;   /* These two are only for wpl_collective_start, */
   void* cookie;       /* and mean what they do in wpl_op_options. */
@@ -874,6 +877,8 @@ typedef struct wpl_collective {
    * memory it is copied before the call returns. On the buffers' GPU it is read while the
    * collective runs, and must lie outside the output. */
   const void* factor;
+
+  uint64_t max_sms; /* As in wpl_operation. Ranks need not agree on it. */
 } wpl_collective;
 
 /* Returns when this rank's share is done. GPU work that uses the buffers must have finished before
@@ -906,7 +911,9 @@ typedef struct wpl_batch_entry {
  * their order cannot deadlock. There is no object to keep. A comm's sends, its receives and its
  * collectives each keep the order of the list. A comm's entries start after the earlier work of all
  * the streams that they name, and hold the later work of those streams until they have ended. If an
- * entry is refused, no operation is enqueued, and each collective fails in its place. */
+ * entry is refused, no operation is enqueued, and each collective fails in its place. A failure of
+ * the driver or of a comm during the call may leave the batch partly enqueued, so its buffers must
+ * then be kept until the streams have passed it. */
 WPL_API wpl_status wpl_enqueue_batch(const wpl_batch_entry* entries, size_t count);
 
 /* Runs a WPL_COLLECTIVE_BARRIER. */

@@ -78,7 +78,13 @@ void Batch::finish() {
     forfeit();
     throw;
   }
-  check_enqueued(status);
+  // A call that has failed may have enqueued a part. Holding could overwrite its error's text.
+  try {
+    check_enqueued(status);
+  } catch (...) {
+    hold_all();
+    throw;
+  }
   hold_all();
 }
 
@@ -113,7 +119,7 @@ void Batch::check_enqueued(wpl_status status) const {
   check(status);
 }
 
-// All are running by now, so each must be held even if holding another raises.
+// All may be running by now, so each must be held even if holding another raises.
 void Batch::hold_all() {
   std::exception_ptr first_failure;
   for (Entry& entry : entries_) {

@@ -240,7 +240,7 @@ void bind_groups(nb::module_& module) {
   bind_run("start", WPL_GROUP_START,
            "As enqueue(), but the stream goes on. Each start needs its wait() before the next.");
   bind_run("wait", WPL_GROUP_WAIT, "Holds the stream until the started operations have ended.");
-  bind_closing(group, "Waits for all the GPU's work, and lets go of the buffers.");
+  bind_closing(group, "Waits for the group's runs, and lets go of the buffers.");
 }
 
 }  // namespace binding

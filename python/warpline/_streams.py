@@ -21,7 +21,10 @@ def handle_of(stream: Any) -> int:
 
 
 class Port:
-    """The package's side of a comm's port. The comm drops it once the GPU's work has ended."""
+    """The package's side of a comm's port.
+
+    The comm drops it after closing, which waits for this comm's operations on streams.
+    """
 
     def __init__(self, open_port: Callable[[], None], stream: int, address: int) -> None:
         """Opens the port on the GPU that has the address or the stream, or on the current one."""

@@ -37,7 +37,8 @@ struct BlockPlace {
 };
 
 /// Waits for the stream's previous kernel, which programmatic dependent launch lets this one
-/// overlap. Until then a kernel may read only its parameters and a group's ops, which never change.
+/// overlap. Until then a kernel may read only its parameters and a prepared group's ops, which
+/// never change. A batch's table does change, so its kernel is launched without overlap.
 WPL_ON_GPU void await_earlier_work() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

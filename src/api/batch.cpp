@@ -4,6 +4,12 @@
 #include "gpu/launch_together.hpp"
 
 namespace wpl {
+namespace {
+
+/// The NULL stream and CU_STREAM_LEGACY take turns with every blocking stream, and with each other.
+bool is_legacy(Stream stream) noexcept { return reinterpret_cast<std::uintptr_t>(stream) <= 1; }
+
+}  // namespace
 
 Batch::OfComm& Batch::find_or_add(Comm& comm, Stream stream) {
   const auto found =
@@ -41,10 +47,13 @@ void Batch::add(Comm& comm, Stream stream, const wpl_collective& collective, Dur
 // The handle of a default stream means another stream on each GPU.
 void Batch::fork() {
   std::pmr::vector<std::pair<Device, Stream>> taken(&memory_);
+  const bool has_one_lane =
+      comms_.size() == 1 && (comms_.front().ops.empty() || comms_.front().collectives.empty());
   const auto place = [&](OfComm& of, Lane& lane) {
     lane.stream = of.streams.front();
     const std::pair own(of.port.device(), lane.stream);
-    if (of.streams.size() == 1 && std::ranges::find(taken, own) == taken.end()) [[likely]] {
+    if (of.streams.size() == 1 && (has_one_lane || !is_legacy(lane.stream)) &&
+        std::ranges::find(taken, own) == taken.end()) [[likely]] {
       taken.push_back(own);
       return;
     }

@@ -13,8 +13,9 @@ namespace wpl {
 /// Each comm has one lane for its operations, which are one kernel, and one for its collectives.
 ///
 /// A lane is launched on its comm's stream if the comm names only one, and no other lane has taken
-/// it. Any other lane gets a side stream, which waits for the comm's streams before anything is
-/// launched, and for which they wait once everything has been.
+/// it. Only a lane that is alone keeps the legacy stream. Any other lane gets a side stream, which
+/// waits for the comm's streams before anything is launched, and for which they wait once
+/// everything has been.
 class Batch {
  public:
   explicit Batch(std::size_t entries) : entries_(entries) {}

@@ -11,8 +11,6 @@ namespace {
 
 using coll::Collectives;
 
-constexpr std::size_t kFirstCollectiveBytes = kFirstBytes<wpl_collective>;
-
 /// Runs an entry point's body, and names the collective in its error.
 template <class Body>
 wpl_status guarded_as(wpl_comm* comm, const wpl_collective* collective, Body body) noexcept {
@@ -21,7 +19,7 @@ wpl_status guarded_as(wpl_comm* comm, const wpl_collective* collective, Body bod
     return WPL_OK;
   } catch (...) {
     const bool is_whole =
-        collective != nullptr && collective->struct_bytes >= kFirstCollectiveBytes;
+        collective != nullptr && collective->struct_bytes >= kFirstBytes<wpl_collective>;
     return report(Verb::kCollective, 0, is_whole ? collective->kind : 0, current_error());
   }
 }
@@ -45,9 +43,9 @@ const wpl_collective& checked_collective(const wpl_collective* collective, wpl_c
                 "`collective` is NULL, which means that its caller has refused the arguments");
   }
   if (collective->struct_bytes != sizeof *collective) [[unlikely]] {
-    if (collective->struct_bytes == kFirstCollectiveBytes) {
+    if (collective->struct_bytes == kFirstBytes<wpl_collective>) {
       room = {};
-      std::memcpy(&room, collective, kFirstCollectiveBytes);
+      std::memcpy(&room, collective, kFirstBytes<wpl_collective>);
       return room;
     }
     check_struct_bytes(collective, collective->struct_bytes, sizeof *collective);

@@ -31,7 +31,8 @@ wpl_status close_comm(wpl_comm* handle, const char* reason, std::uint64_t flags)
       return;
     }
     const TraceRange range("destroy a comm");
-    const NonBlockingAccelerator::DeferredFrees deferred;
+    const std::shared_ptr<Context> context = unwrap(handle)->shared_context();
+    const NonBlockingAccelerator::ClosingScope closing;
     const std::unique_ptr<Comm> comm(unwrap(handle));
     try {
       comm->close(reason != nullptr ? reason : "");

@@ -137,7 +137,7 @@ wpl_status wpl_group_create(wpl_comm* comm, const wpl_operation* operations, siz
 void wpl_group_destroy(wpl_group* group) {
   auto* const gone = reinterpret_cast<Group*>(group);
   if (gone != nullptr && !gone->port().comm().is_inherited()) {
-    gone->port().launcher().synchronize_to_free();
+    gone->await_launches();
     gone->port().destroy_group(gone);
   }
 }

@@ -85,6 +85,9 @@ void check_use_of_members(const wpl_collective& given, const Call& call, int siz
   if (given.kind == WPL_COLLECTIVE_BARRIER && (given.input_count | given.output_count) != 0) {
     refuse("a barrier has no input or output");
   }
+  if (given.reserved != 0) {
+    stray("reserved");
+  }
   check_flags(given.flags, WPL_IN_PLACE);
   if (given.flags == WPL_IN_PLACE && (given.input != nullptr || given.input_count != 0)) {
     stray("input");
@@ -313,7 +316,7 @@ void check_call(const wpl_collective& given, int rank, int size, Locator& locato
   if (given.op == WPL_REDUCTION_PREMULTIPLIED_SUM || given.factor != nullptr) [[unlikely]] {
     check_factor(given, locator, call);
   }
-  call.max_sms = given.max_sms;
+  call.max_sms = static_cast<std::uint32_t>(std::min<std::uint64_t>(given.max_sms, UINT32_MAX));
   call.lists.reset();
   if (given.kind == WPL_COLLECTIVE_ALLTOALLV) {
     check_lists(given, static_cast<std::size_t>(size), locator, call);

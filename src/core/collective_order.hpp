@@ -123,7 +123,7 @@ class CollectiveOrder {
   [[nodiscard]] static std::vector<std::byte> describe(const Error& why);
 
   ProgressHook* runner = nullptr;  ///< The hook that runs the current collective, if one has begun.
-  bool awaits_gpu = false;         ///< The current collective waits for a reduction on the GPU.
+  bool awaits_gpu = false;         ///< The current collective waits for a kernel.
 
  private:
   [[nodiscard]] static std::uint64_t place_of(std::uint64_t number) noexcept {

@@ -82,13 +82,18 @@ bool Protocols::try_dispatch(int peer, std::uint8_t kind, std::uint64_t word,
       return receiver.rndv().try_take_data(peer, word, payload);
     case kOffload:
       // A rank with no port has no use for a peer's hints, and invites nothing else.
-      return state.offload == nullptr ||
-             state.offload->try_take_frame(peer, OffloadWord::unpack(word), payload);
+      if (state.offload != nullptr) {
+        state.offload->take_frame(peer, OffloadWord::unpack(word), payload);
+      }
+      break;
     case kMessage:
       receiver.on_message(peer, space, word, payload);
       break;
     case kRts:
       receiver.on_rts(peer, space, word, payload);
+      if (space == kUserSpace && state.offload != nullptr) {
+        state.offload->on_rts(peer);
+      }
       break;
     case kCredit:
       sender.on_credit(peer, space, word);

@@ -56,6 +56,21 @@ void Group::check_alive() const {
   }
 }
 
+void Group::note_capture(const Graphs::Graph& graph) {
+  std::erase_if(graphs_, [&](const std::weak_ptr<void>& life) {
+    return life.expired() || !(life.owner_before(graph.life) || graph.life.owner_before(life));
+  });
+  graphs_.push_back(graph.life);
+}
+
+// Nothing tells whether a graph that still exists is running.
+void Group::await_launches() const noexcept {
+  const auto is_gone = [](const std::weak_ptr<void>& life) { return life.expired(); };
+  if (!std::ranges::all_of(graphs_, is_gone) || !launches_.try_await()) {
+    port_.launcher().synchronize_to_free();
+  }
+}
+
 void Group::enqueue(std::uint64_t phases, Stream stream) {
   if (phases == 0 || phases > kBothPhases) {
     throw Error(WPL_ERR_INVALID,
@@ -70,10 +85,16 @@ void Group::enqueue(std::uint64_t phases, Stream stream) {
   if (proxied_) {
     const Form& form = phases == kBothPhases && may_match_on(stream) ? *matchable_ : *proxied_;
     launch_on(port_, stream, phases == WPL_GROUP_START || form.plan.needs_proxy(),
-              [&](const LaunchCounter& counter, Graphs::Graph* /*graph*/) {
+              [&](const LaunchCounter& counter, Graphs::Graph* graph) {
+                if (graph != nullptr) {
+                  note_capture(*graph);
+                }
                 form.plan.fits_arguments()
                     ? form.plan.launch(stream, counter, form.memory.as<MessageWords>())
                     : form.plan.launch(stream, counter, form.memory.piece().data, phases, true);
+                if (graph == nullptr) {
+                  launches_.note(counter);
+                }
               });
   }
   is_started_ = (phases & WPL_GROUP_WAIT) == 0;

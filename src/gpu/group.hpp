@@ -19,6 +19,9 @@ class Group {
 
   void enqueue(std::uint64_t phases, Stream stream);
 
+  /// Waits until no kernel of the group's is running or enqueued.
+  void await_launches() const noexcept;
+
  private:
   /// The operations as one kind of launch takes them.
   struct Form {
@@ -33,11 +36,14 @@ class Group {
 
   [[nodiscard]] bool may_match_on(Stream stream) const;
   void check_alive() const;
+  void note_capture(const Graphs::Graph& graph);
 
   Port& port_;
   std::vector<std::uint64_t> windows_;  ///< The ids of the windows that it uses.
   FiredChannels channels_;
   bool is_started_ = false;
+  LaunchLog launches_{port_.job_queue()};
+  std::vector<std::weak_ptr<void>> graphs_;  ///< The lives of those that have captured it.
 
   /// In this form every message goes through the proxy. It suits any launch.
   std::optional<Form> proxied_;

@@ -17,7 +17,7 @@ void enqueue(Port& port, Stream stream, DeviceOp op) {
               }
               if (op.is_matchable()) {
                 MessageLaunch launch{port.handle(), counter};
-                launch.add(message_of(op, op.scratch, nullptr));
+                launch.add(op, op.scratch, nullptr);
                 port.launcher().launch(stream, launch, op.shares);
               } else {
                 port.launcher().launch(stream, OpLaunch{port.handle(), counter, op}, op.shares);

@@ -7,11 +7,8 @@ bool is_send(const DeviceOp& op) noexcept { return op.command.verb == on_gpu::Ve
 
 /// Whether the op is a send, or a receive, in the user's message space.
 bool is_tagged(const DeviceOp& op, bool sends) noexcept {
-  using Handle = on_gpu::ChannelHandle;
-  return op.channel.id != 0
-             ? (op.channel.flags & (Handle::kPaired | Handle::kSends)) ==
-                   (sends ? Handle::kSends : 0U)
-             : op.command.verb == (sends ? on_gpu::Verb::kSend : on_gpu::Verb::kReceive);
+  const bool op_sends = is_send(op) || (op.channel.flags & on_gpu::ChannelHandle::kSends) != 0;
+  return op.is_tagged() && op_sends == sends;
 }
 
 bool is_list(const DeviceOp& op) noexcept { return op.command.verb == on_gpu::Verb::kList; }
@@ -202,9 +199,8 @@ void LaunchPlan::launch_messages(Stream stream, const LaunchCounter& counter,
                                  MessageWords* words) const {
   Launch launch{port_.handle(), counter};
   for (const DeviceOp& op : ops_) {
-    launch.add(words != nullptr
-                   ? message_of(op, &words->scratch[launch.count], &words->turns[op.turn])
-                   : message_of(op, nullptr, nullptr));
+    words != nullptr ? launch.add(op, &words->scratch[launch.count], &words->turns[op.turn])
+                     : launch.add(op, nullptr, nullptr);
   }
   port_.launcher().launch(stream, launch, blocks_);
 }
@@ -255,7 +251,7 @@ void LaunchPlan::write_table(std::byte* image, std::byte* table) const {
     const DeviceOp& op = assigned[i];
     const GroupMember member{
         message_of(op, op.scratch, part_at<on_gpu::Turn>(table, at.turns) + op.turn), op.share == 0,
-        op.is_matchable()};
+        op.is_matchable(), op.has_pinned_completion};
     std::memcpy(image + at.members + i * sizeof member, &member, sizeof member);
   }
 }

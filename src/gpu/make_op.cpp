@@ -42,7 +42,8 @@ class DeviceOpMaker {
       comm_lock.emplace(comm_).changed_nothing();
       comm_.check_not_aborted();
     }
-    op_.completion = for_gpu(operation_.completion, Access::kWrite, "`completion`");
+    op_.completion =
+        for_gpu(operation_.completion, Access::kWrite, "`completion`", &op_.has_pinned_completion);
     op_.selection = for_gpu(operation_.selection, Access::kRead, "`selection`");
     if (operation_.verb != WPL_VERB_FIRE) {
       check_peer();
@@ -106,7 +107,8 @@ class DeviceOpMaker {
 
   /// Returns the address at which the port's kernels reach the object.
   template <class Object>
-  Object* for_gpu(Object* address, Access access, const char* name) const {
+  Object* for_gpu(Object* address, Access access, const char* name,
+                  bool* is_pinned = nullptr) const {
     if (address == nullptr) {
       return nullptr;
     }
@@ -120,6 +122,9 @@ class DeviceOpMaker {
                                           : Pinned{device, found.data};
     if (pinned.device != port_.device()) {
       throw Error(WPL_ERR_INVALID, "{} is neither on the port's GPU nor pinned for it", name);
+    }
+    if (is_pinned != nullptr) {
+      *is_pinned = device == kHost;
     }
     return reinterpret_cast<Object*>(pinned.data);
   }

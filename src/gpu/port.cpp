@@ -1,7 +1,5 @@
 #include "gpu/port.hpp"
 
-#include <thread>
-
 #include "accel/discovery.hpp"
 #include "core/exit.hpp"
 #include "sys/thread.hpp"
@@ -81,6 +79,9 @@ Port::Port(Comm& comm, NonBlockingAccelerator& gpu, Device device)
       launch_order_(launcher().make_order(comm.context().settings().graph_order)),
       last_activity_(Clock::now()) {
   std::fill_n(control_.get(), offsetof(on_gpu::PortControl, slots), std::byte{0});
+  for (on_gpu::Slot& slot : handle_.control->slots) {
+    slot.started = 0;
+  }
   std::fill_n(losses_.as<Word>(), comm.size() + 1, 0);
   std::fill_n(troubles_.as<Word>(), comm.size(), on_gpu::kNoTrouble);
   // Load the probe kernel now. Later, a stream that waits could hold up the loading.
@@ -102,26 +103,17 @@ void Port::close() noexcept {
   }
   std::atomic_ref(handle_.control->closed).store(on_gpu::as_abort_status(WPL_ERR_ABORTED));
   peers_.await_copies();
-  // The failures of an aborted comm are not reported, and its memory outlasts its kernels.
-  if (!comm_.was_told_to_abort()) {
-    await_own_work();
-  }
+  await_own_work();
 }
 
 // Only waiting for all the GPU's work covers a graph or a kernel of the application's.
 void Port::await_own_work() noexcept try {
   graphs_.forget_destroyed();
-  if (has_untracked_work_ || !graphs_.empty()) {
-    return launcher().synchronize_to_free();
+  if (!graphs_.empty() || !launches_.try_await()) {
+    launcher().synchronize_to_free();
   }
-  for (std::size_t mark = 0; mark < last_launches_.size(); ++mark) {
-    const std::atomic_ref ended(handle_.job_queue.ring->marks[mark]);
-    while (ended.load(std::memory_order_acquire) < last_launches_[mark].load()) {
-      job_queue().check();
-      std::this_thread::sleep_for(kShortestSleep);
-    }
-  }
-} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): they will never run.
+} catch (const std::exception&) {
+  launcher().synchronize_to_free();
 }
 
 void Port::drain() noexcept {

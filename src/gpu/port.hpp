@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/graphs.hpp"
+#include "gpu/launch_log.hpp"
 #include "gpu/launch_memory.hpp"
 #include "gpu/peers/peer_table.hpp"
 #include "gpu/port_resources.hpp"
@@ -55,14 +56,7 @@ class Port final : public ProgressHook, public PortResources {
 
   /// Notes work that closing the port waits for. A null counter stands for any that is not tracked,
   /// other than a graph's. Needs no comm lock.
-  void note_launch(const LaunchCounter& counter) noexcept {
-    if (counter.word == nullptr) {
-      has_untracked_work_ = true;
-    } else {
-      last_launches_[static_cast<std::size_t>(counter.word - handle_.job_queue.ring->marks)].store(
-          counter.number, std::memory_order_relaxed);
-    }
-  }
+  void note_launch(const LaunchCounter& counter) noexcept { launches_.note(counter); }
 
   /// Has the progress thread poll, since commands are about to come. The caller holds no comm lock.
   void expect_commands();
@@ -106,8 +100,7 @@ class Port final : public ProgressHook, public PortResources {
   /// When a command last came, was answered or was announced.
   std::atomic<Clock::time_point> last_activity_;
   Clock::time_point next_sharing_check_;
-  std::array<std::atomic<on_gpu::Word>, on_gpu::kMarks> last_launches_{};  ///< By mark.
-  std::atomic<bool> has_untracked_work_{false};
+  LaunchLog launches_{job_queue()};
   std::vector<std::shared_ptr<void>> groups_;  ///< `callers_mutex_` guards it.
 };
 

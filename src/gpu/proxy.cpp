@@ -257,6 +257,8 @@ void Proxy::start(const Taken& taken) {
   }
   outstanding_.push_back({request, taken.slot, taken.listed, lands_in_slot, is_reported,
                           (command.flags & Command::kMatchable) != 0, command.chain, std::nullopt});
+  // See await_start in proxy_commands.hpp.
+  std::atomic_ref(control_.slots[taken.slot].started).store(1, std::memory_order_relaxed);
   if (command.timeout_us != 0 && !request->ended()) {
     outstanding_.back().deadline.emplace(Duration(command.timeout_us),
                                          Duration(std::min(command.waited_us, command.timeout_us)));
@@ -455,6 +457,7 @@ void Proxy::answer(std::uint32_t slot, wpl_completion result, bool lands_in_slot
   if (place.command.verb == on_gpu::Verb::kCollective) {
     result.tag = comm_.state().collective_order(kStreamCollectiveSpace).history();
   }
+  std::atomic_ref(place.started).store(0, std::memory_order_relaxed);
   place.tag = result.tag;
   place.bytes = result.bytes;
   place.message_bytes = result.message_bytes;

@@ -30,6 +30,15 @@ wpl_operation message(wpl_verb verb, int peer, Tag tag, const Payload& buffer) {
   return operation;
 }
 
+wpl_status enqueue_batch(wpl_comm* comm, std::span<const wpl_operation> operations,
+                         wpl_stream stream) {
+  std::vector<wpl_batch_entry> entries;
+  for (const wpl_operation& operation : operations) {
+    entries.push_back({sizeof(wpl_batch_entry), comm, stream, &operation, nullptr});
+  }
+  return wpl_enqueue_batch(entries.data(), entries.size());
+}
+
 template <class Handle, class Opaque>
 Handle as_handle(const Opaque& opaque) {
   Handle handle{};
@@ -74,13 +83,26 @@ void Player::run_on_stream(const std::vector<Task*>& tasks, bool in_graph, Batch
   wpl_group_destroy(group);
 }
 
-void Player::run_on_stream(Trial& trial) {
+void Player::put_in_window(const Trial& trial) {
+  const wpl_collective& of = trial.collective();
+  const Region& region = trial_regions_.emplace_back(
+      std::span(static_cast<std::byte*>(of.output), of.output_count * width_of(of.type)),
+      warpline::RegionOptions{.context = &context_});
+  saboteur_.step();
+  const Saboteur::During collecting(saboteur_, kInCollective);
+  wpl_window* window = nullptr;
+  judge("making a window", wpl_window_create(comm_, region.handle(), WPL_DEFAULT_TIMEOUT, &window),
+        kAnySource);
+}
+
+void Player::run_on_stream(Trial& trial, bool is_bounded) {
+  wpl_collective collective = trial.collective();
+  collective.max_sms = is_bounded ? 1 : 0;
   trial.reset();
   saboteur_.step();
   const Saboteur::During waiting(saboteur_, kStreamWaits);
   const Saboteur::During collecting(saboteur_, kInCollective);
-  const wpl_status refusal =
-      wpl_collective_enqueue(comm_, &trial.collective(), app_stream_->handle());
+  const wpl_status refusal = wpl_collective_enqueue(comm_, &collective, app_stream_->handle());
   saboteur_.await_gpu();
   app_stream_->synchronize();
   const wpl_status status = wpl_port_status(comm_, WPL_PORT_CLEAR);
@@ -109,19 +131,22 @@ wpl_status Player::run_kernel(Act act) {
 }
 
 // Steps take turns among messages with one tag, so a receive that got another step's would show.
+// Each goes by its group or as a one-shot batch, and the two ranks do not choose alike.
 void Player::swap_on_stream(const Duet& duet, int peer) {
   constexpr int kBatches = 3;
   constexpr std::size_t kSteps = 24;
   std::array<wpl_group*, 3> groups{};
   std::array<Payload*, groups.size()> ins{};
+  std::array<std::array<wpl_operation, 2>, groups.size()> operations{};
   const auto number_of = [&](int rank, std::size_t i) { return duet.number + rank + (i << 32); };
   wpl_status status = WPL_OK;
   for (std::size_t i = 0; i < groups.size() && status == WPL_OK; ++i) {
     const std::size_t bytes = duet.bytes >> 4 * i;
     const Payload& out = buffers_.emplace_back(Payload::of(number_of(rank_, i), bytes, gpu()));
     ins.at(i) = &buffers_.emplace_back(bytes, gpu());
-    const std::array both{message(WPL_VERB_SEND, peer, duet.number, out),
-                          message(WPL_VERB_RECV, peer, duet.number, *ins.at(i))};
+    auto& both = operations.at(i);
+    both = {message(WPL_VERB_SEND, peer, duet.number, out),
+            message(WPL_VERB_RECV, peer, duet.number, *ins.at(i))};
     status = wpl_group_create(comm_, both.data(), both.size(), &groups.at(i));
   }
   for (int batch = 0; batch < kBatches && status == WPL_OK; ++batch) {
@@ -130,8 +155,11 @@ void Player::swap_on_stream(const Duet& duet, int peer) {
     const wpl::PeerTable& peers = wpl::Port::of(*reinterpret_cast<wpl::Comm*>(comm_)).peers();
     tally_.offloads += peers.is_open(true, peer) && peers.is_open(false, peer) ? 1 : 0;
     for (std::size_t i = 0; i < kSteps && status == WPL_OK; ++i) {
-      status = wpl_group_enqueue(groups.at(i % groups.size()), WPL_GROUP_START | WPL_GROUP_WAIT,
-                                 app_stream_->handle());
+      const std::size_t which = i % groups.size();
+      status = (i + rank_) % 4 == 0
+                   ? enqueue_batch(comm_, operations.at(which), app_stream_->handle())
+                   : wpl_group_enqueue(groups.at(which), WPL_GROUP_START | WPL_GROUP_WAIT,
+                                       app_stream_->handle());
     }
     saboteur_.await_gpu();
     app_stream_->synchronize();

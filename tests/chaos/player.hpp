@@ -71,7 +71,8 @@ class Player {
 
   // on_gpu.cpp
   void run_on_stream(const std::vector<Task*>& tasks, bool in_graph, Batch& meanwhile);
-  void run_on_stream(Trial& trial);
+  void run_on_stream(Trial& trial, bool is_bounded);
+  void put_in_window(const Trial& trial);
   void play(const Duet& duet);
   void swap_on_stream(const Duet& duet, int peer);
   [[nodiscard]] wpl_status run_kernel(Act act);
@@ -96,6 +97,7 @@ class Player {
   std::deque<Payload> buffers_;
   std::vector<Payload*> returned_;  ///< Blanked when their operations ended.
   std::deque<Trial> trials_;
+  std::deque<Region> trial_regions_;  ///< Their windows go with the comm.
   Saboteur saboteur_;
 };
 

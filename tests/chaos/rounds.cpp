@@ -150,8 +150,11 @@ void Player::play(const Round& round) {
   for_gpu.empty() ? await_all(batch)
                   : run_on_stream(for_gpu, manner.starter == Starter::kGraph, batch);
   saboteur_.watch(nullptr);
+  if (round.is_in_window) {
+    put_in_window(*trial);
+  }
   for (int run = 0; run < round.runs_on_stream; ++run) {
-    run_on_stream(*trial);
+    run_on_stream(*trial, round.bounded == rank_);
   }
   for (const Duet& duet : round.duets) {
     if (duet.first == rank_ || duet.second == rank_) {

@@ -108,11 +108,40 @@ class Author {
                               .in_place = one_in(2)};
       // The first few go by the port, and the later ones by workspace.
       round.runs_on_stream = has_gpu() && !one_in(3) ? 1 + below(8) : 0;
+      if (round.runs_on_stream != 0) {
+        vary_on_stream(round);
+      }
     }
     if (has_gpu()) {
       add_duets(round);
     }
     return round;
+  }
+
+  void vary_on_stream(Round& round) {
+    Case& what = *round.collective;
+    const int variant = below(8);
+    if (variant == 0) {
+      what.kind = WPL_COLLECTIVE_ALLTOALLV;
+      what.memory = what.list_memory = gpu();
+    } else if (variant == 1) {
+      what.kind = one_of<wpl_collective_kind>(
+          {WPL_COLLECTIVE_REDUCE, WPL_COLLECTIVE_ALLREDUCE, WPL_COLLECTIVE_REDUCE_SCATTER});
+      what.type = WPL_TYPE_FLOAT32;
+      what.reduction = WPL_REDUCTION_PREMULTIPLIED_SUM;
+      what.memory = gpu();
+      what.factor_memory = choose_memory();
+    } else if (variant == 2) {  // Only the pipelined algorithm is zero-copy, so this is long.
+      what = {.count = theatre_.gpu == Gpu::kCuda ? 6'000'004UL : 600'004UL,
+              .type = WPL_TYPE_FLOAT32,
+              .memory = gpu(),
+              .in_place = true};
+      round.is_in_window = true;
+      round.runs_on_stream = std::min(round.runs_on_stream, 3);
+    }
+    if (one_in(3)) {
+      round.bounded = below(era_.size());
+    }
   }
 
   // They come in runs with one tag, which only their order tells apart.

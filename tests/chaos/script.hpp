@@ -80,7 +80,9 @@ struct Round {
   std::vector<Message> messages;
   std::vector<Access> accesses;
   std::optional<Case> collective;
-  int runs_on_stream = 0;  ///< Of that collective, or 0 if the host runs it.
+  int runs_on_stream = 0;      ///< Of that collective, or 0 if the host runs it.
+  std::optional<int> bounded;  ///< On a stream, this rank gives the collective only one SM.
+  bool is_in_window = false;   ///< The collective's buffer is, so that it can be zero-copy.
   std::vector<Duet> duets;
 };
 

@@ -289,6 +289,7 @@ TEST(CollectiveFailure, BadArgumentsOnOneRankFailItOnBoth) {
         {[](auto& c) { c.flags = WPL_IN_PLACE; }, "`input` is set"},
         {[&](auto& c) { c = warpline::allreduce(std::span<float>(), out); }, "`input` has 0"},
         {[](auto& c) { c.root = 1; }, "`root`"},
+        {[](auto& c) { c.reserved = 1; }, "`reserved`"},
         {[](auto& c) { c.timeout_us = -2; }, "timeout"},
         {[&](auto& c) { c = warpline::broadcast(out, 2); }, "the root is 2"},
         {[&](auto& c) { (c = warpline::alltoall(out)).op = WPL_REDUCTION_MAX; }, "`op`"},

@@ -213,6 +213,16 @@ void TestTeam::copy_fresh(char* to, const char* from, Word bytes) const {
   copy(to, from, bytes);
 }
 
+void TestTeam::copy_in_steps(char* to, const char* from, Word bytes, Word* late_write) const {
+  const Word step = Word{wpl::on_gpu::kBytesPerProgress} * threads();
+  for (Word at = 0; at < bytes; at += step) {
+    copy(to + at, from + at, std::min(step, bytes - at));
+    if (is_leader()) {  // This word announces no data, so it may overtake them.
+      atomic(late_write).store((at + step) << wpl::on_gpu::kProgressShift | threads());
+    }
+  }
+}
+
 bool TestTeam::copy_if(char* to, const char* from, unsigned bytes,
                        const std::function<bool()>& may) const {
   if ((as_number(to) | as_number(from) | bytes) % 16 != 0) {
@@ -431,7 +441,7 @@ TestStreams::~TestStreams() {
 }
 
 TestStreams::Line& TestStreams::line_of(wpl::Stream stream) {
-  return *reinterpret_cast<Line*>(stream);
+  return *reinterpret_cast<Line*>(as_number(stream) <= 1 ? legacy : stream);
 }
 
 wpl::Stream TestStreams::create(bool is_applications, unsigned sms) {

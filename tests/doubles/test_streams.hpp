@@ -49,6 +49,7 @@ class TestTeam {
   [[nodiscard]] Word read_scout(Word mine, unsigned scout) const;
   void copy(char* to, const char* from, Word bytes) const;
   void copy_fresh(char* to, const char* from, Word bytes) const;
+  void copy_in_steps(char* to, const char* from, Word bytes, Word* late_write) const;
   bool copy_if(char* to, const char* from, unsigned bytes, const std::function<bool()>& may) const;
 
   static Word load(const Word* word) { return atomic(word).load(); }
@@ -177,6 +178,8 @@ class TestStreams {
   /// a green context, only so many blocks of the library's kernels run at once.
   [[nodiscard]] wpl::Stream create(bool is_applications, unsigned sms = kSms);
   void destroy(wpl::Stream stream);
+  /// The handles 0 and 1 then name this stream, as both name CUDA's legacy stream.
+  static void make_legacy(wpl::Stream stream) { legacy = stream; }
   void push(wpl::Stream stream, Work work);
   void synchronize(wpl::Stream stream);
   [[nodiscard]] bool is_idle(wpl::Stream stream);
@@ -259,6 +262,8 @@ class TestStreams {
   void wait_for(wpl::Stream waiter, wpl::Stream awaited);
   [[nodiscard]] bool is_application_busy() const;
   void serve(Line& line);
+
+  static inline wpl::Stream legacy = nullptr;  // NOLINT(readability-identifier-naming)
 
   std::mutex mutex_;
   std::condition_variable changed_;

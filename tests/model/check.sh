@@ -28,7 +28,7 @@ open A+a aa blocks: NO_FRAMES_WITHOUT_THE_GPU
 fresh aA aa blocks:
 open A+a aa dies: NO_VOID_FOR_A_LOST_MESSAGE NO_WAIT_FOR_EVICTION_AT_A_LOSS
 open A+a a+a dies:
-open A+a+a aaa dies: NO_STOP_AT_A_RESENT_HOLE NO_RESENT_MARKER
+open A+a+a aaa dies: NO_PASSING_OF_A_RESENT_HOLE NO_RESENT_MARKER
 open a+a+a aaa dies: NO_FINAL_READ
 fresh aAa aaa dies:'
 

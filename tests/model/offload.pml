@@ -55,7 +55,7 @@
 #define NO_WAIT_FOR_EVICTION_AT_A_LOSS 21
 #define NO_CHECK_FOR_A_WHOLE_RUN 22
 #define NO_KEEPING_OF_THE_CLAIM 23
-#define NO_STOP_AT_A_RESENT_HOLE 24
+#define NO_PASSING_OF_A_RESENT_HOLE 24
 #define NO_ORDER_OF_FORWARDED 25
 #define NO_CHECK_FOR_DUPLICATES 26
 #define NO_DROP_OF_THE_CLAIMED 27
@@ -647,9 +647,7 @@ inline settle() {
   is_unsettled = 0
 }
 
-/* The message of the last kResent may have come again, so a tombstone could count it twice. */
-#define MAY_VOID (is_writer_lost && step == hole_with_tag && \
-                  (!is_next_resent || i != next || flaw == NO_STOP_AT_A_RESENT_HOLE))
+#define MAY_VOID (is_writer_lost && step == hole_with_tag)
 
 inline take_entries() {
   do
@@ -783,7 +781,13 @@ inline end_read() {
 inline take_frame() {
   to_receiver ? step, op;
   if
-  :: step == kMessage -> match_or_keep(op, 0)
+  :: step == kMessage ->
+     if
+     :: is_next_resent && calls[op].is_long && flaw != NO_PASSING_OF_A_RESENT_HOLE ->
+        pass_to(next + 1) /* This is on_rts(). */
+     :: else
+     fi;
+     match_or_keep(op, 0)
   :: step == kOpened ->
      assert(state == kInvited);
      state = kOffered;

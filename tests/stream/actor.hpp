@@ -21,6 +21,9 @@ struct Act {
     kBounce,       ///< `value` times: fires `channel`, and then `second`. Stops at a failure.
     kSleep,        ///< For `value` nanoseconds, or until `counter` is not 0, if there is one.
     kManySignals,  ///< Starts `value` puts that each add 1 to the word, and waits for none.
+    kStartSend,    ///< These three start an operation, and never wait for it.
+    kStartRecv,
+    kStartFire,
     kStatus,
   };
   enum Team { kThread, kWarp, kBlock };
@@ -135,6 +138,12 @@ WPL_ON_GPU wpl_device_completion play(Team team, const Act& act, unsigned block)
                 .completion();
       }
       return result;
+    case Act::kStartSend:
+      return act.port.isend(team, act.data, act.bytes, act.peer, act.tag).completion();
+    case Act::kStartRecv:
+      return act.port.irecv(team, act.data, act.bytes, act.peer, act.tag).completion();
+    case Act::kStartFire:
+      return act.channel.start(team).completion();
     default:
       result.status = act.port.status(team);
       return result;

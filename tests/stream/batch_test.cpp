@@ -200,16 +200,17 @@ TEST_P(StreamBatches, WithTablesMayAllBeEnqueuedBeforeAnyRuns) {
       with_peer.emplace_back(stage, count, count == 1 ? kLongBytes : 16);
       with_self.emplace_back(stage.gpu, stage.self.rank(), stage.self.rank(), 1, 16);
     }
-    OnGpu<std::uint64_t> go(stage.gpu, 1);
-    go.set(0);
+    // The word is pinned, since a copy to the GPU could be in a hardware queue behind the batches.
+    const wpl::Pool::Lease go = wpl::Port::of(inner_comm(stage)).pinned_memory().take(8);
+    *go.as<std::uint64_t>() = 0;
     open_gates(stage);
-    stage.stream.wait_word(go.at(), 1);
+    stage.stream.wait_word(go.as<std::uint64_t>(), 1);
     Batch batch = batch_of(stage);
     for (std::size_t i = 0; i < with_peer.size(); ++i) {
       with_peer[i].add_to(with_self[i].add_to(batch)).enqueue();
     }
     EXPECT_FALSE(stage.app_stream.is_idle());
-    go.set(1);
+    std::atomic_ref(*go.as<std::uint64_t>()).store(1);
     stage.finish_well();
     std::ranges::for_each(with_peer, [](Exchange& each) { each.check(); });
     std::ranges::for_each(with_self, [](Exchange& each) { each.check(); });
@@ -322,7 +323,7 @@ TEST_P(StreamBatches, ThatAreLongReportEachFailure) {
     stage.self.sync();
 
     batch.recv(spare, stage.peer, 1, stage.noted());
-    exchange.add_to(batch, {}, stage.self.rank()).enqueue();
+    exchange.add_to(batch, {}, 10 + stage.self.rank()).enqueue();
     stage.self.sync();
     stage.comm.abort("the test is over");
     const wpl_status status = stage.finish().at(0).status;
@@ -363,6 +364,37 @@ TEST_P(StreamBatches, RunTheCommsAndCollectivesOfOneStreamTogether) {
       EXPECT_EQ(values.get(4).back(), 4);
       EXPECT_EQ(values.get(5).back(), 400);
       std::ranges::for_each(exchanges, [](Exchange& each) { each.check(); });
+    }
+    stage.self.sync();
+  });
+}
+
+// The peer receives the two long sends in each order, so neither may wait for the other.
+TEST_P(StreamBatches, RunTogetherOnBothHandlesOfTheLegacyStream) {
+  with_queues("32", [](Stage& stage) {
+    if (stage.gpu == Kind::kDouble) {
+      TestStreams::make_legacy(stage.app_stream.handle());
+    }
+    warpline::Comm second = stage.self.make_comm();
+    second.open_port();
+    const std::array comms{&stage.comm, &second};
+    Payload buffer = stage.is_first() ? Payload::of(1, kLongBytes, stage.gpu) : Payload(kLongBytes);
+    for (const std::size_t first : {0, 1}) {
+      if (stage.is_first()) {
+        Batch batch(stage.comm, nullptr);
+        batch.send(buffer, 1, 0);
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): it is CU_STREAM_LEGACY.
+        batch.on(second, reinterpret_cast<wpl_stream>(1)).send(buffer, 1, 0, {.timeout = 20s});
+        batch.enqueue();
+        stage.comm.synchronize_port();
+        second.check_port();
+      } else {
+        for (const std::size_t which : {first, 1 - first}) {
+          buffer.blank();
+          comms.at(which)->recv(buffer, 0, 0);
+          buffer.expect(1);
+        }
+      }
     }
     stage.self.sync();
   });

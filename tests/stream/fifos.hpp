@@ -42,12 +42,6 @@ inline constexpr std::size_t kEagerBytes = wpl::on_gpu::kFifoEagerBytes;
 
 class FifoTest : public StageTest {
  protected:
-  void SetUp() override {
-    if (!gpus_map_each_other()) {
-      GTEST_SKIP() << "needs ranks that map each other's memory";
-    }
-  }
-
   /// The payloads are made first, since freeing one waits for the GPU.
   static std::vector<Payload> payloads_for(Stage& stage, const std::vector<std::size_t>& sizes) {
     std::vector<Payload> payloads;

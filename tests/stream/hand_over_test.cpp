@@ -160,6 +160,57 @@ TEST_P(StreamHandOver, EndsTheReceivesThatAHostPostedBeforeItsDriverWasBlocked) 
   });
 }
 
+// Rank 0's kernel starts the operation only once that rank is in cudaFree. Rank 1's end is the
+// host's, and cannot end before it is matched.
+TEST_P(StreamHandOver, StartsWhatAKernelHasLeftWhileTheDriverIsBlocked) {
+  struct Case {
+    const char* name;
+    bool sends;
+    std::optional<Act::Kind> in_kernel = {};
+  };
+  for (const Case& each :
+       {Case{"group's sends", true}, Case{"group's receives", false},
+        Case{"isend", true, Act::kStartSend}, Case{"irecv", false, Act::kStartRecv},
+        Case{"unpaired channel", true, Act::kStartFire}}) {
+    on_one_transport([&](Stage& stage) {
+      const Step step(stage.self, each.name);
+      const std::size_t count = each.in_kernel ? 1 : 2 * TestStreams::kSms;
+      open_gates(stage);
+      if (!stage.is_first()) {
+        stage.self.await_signal(0);
+        for (std::size_t i = 0; i < count; ++i) {
+          Payload own = each.sends ? Payload(8) : Payload::of(1, 8);
+          each.sends ? void(stage.comm.recv(own, 0, 3))
+                     : stage.comm.send(own, 0, 3, {.protocol = Protocol::kDirect});
+          own.expect(1);
+        }
+        return stage.self.signal(0);
+      }
+      Payload buffer = each.sends ? Payload::of(1, 8, stage.gpu) : Payload(8, stage.gpu);
+      Channel channel(stage.comm, End::send(buffer, 1, 3).unpaired());
+      Group group(stage.comm);
+      for (std::size_t i = 0; i < count; ++i) {
+        each.sends ? group.send(buffer, 1, 3) : group.recv(buffer, 1, 3);
+      }
+      group.prepare();
+      Act act = stage.message(each.in_kernel.value_or(Act::kCopy), buffer, 3);
+      act.port = device_handle(stage.comm);
+      act.channel = device_handle(channel);
+      stage.app_stream.launch({.kind = Act::kSleep, .value = 50'000'000});
+      each.in_kernel ? stage.app_stream.launch(act) : group.start(stage.app_stream.handle());
+      block_driver_during(stage, [&] {
+        stage.self.signal(1);
+        stage.self.await_signal(1);
+      });
+      if (!each.in_kernel) {
+        group.wait(stage.app_stream.handle());
+        stage.finish_well();
+        buffer.expect(1);
+      }
+    });
+  }
+}
+
 // The receiver's host is held up, so that its gate stays open after the sender has read the FIFO.
 TEST_P(StreamHandOver, DropsAForwardedMessageThatTheGpuHasReceivedMeanwhile) {
   on_one_transport([](Stage& stage) {
@@ -242,6 +293,36 @@ TEST_P(StreamHandOver, LosesNothingIfTheSenderClosesBeforeItsFramesFindRoom) {
     hold_up_host(stage);
     move_all(stage, From::kStream, payloads, 3);
     expect_all(payloads);
+  });
+}
+
+// The sender leaves after it has announced its long send, and before that send's RTS has gone.
+TEST_P(StreamHandOver, LosesNothingBehindASendThatWasNeverResent) {
+  on_one_transport([](Stage& stage) {
+    open_gates(stage);
+    std::vector<Payload> payloads = payloads_for(stage, {kLongBytes, 8});
+    if (stage.is_first()) {
+      const Gate& gate = entry_of(stage)->sends;
+      const Word first = load(stage, &gate.state) >> Gate::kTicketShift;
+      const Word before = load(stage, &gate.left);
+      Group group(stage.comm);
+      group.send(payloads[0], 1, 3).send(payloads[1], 1, 3).enqueue(stage.app_stream.handle());
+      sleep_until([&] { return load(stage, &gate.left) == before + 1; });
+      {
+        const wpl::Comm::Lock comm_lock(inner_comm(stage));
+        inner_comm(stage).sender().send_in_order(1, {OffloadStep::kResent, first});
+      }
+      stage.self.await_signal(1);
+      stage.comm.abort();
+      stage.finish();
+      return stage.self.signal(1);
+    }
+    sleep_until([&] { return !wpl::Port::of(inner_comm(stage)).peers().is_open(false, 0); });
+    stage.self.signal(0);
+    stage.self.await_signal(0);
+    expect_refusal([&] { stage.comm.recv(payloads[0], 0, 3); }, WPL_ERR_PEER_LOST, {"rank 0"});
+    stage.comm.recv(payloads[1], 0, 3);
+    payloads[1].expect(2);
   });
 }
 

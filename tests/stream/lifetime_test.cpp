@@ -162,7 +162,8 @@ TEST_P(StreamLifetimes, OfARegionEndForThePeersKernelsToo) {
   });
 }
 
-// One thread takes about 0.2 s for the copy on a real GPU.
+// One thread takes about 0.2 s for the copy on an idle GPU. The double takes 2 s, in five steps,
+// which is longer than the receiver would wait for a sender that showed no progress.
 TEST_P(StreamLifetimes, OfAChannelOutlastASendThatBeganBeforeItsReceiveFailed) {
   for (const bool closes_comm : {false, true}) {
     on_one_transport([&](Stage& stage) {

@@ -10,7 +10,7 @@ namespace suite {
 class WorkspaceStageTest : public StageTest {
  protected:
   void SetUp() override {
-    if (!gpus_map_each_other() || suite_gpus() == "slow") {
+    if (transports().front().gpu_path == nullptr || suite_gpus() == "slow") {
       GTEST_SKIP() << "needs ranks that map each other's memory promptly";
     }
   }

@@ -141,6 +141,7 @@ struct Slot {
   alignas(128) Word answer;  ///< An Answer, or 0. The proxy stores it after all that follows.
   alignas(kSectorBytes) Word first;
   alignas(kSectorBytes) Word second;
+  alignas(kSectorBytes) Word started;  ///< 1 from when the proxy starts it until it answers.
   alignas(128) Word tag;
   alignas(kSectorBytes) Word bytes;
   alignas(kSectorBytes) Word message_bytes;
@@ -338,7 +339,9 @@ struct PeerEntry {
   // The host writes the rest once, before it first opens a gate.
   alignas(16) Fifo* own;
   Fifo* remote;
-  Word shape;  ///< Twice the number of pipes, plus 1 if both ranks are on one GPU.
+  /// Twice the number of pipes, plus 1 if both ranks are on one GPU. In the entry for any source,
+  /// it is not 0 once the port has any pair.
+  Word shape;
 };
 static_assert(sizeof(PeerEntry) == 128);
 
@@ -378,6 +381,10 @@ inline constexpr Word kNotYet = ~Word{0};
 /// The most teams that can send one message with part flags. See part_flags.hpp.
 inline constexpr unsigned kMostParts = 64;
 
+/// A sending team shows its progress whenever each of its threads has copied this much.
+inline constexpr unsigned kBytesPerProgress = 64 * 1024;
+inline constexpr unsigned kProgressShift = 16;
+
 /// One end's state, in GPU memory that the other end maps.
 struct Mailbox {
   alignas(128) Word fired;  ///< How many of this end's firings have succeeded.
@@ -390,7 +397,8 @@ struct Mailbox {
   /// The late-write word, in the receiver's mailbox. The sender stores its team's thread count here
   /// before it checks the credit for a long message, and 0 once it has copied or given up. A
   /// receiver that has taken its credit back waits for 0 before its buffer may be freed, or a copy
-  /// could still land there. The count bounds that wait, in case the sender has died.
+  /// could still land there. In case the sender has died, the count bounds that wait. A
+  /// slow copy shows its progress in the bits from kProgressShift up, which extends the bound.
   alignas(128) Word writer_threads;
 };
 

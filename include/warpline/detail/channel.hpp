@@ -230,7 +230,8 @@ struct Firing {
     const SendSource source = source_of(channel, selection, bytes);
     if (may_send && bytes > kPacketBytes) {
       const ShareRange part(share, bytes);
-      source.gather(team, channel.remote_buffer, part.first, part.end);
+      source.gather(team, channel.remote_buffer, part.first, part.end,
+                    &channel.other->writer_threads);
       team.sync();
     }
     Word arrival = may_send ? kLastToArrive : kLastAfterFailure;

@@ -233,6 +233,9 @@ class FastFiring {
 
   template <class Team>
   WPL_ON_GPU bool try_copy(Team team, Half first, Half end, const Share& share) const {
+    if (WPL_RARELY(end - first > kBytesPerProgress * team.threads())) {
+      return false;  // Only the general path shows its progress.
+    }
     Word number = 0;
     if (team.is_leader()) {
       mark_writing(team, channel_, true);

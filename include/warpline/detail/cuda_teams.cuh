@@ -147,6 +147,25 @@ struct CudaTeam : CudaMemory, DirectReach {
     copy_bytes<CacheHint::kFresh>(to, from, bytes);
   }
 
+  /// Copies, and changes the late-write word after each step. See Mailbox::writer_threads. With
+  /// half the loads in flight, it takes no more of the calling kernel's registers than copy() does.
+  static WPL_OUT_OF_LINE void copy_in_steps(char* to, const char* from, Word bytes,
+                                            Word* late_write) {
+    const CopyLoop<kLoads / 2, unsigned, CacheHint::kNone> loop{{Team::thread(), Team::threads()}};
+    WPL_ROLLED
+    while (bytes != 0) {
+      const unsigned most = kBytesPerProgress * Team::threads();
+      const unsigned step = bytes < most ? static_cast<unsigned>(bytes) : most;
+      loop.template copy<Edges::kLooped>(to, from, step);
+      to += step;
+      from += step;
+      bytes -= step;
+      if (Team::thread() == 0) {
+        store(late_write, bytes << kProgressShift | Team::threads());
+      }
+    }
+  }
+
   /// Copies if `may_store`, which all threads call, returns true. The first loads are in flight
   /// during that call. The addresses and the length must be multiples of 16.
   template <class Ask>

@@ -213,4 +213,32 @@ struct ProxyWait {
   }
 };
 
+/// The Work of waiting until the proxy has started a command, or has answered it.
+struct StartWait : ProxyWait {
+  template <class Team>
+  WPL_ON_GPU bool attempt(Team team, const PortHandle& port, DeviceRequest& request) const {
+    const Slot* const slot = &port.control->slots[request.slot];
+    return team.broadcast(team.is_leader() ? Team::load(&slot->started) | Team::load(&slot->answer)
+                                           : 0) != 0;
+  }
+};
+
+/// For a tagged message that the team has posted, and will not wait for now. The proxy may have to
+/// take a FIFO's matching back before it can start it. That takes jobs, for which no kernel can be
+/// launched while the rank is in cudaFree. So the team stays to do them.
+/// This is inlined, since a call would take more of the kernel's registers.
+template <class Team>
+WPL_ON_GPU void await_start(Team team, const PortHandle& port, const DeviceRequest& request) {
+  if (request.slot == DeviceRequest::kNoSlot || port.peers == nullptr ||
+      team.broadcast(team.is_leader() ? Team::load(&port.peers[WPL_ANY_SOURCE].shape) : 0) == 0) {
+    return;
+  }
+  DeviceRequest start = make_request<Team>(Verb::kSkip, 0, 0, 0);
+  start.deadline_ns = request.deadline_ns;
+  start.slot = request.slot;
+  start.needs_jobs = true;
+  start.reports_to_host = true;  // The operation's own wait reports any failure.
+  wait(team, port, start, StartWait());
+}
+
 }  // namespace warpline::device::detail

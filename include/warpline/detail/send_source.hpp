@@ -46,13 +46,20 @@ struct SendSource {
     return true;
   }
 
-  /// Copies the message's bytes from `first` up to `end` to the same place at `to`.
+  /// Copies the message's bytes from `first` up to `end` to the same place at `to`. A slow copy
+  /// shows its progress in `late_write`, if that is given. See Mailbox::writer_threads.
   template <class Team>
-  WPL_ON_GPU void gather(Team team, char* to, Word first, Word end) const {
+  WPL_ON_GPU void gather(Team team, char* to, Word first, Word end,
+                         Word* late_write = nullptr) const {
     for_each_run<Team>([&](const char* run, Word length, Word at) {
       const Word from = at > first ? at : first;
       const Word until = at + length < end ? at + length : end;
-      if (from < until) {
+      if (from >= until) {
+        return;
+      }
+      if (late_write != nullptr && until - from > kBytesPerProgress * team.threads()) {
+        team.copy_in_steps(to + from, run + (from - at), until - from, late_write);
+      } else {
         team.copy(to + from, run + (from - at), until - from);
       }
     });

@@ -1,5 +1,7 @@
 #include "accel/nonblocking/accelerator.hpp"
 
+#include <algorithm>
+
 #include "accel/nonblocking/copy_engine.hpp"
 
 namespace wpl {
@@ -8,6 +10,9 @@ namespace {
 /// Enough to stage for four peers on TCP, or sixteen on other links, in both directions at once.
 /// Half of it is kept for when the driver is blocked.
 constexpr std::size_t kReserveBytes = std::size_t{32} << 20;
+
+/// The mapper thread drops the results that nobody wants any more, and must not wait to free them.
+thread_local bool is_mapper = false;
 
 }  // namespace
 
@@ -24,10 +29,11 @@ NonBlockingAccelerator::~NonBlockingAccelerator() {
 // ---- Ports -------------------------------------------------------------------------------------
 
 JobQueue& NonBlockingAccelerator::open_port(Device device) {
+  release_all_if_quiet();
   const std::lock_guard opening(opening_mutex_);
   if (!driver_thread_) {
     mapper_ = std::make_unique<DriverThread>("warpline-mapper");
-    mapper_->post([] { ++deferring_scopes; });  // It drops the results that nobody wants any more.
+    mapper_->post([] { is_mapper = true; });
     driver_thread_ = std::make_unique<DriverThread>("warpline-driver");
   }
   if (find_job_queue(device) == nullptr) {
@@ -45,10 +51,17 @@ JobQueue& NonBlockingAccelerator::open_port(Device device) {
 }
 
 void NonBlockingAccelerator::close_port() noexcept {
-  // A port that is never quiet must not let the memory of closed ones pile up without bound.
-  constexpr int kMostClosedPorts = 16;
-  if (--rule_.ports == 0 || ++closed_ports_ > kMostClosedPorts) {
+  if (--rule_.ports == 0) {
     release_deferred();
+  }
+}
+
+NonBlockingAccelerator::ClosingScope::~ClosingScope() {
+  // A program that never waits must not let the memory of closed comms pile up without bound.
+  constexpr int kMostClosedComms = 16;
+  if (last_keeper != nullptr && last_keeper->rule_.ports != 0 &&
+      ++last_keeper->closed_comms_ > kMostClosedComms) {
+    last_keeper->release_deferred();
   }
 }
 
@@ -79,13 +92,22 @@ void NonBlockingAccelerator::defer(std::function<void()> release) noexcept {
   }
   const std::lock_guard lock(mutex_);
   try {
-    deferred_.push_back(std::move(release));
-    has_deferred_ = true;
+    if (deferring_scopes != 0) {
+      kept_.push_back(std::move(release));
+      last_keeper = this;
+    } else {
+      deferred_.push_back(std::move(release));
+      has_deferred_ = true;
+    }
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a leak is better than a hang.
   }
 }
 
 void NonBlockingAccelerator::free_when_safe(std::function<void()> release) noexcept {
+  if (is_mapper) {
+    const DeferredFrees deferred;
+    return defer(std::move(release));
+  }
   forbids_calls() || deferring_scopes != 0 ? defer(std::move(release)) : release();
 }
 
@@ -93,32 +115,40 @@ void NonBlockingAccelerator::free_shareable(const Allocation& allocation) noexce
   free_when_safe([=, this] { accelerator_.free_shareable(allocation); });
 }
 
-void NonBlockingAccelerator::release_deferred() noexcept {
+void NonBlockingAccelerator::release_each(std::vector<std::function<void()>>& list) noexcept {
   std::vector<std::function<void()>> releases;
   {
     const std::lock_guard lock(mutex_);
-    releases.swap(deferred_);
-    has_deferred_ = false;
-    closed_ports_ = 0;
+    releases.swap(list);
+    has_deferred_ = !deferred_.empty();
   }
   for (const std::function<void()>& release : releases) {
     release();
   }
 }
 
+bool NonBlockingAccelerator::is_quiet() noexcept {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(port_devices_,
+                             [](const auto& each) { return each.second.job_queue->is_quiet(); });
+}
+
+void NonBlockingAccelerator::release_deferred() noexcept {
+  closed_comms_ = 0;
+  release_each(deferred_);
+  release_each(kept_);
+}
+
+void NonBlockingAccelerator::release_all_if_quiet() noexcept {
+  if (is_quiet()) {
+    release_deferred();
+  }
+}
+
 void NonBlockingAccelerator::release_deferred_if_quiet() noexcept {
-  if (!has_deferred_.load(std::memory_order_relaxed)) [[likely]] {
-    return;
+  if (has_deferred_.load(std::memory_order_relaxed) && is_quiet()) [[unlikely]] {
+    release_each(deferred_);
   }
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [device, port_device] : port_devices_) {
-      if (!port_device.job_queue->is_quiet()) {
-        return;
-      }
-    }
-  }
-  release_deferred();
 }
 
 void NonBlockingAccelerator::close(Device device, std::byte* base) noexcept {

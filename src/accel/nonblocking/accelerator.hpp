@@ -41,11 +41,19 @@ class NonBlockingAccelerator final : public Accelerator {
     ~LongTimeout() { --long_timeout_scopes; }
   };
 
-  /// While one lives, what its thread frees is deferred as a bound thread's is. Freeing waits for
-  /// all the GPU's work, and another port's may be waiting for this thread.
+  /// While one lives, what its thread frees or unmaps is kept for a call that may wait anyway.
+  /// Freeing waits for all the GPU's work, and another library's kernel may be waiting for this
+  /// rank. So no send or enqueue may do it, even if all our own kernels have ended.
   struct DeferredFrees {
     DeferredFrees() noexcept { ++deferring_scopes; }
     ~DeferredFrees() { --deferring_scopes; }
+  };
+
+  /// The DeferredFrees of a comm that is closing. The comm's context must outlive it. It releases
+  /// all that is deferred once too many comms have left their memory behind.
+  struct ClosingScope : DeferredFrees {
+    ClosingScope() noexcept { last_keeper = nullptr; }
+    ~ClosingScope();
   };
 
   [[nodiscard]] bool forbids_calls() const noexcept { return rule_.forbids_calls(); }
@@ -67,7 +75,7 @@ class NonBlockingAccelerator final : public Accelerator {
   static constexpr Duration kPatience = std::chrono::milliseconds(100);
   static constexpr Duration kLongPatience = std::chrono::seconds(2);
 
-  // The next five functions may block, so the caller must hold no BiasedLock.
+  // The next six functions may block, so the caller must hold no BiasedLock.
 
   /// Returns once the driver threads have made all the calls that they were given.
   void await_driver_thread() noexcept;
@@ -78,7 +86,10 @@ class NonBlockingAccelerator final : public Accelerator {
   /// Does the deferred unmapping and freeing. If there is any, it may wait for all the GPU's work.
   void release_deferred() noexcept;
 
-  /// Does the deferred work only if every JobQueue is quiet, so that no waiting kernel delays it.
+  /// The same, but only if every JobQueue is quiet, so that no kernel of ours delays it.
+  void release_all_if_quiet() noexcept;
+
+  /// Like release_all_if_quiet(), but it leaves what a DeferredFrees has kept.
   void release_deferred_if_quiet() noexcept;
 
   /// Null if no port has been opened on the device.
@@ -153,12 +164,17 @@ class NonBlockingAccelerator final : public Accelerator {
   template <class Call>
   auto delegate_query(Call call);
   void defer(std::function<void()> release) noexcept;
+  void release_each(std::vector<std::function<void()>>& list) noexcept;
+  [[nodiscard]] bool is_quiet() noexcept;
   void free_when_safe(std::function<void()> release) noexcept;
   [[nodiscard]] std::byte* try_take_from_reserve(Device device, std::size_t bytes,
                                                  std::size_t most_used);
 
   static inline thread_local int long_timeout_scopes = 0;  // NOLINT(readability-identifier-naming)
   static inline thread_local int deferring_scopes = 0;     // NOLINT(readability-identifier-naming)
+  /// Who last kept something for this thread's DeferredFrees.
+  // NOLINTNEXTLINE(readability-identifier-naming)
+  static inline thread_local NonBlockingAccelerator* last_keeper = nullptr;
 
   Accelerator& accelerator_;
   CallRule rule_;
@@ -166,11 +182,12 @@ class NonBlockingAccelerator final : public Accelerator {
   std::mutex opening_mutex_;
   std::unique_ptr<DriverThread> driver_thread_;
   std::unique_ptr<DriverThread> mapper_;  ///< Slow mapping must not delay the other calls.
-  std::mutex mutex_;  ///< Guards the two below. It is never held during a driver call.
+  std::mutex mutex_;  ///< Guards the three below. It is never held during a driver call.
   std::map<Device, PortDevice> port_devices_;
   std::vector<std::function<void()>> deferred_;
-  std::atomic<bool> has_deferred_{false};
-  std::atomic<int> closed_ports_{0};  ///< Those whose memory is deferred.
+  std::vector<std::function<void()>> kept_;  ///< What was deferred under a DeferredFrees.
+  std::atomic<bool> has_deferred_{false};    ///< It is for `deferred_` alone.
+  std::atomic<int> closed_comms_{0};         ///< Those whose memory is in `kept_`.
 };
 
 }  // namespace wpl

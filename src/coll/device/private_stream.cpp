@@ -33,6 +33,9 @@ void PrivateStream::check() noexcept {
 }
 
 void PrivateStream::check_aside() noexcept {
+  if (deferring_job_queue() != nullptr) {
+    return check();  // It does not block, and also finds a launch that has failed.
+  }
   if (checker_.joinable()) {
     if (verdict_.wait_for(Duration::zero()) != std::future_status::ready) {
       return;

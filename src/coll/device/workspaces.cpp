@@ -87,6 +87,8 @@ WorkspacePlan Workspaces::plan(const Call* call, unsigned& blocks,
       call != nullptr ? select_algorithm(*call, placement_, blocks, lists) : WorkspacePlan{};
   plan.directory = &control_->directory;
   plan.own = own();
+  // With no workspace the kernel is the pipelined one, whose blocks take a whole SM each.
+  blocks = plan.own != nullptr ? blocks : std::min(blocks, most_blocks(placement_));
   return plan;
 }
 

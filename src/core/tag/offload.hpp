@@ -2,8 +2,7 @@
 // themselves. This is all that the host's matching knows of it; gpu/peers/ does the work.
 //
 //   kInvite ->                        A receive on the GPU has found no unexpected message.
-//          <- kOpened(first)          The sender's later messages are in the FIFO, from this
-//          ticket.
+//          <- kOpened(first)          The sender's later messages are in the FIFO, from `first`.
 //   kTakeBack ->                      The receiver's host needs the matching. This is optional.
 //          <- kForwardedTag(ticket)   These two carry the tag and the bytes of a short message that
 //          <- kForwarded(ticket)      was still in the FIFO. They spend no credit.
@@ -62,9 +61,11 @@ class TagOffload {
   /// Whether messages from `source` may still come out of a FIFO, even if it is lost.
   [[nodiscard]] virtual bool may_evict(int source) const noexcept = 0;
 
-  /// False if the frame is to come again. Throws Error if it breaks the protocol.
-  [[nodiscard]] virtual bool try_take_frame(int peer, OffloadWord word,
-                                            std::span<const std::byte> payload) = 0;
+  /// Throws Error if the frame breaks the protocol.
+  virtual void take_frame(int peer, OffloadWord word, std::span<const std::byte> payload) = 0;
+
+  /// Says that the RTS of a tagged message has come, which may be the one that kResent announced.
+  virtual void on_rts(int peer) noexcept = 0;
 
  protected:
   ~TagOffload() = default;

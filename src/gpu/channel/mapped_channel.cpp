@@ -52,10 +52,19 @@ void MappedChannel::take_back_credit() const {
 void MappedChannel::await_late_write(Clock::time_point since) const {
   const on_gpu::ChannelHandle end = handle(*port_);
   const Pool::Lease seen = port_->pinned_memory().take(sizeof(on_gpu::Word));
-  for (;; std::this_thread::sleep_for(Duration(100))) {
+  // Even a peer that was lost long ago may have a kernel that is still copying.
+  constexpr Duration kShortestWatch = std::chrono::milliseconds(100);
+  const Clock::time_point earliest_end = Clock::now() + kShortestWatch;
+  for (on_gpu::Word last = 0;; std::this_thread::sleep_for(Duration(100))) {
+    const Clock::time_point now = Clock::now();
     port_->copy(std::array{copy_of_word(seen.as<on_gpu::Word>(), &end.own->writer_threads)});
-    const on_gpu::Word threads = *seen.as<on_gpu::Word>();
-    if (threads == 0 || Clock::now() > since + longest_copy(end.bytes, threads)) {
+    const on_gpu::Word word = *seen.as<on_gpu::Word>();
+    if (last != 0 && word != last) {
+      since = Clock::now();
+    }
+    last = word;
+    const on_gpu::Word threads = word % (on_gpu::Word{1} << on_gpu::kProgressShift);
+    if (threads == 0 || now > std::max(since + longest_copy(end.bytes, threads), earliest_end)) {
       return;
     }
   }

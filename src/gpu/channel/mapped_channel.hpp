@@ -40,7 +40,8 @@ class MappedChannel final : public Channel {
   void take_back_credit() const;
 
   /// Waits for a copy that began earlier. A sender that has died or been stopped never clears its
-  /// word, so the wait also ends when a copy that began at `since` would long have finished.
+  /// word, so the wait also ends when the word has not changed, after `since`, for as long as the
+  /// whole copy should take at worst.
   void await_late_write(Clock::time_point since) const;
 
  private:

@@ -131,7 +131,7 @@ class Pairing {
     }
     try {
       // The driver refuses new memory at an old mapping's address, so finish any unmapping first.
-      comm_.context().accelerator()->release_deferred_if_quiet();
+      comm_.context().accelerator()->release_all_if_quiet();
       if (comm_.is_in_this_process(peer_)) {
         end().port_->gpu_memory().keep(KeptAllocation::share(peer_, theirs_.mailbox.key.id));
       }

@@ -19,8 +19,8 @@
 namespace wpl {
 
 // Tags in the channel space. Those between the first two are the ids of receiving ends.
-inline constexpr std::uint64_t kWorkspaceTag =
-    0;  ///< For the workspaces of collectives on streams.
+/// This one is for the workspaces of collectives on streams.
+inline constexpr std::uint64_t kWorkspaceTag = 0;
 inline constexpr std::uint64_t kHostWorkspaceTag = (std::uint64_t{1} << 62) - 1;
 /// A close notice has the id of the end whose other end has closed.
 inline constexpr std::uint64_t kCloseNoticeTag = std::uint64_t{1} << 62;

@@ -29,14 +29,16 @@ struct MessagesInArguments {
   static constexpr KernelId kKernel = kId;
   static constexpr unsigned kMostMessages = kMost;
 
-  void add(const on_gpu::Message& message) noexcept {
-    helpers[count] = static_cast<std::uint8_t>(message.shares - 1);
-    messages[count++] = message;
+  void add(const DeviceOp& op, on_gpu::Scratch* scratch, on_gpu::Turn* turn) noexcept {
+    has_pinned_completion |= op.has_pinned_completion;
+    helpers[count] = static_cast<std::uint8_t>(op.shares - 1);
+    messages[count++] = message_of(op, scratch, turn);
   }
 
   on_gpu::PortHandle port;
   LaunchCounter mark;
   unsigned count = 0;
+  bool has_pinned_completion = false;  ///< As in a DeviceOp, for any of the messages.
   /// A helper finds its message here, since each line of the arguments that it reads costs 0.09 us.
   std::uint8_t helpers[kMost] = {};
   on_gpu::Message messages[kMost] = {};
@@ -52,6 +54,7 @@ struct alignas(128) GroupMember {
   on_gpu::Message message;
   bool leads;
   bool is_message;  ///< Otherwise the block runs its DeviceOp.
+  bool has_pinned_completion;
 };
 
 /// A group with both phases, and a block for each op.
@@ -63,11 +66,14 @@ struct MessageGroupLaunch : GroupLaunch {
 
 template <class Team>
 WPL_ON_GPU void run_share(Team team, const on_gpu::PortHandle& port, const on_gpu::Message& message,
-                          bool leads) {
+                          bool leads, const bool& has_pinned_completion) {
   await_earlier_work();
   const wpl_device_completion result = on_gpu::run_message(team, port, message, leads);
   if (message.completion != nullptr && leads && team.is_leader()) {
     write_completion<Team>(message.completion, result, false);
+    if (has_pinned_completion) {
+      Team::fence_system();  // The acquire is in LaunchLog::try_await.
+    }
   }
 }
 
@@ -81,7 +87,8 @@ WPL_ON_GPU void run(Team team, const MessagesInArguments<kId, kMost>& launch, Bl
       helper -= launch.helpers[which];
     }
   }
-  run_share(team, launch.port, launch.messages[which], block.index < launch.count);
+  run_share(team, launch.port, launch.messages[which], block.index < launch.count,
+            launch.has_pinned_completion);
   signal_end_of_waits(team, launch.mark, block);
 }
 
@@ -95,7 +102,7 @@ template <class Team>
 WPL_ON_GPU void run(Team team, const MessageGroupLaunch& launch, BlockPlace block) {
   const GroupMember& member = Team::read(&launch.members[block.index]);
   if (member.is_message) {
-    run_share(team, launch.port, member.message, member.leads);
+    run_share(team, launch.port, member.message, member.leads, member.has_pinned_completion);
     signal_end_of_waits(team, launch.mark, block);
   } else {
     run_other_op(team, launch, block);

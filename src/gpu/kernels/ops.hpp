@@ -13,6 +13,13 @@ struct DeviceOp {
     return (command.flags & on_gpu::Command::kMatchable) != 0;
   }
 
+  /// Whether it is a send or a receive in the user's message space.
+  [[nodiscard]] WPL_ON_BOTH bool is_tagged() const {
+    return command.verb == on_gpu::Verb::kFire
+               ? (channel.flags & on_gpu::ChannelHandle::kPaired) == 0
+               : command.is_tagged();
+  }
+
   on_gpu::Command command;
   on_gpu::WindowHandle window;
   on_gpu::WindowHandle signalled;
@@ -26,6 +33,8 @@ struct DeviceOp {
   std::uint32_t shares;
   bool reports_to_host;    ///< The host fired the channel, and polls `completion`.
   bool is_self_contained;  ///< It is not expected to need the progress thread.
+  /// The host may read or free such a completion as soon as it sees the launch's mark.
+  bool has_pinned_completion;
 };
 
 /// The proxy leaves a listed command's result here, in pinned memory. The `data` of the list's own
@@ -44,8 +53,8 @@ struct OpLaunch {
   DeviceOp op;
 };
 
-/// The arguments of a group's kernel. Block b has ops b, b + blocks and so on. `ops` and `requests`
-/// are in GPU memory.
+/// The arguments of a group's kernel. In a launch that waits, block b has ops b, b + blocks and so
+/// on. `ops` and `requests` are in GPU memory.
 struct GroupLaunch {
   static constexpr KernelId kKernel = KernelId::kGroup;
 
@@ -92,6 +101,8 @@ WPL_OUT_OF_LINE void report_list(Team team, const on_gpu::Command& list, wpl_sta
     write_completion<Team>(on_gpu::as_pointer<wpl_device_completion>(Team::load(words)), result,
                            false);
   }
+  Team::fence_system();  // The completions may be pinned. The acquire is in LaunchLog::try_await.
+  team.sync();
 }
 
 /// The Work of any DeviceOp. See wait_loop.hpp.
@@ -152,6 +163,9 @@ struct DeviceOpWork {
     if (op.completion != nullptr && team.is_leader() &&
         (op.shares <= 1 || try_combine<Team>(result))) {
       write_completion<Team>(op.completion, result, op.reports_to_host);
+      if (op.has_pinned_completion) {
+        Team::fence_system();  // The acquire is in LaunchLog::try_await.
+      }
     }
   }
 
@@ -254,9 +268,12 @@ template <class Team>
 WPL_ON_GPU void run_ops(Team team, const GroupLaunch& launch, BlockPlace block, bool has_one) {
   const bool waits = (launch.phases & WPL_GROUP_WAIT) != 0;
   bool starts = (launch.phases & WPL_GROUP_START) != 0;
+  // A block that only starts has adjacent ops, so that it waits for no block that begins after it.
+  const unsigned first = waits ? block.index : block.index * launch.count / block.count;
+  const unsigned end = waits ? launch.count : (block.index + 1) * launch.count / block.count;
   for (bool again = true; again; starts = false) {
     again = false;
-    for (unsigned i = block.index; i < launch.count; i += block.count) {
+    for (unsigned i = first; i < end; i += waits ? block.count : 1) {
       const DeviceOp& op = Team::read(&launch.ops[i]);
       const DeviceOpWork work(op, op.share);
       on_gpu::DeviceRequest request =
@@ -277,6 +294,13 @@ WPL_ON_GPU void run_ops(Team team, const GroupLaunch& launch, BlockPlace block, 
       again |= waits && request.verb != on_gpu::Verb::kSkip;
     }
     Team::pause();
+  }
+  // All are posted first, since the proxy starts those of a chain in their order.
+  WPL_ROLLED
+  for (unsigned i = first; !waits && i < end; ++i) {
+    if (Team::read(&launch.ops[i]).is_tagged()) {
+      on_gpu::await_start(team, launch.port, Team::read(&launch.requests[i]));
+    }
   }
 }
 

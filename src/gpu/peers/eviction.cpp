@@ -2,6 +2,10 @@
 
 namespace wpl {
 
+// A send that returns after it has stored its envelope is long, so it is resent as an RTS. Until
+// on_rts() has passed its hole, its message is therefore known not to have come.
+static_assert(on_gpu::kFifoEagerBytes >= kFrameBytes);
+
 // Each frame shows that the sender has sent all that it will of the earlier tickets.
 void Eviction::take_frame(OffloadWord word, std::span<const std::byte> payload) {
   so_far_.next = std::max(so_far_.next, word.ticket);
@@ -76,10 +80,8 @@ void Eviction::take_entries() {
     if (entry.ticket < so_far_.next) {
       continue;
     }
-    // If a hole's tag is unknown, or it is unknown whether its message has come as an ordinary one,
-    // any later message could go to the wrong receive.
-    if (entry.is_hole && (reader_.writer() != RingReader::Writer::kLost || !entry.tag ||
-                          entry.ticket == so_far_.resent)) {
+    // If a hole's tag is unknown, any later message could go to the wrong receive.
+    if (entry.is_hole && (reader_.writer() != RingReader::Writer::kLost || !entry.tag)) {
       return;
     }
     so_far_.next = entry.ticket + 1;

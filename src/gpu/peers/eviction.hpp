@@ -27,6 +27,9 @@ class Eviction {
   /// Takes one of the sender's frames after kOpened. Throws Error if it breaks the protocol.
   void take_frame(OffloadWord word, std::span<const std::byte> payload);
 
+  /// An RTS that follows a kResent is the message of that ticket.
+  void on_rts() noexcept { so_far_.next += so_far_.resent == so_far_.next ? 1 : 0; }
+
   /// For when the gate is closed. True if it did anything.
   bool poll();
 

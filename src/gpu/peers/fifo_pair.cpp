@@ -71,7 +71,9 @@ void FifoPair::move_to(Medium least) {
   medium_ = least == Medium::kGpu && (transports & kCudaIpc) != 0 ? Medium::kGpu
             : least != Medium::kNone && (transports & kShm) != 0  ? Medium::kPinned
                                                                   : Medium::kNone;
+  const NonBlockingAccelerator::DeferredFrees deferred;
   gpu_mapping_.reset();
+  borrowed_.reset();
   pinned_mapping_ = {};
   allocating_ = {};
   memory_.reset();
@@ -193,11 +195,13 @@ void FifoPair::enter() {
   const std::array<on_gpu::Word, 3> words{reinterpret_cast<std::uintptr_t>(own()),
                                           reinterpret_cast<std::uintptr_t>(remote()),
                                           2 * pipes() + (remote_.access.is_same_gpu ? 1 : 0)};
-  const Copy entry{
-      reinterpret_cast<std::byte*>(&port_.handle().peers[peer_].own),
-      static_cast<std::byte*>(std::memcpy(arena_->take(sizeof words), words.data(), sizeof words)),
-      sizeof words};
-  comm_.state().copier.add(port_.device(), {&entry, 1}, *this);
+  auto* const from =
+      static_cast<std::byte*>(std::memcpy(arena_->take(sizeof words), words.data(), sizeof words));
+  on_gpu::PeerEntry* const peers = port_.handle().peers;
+  const std::array copies{Copy{reinterpret_cast<std::byte*>(&peers[peer_].own), from, sizeof words},
+                          Copy{reinterpret_cast<std::byte*>(&peers[WPL_ANY_SOURCE].shape),
+                               from + 2 * sizeof(on_gpu::Word), sizeof(on_gpu::Word)}};
+  comm_.state().copier.add(port_.device(), copies, *this);
   comm_.state().has_work = true;
 }
 

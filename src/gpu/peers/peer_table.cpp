@@ -132,9 +132,9 @@ bool PeerTable::try_dispatch_matchable(std::span<const Proxy::Taken> run) {
 
 // ---- Frames ------------------------------------------------------------------------------------
 
-bool PeerTable::try_take_frame(int peer, OffloadWord word, std::span<const std::byte> payload) {
+void PeerTable::take_frame(int peer, OffloadWord word, std::span<const std::byte> payload) {
   if (!may_reach(peer)) {
-    return true;  // The peer's hints stay unanswered.
+    return;  // The peer's hints stay unanswered.
   }
   Neighbour& other = neighbour(peer);
   if (word.step > OffloadStep::kOffer && !other.sends) {
@@ -144,31 +144,38 @@ bool PeerTable::try_take_frame(int peer, OffloadWord word, std::span<const std::
     case OffloadStep::kSendsOnGpu:
     case OffloadStep::kReceivesOnGpu:
       other.pair.note_peers_use(word.step == OffloadStep::kSendsOnGpu);
-      return true;
+      return;
     case OffloadStep::kMapped:
       other.pair.on_mapped(word.ticket);
       poll(peer, other);  // The peer's next frame may be about the FIFO.
-      return true;
+      return;
     case OffloadStep::kOffer:
       other.pair.on_offer(read_body<FifoPair::Offer>(payload));
-      return true;
+      return;
     case OffloadStep::kInvite:
       other.sends->on_invited();
-      return true;
+      return;
     case OffloadStep::kOpened:
       other.receives->on_opened(word.ticket);
-      return true;
+      return;
     case OffloadStep::kTakeBack:
       other.sends->gate().close();
-      return true;
+      return;
     case OffloadStep::kForwardedTag:
     case OffloadStep::kForwarded:
     case OffloadStep::kResent:
     case OffloadStep::kClosed:
       other.receives->on_closing_frame(word, payload);
-      return true;
+      return;
   }
   throw Error(WPL_ERR_PROTOCOL, "a frame about a FIFO that is of unknown kind");
+}
+
+void PeerTable::on_rts(int peer) noexcept {
+  if (const auto found = neighbours_.find(peer);
+      found != neighbours_.end() && found->second.receives) {
+    found->second.receives->on_rts();
+  }
 }
 
 // ---- Polling -----------------------------------------------------------------------------------

@@ -40,8 +40,8 @@ class PeerTable final : public TagOffload, public Proxy::Router {
   [[nodiscard]] bool try_take_back(bool is_send, int peer) override;
   [[nodiscard]] bool try_stop() override;
   [[nodiscard]] bool may_evict(int source) const noexcept override;
-  [[nodiscard]] bool try_take_frame(int peer, OffloadWord word,
-                                    std::span<const std::byte> payload) override;
+  void take_frame(int peer, OffloadWord word, std::span<const std::byte> payload) override;
+  void on_rts(int peer) noexcept override;
   void route(std::span<const Proxy::Taken> run) override;
 
  private:

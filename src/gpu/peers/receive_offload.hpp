@@ -37,6 +37,7 @@ class ReceiveOffload {
 
   /// Takes one of the frames that the sender sends once its gate has closed.
   void on_closing_frame(OffloadWord word, std::span<const std::byte> payload);
+  void on_rts() noexcept { eviction_.on_rts(); }
 
   /// True if it did anything. `detours` counts those of wildcard receives too.
   bool poll(std::uint64_t detours);

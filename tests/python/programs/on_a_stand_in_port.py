@@ -274,6 +274,17 @@ def a_spoiled_batch_only_forfeits(comm):
         comm.check_port()
 
 
+def a_failed_batch_keeps_its_buffers(comm):
+    with pytest.raises(warpline.TimeoutError), warpline.batch():
+        alive = enqueue_a_send(comm)
+        port_failure.value = WPL_ERR_TIMEOUT
+    with pytest.raises(warpline.TimeoutError):
+        comm.check_port()
+    assert alive() is not None
+    driver.busy_queries = 0
+    assert eventually(lambda: alive() is None)
+
+
 def closing_raises_a_failure(comm):
     with pytest.raises(warpline.TimeoutError), comm:
         port_failure.value = WPL_ERR_TIMEOUT
