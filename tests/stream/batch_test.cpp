@@ -416,7 +416,10 @@ TEST_P(StreamBatches, OfTwoCommsNeedOnlyOneHardwareQueue) {
       const std::optional<Launches> launches = watch(stage, [&] { batch.enqueue(); });
       stage.finish_well();
       second.check_port();
-      return launches ? launches->size() : 0;
+      // Whether a collective first waits for the workspaces depends on the rank's timing.
+      return static_cast<std::size_t>(std::ranges::count_if(
+          launches.value_or(Launches()),
+          [](const auto& each) { return each.kernel != KernelId::kCollectiveTurn; }));
     };
     for (const bool needs_table : {false, true, false, true}) {
       enqueue([&](int which) {
