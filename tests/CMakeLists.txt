@@ -63,7 +63,8 @@ warpline_suite_group(defaults
   conformance/probe_test.cpp stream/failure_test.cpp stream/lifetime_test.cpp
   stream/fifo_test.cpp stream/order_test.cpp stream/two_gpus_test.cpp)
 warpline_suite_group(algorithms
-  stream/algorithm_test.cpp stream/closing_test.cpp stream/pinned_fifo_test.cpp)
+  stream/algorithm_test.cpp stream/closing_test.cpp stream/hold_test.cpp
+  stream/pinned_fifo_test.cpp)
 warpline_suite_group(hand_over stream/hand_over_test.cpp)
 warpline_suite_group(collective
   collective/element_type_test.cpp collective/failure_test.cpp collective/reference.cpp

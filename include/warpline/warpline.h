@@ -219,7 +219,10 @@ WPL_API wpl_status wpl_comm_id_create(wpl_context* context, uint64_t flags, wpl_
 typedef int (*wpl_allgather_fn)(const void* mine, void* all, size_t bytes, void* user);
 
 enum {
-  WPL_COMM_THREAD_SAFE = 1 /* Any number of threads may use the comm at once. */
+  WPL_COMM_THREAD_SAFE = 1, /* Any number of threads may use the comm at once. */
+  /* A failure on a stream or in a graph goes to wpl_port_status as usual, but holds the stream's
+   * later work until the comm is aborted or closed. Another thread must then see to that. */
+  WPL_COMM_HOLD_ON_FAILURE = 2
 };
 
 /* With neither `id` nor `allgather`, rank and size come from the launcher's environment, and a
@@ -245,10 +248,11 @@ WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options*
  * or the failure of the network, if they have not. The comm is gone either way. Operations in
  * flight end with WPL_ERR_ABORTED, and the handles of its requests, windows, channels and groups
  * become invalid. If its port is open, it waits for this comm's operations on streams, and returns
- * a failure on the GPU that wpl_port_status has not. It waits for all the GPU's work, as cudaFree
- * does, only if the comm has a live graph or has given out a device handle, or when the memory of
- * closed comms is given back: with the context's last port, or once 17 have left theirs. No other
- * thread may be using the comm. NULL is ignored, and so is a comm that a forked child inherited. */
+ * a failure on the GPU that wpl_port_status has not. Those of a graph or a kernel may fail after it
+ * has returned, which is reported as for WPL_CLOSE_UNCHECKED. It waits for all the GPU's work, as
+ * cudaFree does, only where it frees memory that the GPU may use: with the context's last port, or
+ * with a window or channel. No other thread may be using the comm. NULL is ignored, and so is a
+ * comm that a forked child inherited. */
 WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 enum {
@@ -614,9 +618,10 @@ enum {
 };
 
 /* The first failure of an operation that a stream or a kernel started which has not been read, or
- * else the first that has not been cleared, or WPL_OK. A failure releases its stream, and does not
- * stop operations that were already enqueued. Until this has read it, every call that enqueues on
- * the comm returns it, and so does closing the comm. */
+ * else the first that has not been cleared, or WPL_OK. A failure releases its stream, unless the
+ * comm has WPL_COMM_HOLD_ON_FAILURE, and does not stop operations that were already enqueued. Until
+ * this has read it, every call that enqueues on the comm returns it, and so does closing the comm.
+ */
 WPL_API wpl_status wpl_port_status(wpl_comm* comm, uint64_t flags);
 
 /* Maps the window's regions for the port's GPU, where they can be mapped, which may wait for the
@@ -922,7 +927,7 @@ WPL_API wpl_status wpl_barrier(wpl_comm* comm, int64_t timeout_us);
 #define WPL_NO_COLOR (-1)
 
 /* A collective. The ranks with one color, which is 0 or more, get a new comm, in the order of their
- * keys and then of their ranks. It has this one's context and thread rule, and may outlive it. With
+ * keys and then of their ranks. It has this one's context and flags, and may outlive it. With
  * WPL_NO_COLOR, *part gets NULL. Its default timeout is WARPLINE_START_TIMEOUT. */
 WPL_API wpl_status wpl_comm_split(wpl_comm* comm, int color, int key, int64_t timeout_us,
                                   wpl_comm** part);

@@ -432,7 +432,8 @@ struct IdOptions {
 struct CommOptions {
   const Context* context = nullptr;  ///< Null for the default context.
   bool thread_safe = false;
-  Timeout timeout = {};  ///< For all ranks to join; empty for WARPLINE_START_TIMEOUT.
+  Timeout timeout = {};          ///< For all ranks to join; empty for WARPLINE_START_TIMEOUT.
+  bool hold_on_failure = false;  ///< See WPL_COMM_HOLD_ON_FAILURE.
 };
 
 /// See wpl_op_options.
@@ -737,7 +738,8 @@ class Comm {
 
   Comm(const CommOptions& options, wpl_comm_options how) {
     how.struct_bytes = sizeof how;
-    how.flags = options.thread_safe ? WPL_COMM_THREAD_SAFE : 0;
+    how.flags = (options.thread_safe ? WPL_COMM_THREAD_SAFE : 0) |
+                (options.hold_on_failure ? WPL_COMM_HOLD_ON_FAILURE : 0);
     how.timeout_us = options.timeout ? detail::microseconds(options.timeout, 1) : 0;
     wpl_comm* comm = nullptr;
     detail::check(wpl_comm_create(detail::handle_of(options.context), &how, &comm));

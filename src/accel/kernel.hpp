@@ -1,7 +1,7 @@
 // What all the kernels that the library launches on a stream have in common.
 #pragma once
 
-#include <warpline/detail/abi.hpp>
+#include <warpline/detail/job_queue.hpp>
 
 namespace wpl {
 
@@ -45,6 +45,16 @@ WPL_ON_GPU void await_earlier_work() {
 #else
   asm volatile("" ::: "memory");  // This still keeps the compiler from moving loads across.
 #endif
+}
+
+/// For a block in which an operation has failed. With WPL_COMM_HOLD_ON_FAILURE, it returns only
+/// once the comm is aborted or closed. It does jobs meanwhile, as every wait must.
+template <class Team>
+WPL_OUT_OF_LINE void hold_failure(Team team, const on_gpu::PortHandle& port) {
+  while (team.broadcast(team.is_leader() ? Team::load(&port.control->holds_failures) : 0) != 0) {
+    on_gpu::try_do_job(team, port.job_queue);
+    Team::pause();
+  }
 }
 
 template <class Team>

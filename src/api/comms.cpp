@@ -79,14 +79,14 @@ wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options* options
   return guarded("create a comm", [&] {
     required(comm, "comm") = nullptr;
     const wpl_comm_options how = checked_options(options);
-    check_flags(how.flags, WPL_COMM_THREAD_SAFE);
+    check_flags(how.flags, WPL_COMM_THREAD_SAFE | WPL_COMM_HOLD_ON_FAILURE);
     const Duration timeout = checked_option_timeout(how.timeout_us);
     std::shared_ptr<Context> owner = shared(context);
     const TraceRange range("create a comm");
     const Deadline deadline(timeout.count() < 0 ? owner->settings().start_timeout : timeout);
     const std::unique_ptr<Bootstrap> bootstrap = choose_bootstrap(how, owner->settings(), deadline);
-    *comm = reinterpret_cast<wpl_comm*>(
-        new Comm(std::move(owner), *bootstrap, (how.flags & WPL_COMM_THREAD_SAFE) != 0, deadline));
+    *comm =
+        reinterpret_cast<wpl_comm*>(new Comm(std::move(owner), *bootstrap, how.flags, deadline));
   });
 }
 

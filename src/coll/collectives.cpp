@@ -118,7 +118,7 @@ HostKernel* Collectives::add_host_kernel(Device device) {
   const std::lock_guard lock(comm_.hook_mutex());
   if (!host_kernel_) {
     // The driver refuses new memory at an old mapping's address, so finish any unmapping first.
-    comm_.context().accelerator()->release_all_if_quiet();
+    comm_.context().accelerator()->release_all_if_due();
     auto made = std::make_unique<HostKernel>(comm_, device);
     const Comm::Lock comm_lock(comm_);
     host_kernel_ = std::move(made);

@@ -115,8 +115,7 @@ std::unique_ptr<Comm> split(Comm& whole, int color, int key, const Deadline& dea
   try {
     if (color != WPL_NO_COLOR) {
       PartBootstrap bootstrap(exchanges, members, whole.rank());
-      part = std::make_unique<Comm>(whole.shared_context(), bootstrap, whole.is_thread_safe(),
-                                    deadline);
+      part = std::make_unique<Comm>(whole.shared_context(), bootstrap, whole.flags(), deadline);
     }
   } catch (...) {
     failure = current_error();

@@ -15,11 +15,12 @@ namespace wpl {
 
 // ---- Opening and closing -----------------------------------------------------------------------
 
-Comm::Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, bool thread_safe,
+Comm::Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, std::uint64_t flags,
            const Deadline& deadline)
-    : ProgressEngine(*this, context, thread_safe, bootstrap.rank, bootstrap.size),
+    : ProgressEngine(*this, context, (flags & WPL_COMM_THREAD_SAFE) != 0, bootstrap.rank,
+                     bootstrap.size),
       context_(std::move(context)),
-      thread_safe_(thread_safe) {
+      flags_(flags) {
   wire_up(*context_, bootstrap, deadline, state(), links_, protocols_);
   context_->add(*this);
   if (links_.network) {
@@ -32,6 +33,7 @@ void Comm::close(std::string_view reason) {
   while (aborts_under_way_.load() != 0) {
     ::sched_yield();
   }
+  release_held_streams();
   stop_offload(*this);
   forget_at_exit(*this);
   context_->remove(*this);
@@ -66,6 +68,7 @@ void Comm::abort(std::string_view reason) {
     const Lock comm_lock(*this, Role::kNonOwner);
     was_told_to_abort_ = true;
     shut_down(why, farewell, Link::Leaving::kAtOnce);
+    release_held_streams();
   }
   biased_lock_.dismiss_non_owner();
   --aborts_under_way_;
@@ -105,6 +108,10 @@ std::optional<Error> Comm::deliver_ended_sends() noexcept try {
   return trouble ? trouble : unread_failure();
 } catch (...) {
   return current_error();
+}
+
+void Comm::release_held_streams() noexcept {
+  hooks().for_each([](ProgressHook& hook) { hook.release_held_streams(); });
 }
 
 void Comm::close_hooks() noexcept {

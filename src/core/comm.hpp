@@ -34,7 +34,8 @@ void check_send_tag(std::uint64_t tag);
 /// opening and closing, and the starting of operations.
 class Comm final : public ProgressEngine {
  public:
-  Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, bool thread_safe,
+  /// `flags` are those of wpl_comm_options.
+  Comm(std::shared_ptr<Context> context, Bootstrap& bootstrap, std::uint64_t flags,
        const Deadline& deadline);
   ~Comm();
 
@@ -53,6 +54,9 @@ class Comm final : public ProgressEngine {
   /// Makes a window, which the comm owns, from the keys of consecutive ranks.
   [[nodiscard]] Window& add_window(int first_rank, std::span<const RegionKey> keys);
 
+  /// Only for a hook that is closing, when no other thread uses the comm.
+  [[nodiscard]] bool has_windows() const noexcept { return protocols_.rma_engine.has_windows(); }
+
   /// Serializes the making of hooks and their parts. It is taken before the comm lock.
   [[nodiscard]] std::mutex& hook_mutex() noexcept { return hook_mutex_; }
 
@@ -60,7 +64,10 @@ class Comm final : public ProgressEngine {
 
   [[nodiscard]] int rank() const noexcept { return state().rank; }
   [[nodiscard]] int size() const noexcept { return state().size; }
-  [[nodiscard]] bool is_thread_safe() const noexcept { return thread_safe_; }
+  [[nodiscard]] std::uint64_t flags() const noexcept { return flags_; }
+  [[nodiscard]] bool is_thread_safe() const noexcept {
+    return (flags_ & WPL_COMM_THREAD_SAFE) != 0;
+  }
   [[nodiscard]] bool is_crowded() const noexcept { return state().is_crowded; }
   [[nodiscard]] Context& context() const noexcept { return *context_; }
   [[nodiscard]] const std::shared_ptr<Context>& shared_context() const noexcept { return context_; }
@@ -136,13 +143,14 @@ class Comm final : public ProgressEngine {
  private:
   void at_exit() noexcept override;
   [[nodiscard]] std::optional<Error> deliver_ended_sends() noexcept;
+  void release_held_streams() noexcept;
   void close_hooks() noexcept;
   [[nodiscard]] std::optional<Error> unread_failure();
   void progress_earlier_sends(int dest) noexcept;
   void log_counters() const noexcept;
 
   const std::shared_ptr<Context> context_;
-  const bool thread_safe_;
+  const std::uint64_t flags_;
   const pid_t process_ = ::getpid();
   std::atomic<int> aborts_under_way_{0};
   bool was_told_to_abort_ = false;

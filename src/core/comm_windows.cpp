@@ -24,7 +24,7 @@ Window& Comm::add_window(int first_rank, std::span<const RegionKey> keys) {
   // The driver refuses new memory at an old mapping's address, so finish any unmapping first.
   if (std::ranges::any_of(keys, [](const RegionKey& key) { return key.on_gpu != 0; }) &&
       context_->accelerator() != nullptr) {
-    context_->accelerator()->release_all_if_quiet();
+    context_->accelerator()->release_all_if_due();
   }
   auto window = std::make_unique<Window>(*this, state(), first_rank, keys);
   const Lock comm_lock(*this);

@@ -17,18 +17,20 @@ std::shared_ptr<const CommandList> CommandLists::begin(std::uint64_t id, std::ui
                                                                                         : nullptr;
 }
 
-bool CommandLists::end_member(std::uint32_t slot, const CommandList::Member& member,
-                              const wpl_completion& result) noexcept {
+std::optional<std::size_t> CommandLists::end_member(std::uint32_t slot,
+                                                    const CommandList::Member& member,
+                                                    const wpl_completion& result) noexcept {
   if (member.result != nullptr) {
     member.result->result = {result.status, result.peer, result.tag, result.bytes,
                              result.message_bytes};
   }
   const auto running = running_.find(slot);
+  const std::size_t failed = running->second.failed += result.status != WPL_OK ? 1 : 0;
   if (--running->second.unended != 0) {
-    return false;
+    return std::nullopt;
   }
   running_.erase(running);
-  return true;
+  return failed;
 }
 
 std::size_t CommandLists::count_unended() const noexcept {

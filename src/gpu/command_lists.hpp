@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "gpu/kernels/ops.hpp"
@@ -12,7 +13,7 @@ namespace wpl {
 
 /// Commands of a batch that has too many for the command ring. They stay on the host, and the GPU
 /// posts one command of Verb::kList for them all. The proxy then starts each in order, and answers
-/// when the last has ended.
+/// when the last has ended. The answer has the number that have failed as its `bytes`.
 struct CommandList {
   struct Member {
     on_gpu::Command command;
@@ -34,9 +35,10 @@ class CommandLists {
   /// Keeps the list until all its members have ended. Returns null if the id is no longer good.
   [[nodiscard]] std::shared_ptr<const CommandList> begin(std::uint64_t id, std::uint32_t slot);
 
-  /// Returns true if the member was the last of the slot's list to end.
-  [[nodiscard]] bool end_member(std::uint32_t slot, const CommandList::Member& member,
-                                const wpl_completion& result) noexcept;
+  /// If the member is the last of the slot's list to end, this returns how many have failed.
+  [[nodiscard]] std::optional<std::size_t> end_member(std::uint32_t slot,
+                                                      const CommandList::Member& member,
+                                                      const wpl_completion& result) noexcept;
 
   [[nodiscard]] std::size_t count_unended() const noexcept;
 
@@ -44,6 +46,7 @@ class CommandLists {
   struct Running {
     std::shared_ptr<const CommandList> list;
     std::size_t unended;
+    std::size_t failed = 0;
   };
 
   std::mutex mutex_;  ///< For the next two.

@@ -38,6 +38,17 @@ void Graphs::keep(Graph& graph, std::shared_ptr<void> object) {
   graph.kept.push_back(std::move(object));
 }
 
+std::vector<std::weak_ptr<void>> Graphs::list_live() {
+  std::vector<std::weak_ptr<void>> live;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [capture, graph] : graphs_) {
+    if (!graph.life.expired()) {
+      live.push_back(graph.life);
+    }
+  }
+  return live;
+}
+
 void Graphs::forget_destroyed() {
   if (!any_destroyed_->load(std::memory_order_relaxed) || !any_destroyed_->exchange(false))
       [[likely]] {

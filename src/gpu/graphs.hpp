@@ -43,10 +43,8 @@ class Graphs {
   /// Needs the comm lock.
   void forget_destroyed();
 
-  [[nodiscard]] bool empty() {
-    const std::lock_guard lock(mutex_);
-    return graphs_.empty();
-  }
+  /// Returns the `life` of each graph that still exists.
+  [[nodiscard]] std::vector<std::weak_ptr<void>> list_live();
 
  private:
   [[nodiscard]] void* add_words(Graph& graph, std::size_t bytes);

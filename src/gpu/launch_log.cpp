@@ -6,9 +6,6 @@ namespace wpl {
 
 bool LaunchLog::try_await() const noexcept {
   constexpr Duration kSleep{50};
-  if (has_untracked_) {
-    return false;
-  }
   try {
     for (std::size_t mark = 0; mark < latest_.size(); ++mark) {
       const std::atomic_ref ended(job_queue_.handle().ring->marks[mark]);
@@ -19,7 +16,7 @@ bool LaunchLog::try_await() const noexcept {
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): they will never run.
   }
-  return true;
+  return !has_untracked_;
 }
 
 }  // namespace wpl

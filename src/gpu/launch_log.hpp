@@ -23,8 +23,8 @@ class LaunchLog {
     }
   }
 
-  /// Waits until the launches have ended, or the GPU has failed. Returns false at once if some work
-  /// is not tracked. The caller holds no comm lock.
+  /// Waits until the launches have ended, or the GPU has failed. Returns false if some work is not
+  /// tracked. The caller holds no comm lock.
   [[nodiscard]] bool try_await() const noexcept;
 
  private:

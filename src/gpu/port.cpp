@@ -51,6 +51,8 @@ Port& Port::of(Comm& comm) {
     for (int peer = 0; peer < comm.size(); ++peer) {
       port.on_peer_lost(peer);
     }
+    port.handle_.control->holds_failures =
+        (comm.flags() & WPL_COMM_HOLD_ON_FAILURE) != 0 && !comm.was_told_to_abort() ? 1 : 0;
     comm.state().offload = &port.peers_;
     comm.progress_flags.always_driven = true;
   }
@@ -106,14 +108,47 @@ void Port::close() noexcept {
   await_own_work();
 }
 
-// Only waiting for all the GPU's work covers a graph or a kernel of the application's.
+// Only waiting for all the GPU's work covers a graph or a kernel of the application's. That wait is
+// left for later, unless memory that they may use is about to be freed.
 void Port::await_own_work() noexcept try {
-  graphs_.forget_destroyed();
-  if (!graphs_.empty() || !launches_.try_await()) {
+  const bool is_all_tracked = launches_.try_await();
+  std::vector<std::weak_ptr<void>> graphs = graphs_.list_live();
+  if (is_all_tracked && graphs.empty()) {
+    return;
+  }
+  if (has_channels_ || comm_.has_windows() || !registration_.gpu.has_several_ports()) {
     launcher().synchronize_to_free();
+  } else {
+    leave_to_closed_ports(std::move(graphs));
   }
 } catch (const std::exception&) {
   launcher().synchronize_to_free();
+}
+
+void Port::leave_to_closed_ports(std::vector<std::weak_ptr<void>> graphs) {
+  awaits_failure_ = std::make_shared<std::atomic<bool>>(false);
+  const Error why(WPL_ERR_ABORTED, "a graph or a kernel was still using the comm, and has failed");
+  registration_.gpu.closed_ports().add(
+      {launcher(), std::move(graphs),
+       [why, rank = comm_.rank(), awaits = awaits_failure_,
+        unread = std::shared_ptr<Word>(control_, &handle_.control->unread)] {
+         if (std::atomic_ref(*unread).load() != 0 && awaits->exchange(false)) {
+           report_unchecked(rank, why);
+         }
+       }});
+}
+
+std::optional<Error> Port::unread_failure() {
+  registration_.gpu.closed_ports().report_failures();
+  std::optional<Error> failure = failures_.unread_at_closing();
+  if (awaits_failure_) {
+    *awaits_failure_ = !failure && !comm_.was_told_to_abort();
+  }
+  return failure;
+}
+
+void Port::release_held_streams() noexcept {
+  std::atomic_ref(handle_.control->holds_failures).store(0);
 }
 
 void Port::drain() noexcept {
@@ -175,6 +210,7 @@ bool Port::tend(Clock::time_point now) {
     check_gpu_sharing(now);
   }
   failures_.tend(now);
+  registration_.gpu.closed_ports().report_failures();
   graphs_.forget_destroyed();
   launch_memory_.release_ended();
   bool changed = windows_.tend();

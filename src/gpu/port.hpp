@@ -70,6 +70,9 @@ class Port final : public ProgressHook, public PortResources {
   /// holds no comm lock.
   void drain() noexcept;
 
+  /// Tells close() that the comm still has a channel, whose memory goes at once with the comm.
+  void note_channels_at_closing() noexcept { has_channels_ = true; }
+
   [[nodiscard]] Proxy& proxy() noexcept { return proxy_; }
   [[nodiscard]] WindowTables& windows() noexcept { return windows_; }
 
@@ -78,12 +81,12 @@ class Port final : public ProgressHook, public PortResources {
   [[nodiscard]] Duration longest_sleep(Clock::time_point now) const noexcept override;
   void on_peer_lost(int peer) noexcept override;
   void close() noexcept override;
-  [[nodiscard]] std::optional<Error> unread_failure() override {
-    return failures_.unread_at_closing();
-  }
+  void release_held_streams() noexcept override;
+  [[nodiscard]] std::optional<Error> unread_failure() override;
 
  private:
   void await_own_work() noexcept;
+  void leave_to_closed_ports(std::vector<std::weak_ptr<void>> graphs);
   void check_gpu_sharing(Clock::time_point now);
 
   const bool may_spin_;
@@ -102,6 +105,9 @@ class Port final : public ProgressHook, public PortResources {
   Clock::time_point next_sharing_check_;
   LaunchLog launches_{job_queue()};
   std::vector<std::shared_ptr<void>> groups_;  ///< `callers_mutex_` guards it.
+  bool has_channels_ = false;
+  /// Null unless the port is in ClosedPorts. It is true while a failure there would be news.
+  std::shared_ptr<std::atomic<bool>> awaits_failure_;
 };
 
 }  // namespace wpl

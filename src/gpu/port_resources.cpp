@@ -30,7 +30,8 @@ PortResources::PortResources(Comm& comm, NonBlockingAccelerator& gpu, Device dev
       registration_(gpu, device),
       gpu_memory_({comm.shared_context(), &gpu}, device, Pool::Kind::kGpu),
       pinned_memory_({comm.shared_context(), &gpu}, device, Pool::Kind::kPinned),
-      control_(gpu.allocate_pinned(device, sizeof(on_gpu::PortControl)), {gpu, device}),
+      control_(gpu.allocate_pinned(device, sizeof(on_gpu::PortControl)),
+               PinnedDeleter{gpu, device}),
       counters_(gpu_memory_.take_fresh(sizeof(on_gpu::PortCounters))),
       losses_(
           pinned_memory_.take(sizeof(on_gpu::Word) * (static_cast<std::size_t>(comm.size()) + 1))),

@@ -68,7 +68,7 @@ class PortResources {
   const Registration registration_;
   Pool gpu_memory_;
   Pool pinned_memory_;
-  const std::unique_ptr<std::byte, PinnedDeleter> control_;
+  const std::shared_ptr<std::byte> control_;  ///< It may outlive the port, in ClosedPorts.
   const Pool::Lease counters_;
   const Pool::Lease losses_;  ///< An abort status for WPL_ANY_SOURCE, and then one for each rank.
   const Pool::Lease troubles_;

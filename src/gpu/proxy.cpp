@@ -447,8 +447,10 @@ void Proxy::conclude(std::uint32_t slot, const CommandList::Member* listed,
                      const wpl_completion& result, bool lands_in_slot) noexcept {
   if (listed == nullptr) [[likely]] {
     answer(slot, result, lands_in_slot);
-  } else if (lists_.end_member(slot, *listed, result)) {
-    answer(slot, without_bytes(control_.slots[slot].command, WPL_OK), false);
+  } else if (const std::optional<std::size_t> failed = lists_.end_member(slot, *listed, result)) {
+    wpl_completion whole = without_bytes(control_.slots[slot].command, WPL_OK);
+    whole.bytes = whole.message_bytes = *failed;
+    answer(slot, whole, false);
   }
 }
 

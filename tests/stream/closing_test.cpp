@@ -1,4 +1,6 @@
 // Closing one comm, or destroying one group, while the GPU waits for something else.
+#include <cmath>
+
 #include "stream/fifos.hpp"
 
 namespace suite {
@@ -114,11 +116,98 @@ TEST_P(StreamClosings, LeaveTheirMemoryToACallThatMayWait) {
 
     // With a device handle out, the GPU is never known to be quiet.
     static_cast<void>(device_handle(stage.comm));
-    for (int closed = 1; closed <= 17; ++closed) {
+    stage.comm.split(0, 0).value().open_port();
+    const std::optional<std::size_t> after_one = count_blocks();
+    for (int closed = 2; closed <= 17; ++closed) {
       stage.comm.split(0, 0).value().open_port();
-      EXPECT_TRUE(!before || (count_blocks() == before) == (closed == 17)) << closed;
+      EXPECT_TRUE(!before || (count_blocks() == after_one) == (closed == 17)) << closed;
     }
   });
+}
+
+TEST_P(StreamClosings, DoNotWaitForOtherWorkWithALiveGraphOrADeviceHandle) {
+  with_many_queues([](Stage& stage) {
+    const std::unique_ptr<AppStream> foreign = AppStream::make();
+    OnGpu<float> value(stage.gpu, 1);
+    std::vector<warpline::Comm> comms;
+    std::vector<AppStream::Graph> graphs;
+    for (int i = 0; i < 18; ++i) {
+      warpline::Comm& comm = comms.emplace_back(stage.comm.split(0, 0).value());
+      comm.open_port();
+      if (i == 0) {
+        static_cast<void>(device_handle(comm));
+      } else if (i < 3) {
+        graphs.emplace_back(stage.app_stream.capture([&] {
+          warpline::Stream(comm, stage.app_stream.handle())
+              .run(warpline::allreduce(std::span(value.at(), 1)));
+        }))();
+        stage.app_stream.synchronize();
+      }
+    }
+    stage.self.sync();
+    beside_foreign_kernel(stage, *foreign, [&] {
+      comms.at(1).abort();
+      for (warpline::Comm& comm : comms) {
+        comm.close();
+      }
+    });
+  });
+}
+
+TEST_P(StreamClosings, KeepTheMemoryOfAGraphThatHasYetToRun) {
+  with_many_queues([](Stage& stage) {
+    Payload buffer(8, stage.gpu);
+    OnGpu<float> value(stage.gpu, 1);
+    value.set(1);
+    warpline::Comm other = stage.comm.split(0, 0).value();
+    other.open_port();
+    const AppStream::Graph graph = stage.app_stream.capture([&] {
+      warpline::Stream on_other(other, stage.app_stream.handle());
+      on_other.run(warpline::allreduce(std::span(value.at(), 1)));
+      warpline::Batch(other, stage.app_stream.handle())
+          .recv(buffer, stage.peer, 0)
+          .send(buffer, stage.peer, 0)
+          .enqueue();
+    });
+    graph();
+    stage.app_stream.synchronize();
+    EXPECT_EQ(value.get(), 2);
+    stage.self.sync();
+    beside_foreign_kernel(stage, stage.app_stream, [&] {
+      graph();
+      other.abort();
+      other.close();
+    });
+    EXPECT_TRUE(std::isnan(value.get()));
+  });
+}
+
+TEST_P(StreamClosings, ReportAGraphThatFailsAfterwards) {
+  Job job = GetParam().job();
+  job.may_print = true;
+  const Outcome outcome = launch(job, [&](Rank& self) {
+    const std::unique_ptr<AppStream> app_stream = AppStream::make();
+    play_on(transports().front(), self, *app_stream, "", [](Stage& stage) {
+      Payload buffer(8, stage.gpu);
+      warpline::Comm other = stage.comm.split(0, 0).value();
+      if (stage.is_first()) {
+        other.open_port();
+        const AppStream::Graph graph = stage.app_stream.capture(
+            [&] { warpline::Stream(other, stage.app_stream.handle()).recv(buffer, 1, 0); });
+        beside_foreign_kernel(stage, stage.app_stream, [&] {
+          graph();
+          other.close();
+        });
+      }
+      stage.self.sync();
+    });
+  });
+  if (!outcome.skip_reason.empty()) {
+    GTEST_SKIP() << outcome.skip_reason;
+  }
+  EXPECT_NE(outcome.output.find("rank 0: closing a comm: a graph or a kernel"), std::string::npos)
+      << outcome.output;
+  EXPECT_NE(outcome.problems.find("exited with status 1"), std::string::npos) << outcome.problems;
 }
 
 TEST_P(StreamClosings, OfAGroupWaitOnlyForItsOwnLaunches) {

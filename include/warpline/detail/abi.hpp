@@ -209,6 +209,7 @@ struct PortControl {
   Word unread;                ///< The first Failure since the application last asked.
   alignas(128) Word awaited;  ///< A WordWait's source plus 2, so that the host watches that peer.
   alignas(128) Word closed;   ///< An abort status. Once it is set, no command is answered.
+  Word holds_failures;        ///< While it is 1, a launch in which something failed does not end.
   /// The command ring. An entry has the ticket plus 1, above 16 bits for the slot's index.
   alignas(128) Word commands[kSlots];
   Slot slots[kSlots];

@@ -250,6 +250,13 @@ struct CudaBlock : CudaTeam<CudaBlock<kThreads>, kThreads != 0 ? 8 : 4> {
     return value;
   }
   WPL_ON_GPU bool all(bool mine) const { return __syncthreads_and(mine) != 0; }
+
+  /// Returns the block's one Value, in shared memory.
+  template <class Value>
+  static WPL_ON_GPU Value& of_block() {
+    __shared__ Value value;
+    return value;
+  }
 };
 
 }  // namespace warpline::device::detail

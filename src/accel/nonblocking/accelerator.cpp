@@ -29,7 +29,7 @@ NonBlockingAccelerator::~NonBlockingAccelerator() {
 // ---- Ports -------------------------------------------------------------------------------------
 
 JobQueue& NonBlockingAccelerator::open_port(Device device) {
-  release_all_if_quiet();
+  release_all_if_due();
   const std::lock_guard opening(opening_mutex_);
   if (!driver_thread_) {
     mapper_ = std::make_unique<DriverThread>("warpline-mapper");
@@ -57,11 +57,8 @@ void NonBlockingAccelerator::close_port() noexcept {
 }
 
 NonBlockingAccelerator::ClosingScope::~ClosingScope() {
-  // A program that never waits must not let the memory of closed comms pile up without bound.
-  constexpr int kMostClosedComms = 16;
-  if (last_keeper != nullptr && last_keeper->rule_.ports != 0 &&
-      ++last_keeper->closed_comms_ > kMostClosedComms) {
-    last_keeper->release_deferred();
+  if (last_keeper != nullptr && last_keeper->rule_.ports != 0) {
+    ++last_keeper->closed_comms_;
   }
 }
 
@@ -115,39 +112,57 @@ void NonBlockingAccelerator::free_shareable(const Allocation& allocation) noexce
   free_when_safe([=, this] { accelerator_.free_shareable(allocation); });
 }
 
-void NonBlockingAccelerator::release_each(std::vector<std::function<void()>>& list) noexcept {
-  std::vector<std::function<void()>> releases;
-  {
-    const std::lock_guard lock(mutex_);
-    releases.swap(list);
-    has_deferred_ = !deferred_.empty();
-  }
-  for (const std::function<void()>& release : releases) {
-    release();
-  }
+std::shared_ptr<KeptAllocation> NonBlockingAccelerator::borrow(int rank, std::uint64_t id) {
+  std::shared_ptr<KeptAllocation> shared = KeptAllocation::share(rank, id);
+  KeptAllocation* const memory = shared.get();
+  return {memory, [this, shared = std::move(shared)](KeptAllocation* /*memory*/) mutable {
+            free_when_safe([kept = std::move(shared)]() mutable { kept.reset(); });
+          }};
+}
+
+std::vector<std::function<void()>> NonBlockingAccelerator::take(
+    std::vector<std::function<void()>>& list) noexcept {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::function<void()>> releases = std::exchange(list, {});
+  has_deferred_ = !deferred_.empty();
+  return releases;
 }
 
 bool NonBlockingAccelerator::is_quiet() noexcept {
+  if (closed_ports_.have_live_graphs()) {
+    return false;
+  }
   const std::lock_guard lock(mutex_);
   return std::ranges::all_of(port_devices_,
                              [](const auto& each) { return each.second.job_queue->is_quiet(); });
 }
 
+// A port is listed as closed before its memory is kept. So the lists are taken first, and the wait
+// then covers every kernel that may use what they hold.
 void NonBlockingAccelerator::release_deferred() noexcept {
   closed_comms_ = 0;
-  release_each(deferred_);
-  release_each(kept_);
+  const std::array lists{take(deferred_), take(kept_)};
+  closed_ports_.await_all();
+  for (const auto& releases : lists) {
+    for (const std::function<void()>& release : releases) {
+      release();
+    }
+  }
 }
 
-void NonBlockingAccelerator::release_all_if_quiet() noexcept {
-  if (is_quiet()) {
+void NonBlockingAccelerator::release_all_if_due() noexcept {
+  // A program that never waits must not let the memory of closed comms pile up without bound.
+  constexpr int kMostClosedComms = 16;
+  if (closed_comms_ >= kMostClosedComms || is_quiet()) {
     release_deferred();
   }
 }
 
 void NonBlockingAccelerator::release_deferred_if_quiet() noexcept {
   if (has_deferred_.load(std::memory_order_relaxed) && is_quiet()) [[unlikely]] {
-    release_each(deferred_);
+    for (const std::function<void()>& release : take(deferred_)) {
+      release();
+    }
   }
 }
 
@@ -199,12 +214,16 @@ std::byte* NonBlockingAccelerator::allocate_pinned(Device device, std::size_t by
   }
 }
 
+// What a closing comm frees may still be in use by its graphs, so not even the reserve gets it yet.
 void NonBlockingAccelerator::free_pinned(Device device, std::byte* memory) noexcept {
-  if (const std::lock_guard lock(mutex_);
-      port_devices_.contains(device) && port_devices_.at(device).reserve.try_give_back(memory)) {
-    return;
+  const auto try_give_back = [=, this] {
+    const std::lock_guard lock(mutex_);
+    return port_devices_.contains(device) && port_devices_.at(device).reserve.try_give_back(memory);
+  };
+  if (deferring_scopes != 0 || !try_give_back()) {
+    free_when_safe(
+        [=, this] { try_give_back() ? void() : accelerator_.free_pinned(device, memory); });
   }
-  free_when_safe([=, this] { accelerator_.free_pinned(device, memory); });
 }
 
 std::byte* NonBlockingAccelerator::try_take_from_reserve(Device device, std::size_t bytes,

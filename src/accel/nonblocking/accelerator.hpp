@@ -6,7 +6,9 @@
 #include <mutex>
 
 #include "accel/accelerator.hpp"
+#include "accel/kept_allocation.hpp"
 #include "accel/nonblocking/call_rule.hpp"
+#include "accel/nonblocking/closed_ports.hpp"
 #include "accel/nonblocking/job_queue.hpp"
 #include "accel/nonblocking/reserve.hpp"
 
@@ -49,8 +51,8 @@ class NonBlockingAccelerator final : public Accelerator {
     ~DeferredFrees() { --deferring_scopes; }
   };
 
-  /// The DeferredFrees of a comm that is closing. The comm's context must outlive it. It releases
-  /// all that is deferred once too many comms have left their memory behind.
+  /// The DeferredFrees of a comm that is closing. The comm's context must outlive it. It counts
+  /// the comms that have left their memory behind.
   struct ClosingScope : DeferredFrees {
     ClosingScope() noexcept { last_keeper = nullptr; }
     ~ClosingScope();
@@ -86,11 +88,18 @@ class NonBlockingAccelerator final : public Accelerator {
   /// Does the deferred unmapping and freeing. If there is any, it may wait for all the GPU's work.
   void release_deferred() noexcept;
 
-  /// The same, but only if every JobQueue is quiet, so that no kernel of ours delays it.
-  void release_all_if_quiet() noexcept;
+  /// The same, but only if no kernel of ours would delay it, or if too many comms have left their
+  /// memory behind. It is for the calls that allocate or map, which may wait anyway.
+  void release_all_if_due() noexcept;
 
-  /// Like release_all_if_quiet(), but it leaves what a DeferredFrees has kept.
+  /// Does it only if no kernel of ours would delay it, and leaves what a DeferredFrees has kept.
   void release_deferred_if_quiet() noexcept;
+
+  [[nodiscard]] bool has_several_ports() const noexcept { return rule_.ports > 1; }
+  [[nodiscard]] ClosedPorts& closed_ports() noexcept { return closed_ports_; }
+
+  /// As KeptAllocation::share(). Letting go of the result is put off whenever freeing would be.
+  [[nodiscard]] std::shared_ptr<KeptAllocation> borrow(int rank, std::uint64_t id);
 
   /// Null if no port has been opened on the device.
   [[nodiscard]] JobQueue* find_job_queue(Device device) noexcept;
@@ -164,7 +173,8 @@ class NonBlockingAccelerator final : public Accelerator {
   template <class Call>
   auto delegate_query(Call call);
   void defer(std::function<void()> release) noexcept;
-  void release_each(std::vector<std::function<void()>>& list) noexcept;
+  [[nodiscard]] std::vector<std::function<void()>> take(
+      std::vector<std::function<void()>>& list) noexcept;
   [[nodiscard]] bool is_quiet() noexcept;
   void free_when_safe(std::function<void()> release) noexcept;
   [[nodiscard]] std::byte* try_take_from_reserve(Device device, std::size_t bytes,
@@ -178,6 +188,7 @@ class NonBlockingAccelerator final : public Accelerator {
 
   Accelerator& accelerator_;
   CallRule rule_;
+  ClosedPorts closed_ports_;
   std::atomic<Device> latest_port_device_{kHost};
   std::mutex opening_mutex_;
   std::unique_ptr<DriverThread> driver_thread_;

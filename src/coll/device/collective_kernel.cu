@@ -18,13 +18,6 @@ struct ReducingBlock : on_gpu::CudaBlock<kThreads> {
   static WPL_ON_GPU char* reach_to_store(void* address, on_gpu::Word bytes) {
     return static_cast<char*>(reach(address, bytes));
   }
-
-  /// Returns the block's one Value, in shared memory.
-  template <class Value>
-  static WPL_ON_GPU Value& of_block() {
-    __shared__ Value value;
-    return value;
-  }
 };
 
 }  // namespace

@@ -108,6 +108,7 @@ WPL_OUT_OF_LINE SequenceWord run_by_proxy(Team team, const CollectiveLaunch& lau
   }
   if (request.result.status != WPL_OK) {
     poison(team, launch.poisoned, launch.poisoned_bytes);
+    hold_failure(team, launch.port);
   }
   return {next | request.result.tag % (SequenceWord::kOutOfStep + 1)
                      << SequenceWord::kHistoryShift};

@@ -221,7 +221,7 @@ void Workspaces::begin_mapping() {
       continue;
     }
     if (comm_.is_in_this_process(peer)) {
-      borrowed_.push_back(KeptAllocation::share(peer, info.range.key.id));
+      borrowed_.push_back(comm_.context().accelerator()->borrow(peer, info.range.key.id));
     }
     mappings_.try_emplace(peer, comm_.context().ipc(), comm_.peer(peer).as_owner(), device_,
                           info.range, allocated_bytes(comm_, space_));

@@ -17,6 +17,8 @@ class RmaEngine final : private SoftRmaOrigin::Listener {
 
   Window& add(std::unique_ptr<Window> window);
 
+  [[nodiscard]] bool has_windows() const noexcept { return !windows_.empty(); }
+
   /// Withdraws the operations that involve the window, and destroys it if they have all ended.
   [[nodiscard]] bool try_remove(Window& window) noexcept;
 

@@ -266,6 +266,9 @@ void Channels::close() noexcept {
     comm_.tend(Clock::now(), false);
     std::this_thread::yield();
   }
+  if (Port* const port = comm_.hooks().find<Port>(); port != nullptr && !channels_.empty()) {
+    port->note_channels_at_closing();
+  }
   std::vector<MappedChannel*> written;
   try {
     for (const auto& [id, channel] : channels_) {

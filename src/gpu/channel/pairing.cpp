@@ -131,9 +131,10 @@ class Pairing {
     }
     try {
       // The driver refuses new memory at an old mapping's address, so finish any unmapping first.
-      comm_.context().accelerator()->release_all_if_quiet();
+      comm_.context().accelerator()->release_all_if_due();
       if (comm_.is_in_this_process(peer_)) {
-        end().port_->gpu_memory().keep(KeptAllocation::share(peer_, theirs_.mailbox.key.id));
+        end().port_->gpu_memory().keep(
+            comm_.context().accelerator()->borrow(peer_, theirs_.mailbox.key.id));
       }
       map(end().mappings.mailbox, theirs_.mailbox, sizeof(on_gpu::Mailbox));
       if (end().sends() && theirs_.bytes != 0) {

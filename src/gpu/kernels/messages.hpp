@@ -75,6 +75,9 @@ WPL_ON_GPU void run_share(Team team, const on_gpu::PortHandle& port, const on_gp
       Team::fence_system();  // The acquire is in LaunchLog::try_await.
     }
   }
+  if (WPL_RARELY(!team.all(result.status == WPL_OK))) {
+    hold_failure(team, port);
+  }
 }
 
 template <class Team, KernelId kId, unsigned kMost>
@@ -98,9 +101,25 @@ WPL_OUT_OF_LINE void run_other_op(Team team, const GroupLaunch& launch, BlockPla
   run(team, launch, block);
 }
 
+/// Copies a block's member to shared memory. Each acquire by any block of the SM empties L1, so in
+/// global memory most uses of the message would be a round trip to L2.
+template <class Team>
+WPL_ON_GPU const GroupMember& fetch_member(Team team, const GroupMember* from) {
+  union Uninitialized {
+    WPL_ON_GPU Uninitialized() {}  // NOLINT(modernize-use-equals-default): that would be deleted.
+    GroupMember member;
+  };
+  GroupMember& member = Team::template of_block<Uninitialized>().member;
+  if (team.is_leader()) {
+    member = Team::read(from);
+  }
+  team.sync();
+  return member;
+}
+
 template <class Team>
 WPL_ON_GPU void run(Team team, const MessageGroupLaunch& launch, BlockPlace block) {
-  const GroupMember& member = Team::read(&launch.members[block.index]);
+  const GroupMember& member = fetch_member(team, &launch.members[block.index]);
   if (member.is_message) {
     run_share(team, launch.port, member.message, member.leads, member.has_pinned_completion);
     signal_end_of_waits(team, launch.mark, block);

@@ -240,6 +240,12 @@ class FastOp {
   const bool reports_;
 };
 
+/// Whether the request calls for hold_failure(). A firing of the host's fails to the host instead.
+WPL_ON_GPU bool holds_stream(const on_gpu::DeviceRequest& ended) {
+  const bool has_failed_member = ended.verb == on_gpu::Verb::kList && ended.result.bytes != 0;
+  return (ended.result.status != WPL_OK || has_failed_member) && !ended.reports_to_host;
+}
+
 template <class Team>
 WPL_ON_GPU void run(Team team, const OpLaunch& launch, BlockPlace block) {
   await_earlier_work();
@@ -248,6 +254,9 @@ WPL_ON_GPU void run(Team team, const OpLaunch& launch, BlockPlace block) {
     on_gpu::DeviceRequest request = work.start(team, launch.port, true);
     on_gpu::wait(team, launch.port, request, work);
     work.report(team, request.result);
+    if (WPL_RARELY(holds_stream(request))) {
+      hold_failure(team, launch.port);
+    }
   }
   signal_completion(team, launch.mark, block);
 }
@@ -271,6 +280,7 @@ WPL_ON_GPU void run_ops(Team team, const GroupLaunch& launch, BlockPlace block, 
   // A block that only starts has adjacent ops, so that it waits for no block that begins after it.
   const unsigned first = waits ? block.index : block.index * launch.count / block.count;
   const unsigned end = waits ? launch.count : (block.index + 1) * launch.count / block.count;
+  bool has_failed = false;
   for (bool again = true; again; starts = false) {
     again = false;
     for (unsigned i = first; i < end; i += waits ? block.count : 1) {
@@ -285,6 +295,7 @@ WPL_ON_GPU void run_ops(Team team, const GroupLaunch& launch, BlockPlace block, 
           if (WPL_RARELY(request.verb == on_gpu::Verb::kList)) {
             report_list(team, op.command, request.result.status);
           }
+          has_failed |= holds_stream(request);
           request.verb = on_gpu::Verb::kSkip;
         }
       }
@@ -294,6 +305,9 @@ WPL_ON_GPU void run_ops(Team team, const GroupLaunch& launch, BlockPlace block, 
       again |= waits && request.verb != on_gpu::Verb::kSkip;
     }
     Team::pause();
+  }
+  if (WPL_RARELY(has_failed)) {
+    hold_failure(team, launch.port);
   }
   // All are posted first, since the proxy starts those of a chain in their order.
   WPL_ROLLED

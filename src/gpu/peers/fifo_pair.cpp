@@ -172,7 +172,7 @@ void FifoPair::start_mapping() {
         });
   } else {
     if (comm_.is_in_this_process(peer_)) {
-      borrowed_ = KeptAllocation::share(peer_, range.key.id);
+      borrowed_ = comm_.context().accelerator()->borrow(peer_, range.key.id);
     }
     gpu_mapping_.emplace(comm_.context().ipc(), comm_.peer(peer_).as_owner(), port_.device(), range,
                          allocation_bytes());
