@@ -174,11 +174,11 @@ TEST_P(StreamClosings, KeepTheMemoryOfAGraphThatHasYetToRun) {
     EXPECT_EQ(value.get(), 2);
     stage.self.sync();
     beside_foreign_kernel(stage, stage.app_stream, [&] {
-      graph();
+      stage.is_first() ? graph() : void();
       other.abort();
       other.close();
     });
-    EXPECT_TRUE(std::isnan(value.get()));
+    EXPECT_EQ(std::isnan(value.get()), stage.is_first());
   });
 }
 
