@@ -29,6 +29,8 @@ class TestTeam {
   using Word = wpl::on_gpu::Word;
 
   static constexpr unsigned kHeldUnits = 4;
+  static constexpr unsigned kUnitsInFlight = 4;
+  static constexpr bool kStreamsInput = true;
 
   /// Runs `body` on so many blocks of so many threads, all at once, and waits for them.
   static void run(unsigned blocks, unsigned threads,

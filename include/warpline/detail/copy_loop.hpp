@@ -91,6 +91,18 @@ struct Batch {
     }
   }
 
+  /// For a batch that is not empty. The units past the end get the first one's value. Loads with no
+  /// condition take far fewer instructions in a function that is not inlined.
+  template <CacheHint kHint, class Unit>
+  WPL_ON_GPU void load_all(Unit (&units)[kUnits], const Unit* base) const {
+    Offset at = first;
+    WPL_UNROLLED
+    for (unsigned i = 0; i < kUnits; ++i, at += step) {
+      const void* const from = Reach::reach(base + (at < end ? at : first), sizeof(Unit));
+      units[i] = load_unit<kHint>(static_cast<const Unit*>(from));
+    }
+  }
+
   template <CacheHint kHint, class Unit>
   WPL_ON_GPU void store(Unit* base, const Unit (&units)[kUnits]) const {
     Offset at = first;

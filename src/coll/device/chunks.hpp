@@ -11,21 +11,33 @@ struct ChunkCopy {
   unsigned bytes;
 };
 
+template <class Team>
+WPL_OUT_OF_LINE void copy_unaligned(unsigned thread, unsigned threads, char* to, const char* from,
+                                    unsigned bytes) {
+  const on_gpu::CopyLoop<4, unsigned, CacheHint::kFresh, CacheHint::kNone, Team> loop{
+      {thread, threads}};
+  loop.template copy<on_gpu::Edges::kLooped>(to, from, bytes);
+}
+
 /// The user's side is accessed as streaming data, so that it does not evict the workspaces from L2.
 template <bool kIsFromUser, class Team>
-WPL_OUT_OF_LINE void copy_chunk(unsigned thread, unsigned threads, char* to, const char* from,
-                                unsigned bytes) {
+WPL_ON_GPU void copy_chunk(unsigned thread, unsigned threads, char* to, const char* from,
+                           unsigned bytes) {
   const on_gpu::ThreadPlace place{thread, threads};
   const bool is_aligned =
       (reinterpret_cast<on_gpu::Word>(to) | reinterpret_cast<on_gpu::Word>(from)) % 16 == 0;
   const unsigned even = is_aligned ? bytes / 16 * 16 : 0;
   constexpr CacheHint kLoadHint = kIsFromUser ? CacheHint::kStreaming : CacheHint::kFresh;
   constexpr CacheHint kStoreHint = kIsFromUser ? CacheHint::kNone : CacheHint::kStreaming;
-  on_gpu::CopyLoop<8, unsigned, kLoadHint, kStoreHint, Team>{place}.copy_units(
-      reinterpret_cast<Pack16*>(to), reinterpret_cast<const Pack16*>(from), even / 16);
+  constexpr unsigned kUnits = Team::kUnitsInFlight;
+  using Batch = on_gpu::Batch<kUnits, unsigned, Team>;
+  Batch::for_each(place, even / 16, [&](const Batch& batch, unsigned origin) {
+    Pack16 units[kUnits];  // NOLINT(modernize-avoid-c-arrays): std::array is for hosts.
+    batch.template load_all<kLoadHint>(units, reinterpret_cast<const Pack16*>(from) + origin);
+    batch.template store<kStoreHint>(reinterpret_cast<Pack16*>(to) + origin, units);
+  });
   if (WPL_RARELY(even != bytes)) {
-    const on_gpu::CopyLoop<4, unsigned, CacheHint::kFresh, CacheHint::kNone, Team> loop{place};
-    loop.template copy<on_gpu::Edges::kLooped>(to + even, from + even, bytes - even);
+    copy_unaligned<Team>(thread, threads, to + even, from + even, bytes - even);
   }
 }
 

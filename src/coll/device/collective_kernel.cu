@@ -10,6 +10,12 @@ namespace {
 
 template <unsigned kThreads>
 struct ReducingBlock : on_gpu::CudaBlock<kThreads> {
+  /// A short collective runs its loops once, with a cold instruction cache, so its time follows the
+  /// length of their code. It has fewer 16-byte loads in flight, and one cache hint for all of a
+  /// sum's.
+  static constexpr unsigned kUnitsInFlight = kThreads == kCollectiveThreads ? 8 : 4;
+  static constexpr bool kStreamsInput = kThreads == kCollectiveThreads;
+
   /// Returns the address at which to access a range. Only the tests' team translates it.
   static WPL_ON_GPU void* reach(const void* address, on_gpu::Word /*bytes*/) {
     __builtin_assume(__isGlobal(address));

@@ -29,10 +29,18 @@ WPL_ON_BOTH bool has_sum_loop(wpl_type type, wpl_reduction reduction) {
          reduction != WPL_REDUCTION_MAX;
 }
 
+/// Divisions are long. If they were inlined, a sum would miss the instruction cache at each jump
+/// over them.
+template <class ReduceTypes>
+WPL_OUT_OF_LINE Pack16 average_of(Accumulator<ReduceTypes> sums, unsigned ranks) {
+  return sums.finish(WPL_REDUCTION_AVERAGE, static_cast<int>(ranks));
+}
+
 /// `ranks` is at most kRanks, and more than half of that.
 template <class ReduceTypes, unsigned kRanks, class Team>
 WPL_OUT_OF_LINE void sum_among(Team team, unsigned ranks, bool averages, unsigned bytes) {
-  constexpr unsigned kUnits = Workspace::kMostRanks / kRanks;
+  constexpr unsigned kFitting = Workspace::kMostRanks / kRanks;
+  constexpr unsigned kUnits = kFitting < Team::kUnitsInFlight ? kFitting : Team::kUnitsInFlight;
   using Batch = on_gpu::Batch<kUnits, unsigned, Team>;
   const SumOperands& operands = block_operands<Team>();
   const on_gpu::ThreadPlace place{team.thread(), team.threads()};
@@ -44,15 +52,16 @@ WPL_OUT_OF_LINE void sum_among(Team team, unsigned ranks, bool averages, unsigne
     Pack16 loaded[kRanks][kUnits] = {};
     WPL_UNROLLED
     for (unsigned rank = 0; rank < kRanks; ++rank) {
-      if ((operands.in_workspace >> rank & 1) != 0) {
-        batch.template load<CacheHint::kFresh>(loaded[rank], units_of(operands.sources[rank]));
+      const Pack16* const from = is_rank(rank) ? units_of(operands.sources[rank]) : nullptr;
+      if (is_rank(rank) && (!Team::kStreamsInput || (operands.in_workspace >> rank & 1) != 0)) {
+        batch.template load_all<CacheHint::kFresh>(loaded[rank], from);
       } else if (is_rank(rank)) {
-        batch.template load<CacheHint::kStreaming>(loaded[rank], units_of(operands.sources[rank]));
+        batch.template load_all<CacheHint::kStreaming>(loaded[rank], from);
       }
     }
     Pack16(&results)[kUnits] = loaded[0];
     WPL_UNROLLED
-    for (unsigned i = 0; i < kUnits && i * batch.step < batch.end; ++i) {
+    for (unsigned i = 0; i < kUnits; ++i) {
       Accumulator<ReduceTypes> sums;
       sums.widen(loaded[0][i]);
       WPL_UNROLLED
@@ -63,8 +72,7 @@ WPL_OUT_OF_LINE void sum_among(Team team, unsigned ranks, bool averages, unsigne
           sums.add(more, WPL_REDUCTION_SUM);
         }
       }
-      results[i] = averages ? sums.finish(WPL_REDUCTION_AVERAGE, static_cast<int>(ranks))
-                            : sums.finish(WPL_REDUCTION_SUM, 0);
+      results[i] = averages ? average_of(sums, ranks) : sums.finish(WPL_REDUCTION_SUM, 0);
     }
     if (operands.keeps_output) {
       batch.template store<CacheHint::kNone>(units_of(operands.output), results);
