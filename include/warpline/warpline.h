@@ -248,11 +248,11 @@ WPL_API wpl_status wpl_comm_create(wpl_context* context, const wpl_comm_options*
  * or the failure of the network, if they have not. The comm is gone either way. Operations in
  * flight end with WPL_ERR_ABORTED, and the handles of its requests, windows, channels and groups
  * become invalid. If its port is open, it waits for this comm's operations on streams, and returns
- * a failure on the GPU that wpl_port_status has not. Those of a graph or a kernel may fail after it
- * has returned, which is reported as for WPL_CLOSE_UNCHECKED. It waits for all the GPU's work, as
- * cudaFree does, only where it frees memory that the GPU may use: with the context's last port, or
- * with a window or channel. No other thread may be using the comm. NULL is ignored, and so is a
- * comm that a forked child inherited. */
+ * a failure on the GPU that wpl_port_status has not. Those of a graph or a kernel may use their
+ * buffers after it has returned, and their failure is then reported as for WPL_CLOSE_UNCHECKED. It
+ * waits for all the GPU's work, as cudaFree does, only where it frees memory that the GPU may use:
+ * with the context's last port, or with a window or channel. No other thread may be using the comm.
+ * NULL is ignored, and so is a comm that a forked child inherited. */
 WPL_API wpl_status wpl_comm_destroy(wpl_comm* comm);
 
 enum {

@@ -31,7 +31,11 @@ class _Line(NamedTuple):
 
 
 class Holder:
-    """Keeps the buffers of one comm's operations on streams. Dropping it lets go of them all."""
+    """Keeps the buffers of one comm's operations on streams and in graphs.
+
+    Dropping it lets go of those on streams. A replay may outlast the comm, so the reaper keeps the
+    holder for as long as a graph has any.
+    """
 
     def __init__(self, context: int) -> None:
         self._context = context
@@ -56,6 +60,7 @@ class Holder:
             _reaper.start()
             with _cuda.Scope(self._context):
                 _cuda.call_when_destroyed(capture, _NOTE_DESTROYED_GRAPH)
+            _reaper.needed_by_graphs[id(self), capture.id] = self
 
     def is_waiting(self) -> bool:
         return bool(self._by_line)
@@ -75,6 +80,7 @@ class Holder:
         self._drop(passed)
 
     def release_graph(self, capture_id: int) -> None:
+        _reaper.needed_by_graphs.pop((id(self), capture_id), None)
         self._drop(self._by_capture.pop(capture_id, []))
 
     def _drop(self, buffers: list[object]) -> None:
@@ -96,6 +102,7 @@ class _Reaper:
 
     def __init__(self) -> None:
         self.holders: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary()
+        self.needed_by_graphs: dict[tuple[int, int], Holder] = {}
         self._thread = threading.Thread(target=self._run, name="warpline reaper", daemon=True)
         self._is_polling = False
         self._is_stopping = False

@@ -23,7 +23,7 @@ void hand_out(Port& port, const Part& part, Opaque& handle) {
   std::memcpy(handle.opaque, &port.handle(), sizeof port.handle());
   std::memcpy(handle.opaque + sizeof port.handle() / sizeof handle.opaque[0], &part, sizeof part);
   port.job_queue().expect_untracked_waits();
-  port.note_launch({});
+  port.note_device_handle();
   port.expect_commands();
 }
 

@@ -33,7 +33,6 @@ void Comm::close(std::string_view reason) {
   while (aborts_under_way_.load() != 0) {
     ::sched_yield();
   }
-  release_held_streams();
   stop_offload(*this);
   forget_at_exit(*this);
   context_->remove(*this);
@@ -118,6 +117,7 @@ void Comm::close_hooks() noexcept {
   if (std::exchange(has_closed_hooks_, true)) {
     return;
   }
+  release_held_streams();
   const auto finish_copies = [this] {
     while (must_poll()) {
       const Lock comm_lock(*this);  // The NonBlockingAccelerator asks whether this thread holds it.

@@ -105,6 +105,7 @@ void Port::close() noexcept {
   }
   std::atomic_ref(handle_.control->closed).store(on_gpu::as_abort_status(WPL_ERR_ABORTED));
   peers_.await_copies();
+  std::atomic_ref(handle_.control->holds_failures).store(0);
   await_own_work();
 }
 
@@ -113,10 +114,11 @@ void Port::close() noexcept {
 void Port::await_own_work() noexcept try {
   const bool is_all_tracked = launches_.try_await();
   std::vector<std::weak_ptr<void>> graphs = graphs_.list_live();
-  if (is_all_tracked && graphs.empty()) {
+  if (is_all_tracked && graphs.empty() && !has_device_handles_) {
     return;
   }
-  if (has_channels_ || comm_.has_windows() || !registration_.gpu.has_several_ports()) {
+  if (!is_all_tracked || has_channels_ || comm_.has_windows() ||
+      !registration_.gpu.has_several_ports()) {
     launcher().synchronize_to_free();
   } else {
     leave_to_closed_ports(std::move(graphs));
@@ -147,8 +149,12 @@ std::optional<Error> Port::unread_failure() {
   return failure;
 }
 
+// While a gate is open, the stream's next send could still give a peer what the failure has left.
 void Port::release_held_streams() noexcept {
-  std::atomic_ref(handle_.control->holds_failures).store(0);
+  is_releasing_ = peers_.has_sends_on_gpu();
+  if (!is_releasing_) {
+    std::atomic_ref(handle_.control->holds_failures).store(0);
+  }
 }
 
 void Port::drain() noexcept {
@@ -184,6 +190,9 @@ Piece Port::locate(const void* data, std::size_t bytes, Access access) {
 bool Port::poll() {
   bool active = proxy_.poll();
   active |= peers_.poll();
+  if (is_releasing_) [[unlikely]] {
+    release_held_streams();
+  }
   if (active || comm_.must_poll()) {
     keep_spin_window();
   }

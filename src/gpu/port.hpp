@@ -54,9 +54,10 @@ class Port final : public ProgressHook, public PortResources {
   /// Finds a caller's buffer without the comm lock. An empty one counts as host memory.
   [[nodiscard]] Piece locate(const void* data, std::size_t bytes, Access access);
 
-  /// Notes work that closing the port waits for. A null counter stands for any that is not tracked,
-  /// other than a graph's. Needs no comm lock.
+  /// Notes work that closing the port waits for. A null counter stands for a launch on a stream
+  /// that has no mark. These two need no comm lock.
   void note_launch(const LaunchCounter& counter) noexcept { launches_.note(counter); }
+  void note_device_handle() noexcept { has_device_handles_ = true; }
 
   /// Has the progress thread poll, since commands are about to come. The caller holds no comm lock.
   void expect_commands();
@@ -105,7 +106,9 @@ class Port final : public ProgressHook, public PortResources {
   Clock::time_point next_sharing_check_;
   LaunchLog launches_{job_queue()};
   std::vector<std::shared_ptr<void>> groups_;  ///< `callers_mutex_` guards it.
+  std::atomic<bool> has_device_handles_{false};
   bool has_channels_ = false;
+  bool is_releasing_ = false;  ///< Held streams are to go on once the gates for sends have closed.
   /// Null unless the port is in ClosedPorts. It is true while a failure there would be news.
   std::shared_ptr<std::atomic<bool>> awaits_failure_;
 };

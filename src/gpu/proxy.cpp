@@ -236,7 +236,8 @@ void Proxy::start(const Taken& taken) {
   if (command.verb == on_gpu::Verb::kSkip) {
     return answer(taken.slot, without_bytes(command, WPL_ERR_INVALID), false);
   }
-  const bool is_reported = is_refused(command);
+  // A refusal has gone to its caller. But whoever is to release a held stream must hear of it too.
+  const bool is_reported = is_refused(command) && (comm_.flags() & WPL_COMM_HOLD_ON_FAILURE) == 0;
   Request* request = nullptr;
   try {
     request = start_request(taken);

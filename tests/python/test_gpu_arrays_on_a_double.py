@@ -1,5 +1,6 @@
 """What the package asks of the CUDA driver. The arrays here are really in host memory."""
 
+import gc
 import math
 import sys
 import time
@@ -24,7 +25,7 @@ from cuda_double import (
     eventually,
 )
 from ranks import PROGRAMS, ROOT, run
-from warpline import _arrays, _cuda, _streams, _torch_allocator
+from warpline import _arrays, _cuda, _holding, _streams, _torch_allocator
 
 
 @pytest.fixture
@@ -43,6 +44,7 @@ def port(driver):
     made = _streams.Port(lambda: None, SIDE, 0)
     yield made
     del made.holder
+    _holding._reaper.needed_by_graphs.clear()
 
 
 def call_on(port, stream):
@@ -185,6 +187,18 @@ def test_a_graph_keeps_its_buffers_until_it_is_destroyed(driver, port):
     driver.destroy_graph(7)
     assert eventually(lambda: first() is None and second() is None)
     assert others() is not None
+
+
+def test_a_graph_keeps_its_buffers_after_its_comm_has_closed(driver):
+    port = _streams.Port(lambda: None, SIDE, 0)
+    driver.captures[SIDE] = 7
+    alive = hold_an_array(port, SIDE)
+    holder = weakref.ref(port.holder)
+    del port
+    gc.collect()
+    assert alive() is not None
+    driver.destroy_graph(7)
+    assert eventually(lambda: alive() is None and holder() is None)
 
 
 def test_no_event_is_touched_after_a_reset(driver, port):

@@ -86,6 +86,56 @@ TEST_P(HeldStreams, StayHeldAfterMessagesUntilTheAbort) {
   });
 }
 
+TEST_P(HeldStreams, ReportARefusedCollectiveToThePortToo) {
+  on_one_transport([](Stage& stage) {
+    warpline::Comm comm = make_holding_comm(stage);
+    expect_status(wpl_collective_enqueue(comm.handle(), nullptr, stage.app_stream.handle()),
+                  WPL_ERR_INVALID);
+    while (wpl_port_status(comm.handle(), WPL_PORT_CLEAR) == WPL_OK) {
+      std::this_thread::sleep_for(1ms);
+    }
+    EXPECT_FALSE(stage.app_stream.is_idle());
+    stage.self.sync();
+    comm.abort();
+    stage.app_stream.synchronize();
+  });
+}
+
+TEST_P(HeldStreams, SendNothingMoreOnceTheyAreReleased) {
+  on_one_transport([](Stage& stage) {
+    Payload buffer(8, stage.gpu);
+    OnGpu<std::uint64_t> word(stage.gpu, 1);
+    word.set(0);
+    for (const bool aborts : {true, false}) {
+      warpline::Comm comm = make_holding_comm(stage);
+      warpline::Stream stream(comm, stage.app_stream.handle());
+      const auto pass = [&](const StreamOptions& options = {}) {
+        stage.is_first() ? stream.send(buffer, 1, 0, options) : stream.recv(buffer, 0, 0, options);
+      };
+      for (int i = 0; i < 30; ++i) {  // These open the FIFO.
+        pass();
+        stage.app_stream.synchronize();
+        std::this_thread::sleep_for(1ms);
+      }
+      stage.self.sync();
+      if (stage.is_first()) {
+        stream.wait_word(word.at(), 1, stage.peer, {.timeout = 200ms});
+      }
+      pass(stage.noted());
+      while (wpl_port_status(comm.handle(), WPL_PORT_CLEAR) == WPL_OK) {
+        std::this_thread::sleep_for(1ms);
+      }
+      if (stage.is_first() && !aborts) {
+        expect_refusal([&] { comm.close(); }, WPL_ERR_ABORTED, {"send to rank 1"});
+      } else {
+        comm.abort();
+      }
+      EXPECT_EQ(stage.finish().at(0).status,
+                stage.is_first() ? WPL_ERR_ABORTED : WPL_ERR_PEER_LOST);
+    }
+  });
+}
+
 TEST_P(HeldStreams, AreReleasedByClosing) {
   on_one_transport([](Stage& stage) {
     OnGpu<std::uint64_t> word(stage.gpu, 1);

@@ -56,12 +56,6 @@ void NonBlockingAccelerator::close_port() noexcept {
   }
 }
 
-NonBlockingAccelerator::ClosingScope::~ClosingScope() {
-  if (last_keeper != nullptr && last_keeper->rule_.ports != 0) {
-    ++last_keeper->closed_comms_;
-  }
-}
-
 void NonBlockingAccelerator::await_driver_thread() noexcept {
   std::unique_lock opening(opening_mutex_);
   DriverThread* const driver_thread = driver_thread_.get();
@@ -91,7 +85,7 @@ void NonBlockingAccelerator::defer(std::function<void()> release) noexcept {
   try {
     if (deferring_scopes != 0) {
       kept_.push_back(std::move(release));
-      last_keeper = this;
+      closed_comms_ += std::exchange(is_comm_uncounted, false) ? 1 : 0;
     } else {
       deferred_.push_back(std::move(release));
       has_deferred_ = true;

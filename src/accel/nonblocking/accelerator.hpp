@@ -51,11 +51,11 @@ class NonBlockingAccelerator final : public Accelerator {
     ~DeferredFrees() { --deferring_scopes; }
   };
 
-  /// The DeferredFrees of a comm that is closing. The comm's context must outlive it. It counts
-  /// the comms that have left their memory behind.
+  /// The DeferredFrees of a comm that is closing. If anything is kept, the comm is counted as one
+  /// that has left its memory behind.
   struct ClosingScope : DeferredFrees {
-    ClosingScope() noexcept { last_keeper = nullptr; }
-    ~ClosingScope();
+    ClosingScope() noexcept { is_comm_uncounted = true; }
+    ~ClosingScope() { is_comm_uncounted = false; }
   };
 
   [[nodiscard]] bool forbids_calls() const noexcept { return rule_.forbids_calls(); }
@@ -182,9 +182,8 @@ class NonBlockingAccelerator final : public Accelerator {
 
   static inline thread_local int long_timeout_scopes = 0;  // NOLINT(readability-identifier-naming)
   static inline thread_local int deferring_scopes = 0;     // NOLINT(readability-identifier-naming)
-  /// Who last kept something for this thread's DeferredFrees.
-  // NOLINTNEXTLINE(readability-identifier-naming)
-  static inline thread_local NonBlockingAccelerator* last_keeper = nullptr;
+  static inline thread_local bool is_comm_uncounted =
+      false;  // NOLINT(readability-identifier-naming)
 
   Accelerator& accelerator_;
   CallRule rule_;

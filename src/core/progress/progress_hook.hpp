@@ -45,7 +45,8 @@ class ProgressHook {
   /// May be called from inside ProgressEngine::progress. An abort loses every rank.
   virtual void on_peer_lost(int /*peer*/) noexcept {}
 
-  /// The application has aborted the comm, or begun to close it. See WPL_COMM_HOLD_ON_FAILURE.
+  /// The application has aborted or closed the comm, which has shut down. See
+  /// WPL_COMM_HOLD_ON_FAILURE.
   virtual void release_held_streams() noexcept {}
 
   /// Called without the comm lock, once the comm has shut down and no other thread uses it. All

@@ -56,6 +56,12 @@ bool PeerTable::try_stop() {
   return is_on_host(true, WPL_ANY_SOURCE);
 }
 
+bool PeerTable::has_sends_on_gpu() noexcept {
+  return std::ranges::any_of(neighbours_, [](auto& each) {
+    return each.second.sends && each.second.sends->gate().state() != GateKeeper::State::kClosed;
+  });
+}
+
 bool PeerTable::may_evict(int source) const noexcept {
   return !comm_.aborted() && std::ranges::any_of(neighbours_, [&](const auto& each) {
     const auto& [peer, other] = each;

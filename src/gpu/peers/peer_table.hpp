@@ -37,6 +37,9 @@ class PeerTable final : public TagOffload, public Proxy::Router {
   /// Waits until no copy can touch the table. The caller holds no comm lock.
   void await_copies() noexcept;
 
+  /// Whether the gate for the sends to some peer has yet to close.
+  [[nodiscard]] bool has_sends_on_gpu() noexcept;
+
   [[nodiscard]] bool try_take_back(bool is_send, int peer) override;
   [[nodiscard]] bool try_stop() override;
   [[nodiscard]] bool may_evict(int source) const noexcept override;

@@ -304,8 +304,9 @@ def enqueue_and_capture(comm):
 def closing_lets_go(comm):
     captured, enqueued = enqueue_and_capture(comm)
     comm.close()
-    assert eventually(lambda: captured() is None and enqueued() is None and not driver.events)
+    assert captured() is not None  # A replay may still be running.
     driver.destroy_graph(1)
+    assert eventually(lambda: captured() is None and enqueued() is None and not driver.events)
 
 
 def exit_with_buffers(comm):
