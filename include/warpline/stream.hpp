@@ -312,7 +312,7 @@ class Batch : public detail::Operations<Batch> {
     for (const Item& item : items_) {
       entries_.push_back({sizeof(wpl_batch_entry), item.comm, item.stream,
                           std::get_if<wpl_operation>(&item.work),
-                          std::get_if<wpl_collective>(&item.work)});
+                          std::get_if<wpl_collective>(&item.work), 0});
     }
     const wpl_status status = wpl_enqueue_batch(entries_.data(), entries_.size());
     items_.clear();

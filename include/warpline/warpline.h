@@ -101,6 +101,10 @@ typedef struct wpl_setting {
 WPL_API wpl_status wpl_settings_query(wpl_context* context, wpl_setting* settings, size_t capacity,
                                       size_t* count);
 
+/* Stores the value of a setting that is a time, or WPL_FOREVER if there is no limit. `name` is its
+ * variable, such as "WARPLINE_TIMEOUT". Any other name gives WPL_ERR_INVALID. */
+WPL_API wpl_status wpl_setting_time(wpl_context* context, const char* name, int64_t* time_us);
+
 /* ---- Regions -------------------------------------------------------------------------------- */
 
 /* Memory that is registered with the context's RDMA device, if it has one. Messages never need a
@@ -209,8 +213,12 @@ typedef struct wpl_comm_id {
 enum {
   /* The ranks may be on other machines. This process then listens on the network until it joins
    * the comm, which it must do as rank 0. Without the flag, any process may make the id. */
-  WPL_ID_NETWORK = 1
+  WPL_ID_NETWORK = 1,
+  /* The same, but rank 0 may be anywhere too: a thread of this process tells the other ranks where.
+   * So this process must live until all have joined. The text has at most WPL_RELAYED_ID_BYTES. */
+  WPL_ID_RELAYED = 2
 };
+#define WPL_RELAYED_ID_BYTES 128 /* With its NUL. */
 
 WPL_API wpl_status wpl_comm_id_create(wpl_context* context, uint64_t flags, wpl_comm_id* id);
 
@@ -614,7 +622,13 @@ WPL_API wpl_status wpl_port_device_handle(wpl_comm* comm, uint32_t version,
 enum {
   WPL_PORT_CLEAR = 1, /* Forget the failure that is returned. */
   /* First wait for all the GPU's work, as cudaDeviceSynchronize does. */
-  WPL_PORT_SYNCHRONIZE = 2
+  WPL_PORT_SYNCHRONIZE = 2,
+  /* First wait until the comm's collectives on streams and its WPL_ENTRY_IN_ORDER operations have
+   * ended, or the port has a failure. It waits for no other work, and disturbs no graph capture. */
+  WPL_PORT_FLUSH = 4,
+  /* First look for lost peers, which the progress thread does only four times a second while it has
+   * nothing else to do. */
+  WPL_PORT_POLL = 8
 };
 
 /* The first failure of an operation that a stream or a kernel started which has not been read, or
@@ -903,6 +917,13 @@ WPL_API wpl_status wpl_collective_start(wpl_comm* comm, const wpl_collective* co
 WPL_API wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collective,
                                           wpl_stream stream);
 
+enum {
+  /* The comm's operations in this batch take a place in the order of its collectives. So they start
+   * after those of earlier calls, and after earlier operations with this flag, on whichever
+   * streams. */
+  WPL_ENTRY_IN_ORDER = 1
+};
+
 /* One entry of a batch. It has either an operation or a collective, and the other is NULL. */
 typedef struct wpl_batch_entry {
   size_t struct_bytes;
@@ -910,6 +931,7 @@ typedef struct wpl_batch_entry {
   wpl_stream stream;
   const wpl_operation* operation;
   const wpl_collective* collective;
+  uint64_t flags;
 } wpl_batch_entry;
 
 /* Enqueues any number of operations and collectives, of any comms, so that they start together and

@@ -28,8 +28,9 @@ Batch::OfComm& Batch::find_or_add(Comm& comm, Stream stream) {
   return of;
 }
 
-void Batch::add(Comm& comm, Stream stream, const wpl_operation& operation) {
+void Batch::add(Comm& comm, Stream stream, const wpl_operation& operation, bool is_in_order) {
   OfComm& of = find_or_add(comm, stream);
+  of.is_in_order |= is_in_order;
   if (comms_.size() == 1) {
     of.ops.reserve(entries_);
   }
@@ -75,20 +76,40 @@ void Batch::fork() {
   }
 }
 
-// Where streams share a hardware queue, whatever waits for a kernel holds up all that is launched
-// later. Each collective is followed by such a wait, so the collectives come last. They may then
-// run one comm after another, which is safe since every rank has its comms in the same order.
-void Batch::launch() {
+void Batch::launch_operations(bool is_beside_collectives) {
   for (OfComm& of : comms_) {
+    if (of.is_in_order) {
+      of.ordered_launch.emplace(of.port, of.op_lane.stream);
+    }
     if (!of.ops.empty()) {
       launch_together(of.port, of.op_lane.stream, of.ops);
     }
   }
   for (OfComm& of : comms_) {
+    if (of.is_in_order && !is_beside_collectives) {
+      of.ordered_launch->finish();
+    }
+    of.ordered_launch.reset();
+  }
+}
+
+// Where streams share a hardware queue, whatever waits for a kernel holds up all that is launched
+// later. Each collective is followed by such a wait, so the collectives come last. They may then
+// run one comm after another, which is safe since every rank has its comms in the same order.
+void Batch::launch() {
+  const bool has_collectives =
+      std::ranges::any_of(comms_, [](const OfComm& of) { return !of.collectives.empty(); });
+  launch_operations(has_collectives);
+  for (OfComm& of : comms_) {
     for (const QueuedCollective& each : of.collectives) {
       coll::Collectives::enqueue(of.port.comm(), each.given, each.timeout,
                                  of.collective_lane.stream);
       ++of.enqueued_collectives;
+    }
+  }
+  for (OfComm& of : comms_) {
+    if (of.is_in_order && has_collectives) {
+      put_in_order(of.port, of.op_lane.stream);
     }
   }
 }
@@ -107,6 +128,9 @@ void Batch::join() {
 
 void Batch::fail_collectives(const Error& why) noexcept {
   for (OfComm& of : comms_) {
+    of.ordered_launch.reset();  // It holds the mutex that a collective takes.
+  }
+  for (OfComm& of : comms_) {
     for (const QueuedCollective& each :
          std::span(of.collectives).subspan(of.enqueued_collectives)) {
       coll::Collectives::fail_in_order_on(each.stream, of.port.comm(), why);
@@ -118,7 +142,9 @@ void Batch::fail_collectives(const Error& why) noexcept {
 void Batch::enqueue() {
   if (comms_.size() > 1) {
     comms_.sort([](const OfComm& a, const OfComm& b) {
-      return a.port.comm().state().identity < b.port.comm().state().identity;
+      const CommState& first = a.port.comm().state();
+      const CommState& second = b.port.comm().state();
+      return std::pair(first.identity, first.rank) < std::pair(second.identity, second.rank);
     });
   }
   try {

@@ -3,8 +3,10 @@
 #include <array>
 #include <list>
 #include <memory_resource>
+#include <optional>
 #include <vector>
 
+#include "api/launch_order.hpp"
 #include "gpu/make_op.hpp"
 
 namespace wpl {
@@ -16,12 +18,16 @@ namespace wpl {
 /// it. Only a lane that is alone keeps the legacy stream. Any other lane gets a side stream, which
 /// waits for the comm's streams before anything is launched, and for which they wait once
 /// everything has been.
+///
+/// A lane of operations that is in order goes between the two calls of its port's LaunchOrder, as a
+/// collective does. Beside collectives, which must not wait for it, it makes only the first call,
+/// and an empty kernel takes the place in the order once everything has been launched.
 class Batch {
  public:
   explicit Batch(std::size_t entries) : entries_(entries) {}
 
   /// These two check the entry, and enqueue nothing.
-  void add(Comm& comm, Stream stream, const wpl_operation& operation);
+  void add(Comm& comm, Stream stream, const wpl_operation& operation, bool is_in_order);
   void add(Comm& comm, Stream stream, const wpl_collective& collective, Duration timeout);
 
   /// If this throws, each collective that it has not enqueued has failed in its place.
@@ -49,6 +55,8 @@ class Batch {
     FiredChannels channels;
     std::pmr::vector<QueuedCollective> collectives;
     std::size_t enqueued_collectives = 0;
+    bool is_in_order = false;
+    std::optional<OrderedLaunch> ordered_launch;
     Lane op_lane;
     Lane collective_lane;
   };
@@ -56,6 +64,7 @@ class Batch {
   [[nodiscard]] OfComm& find_or_add(Comm& comm, Stream stream);
   void fork();
   void launch();
+  void launch_operations(bool is_beside_collectives);
   void join();
   void fail_collectives(const Error& why) noexcept;
 

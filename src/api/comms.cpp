@@ -1,15 +1,28 @@
 // Contexts and comms.
 #include "api/boundary.hpp"
 #include "base/trace.hpp"
+#include "bootstrap/relay.hpp"
+#include "bootstrap/relayed_id.hpp"
 #include "core/exit.hpp"
 
 namespace wpl {
 namespace {
 
+std::string make_id(wpl_context* context, std::uint64_t flags) {
+  if ((flags & WPL_ID_RELAYED) != 0) {
+    return relayed_id_text(start_relay(shared(context)->settings()));
+  }
+  return flags != 0 ? CommId::create_listening(shared(context)->settings()).text()
+                    : CommId::create().text();
+}
+
 std::unique_ptr<Bootstrap> choose_bootstrap(const wpl_comm_options& options,
                                             const Settings& settings, const Deadline& deadline) {
   if (options.id != nullptr && options.allgather != nullptr) {
     throw Error(WPL_ERR_INVALID, "the options give both `id` and `allgather`");
+  }
+  if (options.id != nullptr && is_relayed_id(options.id)) {
+    return bootstrap_from_relay(parse_relayed_id(options.id), options.rank, options.size, settings);
   }
   if (options.id != nullptr) {
     return bootstrap_from_id(CommId::parse(options.id), options.rank, options.size);
@@ -68,10 +81,8 @@ void wpl_context_destroy(wpl_context* context) {
 wpl_status wpl_comm_id_create(wpl_context* context, uint64_t flags, wpl_comm_id* id) {
   return guarded("create a comm id", [&] {
     required(id, "id") = {};
-    check_flags(flags, WPL_ID_NETWORK);
-    const CommId made =
-        flags != 0 ? CommId::create_listening(shared(context)->settings()) : CommId::create();
-    made.text().copy(id->text, sizeof id->text - 1);
+    check_flags(flags, WPL_ID_NETWORK | WPL_ID_RELAYED);
+    make_id(context, flags).copy(id->text, sizeof id->text - 1);
   });
 }
 

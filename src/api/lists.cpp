@@ -1,4 +1,4 @@
-// The queries that fill an array of the caller's: settings and counters.
+// The queries of settings and counters.
 #include "api/boundary.hpp"
 
 namespace wpl {
@@ -34,6 +34,19 @@ wpl_status wpl_settings_query(wpl_context* context, wpl_setting* settings, size_
   return guarded("query the settings", [&] {
     const std::span room = checked_span(settings, capacity, "settings");
     hand_over(list_settings(shared(context)->settings()), room, required(count, "count"));
+  });
+}
+
+wpl_status wpl_setting_time(wpl_context* context, const char* name, int64_t* time_us) {
+  return guarded("query a setting", [&] {
+    const std::string_view wanted = &required(name, "name");
+    const std::span table = setting_table();
+    const auto found = std::ranges::find(table, wanted, &Setting::variable);
+    if (found == table.end() || found->time == nullptr) {
+      throw Error(WPL_ERR_INVALID, "{} is not a setting whose value is a time", wanted);
+    }
+    const Duration time = shared(context)->settings().*found->time;
+    required(time_us, "time_us") = time < kForever ? time.count() : WPL_FOREVER;
   });
 }
 

@@ -15,8 +15,9 @@ void add_entry(Batch& batch, const wpl_batch_entry& entry) {
   if ((entry.operation == nullptr) == (entry.collective == nullptr)) {
     throw Error(WPL_ERR_INVALID, "exactly one of `operation` and `collective` must be NULL");
   }
+  check_flags(entry.flags, WPL_ENTRY_IN_ORDER);
   if (entry.operation != nullptr) {
-    batch.add(comm, entry.stream, checked_options(entry.operation));
+    batch.add(comm, entry.stream, checked_options(entry.operation), entry.flags != 0);
   } else {
     const wpl_collective given = checked_options(entry.collective);
     batch.add(comm, entry.stream, given, timeout_without_queue(given));
@@ -35,6 +36,17 @@ void fail_collectives_of(const wpl_batch_entry& first, std::size_t count,
       }
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller reports `why`.
+  }
+}
+
+/// Tending a link finds that a peer has gone, and the poll after it reports the loss. The lock then
+/// wakes the progress thread, whose proxy the waiting kernels are about to need.
+void look_for_lost_peers(Comm& comm) {
+  Comm::Lock comm_lock(comm);
+  const bool has_tended = comm.tend(Clock::now(), false);
+  const bool has_progressed = comm.progress(Reach::kMostlyLocal);
+  if (!comm.poll_hooks() && !has_tended && !has_progressed) {
+    comm_lock.changed_nothing();
   }
 }
 
@@ -58,13 +70,19 @@ wpl_status wpl_port_device_handle(wpl_comm* comm, uint32_t version, wpl_device_p
 
 wpl_status wpl_port_status(wpl_comm* comm, uint64_t flags) {
   return guarded("on the GPU", [&]() -> wpl_status {
-    check_flags(flags, WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE);
+    check_flags(flags, WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE | WPL_PORT_FLUSH | WPL_PORT_POLL);
     Port* const port = Port::if_open(required(unwrap(comm), "comm"));
     if (port == nullptr) {
       return WPL_OK;
     }
     if ((flags & WPL_PORT_SYNCHRONIZE) != 0) {
       port->drain();
+    }
+    if ((flags & WPL_PORT_FLUSH) != 0) {
+      await_ordered_launches(*port);
+    }
+    if ((flags & WPL_PORT_POLL) != 0) {
+      look_for_lost_peers(port->comm());
     }
     const Comm::QuietLock comm_lock(port->comm());
     const std::optional<Error> failure = port->failures().read((flags & WPL_PORT_CLEAR) != 0);

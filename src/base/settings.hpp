@@ -50,6 +50,7 @@ struct Settings {
   Duration spin{};
   Duration timeout{};
   Duration start_timeout{};
+  Duration nccl_abort_timeout{};
   std::uint64_t ipc_cache_mappings{};
   std::uint64_t ipc_cache_bytes{};
   Duration ipc_cache_time{};
@@ -73,6 +74,7 @@ struct Setting {
   std::string_view default_value;
   std::string_view meaning;
   void (*apply)(Settings&, std::string_view value);
+  Duration Settings::*time = nullptr;  ///< Where its value is kept, if that is a time.
 };
 
 [[nodiscard]] std::span<const Setting> setting_table();

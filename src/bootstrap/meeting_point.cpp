@@ -48,8 +48,12 @@ class Backoff {
   Duration longest_;
 };
 
-Error hang_up_by_rank_0() {
-  return {WPL_ERR_PEER_LOST, "rank 0 hung up: it has ended, or our secret is wrong"};
+/// Errors name whoever listens at a meeting point by one of these.
+constexpr const char* kRank0 = "rank 0";
+constexpr const char* kRelay = "the process that made the comm id";
+
+Error hang_up_by(const char* host) {
+  return {WPL_ERR_PEER_LOST, "{} hung up: it has ended, or our secret is wrong", host};
 }
 
 class LocalPoint final : public MeetingPoint {
@@ -87,7 +91,7 @@ class LocalPoint final : public MeetingPoint {
     Secret welcome;
     if (write_all(socket, bytes_of(ours), deadline) == Exchange::kClosed ||
         read_all(socket, writable_bytes_of(welcome), deadline) == Exchange::kClosed) {
-      throw hang_up_by_rank_0();
+      throw hang_up_by(kRank0);
     }
     const Secret expected = prove(Prover::kListener, password, ours.greeting, kLocalChallenge);
     return welcome == expected ? std::move(socket) : Fd();
@@ -101,8 +105,8 @@ class NetworkPoint : public MeetingPoint {
  public:
   /// A connection is made afresh if it has no answer within `patience`. That doubles each time, so
   /// that a rank 0 which is merely slow gets to answer.
-  NetworkPoint(const Secret& secret, Duration patience)
-      : MeetingPoint(secret), patience_(patience) {}
+  NetworkPoint(const Secret& secret, Duration patience, const char* host = kRank0)
+      : MeetingPoint(secret), host_(host), patience_(patience) {}
 
   // A connection from rank 0's own machine says nothing about what other machines can reach.
   void on_admitted(const Fd& socket) final {
@@ -126,10 +130,10 @@ class NetworkPoint : public MeetingPoint {
     } while (!(refusal_due_ && refusal_due_->passed()) && backoff.try_pause(deadline));
     if (was_proof_refused_) {
       throw Error(WPL_ERR_PEER_LOST,
-                  "rank 0 did not admit us: our secret is wrong, or another job has its port; {}",
-                  causes());
+                  "{} did not admit us: our secret is wrong, or another job has its port; {}",
+                  host_, causes());
     }
-    throw Error(WPL_ERR_TIMEOUT, "rank 0 did not appear within {}; {}", deadline.describe(),
+    throw Error(WPL_ERR_TIMEOUT, "{} did not appear within {}; {}", host_, deadline.describe(),
                 causes());
   }
 
@@ -145,6 +149,8 @@ class NetworkPoint : public MeetingPoint {
       earlier_cause_ = std::exchange(last_cause_, std::move(cause));
     }
   }
+
+  const char* const host_;
 
  private:
   [[nodiscard]] Fd try_connect(const Greeting& greeting, const Deadline& deadline) {
@@ -207,8 +213,8 @@ class NetworkPoint : public MeetingPoint {
 /// only when it joins the comm, which may be much later.
 class IdPoint final : public NetworkPoint {
  public:
-  IdPoint(const CommId& id, Fd listener)
-      : NetworkPoint(id.password, kForever),
+  IdPoint(const CommId& id, Fd listener, const char* host)
+      : NetworkPoint(id.password, kForever, host),
         endpoints_(order_for_connecting(id.endpoints, own_endpoints({}, 0))),
         listener_(std::move(listener)) {
     if (endpoints_.empty()) {  // Rank 0 is on this machine.
@@ -223,13 +229,12 @@ class IdPoint final : public NetworkPoint {
 
   void check_failure(const Connector& connector) const override {
     if (connector.was_hung_up_on()) {
-      throw hang_up_by_rank_0();
+      throw hang_up_by(host_);
     }
     if (connector.was_turned_away()) {
-      throw Error(
-          WPL_ERR_PEER_LOST,
-          "rank 0 no longer listens, or a firewall refuses us ({}); see WARPLINE_PORT_RANGE",
-          connector.explain());
+      throw Error(WPL_ERR_PEER_LOST,
+                  "{} no longer listens, or a firewall refuses us ({}); see WARPLINE_PORT_RANGE",
+                  host_, connector.explain());
     }
   }
 
@@ -299,7 +304,11 @@ std::unique_ptr<MeetingPoint> meeting_point_of(const CommId& id, Fd listener) {
   if (id.endpoints.empty()) {
     return std::make_unique<LocalPoint>(id);
   }
-  return std::make_unique<IdPoint>(id, std::move(listener));
+  return std::make_unique<IdPoint>(id, std::move(listener), kRank0);
+}
+
+std::unique_ptr<MeetingPoint> meeting_point_of_relay(const CommId& relay) {
+  return std::make_unique<IdPoint>(relay, Fd(), kRelay);
 }
 
 std::unique_ptr<MeetingPoint> meeting_point_at(HostAndPort root, const Secret& password) {

@@ -31,6 +31,9 @@ class MeetingPoint {
 /// The place that an id names. If the id has endpoints, rank 0 gives its listener.
 [[nodiscard]] std::unique_ptr<MeetingPoint> meeting_point_of(const CommId& id, Fd listener);
 
+/// The place where a relay listens instead of rank 0. Every rank connects to it.
+[[nodiscard]] std::unique_ptr<MeetingPoint> meeting_point_of_relay(const CommId& relay);
+
 /// The place that WARPLINE_ROOT names.
 [[nodiscard]] std::unique_ptr<MeetingPoint> meeting_point_at(HostAndPort root,
                                                              const Secret& password);

@@ -34,7 +34,7 @@ wpl_status enqueue_batch(wpl_comm* comm, std::span<const wpl_operation> operatio
                          wpl_stream stream) {
   std::vector<wpl_batch_entry> entries;
   for (const wpl_operation& operation : operations) {
-    entries.push_back({sizeof(wpl_batch_entry), comm, stream, &operation, nullptr});
+    entries.push_back({sizeof(wpl_batch_entry), comm, stream, &operation, nullptr, 0});
   }
   return wpl_enqueue_batch(entries.data(), entries.size());
 }

@@ -57,6 +57,21 @@ TEST(UnitSettings, TimesAndSwitchesAreReadAsPeopleTypeThem) {
   EXPECT_EQ(from_text("network_timeout = 90 S").network_timeout, 90s);
 }
 
+TEST(UnitSettings, TimesCanBeReadAsNumbers) {
+  const wpl_context_options options{sizeof options, "start_timeout = 1.5 min; timeout = off"};
+  wpl_context* context = nullptr;
+  ASSERT_EQ(wpl_context_create(&options, &context), WPL_OK);
+  std::int64_t time_us = 0;
+  EXPECT_EQ(wpl_setting_time(context, "WARPLINE_START_TIMEOUT", &time_us), WPL_OK);
+  EXPECT_EQ(time_us, 90'000'000);
+  EXPECT_EQ(wpl_setting_time(context, "WARPLINE_TIMEOUT", &time_us), WPL_OK);
+  EXPECT_EQ(time_us, WPL_FOREVER);
+  for (const char* const name : {"WARPLINE_LOG", "TIMEOUT", static_cast<const char*>(nullptr)}) {
+    EXPECT_EQ(wpl_setting_time(context, name, &time_us), WPL_ERR_INVALID);
+  }
+  wpl_context_destroy(context);
+}
+
 TEST(UnitSettings, InterfaceNamesKeepTheirOrderAndSpelling) {
   const std::vector<std::string> names{"ib*", "enP1s0", "br-lan"};
   EXPECT_EQ(from_text("interface = ib*, enP1s0 ,br-lan").interfaces, names);
