@@ -29,6 +29,11 @@ if(WARPLINE_LIBMP)
   install(DIRECTORY compat/libmp/include/ DESTINATION ${mp_headers})
 endif()
 
+# It has NCCL's own name, so it gets a folder that the loader never searches.
+if(TARGET warpline_nccl)
+  install(TARGETS warpline_nccl LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/warpline)
+endif()
+
 # The libraries link no other package, so the exported targets are the whole of ours.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/warpline)
 install(EXPORT warpline NAMESPACE warpline:: FILE warpline-config.cmake DESTINATION ${package_dir})

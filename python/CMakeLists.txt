@@ -18,11 +18,17 @@ if(WARPLINE_PREBUILT)
     IMPORTED_SONAME libwarpline.so.0
     INTERFACE_INCLUDE_DIRECTORIES ${root}/include)
   install(PROGRAMS ${prebuilt}/bin/warpline DESTINATION warpline/bin COMPONENT python)
+  install(FILES ${prebuilt}/lib/warpline/libnccl.so.2 DESTINATION warpline/lib/warpline
+          COMPONENT python OPTIONAL)
 else()
   add_subdirectory(${root} warpline EXCLUDE_FROM_ALL)
   set_target_properties(warpline_tool PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
   add_custom_target(command ALL DEPENDS warpline_tool)
   install(TARGETS warpline_tool DESTINATION warpline/bin COMPONENT python)
+  if(TARGET warpline_nccl)
+    add_dependencies(command warpline_nccl)
+    install(FILES $<TARGET_FILE:warpline_nccl> DESTINATION warpline/lib/warpline COMPONENT python)
+  endif()
 endif()
 # A wheel cannot hold links, so the library goes in under the one name that is looked for.
 install(FILES $<TARGET_FILE:warpline> RENAME libwarpline.so.0 DESTINATION warpline/lib

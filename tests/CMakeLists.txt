@@ -76,7 +76,16 @@ file(GLOB chaos_tests CONFIGURE_DEPENDS chaos/*.cpp)
 warpline_suite_group(chaos ${chaos_tests})
 warpline_suite_group(network
   harness/hosts.cpp network/delivery_test.cpp network/process_test.cpp network/reach_test.cpp
-  network/start_test.cpp)
+  network/relay_test.cpp network/start_test.cpp)
+if(WARPLINE_NCCL)
+  file(GLOB nccl_tests CONFIGURE_DEPENDS nccl/*.cpp)
+  warpline_suite_group(nccl ${nccl_tests})
+  target_include_directories(warpline_tests PRIVATE ${PROJECT_SOURCE_DIR}/compat)
+  target_link_libraries(warpline_tests PRIVATE warpline_nccl_objects)
+  if(TARGET warpline_nccl)
+    add_dependencies(warpline_tests warpline_nccl)
+  endif()
+endif()
 if(WARPLINE_HAS_VERBS)
   warpline_suite_group(nic
     doubles/nic_completions.cpp doubles/nic_device.cpp doubles/nic_dma.cpp doubles/nic_events.cpp
@@ -154,7 +163,7 @@ warpline_test_group(network "Network*")
 warpline_test_group(stream "Stream*:*Channels*-*Cuda*")
 foreach(shard 0 1)
   warpline_test_group(conformance.${shard}
-    "-Matrix*:Fault*:Chaos*:Fuzz*:OfiLink*:Network*:Stream*:*Channels*:Window*:Collective*:*Cuda*")
+    "-Matrix*:Fault*:Chaos*:Fuzz*:OfiLink*:Network*:Stream*:*Channels*:Window*:Collective*:Nccl*:*Cuda*")
   set_tests_properties(conformance.${shard} PROPERTIES
     ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
 endforeach()
@@ -163,6 +172,9 @@ warpline_test_group(chaos "Chaos*-*Cuda*")
 warpline_test_group(window "Window*-*Cuda*")
 warpline_test_group(matrix "Matrix*-*Cuda*")
 warpline_test_group(collective "Collective*-*Cuda*")
+if(WARPLINE_NCCL)
+  warpline_test_group(nccl "Nccl*-*Cuda*")
+endif()
 warpline_test_group(fuzz "Fuzz*")
 # The same with a GPU for each rank; see harness/gpus.hpp. Fences do not depend on the bus.
 set(among_gpus_pcie "Stream*/DoubleProcesses:*Channels*/DoubleProcesses:Windows*/DoubleProcesses"

@@ -21,7 +21,7 @@ set(launcher
   run/rank_output.cpp
   run/rank_starter.cpp
   run/topology.cpp)
-add_executable(warpline_tool main.cpp run/command.cpp ${launcher})
+add_executable(warpline_tool main.cpp preload.cpp run/command.cpp ${launcher})
 set_target_properties(warpline_tool PROPERTIES OUTPUT_NAME warpline)
 target_include_directories(warpline_tool PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(warpline_tool SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
@@ -58,5 +58,5 @@ set_target_properties(warpline_tool PROPERTIES UNITY_BUILD ${WARPLINE_UNITY} UNI
 set_source_files_properties(${launcher} PROPERTIES UNITY_GROUP launcher)
 set_source_files_properties(${reports} PROPERTIES UNITY_GROUP reports)
 set_source_files_properties(${on_gpu} PROPERTIES UNITY_GROUP on_gpu)
-set_source_files_properties(main.cpp run/command.cpp bench/command.cpp
+set_source_files_properties(main.cpp preload.cpp run/command.cpp bench/command.cpp
                             PROPERTIES UNITY_GROUP command_line)

@@ -11,6 +11,7 @@
 
 #include "bench/command.hpp"
 #include "doctor/doctor.hpp"
+#include "preload.hpp"
 #include "run/command.hpp"
 #include "run/report.hpp"
 #include "selftest/selftest.hpp"
@@ -67,6 +68,30 @@ void add_settings_command(CLI::App& app, int& exit_code) {
       [command, &exit_code] { exit_code = doctor::list_settings(command->count("--json") != 0); });
 }
 
+/// The parser sees `warpline preload LIBRARY`, and not the command after it.
+RunArguments split_at_preloaded(std::span<char*> arguments) {
+  constexpr std::size_t kOwnWords = 3;
+  const auto is = [&](std::size_t i, std::string_view word) {
+    return i < arguments.size() && arguments[i] == word;
+  };
+  if (!is(1, "preload") || arguments.size() <= kOwnWords || is(kOwnWords, "--help") ||
+      is(kOwnWords, "-h")) {
+    return {arguments, {}};
+  }
+  return {arguments.first(kOwnWords), arguments.subspan(kOwnWords + (is(kOwnWords, "--") ? 1 : 0))};
+}
+
+void add_preload_command(CLI::App& app, std::span<char*> program, int& exit_code) {
+  CLI::App* command = app.add_subcommand("preload", "Run a program for NCCL on Warpline");
+  command->add_option("library")->description("The library to stand in for: nccl")->required();
+  command->footer(
+      "The command to run follows the library, and its children run on Warpline too:\n"
+      "  warpline preload nccl torchrun --nproc-per-node 2 train.py");
+  command->callback([command, program, &exit_code] {
+    exit_code = preload(*value_of(*command, "library"), program);
+  });
+}
+
 int dispatch(std::span<char*> arguments) {
   CLI::App app("Runs programs that use Warpline, and measures and examines the machine.",
                "warpline");
@@ -74,8 +99,10 @@ int dispatch(std::span<char*> arguments) {
   app.require_subcommand(0, 1);
 
   int exit_code = 0;
-  const RunArguments split = split_at_program(arguments);
+  const RunArguments preloaded = split_at_preloaded(arguments);
+  const RunArguments split = split_at_program(preloaded.own);
   add_run_command(app, split.program, exit_code);
+  add_preload_command(app, preloaded.program, exit_code);
   add_bench_command(app, exit_code);
   add_doctor_command(app, exit_code);
   add_selftest_command(app, exit_code);

@@ -112,6 +112,14 @@ build_for_libmp() {
   ./mp
 }
 
+preloads_its_own_nccl() {
+  "$prefix/bin/warpline" preload nccl ldd /bin/true >loaded
+  grep -F "$libdir/warpline/libnccl.so.2" loaded || fail "another library is preloaded"
+  [[ $(awk '/libwarpline.so/ { print $3 }' loaded) -ef $libdir/libwarpline.so ]] ||
+    fail "it does not load the Warpline beside it"
+  ! compgen -G "$libdir/libnccl*" || fail "it would stand in for NCCL unasked"
+}
+
 build_with_cmake() {
   cp -r "$checkout/tests/install/project" .
   cp "$checkout/examples/ping.cpp" project
@@ -134,6 +142,9 @@ use() {
   step "  a C program, through pkg-config" build_with_pkg_config
   if [[ -e $libdir/libwarpline_mp.so ]] && pkg-config --exists ompi-c; then
     step "  a program for libmp" build_for_libmp
+  fi
+  if [[ -e $build/lib/warpline/libnccl.so.2 ]]; then
+    step "  warpline preload nccl" preloads_its_own_nccl
   fi
   step "  a CMake project${2:+, with a kernel}" build_with_cmake "${@:2}"
 }

@@ -3,6 +3,7 @@
 import ast
 import importlib.metadata
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def test_it_is_installed_with_its_own_library_and_command():
     assert str(PACKAGE / "lib/libwarpline.so.0") in Path("/proc/self/maps").read_text()
     assert importlib.metadata.version("warpline") == warpline.__version__
     assert warpline.__version__ in run("warpline", "--version")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="only a build with CUDA has libnccl")
+def test_its_command_preloads_its_own_libnccl():
+    maps = run("warpline", "preload", "nccl", "cat", "/proc/self/maps")
+    assert str(PACKAGE / "lib/warpline/libnccl.so.2") in maps
+    assert str(PACKAGE / "lib/libwarpline.so.0") in maps
 
 
 @pytest.mark.parametrize("stub", CLASSES, ids=lambda stub: stub.name)

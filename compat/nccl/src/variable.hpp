@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+namespace warpline::nccl {
+
+/// Returns a variable's value without the spaces around it, which is empty if it is not set. As in
+/// NCCL, one of its own that the environment lacks is looked for in NCCL_CONF_FILE, or without that
+/// in ~/.nccl.conf, and then in /etc/nccl.conf.
+[[nodiscard]] std::string variable(const char* name);
+
+}  // namespace warpline::nccl
