@@ -1,6 +1,6 @@
 // What people type: settings and comm ids.
 #include "base/settings.hpp"
-#include "bootstrap/bootstrap.hpp"
+#include "bootstrap/relayed_id.hpp"
 #include "fuzz/targets.hpp"
 
 namespace suite::fuzz {
@@ -38,10 +38,15 @@ Seeds settings_seeds() {
 
 constexpr std::string_view kIdPassword = "0123456789abcdeffedcba9876543210";
 
+std::string rewrite_id(std::string_view text) {
+  return wpl::is_relayed_id(text) ? wpl::relayed_id_text(wpl::parse_relayed_id(text))
+                                  : wpl::CommId::parse(text).text();
+}
+
 bool parse_comm_id(Input input, wpl::Duration /*patience*/) {
   std::string written;
   try {
-    written = wpl::CommId::parse(input.take_bytes()).text();
+    written = rewrite_id(input.take_bytes());
   } catch (const wpl::Error& error) {
     require_clear(error.status(), error.what());
     require(std::string_view(error.what()).find(kIdPassword) == std::string_view::npos,
@@ -49,13 +54,15 @@ bool parse_comm_id(Input input, wpl::Duration /*patience*/) {
     return false;
   }
   require(written.size() < sizeof(wpl_comm_id), "an id fits its struct");
-  require(wpl::CommId::parse(written).text() == written, "an id reads as it was written");
+  require(rewrite_id(written) == written, "an id reads as it was written");
   return true;
 }
 
 Seeds comm_id_seeds() {
   const std::string local = fmt::format("wpl1-{:032x}-{}", 7, kIdPassword);
-  return {local, local + "-192.0.2.1:7000", local + "-[2001:db8::1]:1-[::ffff:192.0.2.1]:65535"};
+  const std::string several = local + "-[2001:db8::1]:1-[::ffff:192.0.2.1]:65535";
+  return {local, local + "-192.0.2.1:7000", several,
+          wpl::relayed_id_text(wpl::CommId::parse(several))};
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ Names list_interfaces() {
       names.emplace_back(each->ifa_name);
     }
   }
-  std::ranges::stable_partition(names, [](const std::string& name) { return name != kLoopback; });
+  std::stable_partition(names.begin(), names.end(),
+                        [](const std::string& name) { return name != kLoopback; });
   return names;
 }
 
