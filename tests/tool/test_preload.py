@@ -97,8 +97,12 @@ class Preloading(ToolCase):
         self.assertEqual(self.output_of(program, LD_PRELOAD=str(other)), ["22809"])
 
     def test_the_command_keeps_its_words_and_its_status(self) -> None:
-        self.assertEqual(self.output_of("--", "printf", "%s\\n", "--help", "a b"), ["--help", "a b"])
-        self.assertEqual(tool("preload", "nccl", "sh", "-c", "exit 7", **ASAN_OPTIONS).returncode, 7)
+        self.assertEqual(
+            self.output_of("--", "printf", "%s\\n", "--help", "a b"), ["--help", "a b"]
+        )
+        self.assertEqual(
+            tool("preload", "nccl", "sh", "-c", "exit 7", **ASAN_OPTIONS).returncode, 7
+        )
         missing = tool("preload", "nccl", "no-such-program")
         self.assertEqual(missing.returncode, 127)
         self.assertIn("cannot run 'no-such-program'", missing.stderr)
