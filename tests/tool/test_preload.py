@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tool_case import TOOL, ToolCase, tool
 
+ROOT = Path(__file__).resolve().parents[2]
 LIBRARY = TOOL.parent.parent / "lib/warpline/libnccl.so.2"
 SYMBOLS = """AllGather AllGatherConfig AllReduce AllReduceConfig AlltoAll AlltoAllConfig Bcast
 Broadcast BroadcastConfig CommAbort CommCount CommCuDevice CommDeregister CommDestroy CommFinalize
@@ -33,6 +34,22 @@ for name in ("libnccl.so.2", os.environ["VLLM_NCCL_SO_PATH"]):
     assert nccl.ncclGetUniqueId(ctypes.byref(made)) == 0
     result = nccl.ncclCommInitRank(ctypes.byref(comm), 1, made, 0)
     print(version.value, made.text[:3].decode(), result, b"CUDA" in nccl.ncclGetLastError(None))
+"""
+
+# It makes comms on a thread with no context, on one with GPU 1's, and for the other GPU from there.
+SWITCHER = """
+import ctypes
+nccl, cuda = ctypes.CDLL("libnccl.so.2"), ctypes.CDLL("libcuda.so.1")
+nccl.ncclGetLastError.restype = ctypes.c_char_p
+def make(gpu):
+    comm = ctypes.c_void_p()
+    assert nccl.ncclCommInitAll(ctypes.byref(comm), 1, ctypes.byref(ctypes.c_int(gpu))) != 0
+make(0)
+cuda.cuCtxPushCurrent_v2(ctypes.c_void_p(2))
+make(1)
+make(0)
+make(2)
+print(nccl.ncclGetLastError(None).decode())
 """
 ASAN_OPTIONS = {"ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0"}
 
@@ -79,6 +96,26 @@ class Preloading(ToolCase):
             sys.executable, "-c", CLIENT, NCCL_SOCKET_IFNAME="=lo", CUDA_VISIBLE_DEVICES=""
         )
         self.assertEqual(lines, ["22809 wpl 1 True"] * 2)
+
+    def test_a_comm_is_made_on_its_gpu_and_leaves_the_thread_its_own(self) -> None:
+        self.stand_in("cuda_contexts.c", "libcuda.so.1")
+        lines = self.output_of(sys.executable, "-c", SWITCHER, LD_LIBRARY_PATH=str(self.folder))
+        self.assertEqual(lines[:-1], ["retain 0", "push 0", "pop 0", "push 1", "push 0", "pop 0"])
+        self.assertIn("there is no GPU 2 among this process's 2", lines[-1])
+
+    def test_its_constants_and_layouts_are_nvidias(self) -> None:
+        toolkit = Path(shutil.which("nvcc") or self.skipTest("there is no nvcc")).resolve()
+        headers = toolkit.parent.parent / "include"
+        if not (headers / "nccl.h").exists():
+            self.skipTest("the CUDA toolkit has no nccl.h")
+
+        def layout(*options: str) -> bytes:
+            source, program = ROOT / "tests/tool/stand_ins/nccl_layout.cpp", self.folder / "layout"
+            subprocess.run(["c++", "-std=c++20", *options, source, "-o", program], check=True)
+            return subprocess.check_output(program)
+
+        ours = layout(f"-I{ROOT}/include", f"-I{ROOT}/compat/nccl/src")
+        self.assertEqual(ours, layout(f"-I{headers}", "-DNVIDIAS_HEADER"))
 
     def test_it_wins_over_a_programs_own_run_path_and_earlier_preloads(self) -> None:
         compiler = shutil.which("cc") or self.skipTest("there is no C compiler")
