@@ -93,6 +93,22 @@ void Batch::launch_operations(bool is_beside_collectives) {
   }
 }
 
+// The ranks take turns, because a launch waits once its stream's queue is full, and no collective
+// leaves that queue before every rank has launched it.
+void Batch::launch_collectives(Place first, Place last) {
+  for (bool has_launched = true; std::exchange(has_launched, false);) {
+    for (auto rank = first; rank != last; ++rank) {
+      if (OfComm& of = *rank; of.enqueued_collectives < of.collectives.size()) {
+        const QueuedCollective& next = of.collectives[of.enqueued_collectives];
+        coll::Collectives::enqueue(of.port.comm(), next.given, next.timeout,
+                                   of.collective_lane.stream);
+        ++of.enqueued_collectives;
+        has_launched = true;
+      }
+    }
+  }
+}
+
 // Where streams share a hardware queue, whatever waits for a kernel holds up all that is launched
 // later. Each collective is followed by such a wait, so the collectives come last. They may then
 // run one comm after another, which is safe since every rank has its comms in the same order.
@@ -100,12 +116,13 @@ void Batch::launch() {
   const bool has_collectives =
       std::ranges::any_of(comms_, [](const OfComm& of) { return !of.collectives.empty(); });
   launch_operations(has_collectives);
-  for (OfComm& of : comms_) {
-    for (const QueuedCollective& each : of.collectives) {
-      coll::Collectives::enqueue(of.port.comm(), each.given, each.timeout,
-                                 of.collective_lane.stream);
-      ++of.enqueued_collectives;
-    }
+  const auto identity_of = [](const OfComm& of) { return of.port.comm().state().identity; };
+  for (auto first = comms_.begin(); first != comms_.end();) {
+    const auto last = std::find_if(first, comms_.end(), [&](const OfComm& of) {
+      return identity_of(of) != identity_of(*first);
+    });
+    launch_collectives(first, last);
+    first = last;
   }
   for (OfComm& of : comms_) {
     if (of.is_in_order && has_collectives) {

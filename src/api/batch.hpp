@@ -61,10 +61,14 @@ class Batch {
     Lane collective_lane;
   };
 
+  using Place = std::pmr::list<OfComm>::iterator;
+
   [[nodiscard]] OfComm& find_or_add(Comm& comm, Stream stream);
   void fork();
   void launch();
   void launch_operations(bool is_beside_collectives);
+  /// The range holds those ranks of one comm that are in the batch.
+  static void launch_collectives(Place first, Place last);
   void join();
   void fail_collectives(const Error& why) noexcept;
 

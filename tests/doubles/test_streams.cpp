@@ -484,12 +484,13 @@ void TestStreams::serve(Line& line) {
 }
 
 void TestStreams::push(wpl::Stream stream, Work work) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   Line& line = line_of(stream);
   if (line.capture) {
     add_node(line, [this, work = std::move(work)](wpl::Stream on) { push(on, work); });
     return;
   }
+  changed_.wait(lock, [&] { return line.waiting.size() < most_queued_; });
   line.waiting.push_back(std::move(work));
   ++line.pushed;
   changed_.notify_all();

@@ -228,6 +228,9 @@ class TestStreams {
   /// From now on, only so many blocks of each of the library's kernels run at once.
   void leave_room_for(unsigned blocks) { room_ = blocks; }
 
+  /// From now on, a launch waits while its stream has so much work that has not begun.
+  void limit_queues(std::size_t most) { most_queued_ = most; }
+
   /// While they are held, no block of the library's kernels starts but each kernel's first.
   void hold_later_blocks(bool held) { holds_later_blocks_ = held; }
 
@@ -274,6 +277,7 @@ class TestStreams {
   int in_driver_ = 0;
   std::atomic<bool> holds_later_blocks_{false};
   std::atomic<unsigned> room_{kSms};
+  std::atomic<std::size_t> most_queued_{SIZE_MAX};
   bool holds_drain_kernels_ = false;
 };
 

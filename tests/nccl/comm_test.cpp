@@ -50,6 +50,45 @@ TEST_P(NcclComms, OfOneThreadAreMadeAllAtOnce) {
   });
 }
 
+// A stream of CUDA's takes about a thousand launches, and the next one waits for room.
+TEST_P(NcclComms, OfOneThreadTakeAGroupThatIsLongerThanAStreamsQueue) {
+  play({.ranks = 1}, [](NcclRank& me) {
+    const bool is_double = GetParam() == Gpu::kDouble;
+    const std::size_t length = is_double ? 40 : 3000;
+    if (is_double) {
+      TestAccelerator::current().streams().limit_queues(16);
+    }
+    std::array<ncclComm_t, 2> comms{};
+    NCCL_OK(CommInitAll, comms.data(), 2, std::array{0, 0}.data());
+    const std::unique_ptr<AppStream> second = AppStream::make();
+    const std::array values{me.ints(Ints(length, 1)), me.ints(Ints(length, 2))};
+    NCCL_OK(GroupStart, );
+    for (std::size_t rank = 0; rank < comms.size(); ++rank) {
+      for (std::size_t i = 0; i < length; ++i) {
+        std::int32_t* const data = values.at(rank).data() + i;
+        NCCL_OK(AllReduce, data, data, 1, ncclInt32, ncclSum, comms.at(rank),
+                rank == 0 ? me.stream : second->handle());
+      }
+    }
+    NCCL_OK(GroupEnd, );
+    for (std::size_t rank = 0; rank < comms.size(); ++rank) {
+      NCCL_OK(CommDestroy, comms.at(rank));
+      EXPECT_EQ(values.at(rank).get(), Ints(length, 3));
+    }
+  });
+}
+
+TEST_P(NcclComms, OfOneThreadAreNotBegunIfOneOfTheGpusCannotBeUsed) {
+  if (GetParam() != Gpu::kDouble) {
+    GTEST_SKIP() << "only the test accelerator has a GPU that is sure to fail";
+  }
+  play({.ranks = 1}, [](NcclRank& /*me*/) {
+    std::array<ncclComm_t, 2> comms{};
+    expect_result(NCCL(CommInitAll)(comms.data(), 2, std::array{0, kUnusableGpu}.data()),
+                  ncclUnhandledCudaError, {"cannot use the GPU"});
+  });
+}
+
 TEST_P(NcclComms, OfOneThreadAreMadeAndSplitInGroups) {
   play({.ranks = 1}, [](NcclRank& me) {
     const ncclUniqueId id = me.agree_on_id();

@@ -22,6 +22,9 @@
 
 namespace suite {
 
+/// The test accelerator's last GPU fails every use, as one does that another process holds.
+inline constexpr int kUnusableGpu = 2;
+
 [[nodiscard]] void* find_nccl(const char* name, void* linked);
 void require_success(ncclResult_t result, int line = __builtin_LINE());
 

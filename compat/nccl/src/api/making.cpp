@@ -69,6 +69,7 @@ ncclUniqueId make_unique_id() {
   return Context(translate_settings({}, Devices::of_this_machine())).make_id();
 }
 
+/// Each GPU of several is tried now, since the other ranks would wait for ever for one that fails.
 std::vector<int> checked_gpus(int count, const int* given) {
   if (count < 1) {
     fail(ncclInvalidArgument, "the number of GPUs is ", count);
@@ -79,6 +80,9 @@ std::vector<int> checked_gpus(int count, const int* given) {
     const int gpu = gpus.emplace_back(given != nullptr ? given[rank] : rank);
     if (gpu < 0 || gpu >= present) {
       fail(ncclInvalidArgument, "there is no GPU ", gpu, " among this process's ", present);
+    }
+    if (count > 1) {
+      const GpuScope trial(gpu);
     }
   }
   return gpus;
