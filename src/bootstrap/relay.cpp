@@ -10,6 +10,7 @@
 #include "bootstrap/meeting_point.hpp"
 #include "bootstrap/star.hpp"
 #include "sys/acceptor.hpp"
+#include "sys/file_limit.hpp"
 #include "sys/interfaces.hpp"
 #include "sys/socket.hpp"
 #include "sys/thread.hpp"
@@ -25,15 +26,19 @@ constexpr Duration kRelayPeriod = std::chrono::seconds(1);
 /// How long a rank that has proved the password may take over its one message.
 constexpr Duration kTimeToSend = std::chrono::seconds(10);
 
-/// How many handshakes a relay has room for, since it cannot know the comm's size in advance.
-constexpr std::size_t kExpectedRanks = 1024;
+/// Returns how many handshakes a relay has room for, since it cannot know the comm's size in
+/// advance. Strangers may fill that room, so it leaves the process most of its descriptors.
+std::size_t expected_ranks() noexcept {
+  constexpr std::size_t kMostRanks = 1024;
+  return std::min(kMostRanks, most_descriptors() / 4);
+}
 
 std::atomic<std::uint64_t> relays_started{0};
 
 class Relay {
  public:
   Relay(Fd listener, const Secret& password)
-      : acceptor_(std::move(listener), password, kExpectedRanks) {}
+      : acceptor_(std::move(listener), password, expected_ranks()) {}
 
   void run() noexcept try {
     while (!is_done()) {

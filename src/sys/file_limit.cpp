@@ -45,6 +45,8 @@ bool is_top_free(rlim_t limit, rlim_t count) noexcept {
 
 }  // namespace
 
+std::size_t most_descriptors() noexcept { return file_limit().rlim_max; }
+
 void reserve_descriptors(std::size_t count) noexcept {
   const rlimit limit = file_limit();
   if (limit.rlim_cur < limit.rlim_max && !is_top_free(limit.rlim_cur, count + kSpareDescriptors)) {

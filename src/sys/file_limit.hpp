@@ -6,6 +6,9 @@
 
 namespace wpl {
 
+/// Returns the hard limit.
+[[nodiscard]] std::size_t most_descriptors() noexcept;
+
 /// Makes room for `count` descriptors beside those that are open, and for some of the
 /// application's.
 void reserve_descriptors(std::size_t count) noexcept;

@@ -1,5 +1,7 @@
 // Ids with WPL_ID_RELAYED, whose maker need not hold rank 0.
 #include <gtest/gtest.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 
 #include "base/error.hpp"
 #include "bootstrap/relayed_id.hpp"
@@ -47,6 +49,29 @@ TEST(NetworkRelays, ListenOnlyOnLoopbackIfThatIsTheInterfaceAndNameMissingRanks)
     expect_refusal(join_as(1), WPL_ERR_TIMEOUT, {"rank 0 did not appear"});
     expect_refusal(join_as(0), WPL_ERR_TIMEOUT, {"ranks 1, 2 did not join"});
     expect_refusal(join_as(0), WPL_ERR_INVALID, {"two ranks claim to be rank 0"});
+  });
+}
+
+TEST(NetworkRelays, OutlastMoreSilentConnectionsThanTheMakerHasDescriptors) {
+  run_on_cabled_hosts({0, 0}, {.connected = false}, [](Rank& self) {
+    constexpr rlim_t kDescriptors = 256;
+    if (const rlimit limit{kDescriptors, kDescriptors}; self.rank() == 0) {
+      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    }
+    const warpline::Context context("start_timeout = 20 s");
+    const std::string id = relayed_id_of(self, 0, context);
+    std::vector<Descriptor> strangers;
+    if (self.rank() == 1) {
+      const std::uint16_t port = tcp_listeners().at(0).port;
+      while (strangers.size() < kDescriptors) {
+        strangers.push_back(dial(kHost0, port));
+      }
+      char byte = 0;
+      EXPECT_LE(::recv(strangers.front().get(), &byte, 1, 0), 0);  // The oldest is dropped.
+    }
+    self.sync();
+    warpline::Comm comm = warpline::Comm::from_id(id, self.rank(), 2, {&context});
+    expect_usable(comm, self.peer());
   });
 }
 
