@@ -158,6 +158,37 @@ TEST_P(NcclGroups, BelongToTheirThread) {
   });
 }
 
+// The destructors of static objects run so too, after those of the main thread's own objects.
+TEST_P(NcclGroups, StillWorkOnAThreadThatIsEnding) {
+  play_on_comm(2, [](NcclRank& me, ncclComm_t comm) {
+    const auto values = me.ints({me.rank + 1, 0, 0});
+    const auto exchange_into = [&](int index) {
+      NCCL_OK(GroupStart, );
+      NCCL_OK(Send, values.data(), 1, ncclInt32, 1 - me.rank, comm, me.stream);
+      NCCL_OK(Recv, values.data() + index, 1, ncclInt32, 1 - me.rank, comm, me.stream);
+      NCCL_OK(GroupEnd, );
+    };
+    const auto at_the_end = [&](void* /*null*/) {
+      // These take the memory that the thread's group has given back, if it is for reuse.
+      std::vector<std::string> neighbours;
+      neighbours.reserve(64);
+      while (neighbours.size() < neighbours.capacity()) {
+        neighbours.emplace_back(16 * neighbours.size() + 16, 'x');
+      }
+      exchange_into(2);
+      for (const std::string& each : neighbours) {
+        EXPECT_EQ(each.find_first_not_of('x'), std::string::npos);
+      }
+    };
+    std::thread([&] {
+      thread_local const std::shared_ptr<void> kEnding(nullptr, at_the_end);
+      exchange_into(1);
+    }).join();
+    me.app_stream->synchronize();
+    EXPECT_EQ(values.get(), (Ints{me.rank + 1, 2 - me.rank, 2 - me.rank}));
+  });
+}
+
 TEST_P(NcclGroups, WithABadCallLaunchNothing) {
   play_on_comm(2, [](NcclRank& me, ncclComm_t comm) {
     const auto values = me.ints({1, 2});

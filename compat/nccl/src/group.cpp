@@ -1,6 +1,7 @@
 #include "group.hpp"
 
 #include <algorithm>
+#include <new>
 
 #include "thread.hpp"
 
@@ -55,9 +56,18 @@ std::optional<Error> run_jobs(std::vector<Job> jobs, std::optional<Error> cancel
 
 }  // namespace
 
+// A thread that ends only empties its group, since later destructors may still make calls. On the
+// main thread those include the destructors of all static objects.
 Group& Group::own() noexcept {
-  thread_local Group group;
-  return group;
+  struct Owner {
+    explicit Owner(void* place) noexcept : group(new (place) Group) {}
+    ~Owner() { *group = Group(); }
+
+    Group* const group;
+  };
+  alignas(Group) thread_local std::byte storage[sizeof(Group)];
+  thread_local const Owner kOwner(storage);
+  return *std::launder(reinterpret_cast<Group*>(storage));
 }
 
 void Group::end() {
