@@ -86,6 +86,26 @@ TEST_P(NcclFailures, OfAKilledPeerEndAProcessThatNeverAsks) {
   EXPECT_TRUE(has_text(outcome.output, "rank 1 (pid")) << outcome.output;
 }
 
+// PyTorch deregisters a comm's buffers just before it aborts the comm.
+TEST_P(NcclFailures, OfAKilledPeerLetWindowsBeDeregisteredBeforeTheAbort) {
+  play({.may_print = true, .victims = {1}}, [](NcclRank& me) {
+    constexpr std::size_t kCount = kMiB;
+    ncclComm_t comm = me.make_comm();
+    void* data = nullptr;
+    ncclWindow_t window = nullptr;
+    NCCL_OK(MemAlloc, &data, kCount * sizeof(float));
+    NCCL_OK(CommWindowRegister, comm, data, kCount * sizeof(float), &window, 1);
+    lose_rank_1_during(
+        me, [&] { NCCL_OK(AllReduce, data, data, kCount, ncclFloat32, ncclSum, comm, me.stream); });
+    NCCL_OK(CommWindowDeregister, comm, window);
+    EXPECT_EQ(async_error_of(comm), ncclRemoteError);
+    EXPECT_FALSE(me.app_stream->is_idle());
+    NCCL_OK(CommAbort, comm);
+    me.app_stream->synchronize();
+    NCCL_OK(MemFree, data);
+  });
+}
+
 TEST_P(NcclFailures, OfAKilledPeerAreSurvivedByShrinking) {
   play({.ranks = 3, .may_print = true, .victims = {0}}, [](NcclRank& me) {
     ::setenv("WARPLINE_NCCL_ABORT_TIMEOUT", "off", 1);

@@ -167,7 +167,7 @@ std::optional<std::string> Comm::overdue_failure(Clock::time_point now) {
 // ---- Ending ------------------------------------------------------------------------------------
 
 void Comm::finalize() {
-  if (const std::optional<Error> failure = read_port(WPL_PORT_FLUSH)) {
+  if (const std::optional<Error> failure = flush()) {
     throw Error(*failure);
   }
   const std::lock_guard lock(mutex_);

@@ -59,6 +59,9 @@ class Comm {
   /// Asks the port, and returns the comm's failure if it has one.
   [[nodiscard]] std::optional<Error> poll() { return read_port(WPL_PORT_POLL); }
 
+  /// The same, but first waits until the comm's operations have ended or one has failed.
+  [[nodiscard]] std::optional<Error> flush() { return read_port(WPL_PORT_FLUSH); }
+
   /// Makes this the comm's failure and writes it to stderr, unless the comm has stopped already.
   void note_failure(const Error& failure);
 

@@ -30,13 +30,15 @@ void* Registrations::data_of(const void* handle) {
   return find(handle)->data;
 }
 
-void Registrations::remove(const void* handle) {
+void Registrations::remove(const void* handle, bool leaves_window) {
   std::unique_lock lock(mutex_);
   const auto found = find(handle);
   const Buffer gone = std::move(*found);
   buffers_.erase(found);
   lock.unlock();  // Destroying a window may wait for the GPU.
-  wpl_window_destroy(gone.window);
+  if (!leaves_window) {
+    wpl_window_destroy(gone.window);
+  }
 }
 
 std::list<Registrations::Buffer>::iterator Registrations::find(const void* handle) {

@@ -25,7 +25,10 @@ class Registrations {
   void make_window(const void* handle, wpl_comm* comm);
 
   [[nodiscard]] void* data_of(const void* handle);
-  void remove(const void* handle);
+
+  /// Destroying a window may wait for the GPU. With `leaves_window`, the comm does that as it
+  /// closes.
+  void remove(const void* handle, bool leaves_window = false);
 
  private:
   struct Buffer {

@@ -37,11 +37,13 @@ void make_window(Comm& comm, const void* buffer, const std::optional<Error>& can
   throw;
 }
 
-ncclResult_t deregister(const char* call, ncclComm_t comm, const void* buffer) noexcept {
+/// A failed comm holds its stream until the abort, which a program may make only after this call.
+ncclResult_t deregister(const char* call, ncclComm_t comm, const void* buffer,
+                        bool is_window) noexcept {
   return guarded(call, [&] {
     const Handle::Pin pinned = Handle::of(comm).pin();
     if (buffer != nullptr) {
-      pinned->registrations().remove(buffer);
+      pinned->registrations().remove(buffer, is_window && pinned->flush());
     }
   });
 }
@@ -92,7 +94,7 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void* data, std::size_t bytes, vo
 }
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
-  return deregister(__func__, comm, handle);
+  return deregister(__func__, comm, handle, false);
 }
 
 // The flags are promises and hints that only NCCL's own kernels need.
@@ -111,7 +113,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* data, std::size_t byt
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
-  return deregister(__func__, comm, window);
+  return deregister(__func__, comm, window, true);
 }
 
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void** data) {
