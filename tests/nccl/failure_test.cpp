@@ -169,6 +169,22 @@ TEST_P(NcclFailures, ComeOfCountsThatDifferAndOfBuffersThatAreTooShort) {
   }
 }
 
+TEST_P(NcclFailures, ComeOfABufferThatIsTooShortInAGroup) {
+  play({.may_print = true}, [](NcclRank& me) {
+    ncclComm_t comm = me.make_comm();
+    const auto values = me.ints({0});
+    NCCL_OK(GroupStart, );
+    for (const std::size_t count : {std::size_t{1}, kGiB}) {
+      NCCL_OK(AllReduce, values.data(), values.data(), count, ncclInt32, ncclSum, comm, me.stream);
+    }
+    expect_result(NCCL(GroupEnd)(), ncclInvalidArgument, {"entry 1", "`input`"});
+    expect_result(async_error_of(comm), ncclInvalidArgument, {"entry 1", "`input`"});
+    me.self.sync();
+    NCCL_OK(CommAbort, comm);
+    me.app_stream->synchronize();
+  });
+}
+
 TEST_P(NcclFailures, AreEscapedByAnAbortWhileAnotherThreadIsInACall) {
   play({}, [](NcclRank& me) {
     const auto values = me.ints({0});

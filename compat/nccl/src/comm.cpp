@@ -31,6 +31,18 @@ OwnedComm create_comm(const Context& context, const ncclUniqueId& id, int rank, 
   return OwnedComm(made);
 }
 
+/// Whether the failure has the refusal's cause. That follows the name of the call, and in a batch
+/// the number of the entry.
+bool is_echo(const Error& failure, const Error& refusal) noexcept {
+  const auto after_prefix = [](std::string_view text) {
+    const std::size_t end = text.find(": ");
+    return end != std::string_view::npos ? text.substr(end + 2) : text;
+  };
+  const std::string_view cause = after_prefix(refusal.what());
+  return std::string_view(failure.what())
+      .ends_with(cause.starts_with("entry ") ? after_prefix(cause) : cause);
+}
+
 double seconds_of(std::chrono::microseconds time) {
   return std::chrono::duration<double>(time).count();
 }
@@ -151,6 +163,18 @@ void Comm::note_failure(const Error& failure) {
       abort_timeout_ ? concatenate(", for at most ", seconds_of(*abort_timeout_), " s") : "");
   std::fprintf(stderr, "warpline: %s\n", line.c_str());
   log(Level::kWarn, line);
+}
+
+// Any thread's poll may find the refusal's echo from the GPU before the refusal has been noted.
+std::optional<Error> Comm::note_refusal(const Error& refusal) {
+  static_cast<void>(poll());
+  note_failure(refusal);
+  const std::lock_guard lock(mutex_);
+  if (failure_ && is_echo(*failure_, refusal)) {
+    failure_ = refusal;
+    return std::nullopt;
+  }
+  return failure_;
 }
 
 std::optional<std::string> Comm::overdue_failure(Clock::time_point now) {

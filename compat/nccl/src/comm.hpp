@@ -65,6 +65,10 @@ class Comm {
   /// Makes this the comm's failure and writes it to stderr, unless the comm has stopped already.
   void note_failure(const Error& failure);
 
+  /// The same for a call that Warpline has refused, and that therefore also fails in its place on
+  /// the GPU. Returns the comm's failure if that is another one.
+  [[nodiscard]] std::optional<Error> note_refusal(const Error& refusal);
+
   /// Returns why the process must end, if the program has let a failure stand for too long.
   [[nodiscard]] std::optional<std::string> overdue_failure(Clock::time_point now);
 

@@ -7,14 +7,6 @@
 namespace warpline::nccl {
 namespace {
 
-/// Warpline refuses to enqueue while the port has a failure, which is then the better error.
-void throw_if_failed(Comm& comm) {
-  if (const std::optional<Error> failure = comm.poll()) {
-    throw Error(*failure);
-  }
-  comm.check_running();
-}
-
 const wpl_collective& with_factor(CollectiveCall& call) noexcept {
   if (call.description.op == WPL_REDUCTION_PREMULTIPLIED_SUM) {
     call.description.factor = call.factor.address();
@@ -40,10 +32,8 @@ void launch(Comm& comm, CollectiveCall& call) {
   }
   if (const wpl_status status = wpl_collective_enqueue(comm.get(), &collective, call.stream);
       status != WPL_OK) [[unlikely]] {
-    const Error refusal = error_of(status);
-    throw_if_failed(comm);
-    comm.note_failure(refusal);
-    throw Error(refusal);
+    static_cast<void>(comm.note_refusal(error_of(status)));
+    comm.check_running();  // This throws, since the comm has now failed or stopped.
   }
 }
 
@@ -137,13 +127,11 @@ void Batch::enqueue() {
     return;
   }
   const Error refusal = error_of(status);
+  const bool is_harmless = status == WPL_ERR_INVALID && collectives_.empty();
   std::optional<Error> earlier;
   for (const Handle::Pin& comm : pins_) {
-    const std::optional<Error> failure = comm->poll();
+    const std::optional<Error> failure = is_harmless ? comm->poll() : comm->note_refusal(refusal);
     earlier = earlier ? earlier : failure;
-    if (status != WPL_ERR_INVALID || !collectives_.empty()) {
-      comm->note_failure(refusal);
-    }
   }
   throw earlier.value_or(refusal);
 }
