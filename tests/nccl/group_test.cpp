@@ -68,6 +68,16 @@ TEST_P(NcclGroups, MatchHundredsOfMessagesInTheOrderOfTheCalls) {
   });
 }
 
+TEST_P(NcclGroups, LetAReceiveTakeAShorterSend) {
+  play_on_comm(2, [](NcclRank& me, ncclComm_t comm) {
+    const auto values = me.ints({me.rank, me.rank});
+    me.rank == 0 ? NCCL_OK(Recv, values.data(), 2, ncclInt32, 1, comm, me.stream)
+                 : NCCL_OK(Send, values.data(), 1, ncclInt32, 0, comm, me.stream);
+    me.app_stream->synchronize();
+    EXPECT_EQ(values.get(), (Ints{1, me.rank}));
+  });
+}
+
 TEST_P(NcclGroups, MixCommsStreamsCollectivesAndMessages) {
   play_on_comm(2, [](NcclRank& me, ncclComm_t comm) {
     ncclComm_t other = me.make_comm();
