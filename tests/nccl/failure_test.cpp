@@ -86,6 +86,26 @@ TEST_P(NcclFailures, OfAKilledPeerEndAProcessThatNeverAsks) {
   EXPECT_TRUE(has_text(outcome.output, "rank 1 (pid")) << outcome.output;
 }
 
+// PyTorch deregisters a comm's buffers just before it aborts the comm.
+TEST_P(NcclFailures, OfAKilledPeerLetWindowsBeDeregisteredBeforeTheAbort) {
+  play({.may_print = true, .victims = {1}}, [](NcclRank& me) {
+    constexpr std::size_t kCount = kMiB;
+    ncclComm_t comm = me.make_comm();
+    void* data = nullptr;
+    ncclWindow_t window = nullptr;
+    NCCL_OK(MemAlloc, &data, kCount * sizeof(float));
+    NCCL_OK(CommWindowRegister, comm, data, kCount * sizeof(float), &window, 1);
+    lose_rank_1_during(
+        me, [&] { NCCL_OK(AllReduce, data, data, kCount, ncclFloat32, ncclSum, comm, me.stream); });
+    NCCL_OK(CommWindowDeregister, comm, window);
+    EXPECT_EQ(async_error_of(comm), ncclRemoteError);
+    EXPECT_FALSE(me.app_stream->is_idle());
+    NCCL_OK(CommAbort, comm);
+    me.app_stream->synchronize();
+    NCCL_OK(MemFree, data);
+  });
+}
+
 TEST_P(NcclFailures, OfAKilledPeerAreSurvivedByShrinking) {
   play({.ranks = 3, .may_print = true, .victims = {0}}, [](NcclRank& me) {
     ::setenv("WARPLINE_NCCL_ABORT_TIMEOUT", "off", 1);
@@ -147,6 +167,22 @@ TEST_P(NcclFailures, ComeOfCountsThatDifferAndOfBuffersThatAreTooShort) {
       me.app_stream->synchronize();
     });
   }
+}
+
+TEST_P(NcclFailures, ComeOfABufferThatIsTooShortInAGroup) {
+  play({.may_print = true}, [](NcclRank& me) {
+    ncclComm_t comm = me.make_comm();
+    const auto values = me.ints({0});
+    NCCL_OK(GroupStart, );
+    for (const std::size_t count : {std::size_t{1}, kGiB}) {
+      NCCL_OK(AllReduce, values.data(), values.data(), count, ncclInt32, ncclSum, comm, me.stream);
+    }
+    expect_result(NCCL(GroupEnd)(), ncclInvalidArgument, {"entry 1", "`input`"});
+    expect_result(async_error_of(comm), ncclInvalidArgument, {"entry 1", "`input`"});
+    me.self.sync();
+    NCCL_OK(CommAbort, comm);
+    me.app_stream->synchronize();
+  });
 }
 
 TEST_P(NcclFailures, AreEscapedByAnAbortWhileAnotherThreadIsInACall) {

@@ -59,8 +59,15 @@ class Comm {
   /// Asks the port, and returns the comm's failure if it has one.
   [[nodiscard]] std::optional<Error> poll() { return read_port(WPL_PORT_POLL); }
 
+  /// The same, but first waits until the comm's operations have ended or one has failed.
+  [[nodiscard]] std::optional<Error> flush() { return read_port(WPL_PORT_FLUSH); }
+
   /// Makes this the comm's failure and writes it to stderr, unless the comm has stopped already.
   void note_failure(const Error& failure);
+
+  /// The same for a call that Warpline has refused, and that therefore also fails in its place on
+  /// the GPU. Returns the comm's failure if that is another one.
+  [[nodiscard]] std::optional<Error> note_refusal(const Error& refusal);
 
   /// Returns why the process must end, if the program has let a failure stand for too long.
   [[nodiscard]] std::optional<std::string> overdue_failure(Clock::time_point now);
