@@ -187,6 +187,24 @@ void check_ranges(const ibv_qp_attr& wanted) {
   require(wanted.retry_cnt < 8 && wanted.rnr_retry < 8, EINVAL);
 }
 
+/// The kernel's wait for ARP blocks only its caller, so this lets go of the mutex.
+void resolve_neighbour(Nic& nic) {
+  if (nic.features.infiniband || nic.routes_to_miss == 0) {
+    return;
+  }
+  --nic.routes_to_miss;
+  ++nic.counts.held_routes;
+  nic.mutex.unlock();
+  nic.changed.notify_one();
+  while (nic.routes_held) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  nic.mutex.lock();
+  --nic.counts.held_routes;
+  ++nic.counts.route_timeouts;
+  throw Refusal{ETIMEDOUT};
+}
+
 int modify_qp(Nic& nic, ibv_qp* handle, ibv_qp_attr* given, int mask) {
   QueuePair& pair = object<QueuePair>(nic, handle);
   const ibv_qp_attr wanted = merge(pair.attributes, *given, mask);
@@ -200,6 +218,7 @@ int modify_qp(Nic& nic, ibv_qp* handle, ibv_qp_attr* given, int mask) {
     check_ranges(wanted);
     if ((mask & IBV_QP_AV) != 0) {
       check_path(nic, wanted);
+      resolve_neighbour(nic);
     }
     pair.attributes = wanted;
   }

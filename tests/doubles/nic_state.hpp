@@ -201,6 +201,8 @@ struct Nic {
 
   TestNic::Counts counts;
   std::optional<ibv_wc_status> next_transfer_status;
+  std::size_t routes_to_miss = 0;
+  std::atomic<bool> routes_held = false;
   bool was_opened = false;
   bool has_fork_support = false;
   bool transfers_held = false;

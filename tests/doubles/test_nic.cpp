@@ -134,6 +134,12 @@ void TestNic::end_detours() {
   }
 }
 
+void TestNic::miss_routes(std::size_t count, bool held) {
+  const nic::Call locked(*nic_);
+  nic_->routes_to_miss = count;
+  nic_->routes_held = held;
+}
+
 void TestNic::set_link_up(bool up) {
   const nic::Call locked(*nic_);
   if (std::exchange(nic_->link_up, up) != up) {

@@ -80,6 +80,8 @@ class TestNic {
     std::size_t reads = 0;
     std::size_t writes = 0;
     std::size_t queue_pairs = 0;  ///< Ever.
+    std::size_t route_timeouts = 0;
+    std::size_t held_routes = 0;  ///< The steps to RTR that are blocked now.
     std::uint64_t read_bytes = 0;
     std::uint64_t written_bytes = 0;
 
@@ -110,6 +112,9 @@ class TestNic {
   /// meanwhile. Any other operation waits for all before it, and completions keep their order.
   void detour_next_transfer();
   void end_detours();
+  /// On RoCE, the next `count` steps to RTR get no answer to ARP. As in the kernel, each fails with
+  /// ETIMEDOUT and leaves its queue pair in INIT. While `held`, it blocks before it does so.
+  void miss_routes(std::size_t count, bool held = false);
   /// Raises the port's event. While the link is down, work ends by running out of retries.
   void set_link_up(bool up);
   /// The next RDMA read or write to move ends with `status`, and its queue pair goes to ERR.

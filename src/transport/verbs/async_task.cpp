@@ -19,6 +19,7 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
     run_connection_manager();
     side_channels_.dispatch();
   }
+  take_connected_qps();
   fds.insert(fds.end(), setup_fds_.begin(), setup_fds_.end());
   fds.push_back({domain_.events_fd(), POLLIN, 0});
   flush_side_channels(checking, fds);
@@ -31,6 +32,17 @@ void VerbsLink::on_readable(std::uint32_t peer) {
   read_side_channel(with);
   if (with.is_ready() != was_ready || !ended_.empty()) {
     announce(with);
+  }
+}
+
+void VerbsLink::take_connected_qps() {
+  while (std::optional<QpConnector::Job> job = queues_.connector.take_ended()) {
+    Connection& with = *find_connection(job->peer);
+    const bool was_ready = with.is_ready();
+    or_fail(with, [&] { with.on_connected(std::move(*job)); });
+    if (with.is_ready() != was_ready) {
+      announce(with);
+    }
   }
 }
 

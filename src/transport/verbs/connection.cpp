@@ -1,14 +1,12 @@
 #include "transport/verbs/connection.hpp"
 
-#include "base/bytes.hpp"
 #include "base/error.hpp"
 
 namespace wpl::verbs {
 
 void Connection::open(Fd socket) {
   channel.emplace(peer, std::move(socket));
-  frame_qp_.emplace(queues_.domain, queues_.frames_shape);
-  channel->send({kAddress, 0, bytes_of(frame_qp_->address())});
+  frame_qp_.emplace(queues_, queues_.frames_shape, *channel, peer, 0);
   rma.open(*channel);
 }
 
@@ -23,13 +21,16 @@ bool Connection::try_post(const SendHeader& header, std::span<const std::byte> p
 void Connection::on_control(const ControlMessage& message) {
   if (message.epoch != 0) {
     rma.on_control(message);
-  } else if (message.kind == kAddress) {
-    frame_qp_->connect(read_control_body<QpAddress>(message.body), queues_.settings);
-    channel->send({kReady, 0, {}});
-  } else if (message.kind == kReady && frame_qp_->is_connected() && !ready_) {
-    ready_ = true;
   } else {
-    throw Error(WPL_ERR_PROTOCOL, "it sent its control messages out of order");
+    frame_qp_->on_control(message);
+  }
+}
+
+void Connection::on_connected(QpConnector::Job job) {
+  if (job.epoch != 0) {
+    rma.on_connected(std::move(job));
+  } else {
+    frame_qp_->on_connected(std::move(job), *channel);
   }
 }
 

@@ -46,6 +46,7 @@ class Connection {
 
   void open(Fd socket);
   void on_control(const ControlMessage& message);
+  void on_connected(QpConnector::Job job);
 
   /// Sends a frame from buffers, or returns false if there is no room. The connection must be
   /// ready.
@@ -61,17 +62,18 @@ class Connection {
     tx_queue.drop();
   }
 
-  [[nodiscard]] bool is_ready() const noexcept { return ready_; }
+  [[nodiscard]] bool is_ready() const noexcept { return frame_qp_ && frame_qp_->is_ready(); }
   [[nodiscard]] bool is_closed() const noexcept { return closed_; }
-  [[nodiscard]] ibv_qp* qp() const noexcept { return frame_qp_ ? frame_qp_->get() : nullptr; }
+  [[nodiscard]] ibv_qp* qp() const noexcept {
+    return is_ready() ? frame_qp_->pair().get() : nullptr;
+  }
   [[nodiscard]] std::uint32_t qp_number() const noexcept {
-    return frame_qp_ ? frame_qp_->address().number : 0;
+    return frame_qp_ ? frame_qp_->number() : 0;
   }
 
  private:
   Queues& queues_;
-  std::optional<QueuePair> frame_qp_;
-  bool ready_ = false;
+  std::optional<LinkedQp> frame_qp_;
   bool closed_ = false;
 };
 

@@ -25,7 +25,7 @@ VerbsLink::VerbsLink(Domain& domain, RegistrationCache& mr_cache, const Settings
       NicLifeCycle("RDMA", rank, static_cast<std::size_t>(size), settings, async_tasks, listener),
       domain_(domain),
       mr_cache_(mr_cache),
-      queues_(domain, settings, size - 1),
+      queues_(domain, settings, size - 1, async_tasks),
       known_(connections_.size()) {
   // Adding to these must never fail. Untouched, the room takes no memory.
   changed_.reserve(connections_.size());

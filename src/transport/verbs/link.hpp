@@ -80,6 +80,7 @@ class VerbsLink final : public NicLink,
   void stop_transfer(NicTransfer& transfer) noexcept override;
 
   // The caller holds the lock.
+  void take_connected_qps();
   void refuse_malformed(Connection& from) noexcept;
   void announce(Connection& connection) noexcept;
   void reset_rma(Connection& with) noexcept;

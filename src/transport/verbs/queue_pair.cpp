@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <thread>
 
 #include "base/error.hpp"
 #include "sys/secret.hpp"
+#include "transport/verbs/gid.hpp"
 
 namespace wpl::verbs {
 namespace {
@@ -119,7 +121,14 @@ ibv_ah_attr QueuePair::route_to(const QpAddress& peer, const Settings& settings)
   return route;
 }
 
-void QueuePair::connect(const QpAddress& peer, const Settings& settings) {
+void QueuePair::connect(const QpAddress& peer, const Settings& settings, const Deadline& give_up) {
+  while (!try_connect(peer, settings, give_up)) {
+    std::this_thread::sleep_for(kConnectPause);
+  }
+}
+
+bool QueuePair::try_connect(const QpAddress& peer, const Settings& settings,
+                            const Deadline& give_up) {
   if (is_connected() || peer.mtu < IBV_MTU_256 || peer.mtu > IBV_MTU_4096 ||
       peer.max_rd_atomic == 0 || peer.max_message_bytes < kBufferBytes ||
       (peer.number | peer.psn) > kNumberMask) {
@@ -133,12 +142,25 @@ void QueuePair::connect(const QpAddress& peer, const Settings& settings) {
   attributes.rq_psn = peer.psn;
   attributes.max_dest_rd_atomic = address_.max_rd_atomic;
   attributes.min_rnr_timer = kMinRnrTimer;
-  modify(attributes,
-         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-             IBV_QP_MIN_RNR_TIMER,
-         "find a route (see WARPLINE_NIC and WARPLINE_GID_INDEX)");
+  const int code =
+      api().modify_qp(get(), &attributes,
+                      IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                          IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  if (code == ETIMEDOUT && !give_up.passed()) {
+    return false;
+  }
+  if (code != 0) {
+    const std::string waited = code == ETIMEDOUT ? " within " + give_up.describe() : "";
+    domain_.fail(fmt::format("find a route to {}{} (see WARPLINE_NIC and WARPLINE_GID_INDEX)",
+                             format_gid(std::bit_cast<ibv_gid>(peer.gid)), waited),
+                 code);
+  }
+  start_sending(peer, settings);
+  return true;
+}
 
-  attributes = {};
+void QueuePair::start_sending(const QpAddress& peer, const Settings& settings) {
+  ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_RTS;
   attributes.timeout = ack_timeout(settings.network_timeout);
   attributes.retry_cnt = kRetries;

@@ -52,7 +52,16 @@ class QueuePair {
   /// The most that both ends take in one WR. It is 0 before connect().
   [[nodiscard]] std::uint32_t max_message_bytes() const noexcept { return max_message_bytes_; }
 
-  void connect(const QpAddress& peer, const Settings& settings);
+  /// The pause between two calls of try_connect().
+  static constexpr Duration kConnectPause = std::chrono::milliseconds(20);
+
+  /// Takes the QP to RTS, which on RoCE can block for a second. If the peer's MAC address was not
+  /// resolved in that time, it returns false, or throws once `give_up` has passed.
+  [[nodiscard]] bool try_connect(const QpAddress& peer, const Settings& settings,
+                                 const Deadline& give_up);
+
+  /// Repeats try_connect() until it succeeds or throws.
+  void connect(const QpAddress& peer, const Settings& settings, const Deadline& give_up);
 
   /// Resets the QP for another peer, and keeps its address. The QP must have carried nothing.
   void disconnect();
@@ -62,6 +71,7 @@ class QueuePair {
 
  private:
   void prepare() const;
+  void start_sending(const QpAddress& peer, const Settings& settings);
   void modify(ibv_qp_attr& attributes, int mask, const char* action) const;
   [[nodiscard]] ibv_ah_attr route_to(const QpAddress& peer, const Settings& settings) const;
 

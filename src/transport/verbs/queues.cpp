@@ -21,12 +21,14 @@ constexpr std::uint32_t kWantedInlineBytes = 220;
 
 }  // namespace
 
-Queues::Queues(const Domain& device, const Settings& values, int peers)
+Queues::Queues(const Domain& device, const Settings& values, int peers,
+               AsyncTaskRunner& async_tasks)
     : domain(device),
       settings(values),
       send_buffers(device, Log(values.log)),
       srq(device),
-      channel_(device.checked(api().create_comp_channel(device.device()), "create a channel")) {
+      channel_(device.checked(api().create_comp_channel(device.device()), "create a channel")),
+      connector(values, async_tasks) {
   const ibv_device_attr& limits = domain.limits();
   const int receives = static_cast<int>(srq.count());
   const int parts = std::max(peers, 1) * kShareParts;

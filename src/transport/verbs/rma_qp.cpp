@@ -3,20 +3,16 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/bytes.hpp"
-
 namespace wpl::verbs {
 
 void RmaQp::open(SideChannel& channel) {
   channel_ = &channel;
-  qp_.emplace(queues_.domain, queues_.rma_shape);
-  channel.send({kAddress, epoch_, bytes_of(qp_->address())});
+  qp_.emplace(queues_, queues_.rma_shape, channel, peer_, epoch_);
 }
 
 void RmaQp::close() noexcept {
   channel_ = nullptr;
   qp_.reset();
-  ready_ = false;
 }
 
 void RmaQp::enter_epoch(std::uint32_t epoch, const Error* why) {
@@ -45,18 +41,16 @@ void RmaQp::on_control(const ControlMessage& message) {
   if (message.epoch > INT32_MAX) {
     throw Error(WPL_ERR_PROTOCOL, "it sent an impossible epoch");
   }
-  if (message.kind == kAddress) {
-    if (message.epoch > epoch_) {
-      enter_epoch(message.epoch, nullptr);
-    }
-    qp_->connect(read_control_body<QpAddress>(message.body), queues_.settings);
-    channel_->send({kReady, epoch_, {}});
-  } else if (message.kind == kReady && message.epoch == epoch_ && qp_->is_connected()) {
-    ready_ = true;
-    post();
-  } else {
-    throw Error(WPL_ERR_PROTOCOL, "it sent its control messages out of order");
+  if (message.kind == kAddress && message.epoch > epoch_) {
+    enter_epoch(message.epoch, nullptr);
   }
+  qp_->on_control(message);
+  post();
+}
+
+void RmaQp::on_connected(QpConnector::Job job) {
+  qp_->on_connected(std::move(job), *channel_);
+  post();
 }
 
 void RmaQp::start(NicTransfer& transfer) {
@@ -82,7 +76,7 @@ bool RmaQp::remove(NicTransfer& transfer) noexcept {
 
 // A transfer of a later epoch waits for the peer's kAddress, which is on its way.
 void RmaQp::post() {
-  while (ready_ && outstanding_ < queues_.rma_shape.depth && !waiting_.empty() &&
+  while (qp_ && qp_->is_ready() && outstanding_ < queues_.rma_shape.depth && !waiting_.empty() &&
          waiting_.front()->epoch == epoch_) {
     post_next(*waiting_.front());
   }
@@ -92,7 +86,7 @@ void RmaQp::post_next(NicTransfer& transfer) {
   const NicTransfer::Segment& segment = transfer.segments[transfer.next];
   const auto& memory = static_cast<const MemoryRegion&>(*segment.memory);
   const std::uint64_t done = transfer.posted_bytes;
-  const auto bytes = std::min<std::uint64_t>(segment.bytes - done, qp_->max_message_bytes());
+  const auto bytes = std::min<std::uint64_t>(segment.bytes - done, qp_->pair().max_message_bytes());
   ibv_sge sge{memory.iova_of(segment.local + done), static_cast<std::uint32_t>(bytes), memory.lkey};
   const bool is_last = &segment == &transfer.segments.back();  // See VerbsLink::start_transfer.
   ibv_send_wr wr{};
@@ -103,7 +97,7 @@ void RmaQp::post_next(NicTransfer& transfer) {
   wr.send_flags = IBV_SEND_SIGNALED;
   wr.wr.rdma = {segment.remote + done, static_cast<std::uint32_t>(segment.key)};
   ibv_send_wr* bad_wr = nullptr;
-  if (const int code = ibv_post_send(qp_->get(), &wr, &bad_wr); code != 0) {
+  if (const int code = ibv_post_send(qp_->pair().get(), &wr, &bad_wr); code != 0) {
     queues_.domain.fail("post an RDMA request", code);
   }
   ++outstanding_;

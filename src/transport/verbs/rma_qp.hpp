@@ -5,7 +5,7 @@
 
 #include "transport/nic_mover.hpp"
 #include "transport/side_channel.hpp"
-#include "transport/verbs/queues.hpp"
+#include "transport/verbs/linked_qp.hpp"
 
 namespace wpl::verbs {
 
@@ -25,11 +25,12 @@ class RmaQp {
 
   [[nodiscard]] std::uint32_t epoch() const noexcept { return epoch_; }
   [[nodiscard]] bool uses(std::uint32_t qp_number) const noexcept {
-    return qp_ && qp_->address().number == qp_number;
+    return qp_ && qp_->number() == qp_number;
   }
 
   void open(SideChannel& channel);
   void on_control(const ControlMessage& message);
+  void on_connected(QpConnector::Job job);
 
   /// Destroys the QP for good. Its transfers never complete, and wait to be removed.
   void close() noexcept;
@@ -54,8 +55,7 @@ class RmaQp {
   TransferList& ended_;
   SideChannel* channel_ = nullptr;
   std::uint32_t epoch_ = 1;
-  std::optional<QueuePair> qp_;
-  bool ready_ = false;
+  std::optional<LinkedQp> qp_;
   std::uint32_t outstanding_ = 0;
   TransferList waiting_;  ///< These have segments left to post,
   TransferList posted_;   ///< and these, which are older, have none.

@@ -133,7 +133,11 @@ class Queue final : public WorkQueue {
     if (qp_.is_connected()) {
       qp_.disconnect();
     }
-    qp_.connect(std::bit_cast<QpAddress>(peer), settings_);
+    // The caller holds the comm's lock, so the wait is short. The link has usually resolved the
+    // peer.
+    constexpr Duration kPatience = std::chrono::seconds(5);
+    qp_.connect(std::bit_cast<QpAddress>(peer), settings_,
+                Deadline(std::min(kPatience, settings_.start_timeout)));
     return qp_.max_message_bytes();
   }
 
