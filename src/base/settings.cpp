@@ -68,6 +68,25 @@ void apply_gid_index(Settings& settings, Text value) {
       normalise(value) == "auto" ? std::nullopt : std::optional(parse_octet(value));
 }
 
+/// A P_Key is written in hexadecimal, as sysfs shows it. Its top bit only tells the membership.
+std::optional<std::uint16_t> parse_partition(Text value) {
+  constexpr std::uint16_t kPartitionBits = 0x7fff;
+  const std::string word = normalise(value);
+  if (word == "auto") {
+    return std::nullopt;
+  }
+  const char* const end = word.data() + word.size();
+  std::uint16_t key = 0;
+  const auto [rest, failure] =
+      std::from_chars(word.data() + (word.starts_with("0x") ? 2 : 0), end, key, 16);
+  if (failure != std::errc() || rest != end || (key & kPartitionBits) == 0) {
+    throw Error(
+        WPL_ERR_INVALID,
+        "expected auto or a partition key in hexadecimal, such as 0x8001, and not its index");
+  }
+  return key & kPartitionBits;
+}
+
 Rendezvous parse_rendezvous(Text value) {
   if (is_one_of(value, "get read")) {
     return Rendezvous::kGet;
@@ -151,6 +170,12 @@ constexpr std::array kTable{
             [](Settings& s, Text v) { s.ofi_provider = parse_provider(v); }},
     Setting{"gid_index", "auto", "The entry of the RDMA port's GID table to use as our address.",
             apply_gid_index},
+    Setting{"pkey", "auto", "The key of the InfiniBand partition to use, such as 0x8001.",
+            [](Settings& s, Text v) { s.partition = parse_partition(v); }},
+    Setting{"service_level", "0", "The InfiniBand service level, or on RoCE the VLAN priority.",
+            [](Settings& s, Text v) {
+              s.service_level = static_cast<std::uint8_t>(parse_count(v, 0, 15));
+            }},
     Setting{"traffic_class", "0", "The traffic class of RoCE packets: four times their DSCP value.",
             [](Settings& s, Text v) { s.traffic_class = parse_octet(v); }},
     Setting{"rendezvous", "auto", "How long messages travel over RDMA: get, put or auto.",

@@ -36,6 +36,8 @@ struct Settings {
   std::vector<std::string> nics;  ///< Empty for any.
   std::string ofi_provider;       ///< Empty for the best.
   std::optional<std::uint8_t> gid_index;
+  std::optional<std::uint16_t> partition;  ///< A P_Key without its membership bit.
+  std::uint8_t service_level{};
   std::uint8_t traffic_class{};
   Rendezvous rendezvous{};
   Mlx5 mlx5{};

@@ -71,7 +71,7 @@ int query_device(Nic& nic, ibv_context* context, ibv_device_attr* out) {
   out->max_qp_rd_atom = out->max_qp_init_rd_atom = kMostReadsInFlight;
   out->max_res_rd_atom = out->max_qp * kMostReadsInFlight;
   out->atomic_cap = nic.features.atomics ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE;
-  out->max_pkeys = 1;
+  out->max_pkeys = nic.features.pkeys.size();
   out->phys_port_cnt = 1;
   return 0;
 }
@@ -102,7 +102,7 @@ int query_port(Nic& nic, ibv_context* context, std::uint8_t port, ibv_port_attr*
   all.max_mtu = IBV_MTU_4096;
   all.active_mtu = active_mtu(nic);
   all.gid_tbl_len = kGidSlots;
-  all.pkey_tbl_len = 1;
+  all.pkey_tbl_len = nic.features.pkeys.size();
   all.max_msg_sz = nic.features.max_message_bytes;
   all.active_width = 2;   // Four lanes
   all.active_speed = 32;  // of 25 Gb/s.
@@ -127,6 +127,17 @@ int query_gid(Nic& nic, ibv_context* context, std::uint32_t port, std::uint32_t 
   require(entry.has_value(), ENODATA);
   *out = *entry;
   return 0;
+}
+
+int try_query_pkey(Nic& nic, ibv_context* context, std::uint8_t port, int index, __be16* out) {
+  check_handle(nic, context);
+  require(port == kPort && index >= 0 && index < std::ssize(nic.features.pkeys), ENOENT);
+  *out = htobe16(nic.features.pkeys.at(index));
+  return 0;
+}
+
+int query_pkey(ibv_context* context, std::uint8_t port, int index, __be16* out) {
+  return Verb<try_query_pkey>::call(context, port, index, out) == 0 ? 0 : -1;
 }
 
 ibv_pd* alloc_pd(Nic& nic, ibv_context* handle) {
@@ -161,11 +172,15 @@ Context& context_of(const Nic& nic, ibv_context* handle) {
 ibv_mtu active_mtu(const Nic& nic) { return nic.features.infiniband ? IBV_MTU_4096 : IBV_MTU_1024; }
 
 std::optional<ibv_gid_entry> gid_at(const Nic& nic, std::uint32_t index) {
-  if (index >= (nic.features.infiniband ? 1 : 4)) {
+  if (index >= (nic.features.infiniband && !nic.features.routers ? 1 : 4)) {
     return std::nullopt;
   }
   if (nic.features.infiniband) {
-    return ibv_gid_entry{kLinkLocalGid, index, kPort, IBV_GID_TYPE_IB, 0};
+    constexpr std::array<std::uint64_t, 4> kPrefixes{0xfe80'0000'0000'0000, 0xfec0'0000'0a01'0001,
+                                                     0xfec0'0000'0b01'0002, 0xfec0'0000'0000'0003};
+    ibv_gid gid = kLinkLocalGid;
+    gid.global.subnet_prefix = htobe64(kPrefixes.at(index));
+    return ibv_gid_entry{gid, index, kPort, IBV_GID_TYPE_IB, 0};
   }
   // Each address comes once for each version of RoCE, the link-local one first.
   const std::uint32_t type = index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
@@ -195,6 +210,7 @@ void add_device_verbs(Nic& nic) {
   nic.api.query_device = Verb<query_device>::call;
   nic.api.query_port = Verb<query_old_port>::call;
   nic.api.query_gid_ex = Verb<query_gid>::call;
+  nic.api.query_pkey = query_pkey;
   nic.api.alloc_pd = Verb<alloc_pd>::call;
   nic.api.dealloc_pd = Verb<dealloc_pd>::call;
 }

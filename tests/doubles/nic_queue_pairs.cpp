@@ -178,8 +178,8 @@ void check_path(const Nic& nic, const ibv_qp_attr& wanted) {
   }
 }
 
-void check_ranges(const ibv_qp_attr& wanted) {
-  require(wanted.port_num == kPort && wanted.pkey_index == 0, EINVAL);
+void check_ranges(const Nic& nic, const ibv_qp_attr& wanted) {
+  require(wanted.port_num == kPort && wanted.pkey_index < nic.features.pkeys.size(), EINVAL);
   require(wanted.dest_qp_num <= kNumberMask, EINVAL);
   require(wanted.max_rd_atomic <= kMostReadsInFlight, EINVAL);
   require(wanted.max_dest_rd_atomic <= kMostReadsInFlight, EINVAL);
@@ -215,10 +215,11 @@ int modify_qp(Nic& nic, ibv_qp* handle, ibv_qp_attr* given, int mask) {
     enter_error_state(nic, pair);
   } else {
     require(!nic.failed, EIO);
-    check_ranges(wanted);
+    check_ranges(nic, wanted);
     if ((mask & IBV_QP_AV) != 0) {
       check_path(nic, wanted);
       resolve_neighbour(nic);
+      nic.counts.service_levels |= 1U << wanted.ah_attr.sl;
     }
     pair.attributes = wanted;
   }

@@ -28,15 +28,30 @@ Clock::duration rnr_delay(int code) {
   return std::chrono::microseconds((step % 2 == 0 || step == 1 ? 10 : 15) << step / 2);
 }
 
-bool leads_here(const Nic& nic, const ibv_ah_attr& path) {
-  if (nic.features.infiniband && path.dlid != kLid) {
-    return false;
-  }
+/// `back` is the responder's path, whose source GID says which port the responder plays.
+bool leads_to(const Nic& nic, const ibv_ah_attr& path, const ibv_ah_attr& back) {
   if (path.is_global == 0) {
-    return true;
+    return path.dlid == kLid;
   }
-  const ibv_gid own = gid_at(nic, path.grh.sgid_index)->gid;
-  return std::memcmp(own.raw, path.grh.dgid.raw, sizeof own.raw) == 0;
+  const ibv_gid source = gid_at(nic, path.grh.sgid_index)->gid;
+  const ibv_gid target = gid_at(nic, back.grh.sgid_index)->gid;
+  const auto same = [](const ibv_gid& a, const ibv_gid& b) {
+    return std::memcmp(a.raw, b.raw, sizeof a.raw) == 0;
+  };
+  if (same(source, target)) {
+    return same(target, path.grh.dgid) && (!nic.features.infiniband || path.dlid == kLid);
+  }
+  const int floating_lid = target.raw[4] << 8 | target.raw[5];
+  return nic.features.routers && same(target, path.grh.dgid) && floating_lid != 0 &&
+         path.dlid == floating_lid;
+}
+
+/// Two P_Keys match if they name one partition, and at least one of them is a full member's.
+bool share_partition(const Nic& nic, const ibv_qp_attr& a, const ibv_qp_attr& b) {
+  const unsigned first = nic.features.pkeys.at(a.pkey_index);
+  const unsigned second = nic.features.pkeys.at(b.pkey_index);
+  return (first & 0x7fff) != 0 && ((first ^ second) & 0x7fff) == 0 &&
+         ((first | second) & 0x8000) != 0;
 }
 
 /// Null if a packet from `pair` would get no answer.
@@ -49,7 +64,9 @@ QueuePair* find_responder(Nic& nic, const QueuePair& pair) {
   const ibv_qp_attr& theirs = found->second.attributes;
   const bool answers = (theirs.qp_state == IBV_QPS_RTR || theirs.qp_state == IBV_QPS_RTS) &&
                        theirs.dest_qp_num == pair.qp_num && theirs.rq_psn == ours.sq_psn &&
-                       leads_here(nic, ours.ah_attr) && leads_here(nic, theirs.ah_attr);
+                       leads_to(nic, ours.ah_attr, theirs.ah_attr) &&
+                       leads_to(nic, theirs.ah_attr, ours.ah_attr) &&
+                       share_partition(nic, ours, theirs);
   return answers ? &found->second : nullptr;
 }
 

@@ -15,6 +15,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -34,6 +35,10 @@ struct NicFeatures {
   };
 
   bool infiniband = false;  ///< With a LID. Otherwise RoCE, with v2 over IPv4 at GID index 3.
+  /// On InfiniBand, the port then plays a port of three subnets. The GIDs 1 and 2 have FLIDs, and
+  /// a packet from another subnet arrives only by those. GID 3 has none.
+  bool routers = false;
+  std::array<std::uint16_t, 4> pkeys = {0xffff};
   std::uint32_t vendor = 0x02c9;
   Fork fork = kCopiesPinnedPages;
   bool dma_buf = true;
@@ -80,6 +85,7 @@ class TestNic {
     std::size_t reads = 0;
     std::size_t writes = 0;
     std::size_t queue_pairs = 0;  ///< Ever.
+    unsigned service_levels = 0;  ///< It has a bit for each that a path has had.
     std::size_t route_timeouts = 0;
     std::size_t held_routes = 0;  ///< The steps to RTR that are blocked now.
     std::uint64_t read_bytes = 0;

@@ -55,5 +55,40 @@ TEST(VerbsRoute, IsGivenUpAfterTheStartTimeout) {
   });
 }
 
+/// Each rank has a context of its own, and rank 1 has other settings. Returns rank 0's warnings.
+std::string pass_between(const NicFeatures& features, const std::string& settings_1,
+                         const char* path) {
+  const Job job{.layout = Layout::kThreads,
+                .nic = &features,
+                .transport = "tcp, verbs",
+                .connected = false,
+                .may_print = true};
+  return run(job, [&](Rank& self) {
+    self.reconnect("network_timeout = 1s; " + (self.rank() == 0 ? "log = warn" : settings_1));
+    Payload payload(kMiddling);
+    pass(self, payload, path);
+  });
+}
+
+TEST(VerbsRoute, LiesInAPartitionOfWhichThePortIsAFullMember) {
+  const NicFeatures features{.infiniband = true, .pkeys = {0x7fff, 0x8001, 0x8002}};
+  EXPECT_EQ(pass_between(features, "", "verbs/stream"), "");
+  expect_in(pass_between(features, "pkey = 0x8002", "tcp/stream"),
+            "rank 0 is on InfiniBand partition 0x8001 and rank 1 on InfiniBand partition 0x8002");
+}
+
+TEST(VerbsRoute, HasTheServiceLevelThatIsSet) {
+  on_test_nic({.infiniband = true}, "service_level = 5", [](Rank& self) {
+    Payload payload(kLong);
+    pass(self, payload, "verbs/get");
+    EXPECT_EQ(counts(self).service_levels, 1U << 5);
+  });
+}
+
+TEST(VerbsRoute, CrossesAnInfinibandRouterByTheFloatingLid) {
+  EXPECT_EQ(pass_between({.infiniband = true, .routers = true}, "gid_index = 2", "verbs/stream"),
+            "");
+}
+
 }  // namespace
 }  // namespace suite

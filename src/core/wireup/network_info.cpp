@@ -52,7 +52,8 @@ std::optional<Error> NetworkInfos::why_no_rdma() const {
     }
     if (info.fabric != infos_.front().fabric) {
       return Error(WPL_ERR_UNSUPPORTED,
-                   "rank 0 is on {} and rank {} on {}; see WARPLINE_NIC and WARPLINE_OFI_PROVIDER",
+                   "rank 0 is on {} and rank {} on {}; see WARPLINE_NIC, WARPLINE_PKEY and "
+                   "WARPLINE_OFI_PROVIDER",
                    text_in(infos_.front().fabric), rank, text_in(info.fabric));
     }
     ++rank;

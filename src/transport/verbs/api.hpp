@@ -28,6 +28,7 @@ struct Api {
   WPL_VERB(ibv_, query_device);
   WPL_VERB(ibv_, query_port);
   WPL_VERB(_ibv_, query_gid_ex);
+  WPL_VERB(ibv_, query_pkey);
   WPL_VERB(ibv_, get_async_event);
   WPL_VERB(ibv_, ack_async_event);
   WPL_VERB(ibv_, alloc_pd);

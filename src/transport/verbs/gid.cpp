@@ -69,6 +69,15 @@ std::optional<ibv_gid_entry> scan_gids(ibv_context* device, std::uint8_t port, i
   return best;
 }
 
+/// Behind InfiniBand routers, the subnet manager gives each port a second GID, which holds its
+/// FLID.
+std::optional<ibv_gid_entry> read_infiniband_gid(ibv_context* device, std::uint8_t port,
+                                                 int entries) {
+  const std::optional<ibv_gid_entry> routable =
+      entries > 1 ? try_read_gid(device, port, 1) : std::nullopt;
+  return routable && floating_lid(routable->gid) != 0 ? routable : try_read_gid(device, port, 0);
+}
+
 }  // namespace
 
 ibv_gid_entry choose_gid(ibv_context* device, std::uint8_t port, const ibv_port_attr& attributes,
@@ -79,7 +88,7 @@ ibv_gid_entry choose_gid(ibv_context* device, std::uint8_t port, const ibv_port_
   const bool ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
   const std::optional<ibv_gid_entry> entry =
       ethernet ? scan_gids(device, port, std::min(attributes.gid_tbl_len, kUsableGids))
-               : try_read_gid(device, port, 0);
+               : read_infiniband_gid(device, port, attributes.gid_tbl_len);
   if (!entry) {
     throw Error(WPL_ERR_UNSUPPORTED, "has no GID{}",
                 ethernet ? " (give its network interface an IP address)" : "");

@@ -41,7 +41,8 @@ VerbsLink::~VerbsLink() {
 
 std::string VerbsLink::fabric() const {
   const bool ethernet = domain_.port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-  return ethernet ? "RoCE" : "InfiniBand";
+  return ethernet ? "RoCE"
+                  : fmt::format("InfiniBand partition {:#06x}", domain_.port.partition.key);
 }
 
 void VerbsLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,

@@ -140,6 +140,8 @@ Port survey_port(const Settings& settings, const SurveyedDevice& device, std::ui
       choose_gid(device.context.get(), number, port.attributes, settings.gid_index);
   port.gid_index = static_cast<std::uint8_t>(entry.gid_index);
   port.gid = entry.gid;
+  port.partition =
+      choose_partition(device.context.get(), number, port.attributes, settings.partition);
   return port;
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/settings.hpp"
 #include "transport/verbs/api.hpp"
+#include "transport/verbs/partition.hpp"
 
 namespace wpl::verbs {
 
@@ -18,6 +19,7 @@ struct Port {
   ibv_port_attr attributes{};
   std::uint8_t gid_index = 0;
   ibv_gid gid{};
+  Partition partition;
 };
 
 /// Opens the port that the settings allow and that is nearest the GPU with this PCI bus id or, if

@@ -89,6 +89,7 @@ void QueuePair::prepare() const {
   ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_INIT;
   attributes.port_num = domain_.port.number;
+  attributes.pkey_index = domain_.port.partition.index;
   if (qp_->srq == nullptr) {
     attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   }
@@ -106,14 +107,22 @@ void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* action) co
 
 ibv_ah_attr QueuePair::route_to(const QpAddress& peer, const Settings& settings) const {
   const Port& port = domain_.port;
+  const auto gid = std::bit_cast<ibv_gid>(peer.gid);
+  const bool on_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+  const bool crosses_router = !on_ethernet && subnet_number(gid) != subnet_number(port.gid);
+  if (crosses_router && floating_lid(gid) == 0) {
+    throw Error(WPL_ERR_UNSUPPORTED,
+                "{} is on another InfiniBand subnet than {} ({}), and has no floating LID; see "
+                "WARPLINE_NIC and WARPLINE_GID_INDEX",
+                format_gid(gid), port.name, format_gid(port.gid));
+  }
   ibv_ah_attr route{};
-  route.dlid = peer.lid;
+  route.dlid = crosses_router ? floating_lid(gid) : peer.lid;
+  route.sl = settings.service_level;
   route.port_num = port.number;
-  const bool other_subnet = std::memcmp(peer.gid.data(), port.gid.raw, sizeof port.gid / 2) != 0;
-  if (port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET ||
-      (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0 || other_subnet) {
+  if (on_ethernet || crosses_router || (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
     route.is_global = 1;
-    std::memcpy(route.grh.dgid.raw, peer.gid.data(), peer.gid.size());
+    route.grh.dgid = gid;
     route.grh.sgid_index = port.gid_index;
     route.grh.hop_limit = UINT8_MAX;
     route.grh.traffic_class = settings.traffic_class;

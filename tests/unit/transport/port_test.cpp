@@ -34,6 +34,7 @@ struct FakeGid {
 struct FakeNic : ibv_device {
   std::vector<ibv_port_state> ports{IBV_PORT_ACTIVE};
   std::map<unsigned, FakeGid> gids{{0, {"fe80::1", IBV_GID_TYPE_IB}}};
+  std::vector<std::uint16_t> pkeys{0xffff};
   std::uint8_t link_layer = IBV_LINK_LAYER_INFINIBAND;
   std::uint8_t speed = k100Gbps;
   std::uint32_t vendor = 0x02c9;
@@ -104,6 +105,7 @@ int describe_nic_port(ibv_context* context, std::uint8_t port, _compat_ibv_port_
   attributes.active_width = 2;  // Four lanes.
   attributes.active_speed = nic_of(context).speed;
   attributes.gid_tbl_len = 1024;
+  attributes.pkey_tbl_len = static_cast<std::uint16_t>(nic_of(context).pkeys.size());
   return 0;
 }
 
@@ -127,6 +129,10 @@ Api fake_api() {
   table.query_device = describe_nic;
   table.query_port = describe_nic_port;
   table.query_gid_ex = read_nic_gid;
+  table.query_pkey = [](ibv_context* context, std::uint8_t, int index, __be16* key) {
+    *key = htobe16(nic_of(context).pkeys.at(index));
+    return 0;
+  };
   table.alloc_pd = create<ibv_pd>;
   table.dealloc_pd = destroy;
   table.create_cq = [](ibv_context* context, int, void*, ibv_comp_channel*, int) {
@@ -258,6 +264,35 @@ TEST_F(UnitPort, TakesTheFirstGidOnInfinibandOrTheOneAskedFor) {
   };
   EXPECT_NE(refusal("gid_index=3").find("has only 3 GID entries, but WARPLINE_GID_INDEX is 3"),
             std::string::npos);
+}
+
+TEST_F(UnitPort, TakesTheSecondGidOnInfinibandOnlyIfItHasAFloatingLid) {
+  FakeNic& nic = add("mlx5_0");
+  nic.gids[1] = {"fec0:0:0:1::1", IBV_GID_TYPE_IB};
+  EXPECT_EQ(open_with("").gid_index, 0);
+  nic.gids[1] = {"fec0:0:a01:1::1", IBV_GID_TYPE_IB};
+  EXPECT_EQ(open_with("").gid_index, 1);
+}
+
+TEST_F(UnitPort, TakesTheFirstPartitionOfWhichItIsAFullMemberOrTheOneAskedFor) {
+  FakeNic& nic = add("mlx5_0");
+  nic.pkeys = {0x7fff, 0x8000, 0x00a2, 0x8001, 0x80a2};
+  EXPECT_EQ(open_with("").partition.index, 3);
+  EXPECT_EQ(open_with("").partition.key, 0x8001);
+  for (const char* settings : {"pkey=0x80A2", "pkey=0xa2", "pkey=80a2"}) {
+    EXPECT_EQ(open_with(settings).partition.index, 4) << settings;
+  }
+  nic.pkeys = {0x7fff, 0};
+  EXPECT_EQ(refusal(),
+            "no RDMA port can be used: mlx5_0:1 is not a full member of any partition (its keys "
+            "are [0x7fff])");
+  EXPECT_NE(refusal("pkey=5").find("full member of WARPLINE_PKEY=0x8005"), std::string::npos);
+  nic.on_ethernet();
+  EXPECT_EQ(open_with("pkey=5").partition.index, 0);
+  for (const char* bad :
+       {"pkey=0", "pkey=0x8000", "pkey=0x10001", "pkey=0x", "pkey=ib0", "service_level=16"}) {
+    EXPECT_THROW(std::ignore = read_settings(nullptr, bad), Error) << bad;
+  }
 }
 
 constexpr const char* kFirstGpu = "0000:1A:00.0";  // CUDA writes capitals.
