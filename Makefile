@@ -13,6 +13,7 @@ ARGS ?=
 # The tests that `make test-rdma` runs, as a GoogleTest filter. Emulation is slow, so these are the
 # ones that say most about the transport.
 rdma_tests := *SoftRoce* Matrix.*/HostProcesses* Matrix.*/DoubleProcesses_verbs_single* \
+  VerbsQueues.TheReceive* \
   */HostProcesses FaultWindows.AStopped* Progress.* FlowControl.* Threads.ThatSleep* FaultLeaks.* \
   FaultKilledPeer.Ends* FaultKilledPeer.Is* FaultKilledPeer.Fails* FaultDepartedPeer.* \
   FaultStoppedPeer.* FaultAbort.* StreamMessages.Go*/DoubleProcesses \

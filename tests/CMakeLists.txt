@@ -84,7 +84,7 @@ if(WARPLINE_HAS_VERBS)
     doubles/nic_regions.cpp doubles/nic_wire.cpp doubles/test_nic.cpp doubles/test_nic_test.cpp)
   warpline_suite_group(rdma
     rdma/fork_test.cpp rdma/gpu_direct_test.cpp rdma/key_test.cpp rdma/link_test.cpp
-    rdma/region_test.cpp rdma/route_test.cpp rdma/soft_roce_test.cpp)
+    rdma/queue_test.cpp rdma/region_test.cpp rdma/route_test.cpp rdma/soft_roce_test.cpp)
 endif()
 if(WARPLINE_HAS_OFI)
   warpline_suite_group(ofi

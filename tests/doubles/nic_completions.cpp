@@ -26,6 +26,18 @@ int destroy_cq(Nic& nic, ibv_cq* handle) {
   return 0;
 }
 
+/// As in mlx5, the queue keeps its completions and stays armed.
+int resize_cq(Nic& nic, ibv_cq* handle, int entries) {
+  CompletionQueue& queue = object<CompletionQueue>(nic, handle);
+  require(nic.features.resizes_cq, EOPNOTSUPP);
+  require(!nic.failed, EIO);
+  require(
+      entries > 0 && entries <= nic.features.max_cqe && entries >= std::ssize(queue.completions),
+      EINVAL);
+  queue.cqe = entries;
+  return 0;
+}
+
 /// Completions that are in the queue already raise no event.
 int request_notification(Nic& nic, ibv_cq* handle, int solicited_only) {
   CompletionQueue& queue = object<CompletionQueue>(nic, handle);
@@ -178,6 +190,7 @@ void purge_completions(QueuePair& pair) {
 
 void add_completion_verbs(Nic& nic) {
   nic.api.create_cq = Verb<create_cq>::call;
+  nic.api.resize_cq = Verb<resize_cq>::call;
   nic.api.destroy_cq = Verb<destroy_cq>::call;
   nic.api.wc_status_str = status_text;
   nic.operations.context.ops.poll_cq = poll_cq;

@@ -75,10 +75,12 @@ void count_request(TestNic::Counts& counts, const Request& request) {
     counts.signalled_sends += (request.flags & IBV_SEND_SIGNALED) != 0 ? 1 : 0;
   } else {
     ++(request.opcode == IBV_WR_RDMA_READ ? counts.reads : counts.writes);
+    counts.signalled_transfers += (request.flags & IBV_SEND_SIGNALED) != 0 ? 1 : 0;
   }
 }
 
 int post_send(Nic& nic, ibv_qp* handle, ibv_send_wr* work, ibv_send_wr** refused) {
+  nic.counts.transfer_doorbells += work != nullptr && work->opcode != IBV_WR_SEND ? 1 : 0;
   // What comes before a refused request stays posted.
   for (; work != nullptr; work = work->next) {
     try {

@@ -167,8 +167,14 @@ TestNic::Counts TestNic::counts() {
     counts.implicit_registrations += region.implicit() ? 1 : 0;
   }
   for (const auto& [number, pair] : nic_->queue_pairs) {
+    for (const nic::Request& request : pair.requests) {
+      counts.pending_transfers += request.opcode != IBV_WR_SEND ? 1 : 0;
+    }
     counts.pending_entries += pair.ring ? pair.requests.size() : 0;
     counts.running_rings += pair.ring && pair.attributes.qp_state == IBV_QPS_RTS ? 1 : 0;
+  }
+  for (const nic::SharedQueue& queue : nic_->shared_queues) {
+    counts.shared_receives = std::max(counts.shared_receives, queue.receives.waiting.size());
   }
   return counts;
 }

@@ -57,6 +57,7 @@ struct NicFeatures {
   int max_qp_wr = 32768;
   int max_srq_wr = 32767;
   int max_cqe = 4194303;
+  bool resizes_cq = true;  ///< Some providers, such as hns, lack ibv_resize_cq.
   Provider mlx5 = kMlx5;
   std::uint32_t completion_bytes = 64;
   bool atomics = true;          ///< Only a send ring can post one, and only a fetch-and-add.
@@ -84,8 +85,14 @@ class TestNic {
     std::size_t signalled_sends = 0;
     std::size_t reads = 0;
     std::size_t writes = 0;
-    std::size_t queue_pairs = 0;  ///< Ever.
-    unsigned service_levels = 0;  ///< It has a bit for each that a path has had.
+    std::size_t transfer_doorbells =
+        0;  ///< The calls of ibv_post_send that begin with a read or a write.
+    std::size_t signalled_transfers = 0;
+    std::size_t pending_transfers =
+        0;                            ///< The reads and writes that are posted and have not ended.
+    std::size_t shared_receives = 0;  ///< The buffers that are posted to the fullest SRQ now.
+    std::size_t queue_pairs = 0;      ///< Ever.
+    unsigned service_levels = 0;      ///< It has a bit for each that a path has had.
     std::size_t route_timeouts = 0;
     std::size_t held_routes = 0;  ///< The steps to RTR that are blocked now.
     std::uint64_t read_bytes = 0;

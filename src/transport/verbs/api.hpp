@@ -39,6 +39,7 @@ struct Api {
   WPL_VERB(ibv_, create_comp_channel);
   WPL_VERB(ibv_, destroy_comp_channel);
   WPL_VERB(ibv_, create_cq);
+  WPL_VERB(ibv_, resize_cq);
   WPL_VERB(ibv_, destroy_cq);
   WPL_VERB(ibv_, get_cq_event);
   WPL_VERB(ibv_, ack_cq_events);

@@ -54,7 +54,7 @@ void VerbsLink::on_event(const Domain::Event& event) {
     return;
   }
   // An error of the device, the CQ or the SRQ ends every connection.
-  const bool fatal = event.type == IBV_EVENT_DEVICE_FATAL || event.queue == queues_.cq() ||
+  const bool fatal = event.type == IBV_EVENT_DEVICE_FATAL || event.queue == queues_.cq.get() ||
                      event.queue == queues_.srq.queue();
   if (!fatal && event.qp_number == 0) {
     return;

@@ -8,10 +8,23 @@
 namespace wpl::verbs {
 namespace {
 
-/// 4 MiB. A burst that is longer, with nobody polling, waits in its senders' queues.
-constexpr std::uint32_t kMostReceiveBuffers = 512;
+/// The SRQ grows in slabs of 4 MiB, to 32 MiB. A burst that is longer, with nobody polling, waits
+/// in its senders' queues.
+constexpr std::uint32_t kReceiveBuffersInSlab = 512;
+constexpr std::uint32_t kMostReceiveBuffers = 4096;
 constexpr std::uint32_t kFewestReceiveBuffers = 16;
 constexpr std::uint32_t kSendBuffersInSlab = 2 * SendBufferPool::kMostAtOnce + 1;
+
+/// The SRQ takes a quarter of a low locked-memory limit, and leaves the rest to other comms and the
+/// user.
+std::uint32_t most_receive_buffers(const Domain& domain, int peers) {
+  const std::uint64_t wanted = std::clamp<std::uint64_t>(
+      std::uint64_t{kBuffersPerPeer} * peers, kReceiveBuffersInSlab, kMostReceiveBuffers);
+  const std::uint64_t allowed = std::max<std::uint64_t>(
+      locked_memory_limit_bytes() / 4 / kBufferBytes, kFewestReceiveBuffers);
+  return static_cast<std::uint32_t>(
+      std::min({wanted, allowed, static_cast<std::uint64_t>(domain.limits().max_srq_wr)}));
+}
 
 }  // namespace
 
@@ -45,38 +58,58 @@ bool SendBufferPool::try_grow() noexcept {
   return false;
 }
 
-SharedReceiveQueue::SharedReceiveQueue(const Domain& domain)
-    : domain_(domain),
-      slab_(make_slab()),
-      batch_(std::max(count_ / 16, 1U)),
-      sges_(count_),
-      wrs_(count_) {
+SharedReceiveQueue::SharedReceiveQueue(const Domain& domain, int peers)
+    : domain_(domain), most_(most_receive_buffers(domain, peers)) {
+  add_first_slab();
+  buffers_.reserve(most_);
   ibv_srq_init_attr attributes{};
-  attributes.attr.max_wr = count_;
+  attributes.attr.max_wr = most_;
   attributes.attr.max_sge = 1;
   srq_ = domain.checked(api().create_srq(domain.pd(), &attributes), "create a receive queue");
-  for (std::uint32_t index = 0; index < count_; ++index) {
-    sges_[index] = {reinterpret_cast<std::uintptr_t>(data(index)), kBufferBytes,
-                    slab_.memory().lkey};
-    wrs_[index] = {WrId{WrId::Kind::kReceive, 0, index}.pack(), nullptr, &sges_[index], 1};
-    give_back(index);
+  const std::uint32_t first = std::min(most_, kReceiveBuffersInSlab);
+  batch_ = std::max(first / 16, 1U);
+  post_slab(first);
+}
+
+// If other memory has used up the locked-memory limit, the SRQ is smaller and never grows.
+void SharedReceiveQueue::add_first_slab() {
+  for (;;) {
+    const std::uint32_t buffers = std::min(most_, kReceiveBuffersInSlab);
+    try {
+      slabs_.emplace_back(domain_, buffers);
+      return;
+    } catch (const Error& error) {
+      if (error.status() != WPL_ERR_RESOURCE || buffers / 2 < kFewestReceiveBuffers) {
+        throw;
+      }
+      most_ = buffers / 2;
+    }
   }
 }
 
-// The SRQ takes a quarter of a low locked-memory limit, and leaves the rest to other comms and the
-// user.
-Slab SharedReceiveQueue::make_slab() {
-  count_ = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
-      locked_memory_limit_bytes() / 4 / kBufferBytes, kFewestReceiveBuffers, kMostReceiveBuffers));
-  count_ = std::min(count_, static_cast<std::uint32_t>(domain_.limits().max_srq_wr));
-  for (;; count_ /= 2) {
+void SharedReceiveQueue::grow_for(std::size_t peers) {
+  while (buffers_.size() < std::min<std::size_t>(peers * kBuffersPerPeer, most_)) {
+    const auto count = static_cast<std::uint32_t>(buffers_.size());
+    const std::uint32_t more = std::min(most_ - count, kReceiveBuffersInSlab);
     try {
-      return {domain_, count_};
-    } catch (const Error& error) {
-      if (error.status() != WPL_ERR_RESOURCE || count_ / 2 < kFewestReceiveBuffers) {
-        throw;
-      }
+      slabs_.emplace_back(domain_, more);
+    } catch (const std::exception&) {
+      most_ = count;  // Senders that find no buffer try again, so fewer only cost speed.
+      return;
     }
+    post_slab(more);
+  }
+}
+
+void SharedReceiveQueue::post_slab(std::uint32_t buffers) {
+  const Slab& slab = slabs_.back();
+  for (std::uint32_t place = 0; place < buffers; ++place) {
+    const auto index = static_cast<std::uint32_t>(buffers_.size());
+    Buffer& buffer = buffers_.emplace_back();
+    buffer.data = slab.buffer(place);
+    buffer.sge = {reinterpret_cast<std::uintptr_t>(buffer.data), kBufferBytes, slab.memory().lkey};
+    buffer.wr = {WrId{WrId::Kind::kReceive, 0, index}.pack(), nullptr, &buffer.sge, 1};
+    give_back(index);
   }
 }
 

@@ -15,6 +15,10 @@
 
 namespace wpl::verbs {
 
+/// The most buffers that the sends to one peer hold. They make 512 KiB, which is what is on the
+/// wire at 400 Gb/s with a round trip of 10 us.
+inline constexpr std::uint32_t kBuffersPerPeer = 64;
+
 /// Buffers in one MR, on pages that a forked child does not get.
 class Slab {
  public:
@@ -79,36 +83,48 @@ class SendBufferPool {
   Deadline next_attempt_{Duration::zero()};
 };
 
+/// A link's SRQ and its buffers, which grow with the peers in use. Only the comm's thread changes
+/// it.
 class SharedReceiveQueue {
  public:
-  explicit SharedReceiveQueue(const Domain& domain);
+  SharedReceiveQueue(const Domain& domain, int peers);
 
   [[nodiscard]] ibv_srq* queue() const noexcept { return srq_.get(); }
-  [[nodiscard]] std::uint32_t count() const noexcept { return count_; }
+  [[nodiscard]] std::uint32_t most_buffers() const noexcept { return most_; }
   [[nodiscard]] const std::byte* data(std::uint32_t index) const noexcept {
-    return slab_.buffer(index);
+    return buffers_[index].data;
   }
+
+  /// Adds buffers until each of this many peers has kBuffersPerPeer, as far as the limits allow.
+  /// Throws Error if the SRQ has failed.
+  void grow_for(std::size_t peers);
 
   /// Reposts a buffer. They go to the SRQ in batches. Throws Error.
   void give_back(std::uint32_t index) {
-    wrs_[index].next = returning_;
-    returning_ = &wrs_[index];
+    buffers_[index].wr.next = returning_;
+    returning_ = &buffers_[index].wr;
     if (++returning_count_ == batch_) [[unlikely]] {
       post_returning();
     }
   }
 
  private:
-  [[nodiscard]] Slab make_slab();
+  struct Buffer {
+    ibv_recv_wr wr;
+    ibv_sge sge;
+    const std::byte* data;
+  };
+
+  void add_first_slab();
+  void post_slab(std::uint32_t buffers);
   void post_returning();
 
   const Domain& domain_;
-  std::uint32_t count_ = 0;
-  Slab slab_;
-  std::uint32_t batch_;
+  std::uint32_t most_;
+  std::uint32_t batch_ = 1;
+  std::deque<Slab> slabs_;
   Owned<ibv_srq> srq_;
-  std::vector<ibv_sge> sges_;
-  std::vector<ibv_recv_wr> wrs_;
+  std::vector<Buffer> buffers_;  ///< It has room for `most_`, so that a WR never moves.
   ibv_recv_wr* returning_ = nullptr;
   std::uint32_t returning_count_ = 0;
 };

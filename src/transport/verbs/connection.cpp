@@ -6,7 +6,7 @@ namespace wpl::verbs {
 
 void Connection::open(Fd socket) {
   channel.emplace(peer, std::move(socket));
-  frame_qp_.emplace(queues_, queues_.frames_shape, *channel, peer, 0);
+  frame_qp_.emplace(queues_, queues_.frames_shape(tx_queue.depth()), *channel, peer, 0);
   rma.open(*channel);
 }
 

@@ -20,7 +20,7 @@ class Connection {
   };
 
   Connection(Queues& queues, int rank, TransferList& ended)
-      : peer(rank), tx_queue(queues, rank), rma(queues, rank, ended), queues_(queues) {}
+      : Connection(queues, rank, ended, queues.cq.take_share()) {}
 
   const int peer;
 
@@ -72,6 +72,12 @@ class Connection {
   }
 
  private:
+  Connection(Queues& queues, int rank, TransferList& ended, CompletionQueue::Depths depths)
+      : peer(rank),
+        tx_queue(queues, rank, depths.frames),
+        rma(queues, rank, depths.rma, ended),
+        queues_(queues) {}
+
   Queues& queues_;
   std::optional<LinkedQp> frame_qp_;
   bool closed_ = false;

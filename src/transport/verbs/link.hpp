@@ -100,7 +100,7 @@ class VerbsLink final : public NicLink,
   RegistrationCache& mr_cache_;
   Queues queues_;
   Bell change_bell_;
-  Fd epoll_ = make_epoll({change_bell_.fd(), queues_.fd()});
+  Fd epoll_ = make_epoll({change_bell_.fd(), queues_.cq.fd()});
   std::atomic<bool> has_changes_{false};
   CacheWatch cache_watch_{mr_cache_, async_tasks_};
 

@@ -18,8 +18,8 @@ bool VerbsLink::poll() {
 [[gnu::noinline]] bool VerbsLink::poll_slow_path() {
   bool active = deliver_backlog();
   // A CQ event can come after its CQE was polled, and would keep the sleepers awake.
-  if (armed_ && queues_.take_notifications()) {
-    queues_.request_notification();
+  if (armed_ && queues_.cq.take_notifications()) {
+    queues_.cq.request_notification();
     active |= poll_cq() != 0;
   }
   if (has_changes_.load(std::memory_order_relaxed)) {
@@ -31,14 +31,14 @@ bool VerbsLink::poll() {
 
 void VerbsLink::set_armed(bool armed) noexcept {
   if (armed && !armed_) {
-    queues_.request_notification();
+    queues_.cq.request_notification();
   }
   armed_ = armed;
 }
 
 int VerbsLink::poll_cq() {
   std::array<ibv_wc, kPollBatch> cqes;
-  const int count = ibv_poll_cq(queues_.cq(), kPollBatch, cqes.data());
+  const int count = ibv_poll_cq(queues_.cq.get(), kPollBatch, cqes.data());
   if (count != 0) {
     on_cqes(cqes.data(), count);
   }
@@ -222,6 +222,9 @@ void VerbsLink::take_changes() {
       if (std::exchange(bell_is_ringing_, false)) {
         change_bell_.clear();
       }
+      const std::size_t peers_in_use = used_.size();
+      lock.unlock();
+      queues_.srq.grow_for(peers_in_use);
       return;
     }
   }
@@ -236,7 +239,7 @@ void VerbsLink::take_changes(Connection& connection, std::unique_lock<std::mutex
   }
   lock.unlock();
   // Its QP has been halted, so the CQEs of its last frames are in the CQ by now.
-  for (int polled = 0; polled < queues_.capacity() && poll_cq() != 0;) {
+  for (int polled = 0; polled < queues_.cq.capacity() && poll_cq() != 0;) {
     polled += kPollBatch;
   }
   connection.is_loss_pending = true;

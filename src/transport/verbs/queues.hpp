@@ -2,38 +2,28 @@
 
 #include "base/settings.hpp"
 #include "transport/verbs/buffers.hpp"
+#include "transport/verbs/completion_queue.hpp"
 #include "transport/verbs/qp_connector.hpp"
 
 namespace wpl::verbs {
 
-/// What all the QPs of a link share: the CQ, the SRQ and the send buffers, in sizes that the device
-/// allows, and the connector.
-class Queues {
- public:
-  Queues(const Domain& device, const Settings& values, int peers, AsyncTaskRunner& async_tasks);
+/// What all the QPs of a link share.
+struct Queues {
+  Queues(const Domain& device, const Settings& settings, int peers, AsyncTaskRunner& async_tasks);
 
-  [[nodiscard]] ibv_cq* cq() const noexcept { return cq_.get(); }
-  [[nodiscard]] int capacity() const noexcept { return cq_->cqe; }
-
-  /// Arms the CQ: the next CQE makes fd() readable, until take_notifications().
-  void request_notification() const noexcept;
-  [[nodiscard]] bool take_notifications() const noexcept;
-  [[nodiscard]] int fd() const noexcept { return channel_->fd; }
+  [[nodiscard]] QueuePair::Shape frames_shape(std::uint32_t depth) const noexcept {
+    return {cq.get(), srq.queue(), depth, inline_bytes};
+  }
+  [[nodiscard]] QueuePair::Shape rma_shape(std::uint32_t depth) const noexcept {
+    return {cq.get(), nullptr, depth, 0};
+  }
 
   const Domain& domain;
-  const Settings& settings;
   SendBufferPool send_buffers;
   SharedReceiveQueue srq;
-  QueuePair::Shape frames_shape{};
-  QueuePair::Shape rma_shape{};
-
- private:
-  Owned<ibv_comp_channel> channel_;
-  Owned<ibv_cq> cq_;
-
- public:
-  /// The connector comes last, since the QPs that it holds must go before the CQ and the SRQ.
-  QpConnector connector;
+  CompletionQueue cq;
+  std::uint32_t inline_bytes;  ///< The most inline data in a send, header included.
+  QpConnector connector;       ///< The QPs that it holds must go before the CQ and the SRQ.
 };
 
 }  // namespace wpl::verbs

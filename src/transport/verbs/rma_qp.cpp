@@ -1,13 +1,19 @@
 #include "transport/verbs/rma_qp.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace wpl::verbs {
+namespace {
+
+constexpr std::uint32_t kLongestChain = 32;
+
+}  // namespace
 
 void RmaQp::open(SideChannel& channel) {
   channel_ = &channel;
-  qp_.emplace(queues_, queues_.rma_shape, channel, peer_, epoch_);
+  qp_.emplace(queues_, queues_.rma_shape(depth_), channel, peer_, epoch_);
 }
 
 void RmaQp::close() noexcept {
@@ -20,6 +26,7 @@ void RmaQp::enter_epoch(std::uint32_t epoch, const Error* why) {
   close();
   epoch_ = epoch;
   outstanding_ = 0;
+  chains_.clear();
   const Error failure = why != nullptr ? *why : rma_was_reset();
   for (const TransferList* list : {&posted_, &waiting_}) {
     list->for_each([&](NicTransfer& transfer) {
@@ -74,34 +81,54 @@ bool RmaQp::remove(NicTransfer& transfer) noexcept {
   return std::exchange(transfer.outstanding, 0) != 0;
 }
 
+// A chain takes at most a quarter of the queue, so the NIC has work while the next is being posted.
+std::uint32_t RmaQp::longest_chain() const noexcept {
+  return std::clamp(depth_ / 4, 1U, kLongestChain);
+}
+
 // A transfer of a later epoch waits for the peer's kAddress, which is on its way.
 void RmaQp::post() {
-  while (qp_ && qp_->is_ready() && outstanding_ < queues_.rma_shape.depth && !waiting_.empty() &&
+  while (qp_ && qp_->is_ready() && outstanding_ + longest_chain() <= depth_ && !waiting_.empty() &&
          waiting_.front()->epoch == epoch_) {
-    post_next(*waiting_.front());
+    post_chain(*waiting_.front());
   }
 }
 
-void RmaQp::post_next(NicTransfer& transfer) {
-  const NicTransfer::Segment& segment = transfer.segments[transfer.next];
-  const auto& memory = static_cast<const MemoryRegion&>(*segment.memory);
-  const std::uint64_t done = transfer.posted_bytes;
-  const auto bytes = std::min<std::uint64_t>(segment.bytes - done, qp_->pair().max_message_bytes());
-  ibv_sge sge{memory.iova_of(segment.local + done), static_cast<std::uint32_t>(bytes), memory.lkey};
-  const bool is_last = &segment == &transfer.segments.back();  // See VerbsLink::start_transfer.
-  ibv_send_wr wr{};
-  wr.wr_id = WrId{WrId::Kind::kRma, peer_, epoch_}.pack();
-  wr.sg_list = &sge;
-  wr.num_sge = 1;
-  wr.opcode = transfer.writes && !is_last ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
-  wr.send_flags = IBV_SEND_SIGNALED;
-  wr.wr.rdma = {segment.remote + done, static_cast<std::uint32_t>(segment.key)};
+// Only the last WR is signalled. One that fails has a CQE all the same, and that ends the epoch.
+void RmaQp::post_chain(NicTransfer& transfer) {
+  const QueuePair& qp = qp_->pair();
+  std::array<ibv_sge, kLongestChain> sges;
+  std::array<ibv_send_wr, kLongestChain> wrs;
+  std::uint32_t count = 0;
+  bool is_all_posted = false;
+  for (const std::uint32_t most = longest_chain(); count < most && !is_all_posted; ++count) {
+    const NicTransfer::Segment& segment = transfer.segments[transfer.next];
+    const auto& memory = static_cast<const MemoryRegion&>(*segment.memory);
+    const std::uint64_t done = transfer.posted_bytes;
+    const auto bytes = std::min<std::uint64_t>(segment.bytes - done, qp.max_message_bytes());
+    const bool is_last = &segment == &transfer.segments.back();  // See VerbsLink::start_transfer.
+    sges[count] = {memory.iova_of(segment.local + done), static_cast<std::uint32_t>(bytes),
+                   memory.lkey};
+    ibv_send_wr& wr = wrs[count];  // Its other fields mean nothing here, and are slow to clear.
+    wr.wr_id = WrId{WrId::Kind::kRma, peer_, epoch_}.pack();
+    wr.next = &wr + 1;
+    wr.sg_list = &sges[count];
+    wr.num_sge = 1;
+    wr.opcode = transfer.writes && !is_last ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+    wr.send_flags = 0;
+    wr.imm_data = 0;
+    wr.wr.rdma = {segment.remote + done, static_cast<std::uint32_t>(segment.key)};
+    is_all_posted = transfer.note_posted(bytes);
+  }
+  wrs[count - 1].next = nullptr;
+  wrs[count - 1].send_flags = IBV_SEND_SIGNALED;
+  chains_.push_back(count);
   ibv_send_wr* bad_wr = nullptr;
-  if (const int code = ibv_post_send(qp_->pair().get(), &wr, &bad_wr); code != 0) {
+  if (const int code = ibv_post_send(qp.get(), wrs.data(), &bad_wr); code != 0) {
     queues_.domain.fail("post an RDMA request", code);
   }
-  ++outstanding_;
-  if (transfer.note_posted(bytes)) {
+  outstanding_ += count;
+  if (is_all_posted) {
     move_to(&posted_, transfer);
   }
 }
@@ -117,8 +144,10 @@ void RmaQp::on_completion(std::uint32_t epoch, ibv_wc_status status) {
     return;
   }
   NicTransfer& oldest = *(posted_.empty() ? waiting_ : posted_).front();
-  --outstanding_;
-  if (--oldest.outstanding == 0 && oldest.list == &posted_) {
+  outstanding_ -= chains_.front();
+  oldest.outstanding -= chains_.front();
+  chains_.pop_front();
+  if (oldest.outstanding == 0 && oldest.list == &posted_) {
     end(oldest);
   }
   post();

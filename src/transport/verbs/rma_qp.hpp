@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <optional>
 
 #include "transport/nic_mover.hpp"
@@ -16,12 +17,14 @@ namespace wpl::verbs {
 /// kAddress with the next epoch. The peer, on seeing a later epoch, does likewise. Each posts only
 /// after the other's kReady.
 ///
+/// A transfer is posted in chains of WRs. Each chain costs one doorbell and one CQE.
+///
 /// Members that are not noexcept throw Error, after which the QP must be closed.
 class RmaQp {
  public:
   /// Transfers that end are moved to `ended`.
-  RmaQp(Queues& queues, int peer, TransferList& ended)
-      : queues_(queues), peer_(peer), ended_(ended) {}
+  RmaQp(Queues& queues, int peer, std::uint32_t depth, TransferList& ended)
+      : queues_(queues), peer_(peer), depth_(depth), ended_(ended) {}
 
   [[nodiscard]] std::uint32_t epoch() const noexcept { return epoch_; }
   [[nodiscard]] bool uses(std::uint32_t qp_number) const noexcept {
@@ -48,17 +51,20 @@ class RmaQp {
   void enter_epoch(std::uint32_t epoch, const Error* why);
   void end(NicTransfer& transfer) noexcept;
   void post();
-  void post_next(NicTransfer& transfer);
+  [[nodiscard]] std::uint32_t longest_chain() const noexcept;
+  void post_chain(NicTransfer& transfer);
 
   Queues& queues_;
   const int peer_;
+  const std::uint32_t depth_;
   TransferList& ended_;
   SideChannel* channel_ = nullptr;
   std::uint32_t epoch_ = 1;
   std::optional<LinkedQp> qp_;
   std::uint32_t outstanding_ = 0;
-  TransferList waiting_;  ///< These have segments left to post,
-  TransferList posted_;   ///< and these, which are older, have none.
+  std::deque<std::uint32_t> chains_;  ///< How many WRs each chain in flight has, oldest first.
+  TransferList waiting_;              ///< These have segments left to post,
+  TransferList posted_;               ///< and these, which are older, have none.
 };
 
 }  // namespace wpl::verbs

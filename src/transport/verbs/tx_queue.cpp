@@ -6,18 +6,15 @@
 namespace wpl::verbs {
 namespace {
 
-/// 512 KiB: what is on the wire at 400 Gb/s with a round trip of 10 us.
-constexpr std::uint32_t kMostHeldBuffers = 64;
-
 constexpr std::uint32_t kLongestSignalPeriod = 32;
 
 }  // namespace
 
-TxQueue::TxQueue(Queues& queues, int peer)
+TxQueue::TxQueue(Queues& queues, int peer, std::uint32_t depth)
     : buffers_(queues.send_buffers),
       peer_(peer),
-      depth_(queues.frames_shape.depth),
-      inline_bytes_(queues.frames_shape.inline_bytes),
+      depth_(depth),
+      inline_bytes_(queues.inline_bytes),
       signal_period_(std::min(kLongestSignalPeriod, depth_ / 4)) {}
 
 // The last WR of each chain is signalled, so that an idle connection holds no buffers.
@@ -27,7 +24,7 @@ std::optional<int> TxQueue::try_post(ibv_qp* qp, SendHeader header,
       std::max<std::size_t>((payload.size() + kBufferPayloadBytes - 1) / kBufferPayloadBytes, 1);
   // If no more buffers can be had, a peer that has stalled must not come to hold them all.
   const std::size_t for_others = held_count_ != 0 ? SendBufferPool::kMostAtOnce : 0;
-  if (posted_ - completed_ + count > depth_ || held_count_ + count > kMostHeldBuffers ||
+  if (posted_ - completed_ + count > depth_ || held_count_ + count > kBuffersPerPeer ||
       !buffers_.try_reserve(count + for_others)) {
     return std::nullopt;
   }

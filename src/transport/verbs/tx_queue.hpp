@@ -13,7 +13,9 @@ namespace wpl::verbs {
 /// are signalled: a WR's place is free once it, or a later one, has a CQE.
 class TxQueue {
  public:
-  TxQueue(Queues& queues, int peer);
+  TxQueue(Queues& queues, int peer, std::uint32_t depth);
+
+  [[nodiscard]] std::uint32_t depth() const noexcept { return depth_; }
 
   [[nodiscard]] bool can_inline(std::uint32_t bytes) const noexcept {
     return bytes + sizeof(SendHeader) <= inline_bytes_ && posted_ - completed_ < depth_;
