@@ -86,6 +86,8 @@ ibv_mr* register_memory(Nic& nic, ibv_pd* domain, void* address, std::size_t byt
   require(!region.on_demand() || nic.features.odp, EOPNOTSUPP);
   if (region.on_demand() && region.implicit()) {
     require(address == nullptr && iova == 0 && nic.features.implicit_odp, EINVAL);
+    require(nic.features.relaxes_implicit_odp || (access & IBV_ACCESS_RELAXED_ORDERING) == 0,
+            EOPNOTSUPP);
     return admit(nic, std::move(region));
   }
   check_extent(nic, region, reinterpret_cast<std::uintptr_t>(address));

@@ -44,7 +44,8 @@ struct NicFeatures {
   bool dma_buf = true;
   bool peer_memory = false;  ///< ibv_reg_mr accepts GPU pointers.
   bool odp = false;
-  bool implicit_odp = false;  ///< Counts only together with `odp`.
+  bool implicit_odp = false;         ///< Counts only together with `odp`.
+  bool relaxes_implicit_odp = true;  ///< A ConnectX-6 under Linux 5.x does not.
   std::uint32_t odp_operations = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV |
                                  IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
                                  IBV_ODP_SUPPORT_ATOMIC | IBV_ODP_SUPPORT_SRQ_RECV;

@@ -165,6 +165,31 @@ TEST(Registering, PastALimitIsRefusedForARegionAndStreamedForAMessage) {
   check({.locked_limit_bytes = 16 * kMiB}, "");
 }
 
+TEST(Registering, AnAllocatedRegionPastTheLockedLimitIsMadeAndSaysWhyItIsStreamed) {
+  on_test_nic({.locked_limit_bytes = 16 * kMiB}, "", [](Rank& self) {
+    const Region region = Region::allocate(64 * kMiB, {.context = self.context()});
+    EXPECT_EQ(region.registration(), warpline::Registration::kNone);
+    expect_in(region.reason(), "cannot register 64 MiB");
+    const std::span message = region.allocated().first(kMiddling);
+    if (self.rank() == 0) {
+      write_pattern(message, 1);
+      self.comm().send(message, 1);
+    } else {
+      EXPECT_STREQ(self.comm().recv(message, 0).path, "verbs/stream");
+      EXPECT_EQ(match_pattern(message, 1), message.size());
+    }
+  });
+}
+
+TEST(OnDemand, TheWholeAddressSpaceDoesWithoutRelaxedOrderingWhereThatIsRefused) {
+  on_test_nic({.odp = true, .implicit_odp = true, .relaxes_implicit_odp = false}, "",
+              [](Rank& self) {
+                const Region all = Region::whole_address_space(self.context());
+                EXPECT_EQ(all.registration(), warpline::Registration::kOnDemand);
+                EXPECT_GE(counts(self).implicit_registrations, 1);
+              });
+}
+
 TEST(OnDemand, IsAnErrorOnANicWithoutIt) {
   on_test_nic({}, "", [](Rank& self) {
     const Payload payload(kKiB);

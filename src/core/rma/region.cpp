@@ -79,7 +79,9 @@ void Region::register_memory(const RegionRequest& request,
   try {
     on_nic_ = nic_ != nullptr ? nic_->add_region(request) : nullptr;
   } catch (const Error& error) {
-    const bool may_stream = !request.on_demand && error.status() == WPL_ERR_UNSUPPORTED;
+    // Whoever allocates a region wants memory first of all, and may never use the NIC.
+    const bool may_stream = (!request.on_demand && error.status() == WPL_ERR_UNSUPPORTED) ||
+                            (own_pages_ && error.status() == WPL_ERR_RESOURCE);
     if (request.dma_buf || (request.piece.allocation.device == kHost && !may_stream)) {
       throw;
     }

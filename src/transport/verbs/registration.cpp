@@ -152,9 +152,15 @@ RegionPin register_address_space(const Domain& domain) {
   if (uses == 0 || (domain.port.limits.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT) == 0) {
     throw Error(WPL_ERR_UNSUPPORTED, "{} has no implicit on-demand paging", domain.port.name);
   }
-  Owned<ibv_mr> mr = domain.checked(api().reg_mr_iova2(domain.pd(), nullptr, SIZE_MAX, 0,
-                                                       access_for(uses) | IBV_ACCESS_ON_DEMAND),
-                                    "register the whole address space");
+  const auto try_with = [&](unsigned access) {
+    return api().reg_mr_iova2(domain.pd(), nullptr, SIZE_MAX, 0, access | IBV_ACCESS_ON_DEMAND);
+  };
+  ibv_mr* made = try_with(access_for(uses));
+  // Before ConnectX-7, the mlx5 driver of Linux 5.x refuses relaxed ordering on an implicit MR.
+  if (made == nullptr && errno == EOPNOTSUPP) {
+    made = try_with(access_for(uses) & ~unsigned{IBV_ACCESS_RELAXED_ORDERING});
+  }
+  Owned<ibv_mr> mr = domain.checked(made, "register the whole address space");
   return std::make_shared<MemoryRegion>(
       domain, std::move(mr), Registration::Extent{WPL_REGISTRATION_ON_DEMAND, uses, 0, SIZE_MAX, 0},
       0);
