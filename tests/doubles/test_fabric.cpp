@@ -31,6 +31,7 @@ struct Object {
 
 struct FakeDomain : Object, fid_domain {
   std::uint64_t capabilities = 0;
+  bool ignores_descriptors = false;
   bool is_locked = false;  ///< An endpoint's close has its lock.
 };
 
@@ -60,6 +61,7 @@ struct FakeEndpoint : Object, fid_ep {
   FakeQueue* queue = nullptr;
   bool has_event_queue = false;
   bool may_call_cuda = true;
+  bool ignores_descriptors = false;
   bool is_enabled = false;
   unsigned posts = 0;
   std::deque<Posted> outgoing;
@@ -164,6 +166,11 @@ void check_descriptor(const FakeEndpoint& endpoint, const Posted& posted) {
   constexpr std::array<std::uint64_t, 4> kAccess{FI_SEND, FI_RECV, FI_READ, FI_WRITE};
   const bool is_on_gpu = gpu_of(posted.local.data()).has_value();
   insist(!is_on_gpu || !endpoint.may_call_cuda, "GPU memory on an endpoint that may call CUDA");
+  if (endpoint.ignores_descriptors &&
+      (posted.kind == Posted::kRead || posted.kind == Posted::kWrite)) {
+    insist(!is_on_gpu, "GPU memory that the provider would register itself, by calling CUDA");
+    ++state->counts.own_registrations;
+  }
   if (posted.descriptor == nullptr) {
     insist(!has_mode(FI_MR_LOCAL) && !is_on_gpu, "a buffer without its descriptor");
     return;
@@ -417,6 +424,24 @@ Table* table_of(Fill fill) {
   return &table;
 }
 
+int enable_hybrid_descriptors(fid* handle, bool enable) {
+  const Lock lock(state->mutex);
+  as<FakeDomain>(handle)->ignores_descriptors = !enable;
+  return 0;
+}
+
+int open_extension(fid* handle, const char* name, std::uint64_t /*flags*/, void** ops,
+                   void* /*context*/) {
+  static std::array<int (*)(fid*, bool), 3> table{nullptr, nullptr, enable_hybrid_descriptors};
+  const Lock lock(state->mutex);
+  insist(as<FakeDomain>(handle) != nullptr && std::string_view(state->features.name) == "cxi",
+         "an extension was asked of an object that has none");
+  *ops = table.data();
+  return state->features.has_hybrid_descriptors && std::string_view(name) == "dom_ops_v3"
+             ? 0
+             : -FI_EINVAL;
+}
+
 template <class Fake>
 Fake& add_object() {
   auto made = std::make_unique<Fake>();
@@ -425,6 +450,7 @@ Fake& add_object() {
     table.close = close_object;
     table.bind = bind_object;
     table.control = enable_object;
+    table.ops_open = open_extension;
   });
   state->objects.emplace(&fake.fid, std::move(made));
   return fake;
@@ -524,6 +550,7 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** made, void* /*
   }
   auto& endpoint = add_object<FakeEndpoint>();
   endpoint.domain = static_cast<FakeDomain*>(domain);
+  endpoint.ignores_descriptors = endpoint.domain->ignores_descriptors;
   endpoint.name = ++state->last_number;
   endpoint.ops = table_of<fi_ops_ep>([](fi_ops_ep& table) {
     table.setopt = set_option;
@@ -572,6 +599,7 @@ int open_domain(fid_fabric* /*fabric*/, fi_info* info, fid_domain** made, void* 
   const Lock lock(state->mutex);
   auto& domain = add_object<FakeDomain>();
   domain.capabilities = info->caps;
+  domain.ignores_descriptors = std::string_view(state->features.name) == "cxi";
   domain.mr = table_of<fi_ops_mr>([](fi_ops_mr& table) { table.regattr = register_memory; });
   domain.ops = table_of<fi_ops_domain>([](fi_ops_domain& table) {
     table.av_open = open_table;

@@ -26,6 +26,9 @@ struct FabricFeatures {
   bool copies_by_cuda = false;  ///< It refuses to do without CUDA's calls.
   bool emulates_reads = false;  ///< These two are what EFA's options report.
   bool emulates_writes = false;
+  /// The provider named "cxi" ignores the descriptors of reads and writes, unless this extension of
+  /// its domain has been enabled before the endpoint was opened.
+  bool has_hybrid_descriptors = true;
 };
 
 class TestFabric {
@@ -41,6 +44,7 @@ class TestFabric {
     std::size_t sends = 0;
     std::size_t refusals = 0;
     std::size_t open_objects = 0;
+    std::size_t own_registrations = 0;  ///< The provider made these for single reads and writes.
     std::size_t reused_keys = 0;
     std::size_t blocked_closes = 0;     ///< Ever.
     std::size_t gpu_registrations = 0;  ///< Open now.

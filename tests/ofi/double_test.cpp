@@ -99,6 +99,31 @@ TEST(OfiDouble, AShortMessageIsOneInject) {
   });
 }
 
+TEST(OfiDouble, SlingshotRegistersNothingForASingleTransfer) {
+  FabricFeatures without_gpus = kLikeCxi;
+  without_gpus.has_hmem = false;
+  for (const FabricFeatures& features : {kLikeCxi, without_gpus}) {
+    on_fabric(features, "", [&](Rank& self) {
+      expect_path_of_one(self, Kind::kHost, "ofi/get");
+      expect_path_of_one(self, Kind::kDouble, features.has_hmem ? "ofi/get" : "ofi/staged");
+      EXPECT_EQ(TestFabric::counts().own_registrations, 0U);
+    });
+  }
+}
+
+TEST(OfiDouble, SlingshotStagesGpuMemoryIfItWouldIgnoreDescriptors) {
+  FabricFeatures features = kLikeCxi;
+  features.has_hybrid_descriptors = false;
+  on_fabric(features, "", [](Rank& self) {
+    const Payload memory(100, Kind::kDouble);
+    EXPECT_PRED_FORMAT2(IsSubstring, "no hybrid MR descriptors",
+                        Region(memory, {self.context()}).reason());
+    expect_path_of_one(self, Kind::kDouble, "ofi/staged");
+    expect_path_of_one(self, Kind::kHost, "ofi/get");
+    EXPECT_GT(TestFabric::counts().own_registrations, 0U);
+  });
+}
+
 TEST(OfiDouble, GpuMemoryIsStagedIfTheProviderCannotReachItOrWouldCallCuda) {
   for (const auto& [features, why] : {std::pair(FabricFeatures{.has_hmem = false}, "no FI_HMEM"),
                                       {{.copies_by_cuda = true}, "without calling CUDA"}}) {

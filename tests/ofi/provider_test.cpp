@@ -118,7 +118,8 @@ std::vector<std::string> traces_in_process() {
     std::memcpy(&code, dlsym(RTLD_DEFAULT, name), sizeof code);
     traces.push_back(fmt::format("{} starts with {:#x}", name, code));
   }
-  for (const char* name : {"FI_MR_CACHE_MONITOR", "FI_MR_CACHE_MAX_COUNT", "FI_HMEM"}) {
+  for (const char* name :
+       {"FI_MR_CACHE_MONITOR", "FI_MR_CACHE_MAX_COUNT", "FI_HMEM", "FI_CXI_RX_MATCH_MODE"}) {
     traces.push_back(fmt::format("{}: {}", name, std::getenv(name) != nullptr));
   }
   return traces;
@@ -147,8 +148,8 @@ TEST(OfiLink, LibfabricStartsWithNoVariableThatWouldHarmItsOtherUsers) {
     static std::set<std::string> seen;
     cookie_io_functions_t spy{};
     spy.write = [](void*, const char*, std::size_t bytes) {
-      for (const char* name :
-           {"FI_HMEM", "FI_MR_CACHE_MAX_COUNT", "FI_MR_CACHE_MONITOR", "IPATH_NO_BACKTRACE"}) {
+      for (const char* name : {"FI_HMEM", "FI_MR_CACHE_MAX_COUNT", "FI_MR_CACHE_MONITOR",
+                               "FI_CXI_RX_MATCH_MODE", "IPATH_NO_BACKTRACE"}) {
         seen.insert(std::getenv(name) != nullptr ? name : "");
       }
       return static_cast<ssize_t>(bytes);
@@ -159,7 +160,7 @@ TEST(OfiLink, LibfabricStartsWithNoVariableThatWouldHarmItsOtherUsers) {
     const warpline::Context context(on_provider());
     const Payload memory(100);
     EXPECT_EQ(warpline::Region(memory, {&context}).reason(), "");
-    EXPECT_EQ(seen, (std::set<std::string>{"", "IPATH_NO_BACKTRACE"}));
+    EXPECT_EQ(seen, (std::set<std::string>{"", "FI_CXI_RX_MATCH_MODE", "IPATH_NO_BACKTRACE"}));
   });
 }
 

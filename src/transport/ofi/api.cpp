@@ -26,6 +26,9 @@ Api load() {
   // The first keeps libinfinipath from handling signals, and the second keeps cxi from calling CUDA
   // on the progress thread.
   TemporaryDefaults defaults{"IPATH_NO_BACKTRACE=1", "FI_CXI_DISABLE_HOST_REGISTER=1"};
+  // When cxi matches only in hardware, it aborts the process if unexpected messages use up the
+  // NIC's list entries, as many peers' frames could.
+  defaults.add("FI_CXI_RX_MATCH_MODE=hybrid");
   // Without FI_EFA_FORK_SAFE, efa aborts a process that forks on an older kernel; on newer kernels
   // efa ignores it. With it, efa would not start for anybody who has asked for huge pages.
   if (std::getenv("FI_EFA_USE_HUGE_PAGE") == nullptr &&

@@ -4,9 +4,11 @@
 
 #include "accel/discovery.hpp"
 #include "sys/secret.hpp"
+#include "transport/ofi/cxi.hpp"
 #include "transport/ofi/endpoint.hpp"
 #include "transport/ofi/locks.hpp"
 #include "transport/ofi/provider.hpp"
+#include "transport/ofi/wire.hpp"
 
 namespace wpl::ofi {
 namespace {
@@ -94,10 +96,18 @@ SharedDomain::SharedDomain(const fi_info& frames, NonBlockingAccelerator* gpus) 
       throw no_accelerator_error();
     }
     domain_.emplace(*find_for_transfers(frames, true));
+    if (!try_honour_descriptors(*domain_)) {
+      throw Error(
+          WPL_ERR_UNSUPPORTED,
+          "libfabric's {} has no hybrid MR descriptors, so it would call CUDA in every transfer",
+          domain_->name);
+    }
     const RdmEndpoint trial(*domain_, {1, true});
   } catch (const Error& error) {
     why_no_gpu_ = Error(WPL_ERR_UNSUPPORTED, "{}", error.what());
     domain_.emplace(*find_for_transfers(frames, false));
+    static_cast<void>(
+        try_honour_descriptors(*domain_));  // Host memory is only slower without them.
   }
   has_private_domains_ =
       uses_sockets(frames) && why_no_gpu_ && !domain_->requires_mode(FI_MR_PROV_KEY);
