@@ -51,6 +51,25 @@ class NicRegion {
   virtual void prefetch(std::span<std::byte> range) const = 0;
 };
 
+/// Trial connections, which show whether a link's port reaches other ranks' ports. Members that are
+/// not noexcept throw Error.
+class PortProbe {
+ public:
+  /// What the other end of a trial connection needs. It goes on the wire.
+  using Address = std::array<std::byte, 32>;
+
+  virtual ~PortProbe() = default;
+
+  /// Makes our end of a trial connection. Connections are numbered from 0 in the order of the
+  /// calls.
+  [[nodiscard]] virtual Address add() = 0;
+  virtual void connect(std::size_t index, const Address& peer, const Deadline& deadline) = 0;
+
+  /// Sends a packet, and throws unless the other NIC acknowledges it. Both ends must have
+  /// connected.
+  virtual void ping(std::size_t index) = 0;
+};
+
 /// A link that is made before the ranks agree to use it, since making it can fail.
 class NicLink : public Link {
  public:
@@ -58,6 +77,14 @@ class NicLink : public Link {
 
   /// The kind of network, such as "RoCE". Only links on the same kind can talk.
   [[nodiscard]] virtual std::string fabric() const = 0;
+
+  /// The port's address as text, such as its GID. It is empty if the link has no PortProbe.
+  [[nodiscard]] virtual std::string port_address() const { return {}; }
+
+  /// The probe must not outlive the link. Its pings give up after about `patience`.
+  [[nodiscard]] virtual std::unique_ptr<PortProbe> make_probe(Duration /*patience*/) {
+    return nullptr;
+  }
 
   /// Starts accepting and making connections. The arguments are those of a ConnectionManager.
   virtual void start(NetworkPort port, std::vector<NetworkAddress> addresses,

@@ -131,8 +131,8 @@ void check_infos(const wpl::PeerInfos& infos, const wpl::Settings& settings, int
 /// Nothing is dialled: the addresses are only put in order and written out.
 void check_network_infos(wpl::Bootstrap& bootstrap) {
   const wpl::Endpoint own = wpl::Endpoint::from_text("192.0.2.1:7").value();
-  const wpl::NetworkInfos infos(bootstrap, {{}, {}, own.port, 1, 0, {own}}, "RoCE", true,
-                                std::nullopt, wpl::Deadline({}));
+  const wpl::NetworkInfos infos(bootstrap, {{}, {}, own.port, 1, 0, {own}}, "RoCE",
+                                "mlx5_0:1 at fe80::1", true, std::nullopt, wpl::Deadline({}));
   if (const std::optional<wpl::Error> obstacle = infos.why_no_rdma()) {
     require_clear(obstacle->status(), obstacle->what());
   }

@@ -1,4 +1,7 @@
-// How the verbs link finds the way to a peer, on the test NIC.
+// How the verbs link finds the way to a peer, and what a comm does where there is none.
+#include <numeric>
+
+#include "core/wireup/reachability.hpp"
 #include "rdma/steps.hpp"
 
 namespace suite {
@@ -88,6 +91,51 @@ TEST(VerbsRoute, HasTheServiceLevelThatIsSet) {
 TEST(VerbsRoute, CrossesAnInfinibandRouterByTheFloatingLid) {
   EXPECT_EQ(pass_between({.infiniband = true, .routers = true}, "gid_index = 2", "verbs/stream"),
             "");
+}
+
+// The test NIC's link-local and IPv4 addresses are on separate networks.
+TEST(Reachability, PortsThatGetNoAnswerTakeTcpAndSayWhy) {
+  expect_in(pass_between({}, "gid_index = 1", "tcp/stream"),
+            "not RDMA: rank 0's port test_nic0:1 at ::ffff:192.0.2.1 does not reach rank 1's port "
+            "test_nic0:1 at fe80::2:c903:0:1: no answer came");
+}
+
+TEST(Reachability, ASubnetWithoutAFloatingLidTakesTcp) {
+  expect_in(pass_between({.infiniband = true, .routers = true}, "gid_index = 3", "tcp/stream"),
+            "has no floating LID");
+}
+
+TEST(Reachability, WithoutTcpEveryRankLearnsWhichPairFailed) {
+  const NicFeatures features{.infiniband = true, .routers = true};
+  run({.ranks = 5,
+       .layout = Layout::kThreads,
+       .nic = &features,
+       .transport = "verbs",
+       .connected = false},
+      [](Rank& self) {
+        expect_refusal([&] { self.reconnect(self.rank() == 4 ? "gid_index = 3" : ""); },
+                       WPL_ERR_UNSUPPORTED,
+                       {"rank 3's port", "does not reach rank 4's port", "does not allow tcp"});
+      });
+}
+
+TEST(Reachability, ThePairsSpanAllRanksAndNeverShareAMachine) {
+  for (const std::vector<int>& machines :
+       std::vector<std::vector<int>>{{0, 1},
+                                     {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8},
+                                     {0, 1, 0, 1, 0, 1},
+                                     {0, 0, 0, 0, 0, 5, 5},
+                                     {0, 1, 1, 1, 4, 4}}) {
+    std::vector<int> parts(machines.size());
+    std::iota(parts.begin(), parts.end(), 0);
+    const auto pairs = wpl::pairs_to_probe(machines);
+    for (const auto& [first, second] : pairs) {
+      EXPECT_NE(machines.at(first), machines.at(second));
+      std::ranges::replace(parts, int{parts.at(first)}, int{parts.at(second)});
+    }
+    EXPECT_EQ(pairs.size(), machines.size() - 1);
+    EXPECT_EQ(parts, std::vector(machines.size(), parts[0]));
+  }
 }
 
 }  // namespace

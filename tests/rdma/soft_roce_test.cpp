@@ -187,6 +187,22 @@ TEST(SoftRoce, ALinkThatGoesDownFailsOnlyThePeersBehindIt) {
   });
 }
 
+TEST(SoftRoce, PortsThatCannotReachEachOtherTakeTcp) {
+  const Cable cable("tc qdisc del dev veth0 root");
+  const std::string log = on_soft_roce({.may_print = true}, [](Rank& self) {
+    if (self.rank() == 0) {
+      Cable::change("tc qdisc add dev veth0 root netem loss 100%");
+    }
+    self.reconnect(fmt::format(
+        "transport = tcp, verbs; nic = rxe{}; network_timeout = 1s; log = warn", self.rank()));
+    Payload payload(kMiddling);
+    pass(self, payload, "tcp/stream");
+  });
+  if (!IsSkipped()) {
+    expect_in(log, "rxe0:1 at ::ffff:192.0.2.1 does not reach rank 1's port rxe1:1");
+  }
+}
+
 TEST(SoftRoce, AShortBreakIsOutlived) {
   const Cable cable("tc qdisc del dev veth0 root 2>/dev/null; true");
   on_soft_roce({.settings = "network_timeout = 20s"}, [](Rank& self) {

@@ -2,6 +2,7 @@
 
 #include "core/wireup/network_info.hpp"
 #include "core/wireup/peer_info.hpp"
+#include "core/wireup/reachability.hpp"
 #include "transport/cuda_ipc/mover.hpp"
 #include "transport/shm/link.hpp"
 #include "transport/shm/single_copy.hpp"
@@ -122,13 +123,20 @@ void WireUp::connect_network(const PeerInfos& infos) {
   std::optional<Error> why_no_nic;
   const bool has_nic = nic_allowed && context.nic(why_no_nic) != nullptr;
   NetworkPort port(state.settings, infos.is_on_one_host());
-  const NetworkInfos network(bootstrap, port.address, nic_link ? nic_link->fabric() : "", has_nic,
-                             own_obstacle, deadline);
+  const NetworkInfos network(bootstrap, port.address, nic_link ? nic_link->fabric() : "",
+                             nic_link ? nic_link->port_address() : "", has_nic, own_obstacle,
+                             deadline);
   std::vector<bool> served;
   for (const PeerInfo& info : infos.all()) {
     served.push_back(!infos.is_local(info));
   }
-  const std::optional<Error> obstacle = network.why_no_rdma();
+  std::optional<Error> obstacle = network.why_no_rdma();
+  // A link without a port address has no probe, and a port is sure to reach itself.
+  if (!obstacle && !nic_link->port_address().empty() &&
+      !(infos.is_on_one_host() && network.have_one_port())) {
+    obstacle = find_unreachable_ports(bootstrap, *nic_link, network, infos.machines(),
+                                      state.settings.network_timeout, deadline);
+  }
   if (!obstacle) {
     nic_link->start(std::move(port), network.addresses(), served);
     for (std::unique_ptr<Mover>& mover : nic_link->make_movers()) {

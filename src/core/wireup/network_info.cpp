@@ -15,11 +15,12 @@ std::string_view text_in(std::span<const char> field) {
 }  // namespace
 
 NetworkInfos::NetworkInfos(Bootstrap& bootstrap, const NetworkAddress& address,
-                           std::string_view fabric, bool has_nic, std::optional<Error> obstacle,
-                           const Deadline& deadline)
+                           std::string_view fabric, std::string_view port, bool has_nic,
+                           std::optional<Error> obstacle, const Deadline& deadline)
     : own_obstacle_(std::move(obstacle)), infos_(static_cast<std::size_t>(bootstrap.size)) {
-  NetworkInfo mine{address, {}, WPL_OK, {}, has_nic};
+  NetworkInfo mine{address, {}, {}, WPL_OK, {}, has_nic};
   fabric.copy(mine.fabric.data(), mine.fabric.size());
+  port.copy(mine.port.data(), mine.port.size());
   if (own_obstacle_) {
     mine.obstacle_status = own_obstacle_->status();
     std::string_view(own_obstacle_->what()).copy(mine.obstacle.data(), mine.obstacle.size());
@@ -34,6 +35,15 @@ std::vector<NetworkAddress> NetworkInfos::addresses() const {
     all.push_back(info.address);
   }
   return all;
+}
+
+std::string_view NetworkInfos::port_of(int rank) const noexcept {
+  return text_in(infos_[static_cast<std::size_t>(rank)].port);
+}
+
+bool NetworkInfos::have_one_port() const noexcept {
+  return std::ranges::all_of(
+      infos_, [&](const NetworkInfo& info) { return info.port == infos_.front().port; });
 }
 
 bool NetworkInfos::any_has_nic() const noexcept {

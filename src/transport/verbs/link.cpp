@@ -3,6 +3,9 @@
 
 #include <cstring>
 
+#include "transport/verbs/gid.hpp"
+#include "transport/verbs/probe.hpp"
+
 namespace wpl::verbs {
 namespace {
 
@@ -43,6 +46,14 @@ std::string VerbsLink::fabric() const {
   const bool ethernet = domain_.port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
   return ethernet ? "RoCE"
                   : fmt::format("InfiniBand partition {:#06x}", domain_.port.partition.key);
+}
+
+std::string VerbsLink::port_address() const {
+  return fmt::format("{} at {}", domain_.port.name, format_gid(domain_.port.gid));
+}
+
+std::unique_ptr<PortProbe> VerbsLink::make_probe(Duration patience) {
+  return std::make_unique<VerbsProbe>(domain_, settings_, patience);
 }
 
 void VerbsLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,

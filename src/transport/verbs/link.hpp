@@ -29,6 +29,8 @@ class VerbsLink final : public NicLink,
   ~VerbsLink() override;
 
   [[nodiscard]] std::string fabric() const override;
+  [[nodiscard]] std::string port_address() const override;
+  [[nodiscard]] std::unique_ptr<PortProbe> make_probe(Duration patience) override;
   void start(NetworkPort port, std::vector<NetworkAddress> addresses,
              const std::vector<bool>& served) override;
   [[nodiscard]] std::vector<std::unique_ptr<Mover>> make_movers() override;
