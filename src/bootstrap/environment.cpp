@@ -118,6 +118,15 @@ void refuse_launchers_without_pmix() {
                   name, variable(name));
     }
   }
+  // The Python package joins torchrun's job by itself, and marks its ranks' children.
+  const std::string_view ranks = variable("WORLD_SIZE");
+  if (!variable("TORCHELASTIC_RUN_ID").empty() && !ranks.empty() && ranks != "1" &&
+      variable("WARPLINE_JOINED").empty()) {
+    throw Error(WPL_ERR_UNSUPPORTED,
+                "WORLD_SIZE is {}, but only the Python package can join a job of torchrun's; pass "
+                "the ranks an id, or set WARPLINE_ROOT",
+                ranks);
+  }
 }
 
 }  // namespace

@@ -87,6 +87,18 @@ TEST(Comms, HaveOneRankWithoutALauncher) {
   });
 }
 
+TEST(Comms, AreRefusedUnderTorchrunExceptToAChildOfARank) {
+  run({.ranks = 1, .connected = false}, [](Rank&) {
+    setenv("WORLD_SIZE", "4", 1);
+    EXPECT_EQ(Comm::world().size(), 1);
+    setenv("TORCHELASTIC_RUN_ID", "none", 1);
+    expect_refusal([] { std::ignore = Comm::world(); }, WPL_ERR_UNSUPPORTED,
+                   {"WORLD_SIZE is 4", "torchrun"});
+    setenv("WARPLINE_JOINED", "1", 1);
+    EXPECT_EQ(Comm::world().size(), 1);
+  });
+}
+
 TEST(Comms, CanBeClosedBeforeTheirDestructors) {
   run({}, [](Rank& self) {
     warpline::Comm part = self.comm().split(0).value();

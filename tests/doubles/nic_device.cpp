@@ -110,6 +110,12 @@ int query_port(Nic& nic, ibv_context* context, std::uint8_t port, ibv_port_attr*
   all.link_layer = nic.features.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
   all.flags = nic.features.infiniband ? 0 : IBV_QPF_GRH_REQUIRED;
   std::memcpy(out, &all, std::min(bytes, sizeof all));
+  // Newer headers have active_speed_ex here.
+  constexpr std::size_t kExtendedSpeedOffset = 52;
+  if (const std::uint32_t speed = nic.features.xdr ? 256 : 0;
+      bytes >= kExtendedSpeedOffset + sizeof speed) {
+    std::memcpy(reinterpret_cast<std::byte*>(out) + kExtendedSpeedOffset, &speed, sizeof speed);
+  }
   return 0;
 }
 

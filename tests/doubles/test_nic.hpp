@@ -39,6 +39,7 @@ struct NicFeatures {
   /// a packet from another subnet arrives only by those. GID 3 has none.
   bool routers = false;
   std::array<std::uint16_t, 4> pkeys = {0xffff};
+  bool xdr = false;  ///< Its lanes then have 200 Gb/s, which only active_speed_ex can express.
   std::uint32_t vendor = 0x02c9;
   Fork fork = kCopiesPinnedPages;
   bool dma_buf = true;

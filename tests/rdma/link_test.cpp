@@ -79,6 +79,20 @@ TEST(VerbsLink, SmallSendsAreInlineAndSeldomSignalled) {
   });
 }
 
+TEST(VerbsLink, UsesAllTheInlineRoomThatADeviceGrants) {
+  on_test_nic({.max_inline = 96}, "", [](Rank& self) {
+    expect_usable(self);
+    const TestNic::Counts before = counts(self);
+    flood(self, 100, 80);  // With their header, these have 96 bytes.
+    EXPECT_GE(counts(self).inline_sends - before.inline_sends, 100);
+  });
+}
+
+TEST(VerbsLink, KnowsTheSpeedOfXdr) {
+  expect_in(on_test_nic({.infiniband = true, .xdr = true}, "log = info", [](Rank&) {}),
+            "InfiniBand at 800 Gb/s");
+}
+
 TEST(VerbsLink, KeepsWithinASmallDevicesLimits) {
   for (const NicFeatures& features : {
            NicFeatures{.infiniband = true, .max_inline = 0},

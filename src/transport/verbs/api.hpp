@@ -69,6 +69,10 @@ void substitute_api(const Api* table);
 [[nodiscard]] int query_port(ibv_context* device, int port, ibv_port_attr& attributes);
 [[nodiscard]] int query_device(ibv_context* device, ibv_device_attr_ex& attributes);
 
+/// Returns ibv_port_attr::active_speed_ex, which older headers lack and XDR needs. It is 0 if the
+/// library or the kernel does not report it.
+[[nodiscard]] std::uint32_t query_extended_speed(ibv_context* device, int port);
+
 struct Destroy {
   void operator()(ibv_context* device) const noexcept { api().close_device(device); }
   void operator()(ibv_pd* domain) const noexcept { api().dealloc_pd(domain); }

@@ -136,6 +136,8 @@ Port survey_port(const Settings& settings, const SurveyedDevice& device, std::ui
     refuse_for("cannot be queried", failure);
   }
   require_active(port.attributes);
+  const std::uint32_t extended_speed = query_extended_speed(device.context.get(), number);
+  port.speed = extended_speed != 0 ? extended_speed : port.attributes.active_speed;
   const ibv_gid_entry entry =
       choose_gid(device.context.get(), number, port.attributes, settings.gid_index);
   port.gid_index = static_cast<std::uint8_t>(entry.gid_index);
@@ -202,11 +204,13 @@ bool is_on_infiniband(const UsablePort& usable) {
 int port_speed_mbps(const UsablePort& usable) {
   // Both attributes are codes of one bit. Ethernet ports use them too.
   static constexpr std::array kLanes{1, 4, 8, 12, 2, 0, 0, 0, 0};
-  static constexpr std::array kLaneMbps{2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000, 0};
+  static constexpr std::array kLaneMbps{2500,  5000,  10000,  10000,  14000,
+                                        25000, 50000, 100000, 200000, 0};
   const ibv_port_attr& attributes = usable.port.attributes;
+  const auto speed =
+      std::min<std::size_t>(std::countr_zero(usable.port.speed), kLaneMbps.size() - 1);
   return usable.soft_roce ? 0
-                          : kLanes[std::countr_zero(attributes.active_width)] *
-                                kLaneMbps[std::countr_zero(attributes.active_speed)];
+                          : kLanes[std::countr_zero(attributes.active_width)] * kLaneMbps[speed];
 }
 
 /// Keeps the ports that seem to share a network with the fastest: those on its link layer, with

@@ -17,6 +17,7 @@ struct Port {
   std::uint8_t number = 0;
   ibv_device_attr_ex limits{};
   ibv_port_attr attributes{};
+  std::uint32_t speed = 0;  ///< The code of its active speed, which may not fit in `attributes`.
   std::uint8_t gid_index = 0;
   ibv_gid gid{};
   Partition partition;

@@ -59,7 +59,8 @@ ibv_qp* try_create_qp(const Domain& domain, const QueuePair::Shape& shape) {
 }  // namespace
 
 std::uint32_t QueuePair::find_inline_bytes(const Domain& domain, Shape shape) {
-  for (; shape.inline_bytes >= sizeof(SendHeader); shape.inline_bytes /= 2) {
+  constexpr std::uint32_t kStepBytes = 4;
+  for (; shape.inline_bytes >= sizeof(SendHeader); shape.inline_bytes -= kStepBytes) {
     if (Owned<ibv_qp>(try_create_qp(domain, shape))) {
       return shape.inline_bytes;
     }
