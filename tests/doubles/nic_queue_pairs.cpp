@@ -178,13 +178,31 @@ void check_path(const Nic& nic, const ibv_qp_attr& wanted) {
   }
 }
 
-void check_ranges(const ibv_qp_attr& wanted) {
-  require(wanted.port_num == kPort && wanted.pkey_index == 0, EINVAL);
+void check_ranges(const Nic& nic, const ibv_qp_attr& wanted) {
+  require(wanted.port_num == kPort && wanted.pkey_index < nic.features.pkeys.size(), EINVAL);
   require(wanted.dest_qp_num <= kNumberMask, EINVAL);
   require(wanted.max_rd_atomic <= kMostReadsInFlight, EINVAL);
   require(wanted.max_dest_rd_atomic <= kMostReadsInFlight, EINVAL);
   require(wanted.timeout < 32 && wanted.min_rnr_timer < 32, EINVAL);
   require(wanted.retry_cnt < 8 && wanted.rnr_retry < 8, EINVAL);
+}
+
+/// The kernel's wait for ARP blocks only its caller, so this lets go of the mutex.
+void resolve_neighbour(Nic& nic) {
+  if (nic.features.infiniband || nic.routes_to_miss == 0) {
+    return;
+  }
+  --nic.routes_to_miss;
+  ++nic.counts.held_routes;
+  nic.mutex.unlock();
+  nic.changed.notify_one();
+  while (nic.routes_held) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  nic.mutex.lock();
+  --nic.counts.held_routes;
+  ++nic.counts.route_timeouts;
+  throw Refusal{ETIMEDOUT};
 }
 
 int modify_qp(Nic& nic, ibv_qp* handle, ibv_qp_attr* given, int mask) {
@@ -197,9 +215,11 @@ int modify_qp(Nic& nic, ibv_qp* handle, ibv_qp_attr* given, int mask) {
     enter_error_state(nic, pair);
   } else {
     require(!nic.failed, EIO);
-    check_ranges(wanted);
+    check_ranges(nic, wanted);
     if ((mask & IBV_QP_AV) != 0) {
       check_path(nic, wanted);
+      resolve_neighbour(nic);
+      nic.counts.service_levels |= 1U << wanted.ah_attr.sl;
     }
     pair.attributes = wanted;
   }

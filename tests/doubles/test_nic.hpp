@@ -15,6 +15,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -34,12 +35,18 @@ struct NicFeatures {
   };
 
   bool infiniband = false;  ///< With a LID. Otherwise RoCE, with v2 over IPv4 at GID index 3.
+  /// On InfiniBand, the port then plays a port of three subnets. The GIDs 1 and 2 have FLIDs, and
+  /// a packet from another subnet arrives only by those. GID 3 has none.
+  bool routers = false;
+  std::array<std::uint16_t, 4> pkeys = {0xffff};
+  bool xdr = false;  ///< Its lanes then have 200 Gb/s, which only active_speed_ex can express.
   std::uint32_t vendor = 0x02c9;
   Fork fork = kCopiesPinnedPages;
   bool dma_buf = true;
   bool peer_memory = false;  ///< ibv_reg_mr accepts GPU pointers.
   bool odp = false;
-  bool implicit_odp = false;  ///< Counts only together with `odp`.
+  bool implicit_odp = false;         ///< Counts only together with `odp`.
+  bool relaxes_implicit_odp = true;  ///< A ConnectX-6 under Linux 5.x does not.
   std::uint32_t odp_operations = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV |
                                  IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
                                  IBV_ODP_SUPPORT_ATOMIC | IBV_ODP_SUPPORT_SRQ_RECV;
@@ -52,6 +59,7 @@ struct NicFeatures {
   int max_qp_wr = 32768;
   int max_srq_wr = 32767;
   int max_cqe = 4194303;
+  bool resizes_cq = true;  ///< Some providers, such as hns, lack ibv_resize_cq.
   Provider mlx5 = kMlx5;
   std::uint32_t completion_bytes = 64;
   bool atomics = true;          ///< Only a send ring can post one, and only a fetch-and-add.
@@ -79,7 +87,16 @@ class TestNic {
     std::size_t signalled_sends = 0;
     std::size_t reads = 0;
     std::size_t writes = 0;
-    std::size_t queue_pairs = 0;  ///< Ever.
+    std::size_t transfer_doorbells =
+        0;  ///< The calls of ibv_post_send that begin with a read or a write.
+    std::size_t signalled_transfers = 0;
+    std::size_t pending_transfers =
+        0;                            ///< The reads and writes that are posted and have not ended.
+    std::size_t shared_receives = 0;  ///< The buffers that are posted to the fullest SRQ now.
+    std::size_t queue_pairs = 0;      ///< Ever.
+    unsigned service_levels = 0;      ///< It has a bit for each that a path has had.
+    std::size_t route_timeouts = 0;
+    std::size_t held_routes = 0;  ///< The steps to RTR that are blocked now.
     std::uint64_t read_bytes = 0;
     std::uint64_t written_bytes = 0;
 
@@ -110,6 +127,9 @@ class TestNic {
   /// meanwhile. Any other operation waits for all before it, and completions keep their order.
   void detour_next_transfer();
   void end_detours();
+  /// On RoCE, the next `count` steps to RTR get no answer to ARP. As in the kernel, each fails with
+  /// ETIMEDOUT and leaves its queue pair in INIT. While `held`, it blocks before it does so.
+  void miss_routes(std::size_t count, bool held = false);
   /// Raises the port's event. While the link is down, work ends by running out of retries.
   void set_link_up(bool up);
   /// The next RDMA read or write to move ends with `status`, and its queue pair goes to ERR.

@@ -28,6 +28,7 @@ struct Api {
   WPL_VERB(ibv_, query_device);
   WPL_VERB(ibv_, query_port);
   WPL_VERB(_ibv_, query_gid_ex);
+  WPL_VERB(ibv_, query_pkey);
   WPL_VERB(ibv_, get_async_event);
   WPL_VERB(ibv_, ack_async_event);
   WPL_VERB(ibv_, alloc_pd);
@@ -38,6 +39,7 @@ struct Api {
   WPL_VERB(ibv_, create_comp_channel);
   WPL_VERB(ibv_, destroy_comp_channel);
   WPL_VERB(ibv_, create_cq);
+  WPL_VERB(ibv_, resize_cq);
   WPL_VERB(ibv_, destroy_cq);
   WPL_VERB(ibv_, get_cq_event);
   WPL_VERB(ibv_, ack_cq_events);
@@ -66,6 +68,10 @@ void substitute_api(const Api* table);
 /// the library. They return 0 or an errno.
 [[nodiscard]] int query_port(ibv_context* device, int port, ibv_port_attr& attributes);
 [[nodiscard]] int query_device(ibv_context* device, ibv_device_attr_ex& attributes);
+
+/// Returns ibv_port_attr::active_speed_ex, which older headers lack and XDR needs. It is 0 if the
+/// library or the kernel does not report it.
+[[nodiscard]] std::uint32_t query_extended_speed(ibv_context* device, int port);
 
 struct Destroy {
   void operator()(ibv_context* device) const noexcept { api().close_device(device); }

@@ -19,6 +19,7 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
     run_connection_manager();
     side_channels_.dispatch();
   }
+  take_connected_qps();
   fds.insert(fds.end(), setup_fds_.begin(), setup_fds_.end());
   fds.push_back({domain_.events_fd(), POLLIN, 0});
   flush_side_channels(checking, fds);
@@ -34,6 +35,17 @@ void VerbsLink::on_readable(std::uint32_t peer) {
   }
 }
 
+void VerbsLink::take_connected_qps() {
+  while (std::optional<QpConnector::Job> job = queues_.connector.take_ended()) {
+    Connection& with = *find_connection(job->peer);
+    const bool was_ready = with.is_ready();
+    or_fail(with, [&] { with.on_connected(std::move(*job)); });
+    if (with.is_ready() != was_ready) {
+      announce(with);
+    }
+  }
+}
+
 void VerbsLink::on_event(const Domain::Event& event) {
   const char* const text = api().event_type_str(event.type);
   if (event.type == IBV_EVENT_PORT_ERR || event.type == IBV_EVENT_PORT_ACTIVE) {
@@ -42,7 +54,7 @@ void VerbsLink::on_event(const Domain::Event& event) {
     return;
   }
   // An error of the device, the CQ or the SRQ ends every connection.
-  const bool fatal = event.type == IBV_EVENT_DEVICE_FATAL || event.queue == queues_.cq() ||
+  const bool fatal = event.type == IBV_EVENT_DEVICE_FATAL || event.queue == queues_.cq.get() ||
                      event.queue == queues_.srq.queue();
   if (!fatal && event.qp_number == 0) {
     return;

@@ -3,6 +3,9 @@
 
 #include <cstring>
 
+#include "transport/verbs/gid.hpp"
+#include "transport/verbs/probe.hpp"
+
 namespace wpl::verbs {
 namespace {
 
@@ -25,7 +28,7 @@ VerbsLink::VerbsLink(Domain& domain, RegistrationCache& mr_cache, const Settings
       NicLifeCycle("RDMA", rank, static_cast<std::size_t>(size), settings, async_tasks, listener),
       domain_(domain),
       mr_cache_(mr_cache),
-      queues_(domain, settings, size - 1),
+      queues_(domain, settings, size - 1, async_tasks),
       known_(connections_.size()) {
   // Adding to these must never fail. Untouched, the room takes no memory.
   changed_.reserve(connections_.size());
@@ -41,7 +44,16 @@ VerbsLink::~VerbsLink() {
 
 std::string VerbsLink::fabric() const {
   const bool ethernet = domain_.port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-  return ethernet ? "RoCE" : "InfiniBand";
+  return ethernet ? "RoCE"
+                  : fmt::format("InfiniBand partition {:#06x}", domain_.port.partition.key);
+}
+
+std::string VerbsLink::port_address() const {
+  return fmt::format("{} at {}", domain_.port.name, format_gid(domain_.port.gid));
+}
+
+std::unique_ptr<PortProbe> VerbsLink::make_probe(Duration patience) {
+  return std::make_unique<VerbsProbe>(domain_, settings_, patience);
 }
 
 void VerbsLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,

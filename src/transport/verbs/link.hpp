@@ -29,6 +29,8 @@ class VerbsLink final : public NicLink,
   ~VerbsLink() override;
 
   [[nodiscard]] std::string fabric() const override;
+  [[nodiscard]] std::string port_address() const override;
+  [[nodiscard]] std::unique_ptr<PortProbe> make_probe(Duration patience) override;
   void start(NetworkPort port, std::vector<NetworkAddress> addresses,
              const std::vector<bool>& served) override;
   [[nodiscard]] std::vector<std::unique_ptr<Mover>> make_movers() override;
@@ -80,6 +82,7 @@ class VerbsLink final : public NicLink,
   void stop_transfer(NicTransfer& transfer) noexcept override;
 
   // The caller holds the lock.
+  void take_connected_qps();
   void refuse_malformed(Connection& from) noexcept;
   void announce(Connection& connection) noexcept;
   void reset_rma(Connection& with) noexcept;
@@ -99,7 +102,7 @@ class VerbsLink final : public NicLink,
   RegistrationCache& mr_cache_;
   Queues queues_;
   Bell change_bell_;
-  Fd epoll_ = make_epoll({change_bell_.fd(), queues_.fd()});
+  Fd epoll_ = make_epoll({change_bell_.fd(), queues_.cq.fd()});
   std::atomic<bool> has_changes_{false};
   CacheWatch cache_watch_{mr_cache_, async_tasks_};
 

@@ -6,6 +6,7 @@
 
 #include "base/settings.hpp"
 #include "transport/verbs/api.hpp"
+#include "transport/verbs/partition.hpp"
 
 namespace wpl::verbs {
 
@@ -16,8 +17,10 @@ struct Port {
   std::uint8_t number = 0;
   ibv_device_attr_ex limits{};
   ibv_port_attr attributes{};
+  std::uint32_t speed = 0;  ///< The code of its active speed, which may not fit in `attributes`.
   std::uint8_t gid_index = 0;
   ibv_gid gid{};
+  Partition partition;
 };
 
 /// Opens the port that the settings allow and that is nearest the GPU with this PCI bus id or, if

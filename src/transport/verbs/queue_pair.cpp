@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <thread>
 
 #include "base/error.hpp"
 #include "sys/secret.hpp"
+#include "transport/verbs/gid.hpp"
 
 namespace wpl::verbs {
 namespace {
@@ -57,7 +59,8 @@ ibv_qp* try_create_qp(const Domain& domain, const QueuePair::Shape& shape) {
 }  // namespace
 
 std::uint32_t QueuePair::find_inline_bytes(const Domain& domain, Shape shape) {
-  for (; shape.inline_bytes >= sizeof(SendHeader); shape.inline_bytes /= 2) {
+  constexpr std::uint32_t kStepBytes = 4;
+  for (; shape.inline_bytes >= sizeof(SendHeader); shape.inline_bytes -= kStepBytes) {
     if (Owned<ibv_qp>(try_create_qp(domain, shape))) {
       return shape.inline_bytes;
     }
@@ -87,6 +90,7 @@ void QueuePair::prepare() const {
   ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_INIT;
   attributes.port_num = domain_.port.number;
+  attributes.pkey_index = domain_.port.partition.index;
   if (qp_->srq == nullptr) {
     attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   }
@@ -104,14 +108,22 @@ void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* action) co
 
 ibv_ah_attr QueuePair::route_to(const QpAddress& peer, const Settings& settings) const {
   const Port& port = domain_.port;
+  const auto gid = std::bit_cast<ibv_gid>(peer.gid);
+  const bool on_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+  const bool crosses_router = !on_ethernet && subnet_number(gid) != subnet_number(port.gid);
+  if (crosses_router && floating_lid(gid) == 0) {
+    throw Error(WPL_ERR_UNSUPPORTED,
+                "{} is on another InfiniBand subnet than {} ({}), and has no floating LID; see "
+                "WARPLINE_NIC and WARPLINE_GID_INDEX",
+                format_gid(gid), port.name, format_gid(port.gid));
+  }
   ibv_ah_attr route{};
-  route.dlid = peer.lid;
+  route.dlid = crosses_router ? floating_lid(gid) : peer.lid;
+  route.sl = settings.service_level;
   route.port_num = port.number;
-  const bool other_subnet = std::memcmp(peer.gid.data(), port.gid.raw, sizeof port.gid / 2) != 0;
-  if (port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET ||
-      (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0 || other_subnet) {
+  if (on_ethernet || crosses_router || (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
     route.is_global = 1;
-    std::memcpy(route.grh.dgid.raw, peer.gid.data(), peer.gid.size());
+    route.grh.dgid = gid;
     route.grh.sgid_index = port.gid_index;
     route.grh.hop_limit = UINT8_MAX;
     route.grh.traffic_class = settings.traffic_class;
@@ -119,7 +131,14 @@ ibv_ah_attr QueuePair::route_to(const QpAddress& peer, const Settings& settings)
   return route;
 }
 
-void QueuePair::connect(const QpAddress& peer, const Settings& settings) {
+void QueuePair::connect(const QpAddress& peer, const Settings& settings, const Deadline& give_up) {
+  while (!try_connect(peer, settings, give_up)) {
+    std::this_thread::sleep_for(kConnectPause);
+  }
+}
+
+bool QueuePair::try_connect(const QpAddress& peer, const Settings& settings,
+                            const Deadline& give_up) {
   if (is_connected() || peer.mtu < IBV_MTU_256 || peer.mtu > IBV_MTU_4096 ||
       peer.max_rd_atomic == 0 || peer.max_message_bytes < kBufferBytes ||
       (peer.number | peer.psn) > kNumberMask) {
@@ -133,12 +152,25 @@ void QueuePair::connect(const QpAddress& peer, const Settings& settings) {
   attributes.rq_psn = peer.psn;
   attributes.max_dest_rd_atomic = address_.max_rd_atomic;
   attributes.min_rnr_timer = kMinRnrTimer;
-  modify(attributes,
-         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-             IBV_QP_MIN_RNR_TIMER,
-         "find a route (see WARPLINE_NIC and WARPLINE_GID_INDEX)");
+  const int code =
+      api().modify_qp(get(), &attributes,
+                      IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                          IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  if (code == ETIMEDOUT && !give_up.passed()) {
+    return false;
+  }
+  if (code != 0) {
+    const std::string waited = code == ETIMEDOUT ? " within " + give_up.describe() : "";
+    domain_.fail(fmt::format("find a route to {}{} (see WARPLINE_NIC and WARPLINE_GID_INDEX)",
+                             format_gid(std::bit_cast<ibv_gid>(peer.gid)), waited),
+                 code);
+  }
+  start_sending(peer, settings);
+  return true;
+}
 
-  attributes = {};
+void QueuePair::start_sending(const QpAddress& peer, const Settings& settings) {
+  ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_RTS;
   attributes.timeout = ack_timeout(settings.network_timeout);
   attributes.retry_cnt = kRetries;
