@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warpline import _cuda, _dtypes, _torch_allocator
 from warpline._core import _read_dlpack
 from warpline._errors import Error
-from warpline._streams import StreamCall
+from warpline._streams import BareStream, StreamCall
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Plain and pinned.
 _DLPACK_CUDA_DEVICES = (2, 13)  # Plain and managed.
@@ -32,9 +32,13 @@ class _Refusal(Exception):
     """Its text follows the argument's name."""
 
 
-def describe(array: Any, name: str, call: StreamCall | None) -> Memory:
+def describe(array: Any, name: str, call: StreamCall | BareStream | None) -> Memory:
     """Also makes the call's stream, or else the caller, wait for the array's GPU work."""
+    if type(array) is Memory:
+        return array
     try:
+        if isinstance(call, BareStream):
+            return _of_torch(sys.modules["torch"], array, call)
         if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
             return _of_torch(torch, array, call)
         if (jax := sys.modules.get("jax")) and isinstance(array, jax.Array):
@@ -71,7 +75,7 @@ def _count(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> in
 
 
 # Its DLPack export is many times slower, and refuses a tensor that requires a gradient.
-def _of_torch(torch: Any, tensor: Any, call: StreamCall | None) -> Memory:
+def _of_torch(torch: Any, tensor: Any, call: StreamCall | BareStream | None) -> Memory:
     is_on_gpu = tensor.is_cuda
     if not (is_on_gpu or tensor.is_cpu):
         raise _Refusal(f"is on the device '{tensor.device}', not in host or CUDA memory")
@@ -87,7 +91,9 @@ def _of_torch(torch: Any, tensor: Any, call: StreamCall | None) -> Memory:
         raise _Refusal("is longer than its storage, which has been freed or resized")
     if nbytes and not address:
         raise _Refusal(f"is a {type(tensor).__name__} that has no memory of its own")
-    if is_on_gpu:
+    if isinstance(call, BareStream):
+        storage = None
+    elif is_on_gpu:
         ordinal = tensor.get_device()
         producer = torch._C._cuda_getCurrentRawStream(ordinal)
         if call is None:

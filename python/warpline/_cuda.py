@@ -108,6 +108,13 @@ def is_default_stream(stream: int) -> bool:
     return stream <= _PER_THREAD_STREAM
 
 
+def create_stream() -> int:
+    """Makes a stream whose work does not wait for the legacy stream's."""
+    stream = c_void_p()
+    _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
+    return stream.value or 0
+
+
 def is_blocking(stream: int) -> bool:
     """Returns whether the stream's work waits for the legacy stream's by itself."""
     flags = c_int()

@@ -8,8 +8,27 @@ from warpline._errors import Error
 from warpline._holding import Holder
 
 
+class BareStream:
+    """A `stream=` whose caller orders the call after its tensors' work, and keeps them alive.
+
+    It is its own StreamCall, and has nothing to do as one.
+    """
+
+    __slots__ = ("handle",)
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def hold(self, *held: object) -> None:
+        """The caller keeps the tensors, and the library has read the call's other buffers."""
+
+    hold_after_batch = hold
+
+
 def handle_of(stream: Any) -> int:
     """The CUstream of a stream of PyTorch's, CuPy's or any library with __cuda_stream__."""
+    if type(stream) is BareStream:
+        return stream.handle
     if isinstance(stream, int) and not isinstance(stream, bool):
         return stream
     if protocol := getattr(stream, "__cuda_stream__", None):
@@ -39,8 +58,8 @@ class Port:
         self.context = context
         self.holder = Holder(context)
 
-    def begin(self, stream: object, handle: int) -> "StreamCall":
-        return StreamCall(self, stream, handle)
+    def begin(self, stream: object, handle: int) -> "StreamCall | BareStream":
+        return stream if type(stream) is BareStream else StreamCall(self, stream, handle)
 
     def release_passed(self) -> None:
         self.holder.release_passed()

@@ -320,6 +320,7 @@ def stand_in_port(tmp_path_factory):
         "a_batch_follows_its_stream_into_a_capture",
         "a_spoiled_batch_only_forfeits",
         "a_failed_batch_keeps_its_buffers",
+        "a_bare_stream_neither_orders_nor_holds",
         "closing_raises_a_failure",
         "closing_lets_go",
         "exit_with_buffers",

@@ -75,6 +75,20 @@ def test_the_backend(device):
     assert torchrun(3, PROGRAMS / "backend.py", device).count("done") == 3
 
 
+def test_the_rest_of_pytorch_on_the_backend(device):
+    assert torchrun(2, PROGRAMS / "backend_users.py", device).count("done") == 2
+
+
+def test_the_backend_in_stream_order():
+    if not has_gpu():
+        pytest.skip("there is no GPU")
+    assert torchrun(2, PROGRAMS / "backend_streams.py", "cuda").count("done") == 2
+
+
+def test_a_collective_in_flight_survives_the_exit(device):
+    assert torchrun(2, PROGRAMS / "backend_exit.py", device) == "[2.0]\n"
+
+
 def test_ddp_has_the_losses_of_gloo(device):
     output = torchrun(2, ROOT / "examples/ddp.py", "--device", device, "--width=256", "--steps=5")
     assert "The losses match." in output

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import warpline
-from warpline import _cuda
+from warpline import _arrays, _cuda, _streams
 
 sys.path.append(str(Path(__file__).parents[1]))
 from cuda_double import OTHER, SIDE, CudaArray, Driver, eventually
@@ -299,6 +299,22 @@ def enqueue_and_capture(comm):
     captured = enqueue_a_send(comm, OTHER)
     driver.captures.clear()
     return captured, enqueue_a_send(comm)
+
+
+def a_bare_stream_neither_orders_nor_holds(comm):
+    array, stream = np.zeros(4), _streams.BareStream(SIDE)
+    memory = _arrays.Memory(array.ctypes.data, 32, 8, "float64", False, True, None)
+    comm.allreduce(memory, factor=1.5, stream=stream)
+    with warpline.batch():
+        comm.send(memory, 0, stream=stream)
+        comm.allreduce(memory, factor=1.5, stream=stream)
+    assert take_log() == [
+        "collective kind=4 factor=1.5",
+        "batch of 2",
+        "first 0x50: send bytes=32",
+        "first 0x50: collective kind=4 factor=1.5",
+    ]
+    assert not driver.events and not driver.waits
 
 
 def closing_lets_go(comm):

@@ -1,0 +1,176 @@
+"""Checks the parts of PyTorch that use a backend, on two ranks. The argument is the device."""
+
+import copy
+import tempfile
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as checkpoint
+from backend_job import DEVICE, ON_GPU, RANK, SIZE, full, run_checks
+from torch._subclasses import FakeTensorMode
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.fx.experimental.proxy_tensor import make_fx
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+
+
+def seeded_model():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Linear(6, 4)).to(DEVICE)
+
+
+def summed(values):
+    total = values * 1
+    dist.all_reduce(total)
+    return total
+
+
+def check_the_group_describes_itself():
+    world = dist.group.WORLD
+    assert {device.type for device in world._device_types} == {"cpu", "cuda"}
+    assert world._get_backend(DEVICE).name() == "warpline"
+    world.get_group_store().set(f"key {RANK}", "value")
+    assert world.get_group_store().get(f"key {RANK}") == b"value"
+
+
+def check_the_profiler_sees_each_call():
+    values, out = full(2, 1), full(4, 0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dist.all_reduce(values, dist._make_nccl_premul_sum(2.0))
+        work = dist.all_gather_into_tensor(out, values, async_op=True)
+        assert work.wait(dist.default_pg_timeout) and work.is_completed()
+        if RANK == 0:
+            dist.send(values, 1)
+        else:
+            assert dist.recv(values) == 0
+    names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
+    message = "c10d::recv_any_source_" if RANK else "c10d::send"
+    assert names == ["c10d::allreduce_", "c10d::_allgather_base_", message]
+    assert out.tolist() == [4] * 4
+
+
+def check_dispatch_modes_and_tracing():
+    with CommDebugMode() as mode:
+        assert summed(full(2, 1)).tolist() == [2, 2]
+    assert mode.get_total_counts() == 1
+    graph = make_fx(summed)(full(2, 1))
+    assert "c10d.allreduce_" in graph.code
+    assert graph(full(2, RANK + 1)).tolist() == [3, 3]
+
+
+def check_tensors_without_memory():
+    assert summed(torch.ones(2, device="meta")).shape == (2,)
+    with FakeTensorMode():
+        assert summed(torch.ones(2)).shape == (2,)
+    assert summed(full(1, 1)).item() == 2
+
+
+def check_a_function_transform():
+    def loss(values):
+        return (values * summed(values.detach())).sum()
+
+    assert torch.func.grad(loss)(full(2, RANK + 1)).tolist() == [3, 3]
+
+
+def check_functional_collectives():
+    world, name = dist.group.WORLD, dist.group.WORLD.group_name
+    assert functional.all_gather_tensor(full(1, RANK), 0, world).tolist() == [0, 1]
+    assert functional.reduce_scatter_tensor(full(2, RANK + 1), "avg", 0, world).tolist() == [1.5]
+    assert functional.all_to_all_single(full(2, RANK), None, None, world).tolist() == [0, 1]
+    operators, out = torch.ops._c10d_functional, full(2, -1)
+    operators.wait_tensor(operators.all_gather_into_tensor_out(full(1, RANK), 2, name, out=out))
+    assert out.tolist() == [0, 1]
+
+
+def check_the_output_of_a_parallel_layer():
+    whole, inputs = seeded_model()[0], full(8, 1).view(1, 8)
+    mesh = init_device_mesh(DEVICE.type, (SIZE,))
+    layer = parallelize_module(copy.deepcopy(whole), mesh, RowwiseParallel())
+    with torch.no_grad():
+        output, received = layer(inputs[:, :4]), full(6, 0).view(1, 6)
+        if RANK == 0:
+            dist.send(output, 1)
+            received = output
+        else:
+            dist.recv(received, 0)
+        dist.broadcast(output, 0)
+        for values in (output, received):
+            torch.testing.assert_close(values + 0, whole(inputs))
+
+
+def check_a_mesh_of_two_dimensions():
+    mesh = init_device_mesh(DEVICE.type, (1, SIZE), mesh_dim_names=("outer", "inner"))
+    for name, expected in (("outer", RANK + 1), ("inner", 3)):
+        values = full(1, RANK + 1)
+        dist.all_reduce(values, group=mesh.get_group(name))
+        assert values.item() == expected
+
+
+def check_splitting():
+    for name, ranks, expected in (("both", [0, 1], 3), (f"only {RANK}", [RANK], RANK + 1)):
+        part, values = dist.group.WORLD.split_group(ranks, group_name=name), full(1, RANK + 1)
+        part.allreduce([values]).wait()
+        assert (part.size(), part.group_name, values.item()) == (len(ranks), name, expected)
+        part.shutdown()
+
+
+def check_fsdp():
+    whole, model = seeded_model(), seeded_model()
+    fully_shard(model, mesh=init_device_mesh(DEVICE.type, (SIZE,)))
+    with torch.no_grad():
+        for parameter in whole.parameters():
+            parameter.add_(1)
+    state = {name: value.cpu() for name, value in whole.state_dict().items()} if RANK == 0 else {}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, state, options=options)
+    model.set_gradient_divide_factor(4)
+    batches = torch.randn(SIZE, 3, 8).to(DEVICE)
+    (whole(batches).square().sum() / 4).backward()
+    model(batches[RANK]).square().sum().backward()
+    for ours, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor(), expected)
+        torch.testing.assert_close(ours.grad.full_tensor(), expected.grad, rtol=1e-4, atol=1e-4)
+
+
+def check_a_checkpoint_in_the_background():
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own], 0)
+        state = {"weight": full(1000, 1)}
+        saving = checkpoint.async_save(state, checkpoint_id=folder[0])
+        state["weight"] += 1
+        if ON_GPU:  # The GPU's collectives have an order of their own, so training can go on.
+            assert summed(full(1, 1)).item() == 2
+            dist.barrier()
+        saving.result()
+        checkpoint.load(state, checkpoint_id=folder[0])
+        assert state["weight"].unique().tolist() == [1]
+        dist.barrier()
+
+
+def check_mixed_device_strings():
+    for names in (
+        {"cpu": "warpline", "cuda": "gloo"},
+        {"cpu": "gloo", "cuda": "warpline"},
+        {"cuda": "gloo", "cpu": "warpline"},
+        {"cuda": "warpline", "cpu": "gloo"},
+    ):
+        group = dist.new_group(backend=",".join(map(":".join, names.items())))
+        assert {each.type: group._get_backend(each).name() for each in (CPU, CUDA)} == names
+        for device in (CPU, DEVICE):
+            values = torch.ones(2, device=device)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as seen:
+                dist.all_reduce(values, group=group)
+            went_by_gloo = any(event.name == "gloo:all_reduce" for event in seen.events())
+            dist.all_reduce(values, group=group, async_op=True).wait()
+            assert values.tolist() == [4, 4] and went_by_gloo == (names[device.type] == "gloo")
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+
+
+if __name__ == "__main__":
+    run_checks(globals())
