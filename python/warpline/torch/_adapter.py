@@ -92,7 +92,20 @@ class _TakenForGloo:
         self._set_default_timeout = backend.set_timeout
 
 
-class Group(dist.ProcessGroup):
+_GroupMeta: Any = type(dist.ProcessGroup)
+
+
+class _TakenForProcessGroup(_GroupMeta):
+    """Before 2.12, torch.compile takes only an object whose type equals ProcessGroup for a group."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is dist.ProcessGroup
+
+    def __hash__(cls) -> int:
+        return id(cls)
+
+
+class Group(dist.ProcessGroup, metaclass=_TakenForProcessGroup):
     def __init__(
         self, store: Any, backend: Backend, devices: list[str], others: list[dist.ProcessGroup]
     ) -> None:
@@ -138,6 +151,8 @@ class Group(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
+        if _caller() == "_maybe_attach_flight_recorder":  # That needs a backend in C++.
+            return []
         theirs = [device for other in self._others for device in other._device_types]
         return [*map(torch.device, self._devices), *theirs]
 

@@ -112,13 +112,12 @@ class Backend:
         return self._calls
 
     def shutdown(self) -> None:
+        self._finish(self._seconds)
+        _backends.discard(self)
         try:
-            self._finish(self._seconds)
+            self._comm.close()
         finally:
-            try:
-                self._comm.close()
-            finally:
-                self._host.threads.join()
+            self._host.threads.join()
 
     def abort(self) -> None:
         self._comm.abort("its process group was aborted")
@@ -132,8 +131,8 @@ class Backend:
 
     def _seconds_for(self, opts: Any) -> float:
         """A timeout that the caller has not set is negative."""
-        own: float = opts.timeout.total_seconds() if opts is not None else 0
-        return own if own > 0 else self._seconds
+        own: float = opts.timeout.total_seconds() if opts is not None else -1
+        return own if own >= 0 else self._seconds
 
     def _gpu_queue(self, device: torch.device) -> GpuQueue:
         if self._gpu is None:

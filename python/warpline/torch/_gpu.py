@@ -49,7 +49,8 @@ class GpuQueue:
         self._comm = comm
         self._context = _cuda.primary_context(self._index)
         self._raw_stream = torch._C._cuda_getCurrentRawStream
-        self._bare = BareStream(0)
+        # This is the stream of the latest call that was not asynchronous, in its two forms.
+        self._stream, self._bare = torch.cuda.default_stream(device), BareStream(0)
         # These are the latest operation of each order, and of each of the queue's streams.
         self._by_order: dict[Hashable, Mark] = {}
         self._by_stream: dict[frozenset[Hashable], Mark] = {}
@@ -68,9 +69,9 @@ class GpuQueue:
         address, (itemsize, name) = tensor.data_ptr(), REAL_TYPES[tensor.dtype]
         if address == tensor.storage_offset() * itemsize:  # Its storage has no memory.
             return False
-        stream, handle = self._bare, self._raw_stream(self._index)
-        if stream.handle != handle:
-            stream = self._bare = BareStream(handle)
+        stream = self._bare
+        if stream.handle != self._raw_stream(self._index):
+            stream = self._note_current(torch.cuda.current_stream(self._index))
         memory = tuple.__new__(Memory, (address, tensor.nbytes, itemsize, name, False, True, None))
         try:
             self._comm.allreduce(memory, op=op, timeout=seconds, stream=stream)
@@ -90,6 +91,8 @@ class GpuQueue:
             stream = self._stream_for(orders, capture) if is_async else current
             if is_async:
                 stream.wait_stream(current)
+            else:
+                self._note_current(current)
             self._follow(orders, stream, capture)
             try:
                 if has_steps:
@@ -151,11 +154,18 @@ class GpuQueue:
 
     def finish(self, seconds: float) -> None:
         """Waits for what has been enqueued, which closing the comm would cut short."""
-        marks = [mark for mark in self._by_stream.values() if mark.capture is None]
+        events = [mark.event for mark in self._by_stream.values() if mark.capture is None]
+        events.append(torch.cuda.current_stream(self._index).record_event())
+        if self._stream.stream_id != self._bare.handle or not self._bare.handle:
+            events.append(self._stream.record_event())  # An external one may have been destroyed.
         with suppress(TimeoutError):  # Closing the comm reports the operations that are left.
-            self.wait_for([mark.event for mark in marks], seconds)
-            torch.cuda.synchronize(self.device)
-            self._give_back_idle_streams()
+            self.wait_for(events, seconds)
+        self._give_back_idle_streams()
+
+    def _note_current(self, stream: torch.cuda.Stream) -> BareStream:
+        bare = BareStream(stream.cuda_stream)
+        self._stream, self._bare = stream, bare
+        return bare
 
     def _stream_for(
         self, orders: frozenset[Hashable], capture: _cuda.Capture | None
@@ -257,10 +267,19 @@ class GpuWork(Work):
         self.synchronize()
         if timeout or self.blocks_host:
             self._owner.wait_for([self._mark.event], timeout.total_seconds() if timeout else None)
-            self._owner.raise_failure()
+            self.exception()
         if self.failure is not None:
             raise self.failure
         return True
+
+    def exception(self) -> Exception | None:
+        """The port keeps only its first failure, which may be that of an earlier operation."""
+        try:
+            if self.is_completed():
+                self._owner.raise_failure()
+        except Error as failure:
+            self.failure = self.failure or failure
+        return self.failure
 
     def is_completed(self) -> bool:
         return self._owner.has_passed(self._mark.event)

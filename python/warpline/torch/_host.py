@@ -1,5 +1,6 @@
 """Runs the plans that the host starts: those of CPU tensors, barriers, and receives from anyone."""
 
+import itertools
 import queue
 import threading
 from collections import deque
@@ -15,6 +16,8 @@ from warpline._core import Comm, Request
 from warpline._errors import Error, TimeoutError
 from warpline.torch._plan import Plan, is_plain_real, run_steps
 from warpline.torch._work import EndedWork, Work
+
+_numbers = itertools.count(1)
 
 
 class Threads:
@@ -62,7 +65,8 @@ class HostQueue:
         self._in_flight: deque[HostWork] = deque()  # These were started outside the backlog.
         self._backlog: deque[HostWork] = deque()  # The first of these is running.
         self._lock = threading.RLock()
-        self._latest_future: threading.Event | None = None
+        # This is the number of the latest collective that has a future, and its end.
+        self._latest_future: tuple[int, threading.Event | None] = 0, None
 
     def try_allreduce(self, tensor: Tensor, op: Any, seconds: float) -> bool:
         """Runs the usual allreduce, and returns False for any that needs a plan."""
@@ -114,8 +118,8 @@ class HostQueue:
     def complete_later(self, work: "HostWork", ended: torch.futures.Future) -> None:
         # Collectives end in order, so only the thread of the oldest need spin.
         earlier, passed = None, threading.Event()
-        if work.is_collective:
-            earlier, self._latest_future = self._latest_future, passed
+        if work.is_collective and work.number > self._latest_future[0]:
+            earlier, self._latest_future = self._latest_future[1], (work.number, passed)
 
         def complete() -> None:
             if earlier is not None and not work.is_completed():
@@ -169,6 +173,7 @@ class HostQueue:
 class HostWork(Work):
     def __init__(self, owner: HostQueue, plan: Plan, seconds: float) -> None:
         super().__init__(plan.outputs)
+        self.number = next(_numbers)
         self.is_collective = plan.collectives != 0
         self.is_overdue = False  # A timeout that was given to wait() has passed.
         self.has_run: threading.Event | None = None  # Only a plan in the backlog has this.

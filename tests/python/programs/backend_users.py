@@ -87,6 +87,16 @@ def check_functional_collectives():
     assert out.tolist() == [0, 1]
 
 
+def check_a_compiled_function_takes_a_group():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def averaged(values, group):
+        total = values * 1
+        dist.all_reduce(total, group=group)
+        return total / group.size()
+
+    assert averaged(full(1, RANK), dist.new_group()).item() == 0.5
+
+
 def check_the_output_of_a_parallel_layer():
     whole, inputs = seeded_model()[0], full(8, 1).view(1, 8)
     mesh = init_device_mesh(DEVICE.type, (SIZE,))
