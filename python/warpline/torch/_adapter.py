@@ -96,7 +96,7 @@ _GroupMeta: Any = type(dist.ProcessGroup)
 
 
 class _TakenForProcessGroup(_GroupMeta):
-    """Before 2.12, torch.compile takes only an object whose type equals ProcessGroup for a group."""
+    """Before 2.12, torch.compile knows a group only by a type that equals ProcessGroup."""
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is dist.ProcessGroup

@@ -1,6 +1,7 @@
 """The backend's operations, under the names and with the arguments of c10d::Backend's."""
 
 import atexit
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ _CPU = torch.device("cpu")
 _SUM = ReduceOp(ReduceOp.SUM)
 
 _backends: "weakref.WeakSet[Backend]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_backends.clear)
 
 
 class _Call:

@@ -101,6 +101,7 @@ class GpuQueue:
                     self._enqueue(transfers, stream, seconds)
             except BaseException:
                 if is_async:  # The caller gets no Work that would keep its tensors safe.
+                    self._by_stream[orders] = Mark(stream.record_event(), stream, capture)
                     current.wait_stream(stream)
                 raise
             if not is_async and not has_steps:
@@ -286,14 +287,16 @@ class GpuWork(Work):
 
     def _make_future(self) -> torch.futures.Future:
         """The future is complete at once, and makes the streams of its users wait."""
+        if self.blocks_host:
+            self.wait()
         device, stream = self._owner.device, self._mark.stream
         if not self._owner.is_latest(self._mark):
             stream = torch.cuda.Stream(device)
             stream.wait_event(self._mark.event)
         future = torch.futures.Future(devices=list({device, *(t.device for t in self._outputs)}))
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            # PyTorch looks for the value's tensors, and cannot search an empty list.
-            future.set_result(self._outputs or None)
+            # A future orders only the streams of the GPUs that its value has a tensor on.
+            future.set_result(self._outputs or [torch.empty(1, device=device)])
         return future
 
     def __del__(self) -> None:
