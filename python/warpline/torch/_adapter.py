@@ -117,6 +117,7 @@ class Group(dist.ProcessGroup, metaclass=_TakenForProcessGroup):
         self._has_cpu, self._has_cuda = "cpu" in devices, "cuda" in devices
         self._others = others
         self._name = self._description = ""
+        self._splits = 0
         for other in others:
             self.bound_device_id = other.bound_device_id
             for device in other._device_types:
@@ -208,10 +209,12 @@ class Group(dist.ProcessGroup, metaclass=_TakenForProcessGroup):
         self, ranks: list[int], timeout: timedelta | None = None, **options: Any
     ) -> "Group | None":
         others = [other.split_group(ranks, timeout, **options) for other in self._others]
+        self._splits += 1
         if self.rank() not in ranks:
             return None
+        # PyTorch's name for the part depends on how many groups a rank is in, so ranks may differ.
         name = options.get("group_name") or f"{self._name}:split:{ranks}"
-        store = dist.PrefixStore(f"{name}/", self._store)
+        store = dist.PrefixStore(f"split {self._splits} from {ranks[0]}/", self._store)
         rank, timeout = ranks.index(self.rank()), timeout or self._backend.timeout
         backend = _AdaptedBackend(store, rank, len(ranks), timeout)
         if self._has_cuda and self.bound_device_id is not None:

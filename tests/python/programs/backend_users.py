@@ -122,7 +122,9 @@ def check_a_mesh_of_two_dimensions():
 
 
 def check_splitting():
-    for name, ranks, expected in (("both", [0, 1], 3), (f"only {RANK}", [RANK], RANK + 1)):
+    # In 2.11, dist.split_group() may give the ranks of one part different names for it.
+    both = "both" if type(dist.group.WORLD) is dist.ProcessGroup else f"both, says {RANK}"
+    for name, ranks, expected in ((both, [0, 1], 3), (f"only {RANK}", [RANK], RANK + 1)):
         part, values = dist.group.WORLD.split_group(ranks, group_name=name), full(1, RANK + 1)
         part.allreduce([values]).wait()
         assert (part.size(), part.group_name, values.item()) == (len(ranks), name, expected)
