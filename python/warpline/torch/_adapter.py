@@ -20,6 +20,7 @@ from torch.distributed import distributed_c10d as c10d
 from warpline.torch import _kernels
 from warpline.torch._backend import NAME, Backend
 from warpline.torch._kernels import passage
+from warpline.torch._uncompiled import uncompiled
 
 # These are the group's methods, each with the backend's method and the number of its arguments.
 _METHODS = {
@@ -66,6 +67,7 @@ def _caller() -> str:
     return sys._getframe(2).f_code.co_name
 
 
+@uncompiled
 class _AdaptedBackend(Backend):
     options = None
     supports_time_estimate = supports_shrinking = False
@@ -105,6 +107,7 @@ class _TakenForProcessGroup(_GroupMeta):
         return id(cls)
 
 
+@uncompiled
 class Group(dist.ProcessGroup, metaclass=_TakenForProcessGroup):
     def __init__(
         self, store: Any, backend: Backend, devices: list[str], others: list[dist.ProcessGroup]
@@ -252,7 +255,7 @@ def _group_method(name: str, target: str, count: int) -> Callable[..., Any]:
 
     # By this name PyTorch sees that the override is calling its base, and does not call it again.
     method.__code__ = method.__code__.replace(co_name=name)
-    return method
+    return uncompiled(method)
 
 
 def _reduction_among(arguments: list[Any]) -> Any:
@@ -267,22 +270,22 @@ for _name, (_target, _count) in _METHODS.items():
 
 @functools.cache
 def _coalesce_batches() -> None:
-    """Before 2.14, batch_isend_irecv() coalesces only for a group that is not of a subclass."""
-    original = dist.batch_isend_irecv
+    """Before 2.14, batch_isend_irecv() coalesces only if `type(group) is ProcessGroup`.
+
+    That function gets another `type`. A wrapper would be missed by those who have imported the
+    function by name, and torch.compile would not recognise it.
+    """
     if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14):
         return
 
-    @functools.wraps(original)
-    def batch_isend_irecv(p2p_op_list: list[Any]) -> Any:
-        c10d._check_p2p_op_list(p2p_op_list)
-        group, device = p2p_op_list[0].group or dist.group.WORLD, p2p_op_list[0].tensor.device
-        if not (isinstance(group, Group) and group._get_backend(device).supports_coalescing):
-            return original(p2p_op_list)
-        with c10d._coalescing_manager(group, device, async_ops=True) as coalesced:
-            original(p2p_op_list)
-        return coalesced.works
+    @uncompiled
+    def type_of(group: object) -> type:
+        return dist.ProcessGroup if type(group) is Group else type(group)
 
-    dist.batch_isend_irecv = c10d.batch_isend_irecv = batch_isend_irecv
+    vars(c10d)["_warpline_type"] = type_of
+    function = inspect.unwrap(c10d.batch_isend_irecv)
+    names = ["_warpline_type" if name == "type" else name for name in function.__code__.co_names]
+    function.__code__ = function.__code__.replace(co_names=tuple(names))
 
 
 def create_group(

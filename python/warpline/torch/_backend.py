@@ -20,6 +20,7 @@ from warpline.torch._gpu import GpuQueue
 from warpline.torch._host import HostQueue, JointWork
 from warpline.torch._plan import Plan, counts_of
 from warpline.torch._reductions import PLAIN_OPS, add_reduction, add_sparse_sum
+from warpline.torch._uncompiled import uncompiled
 from warpline.torch._work import EndedWork, Work
 
 NAME = "warpline"
@@ -56,6 +57,7 @@ class _Call:
             self._backend._forfeit(self._plan)
 
 
+@uncompiled
 class Backend:
     """One comm, with a queue for the host and one for a GPU.
 

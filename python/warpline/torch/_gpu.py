@@ -17,6 +17,7 @@ from warpline._core import Comm, batch
 from warpline._errors import Error, TimeoutError
 from warpline._streams import BareStream
 from warpline.torch._plan import REAL_TYPES, Plan, Transfer, is_plain_real, run_steps
+from warpline.torch._uncompiled import uncompiled
 from warpline.torch._work import Work
 
 # This is the order of all collectives. Messages have one for each direction, peer and tag.
@@ -243,6 +244,7 @@ class GpuQueue:
                 self.forfeit(left)
 
 
+@uncompiled
 class GpuWork(Work):
     """It keeps its tensors until a stream has waited for it, so the allocator needs no events."""
 

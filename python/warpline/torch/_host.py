@@ -15,6 +15,7 @@ from torch import Tensor
 from warpline._core import Comm, Request
 from warpline._errors import Error, TimeoutError
 from warpline.torch._plan import Plan, is_plain_real, run_steps
+from warpline.torch._uncompiled import uncompiled
 from warpline.torch._work import EndedWork, Work
 
 _numbers = itertools.count(1)
@@ -170,6 +171,7 @@ class HostQueue:
             return bool(self._backlog)
 
 
+@uncompiled
 class HostWork(Work):
     def __init__(self, owner: HostQueue, plan: Plan, seconds: float) -> None:
         super().__init__(plan.outputs)
@@ -266,6 +268,7 @@ class HostWork(Work):
             self._plan.after = []
 
 
+@uncompiled
 class JointWork(Work):
     """Stands for all the operations that were coalesced."""
 

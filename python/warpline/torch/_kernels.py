@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from warpline._errors import Error
+from warpline.torch._uncompiled import uncompiled
 from warpline.torch._work import EndedWork, Work
 
 # These are the operators, and the backend's method for each.
@@ -86,6 +87,7 @@ def register() -> torch.library.Library:
     return library
 
 
+@uncompiled
 class _Kernel:
     def __init__(self, operator: Any, method: str) -> None:
         self._operator = operator

@@ -6,8 +6,10 @@ from typing import Any
 from torch._C import _distributed_c10d as c10d
 
 from warpline.torch._backend import NAME, Backend
+from warpline.torch._uncompiled import uncompiled
 
 
+@uncompiled
 class RegisteredBackend(Backend, c10d.Backend):
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         c10d.Backend.__init__(self, rank, size)

@@ -6,7 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from warpline.torch._uncompiled import uncompiled
 
+
+@uncompiled
 class Work(dist.Work):
     """A subclass has wait(), is_completed() and _complete()."""
 
@@ -46,6 +49,7 @@ class Work(dist.Work):
         return future
 
 
+@uncompiled
 class EndedWork(Work):
     """An operation that leaves nothing to wait for."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
 from backend_job import DEVICE, ON_GPU, RANK, SIZE, full, run_checks
 from torch._subclasses import FakeTensorMode
+from torch.distributed import batch_isend_irecv
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
@@ -95,6 +97,33 @@ def check_a_compiled_function_takes_a_group():
         return total / group.size()
 
     assert averaged(full(1, RANK), dist.new_group()).item() == 0.5
+
+
+def check_calls_that_break_a_compiled_graph():
+    def step(values, group):
+        total, out = values * 2, torch.zeros_like(values)
+        dist.all_reduce(total, group=group, async_op=True).wait()
+        dist.barrier(group)
+        pairs = [(dist.isend, total), (dist.irecv, out)]
+        for work in dist.batch_isend_irecv([dist.P2POp(*pair, 1 - RANK, group) for pair in pairs]):
+            work.wait()
+        return out + 1
+
+    for group, device in ((dist.new_group(backend="gloo"), CPU), (dist.group.WORLD, DEVICE)):
+        torch.compiler.reset()
+        frames = torch._dynamo.convert_frame
+        with mock.patch.object(frames, "_compile", wraps=frames._compile) as compiling:
+            values = torch.compile(step, backend="eager")(full(1, RANK + 1).to(device), group)
+        files = {call.args[0].co_filename for call in compiling.call_args_list}
+        assert values.item() == 7 and files == {__file__}
+
+
+def check_a_batch_that_was_imported_by_name_is_coalesced():
+    backend, out = type(dist.group.WORLD._get_backend(DEVICE)), full(1, -1)
+    pairs = [dist.P2POp(dist.isend, full(1, RANK), 1 - RANK), dist.P2POp(dist.irecv, out, 1 - RANK)]
+    with mock.patch.object(backend, "supports_coalescing", True):
+        (work,) = batch_isend_irecv(pairs)
+    assert work.wait() and out.item() == 1 - RANK
 
 
 def check_the_output_of_a_parallel_layer():
