@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -101,8 +102,13 @@ class Backend:
 
     @property
     def supports_coalescing(self) -> bool:
-        """Without it batch_isend_irecv() gives a Work for each message, as it does on gloo."""
-        return bool(torch.cuda.is_initialized())
+        """Without it batch_isend_irecv() gives a Work for each message, as it does on gloo.
+
+        One backend serves both kinds of device, so only the caller knows which is meant.
+        """
+        device = sys._getframe(1).f_locals.get("device")
+        is_for_host = isinstance(device, torch.device) and device.type == "cpu"
+        return not is_for_host and bool(torch.cuda.is_initialized())
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         if device.type == "cuda":

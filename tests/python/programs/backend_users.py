@@ -126,6 +126,15 @@ def check_a_batch_that_was_imported_by_name_is_coalesced():
     assert work.wait() and out.item() == 1 - RANK
 
 
+def check_a_batch_on_the_cpu_has_a_work_for_each_message():
+    values, out = torch.tensor([RANK]), torch.tensor([-1])
+    pairs = [dist.P2POp(dist.isend, values, 1 - RANK), dist.P2POp(dist.irecv, out, 1 - RANK)]
+    with mock.patch.object(torch.cuda, "is_initialized", lambda: True):
+        assert dist.group.WORLD._get_backend(CUDA).supports_coalescing
+        sending, receiving = batch_isend_irecv(pairs)
+    assert sending.wait() and receiving.wait() and out.item() == 1 - RANK
+
+
 def check_the_output_of_a_parallel_layer():
     whole, inputs = seeded_model()[0], full(8, 1).view(1, 8)
     mesh = init_device_mesh(DEVICE.type, (SIZE,))
