@@ -51,11 +51,11 @@ class _Call:
     def __enter__(self) -> Plan:
         return self._plan
 
-    def __exit__(self, kind: object, *details: object) -> None:
-        if kind is None:
-            self.work = self._backend._submit(self._plan, self.seconds, self._is_async)
-        else:
-            self._backend._forfeit(self._plan)
+    def __exit__(self, kind: object, refusal: BaseException | None, traceback: object) -> bool:
+        if refusal is not None:
+            return self._backend._refuse(self._plan, refusal)
+        self.work = self._backend._submit(self._plan, self.seconds, self._is_async)
+        return False
 
 
 @uncompiled
@@ -171,9 +171,22 @@ class Backend:
             return gpu.submit([plan], seconds, is_async)
         return self._host.submit(plan, seconds, is_async)
 
-    def _forfeit(self, refused: Plan) -> None:
-        """An exception also ends the coalescing, since PyTorch's manager would not end it."""
-        for plan in [*self._coalesced.pop(threading.get_ident(), []), refused]:
+    def _refuse(self, plan: Plan, refusal: BaseException) -> bool:
+        """Returns whether the refusal is kept for the end of the coalescing.
+
+        If it left PyTorch's manager, that would go on collecting the group's later collectives,
+        which would return without having run.
+        """
+        plans = self._coalesced.get(threading.get_ident())
+        if plans is not None and isinstance(refusal, Exception):
+            plan.refusal = refusal
+            plans.append(plan)
+            return True
+        self._forfeit([*self._coalesced.pop(threading.get_ident(), []), plan])
+        return False
+
+    def _forfeit(self, plans: Sequence[Plan]) -> None:
+        for plan in plans:
             if gpu := self._gpu_of(plan):
                 gpu.forfeit(plan.collectives)
             elif plan.collectives:
@@ -185,7 +198,10 @@ class Backend:
     def end_coalescing(self) -> Work:
         plans = self._coalesced.pop(threading.get_ident(), None)
         if plans is None:
-            raise Error("nothing is being coalesced, or one of the coalesced calls was refused")
+            raise Error("nothing is being coalesced, or one of the coalesced calls was interrupted")
+        if refusals := [plan.refusal for plan in plans if plan.refusal is not None]:
+            self._forfeit(plans)
+            raise refusals[0]
         on_gpu = [plan for plan in plans if self._gpu_of(plan)]
         works: list[Any] = [
             self._host.submit(plan, self._seconds, True) for plan in plans if not self._gpu_of(plan)

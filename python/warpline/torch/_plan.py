@@ -37,7 +37,16 @@ class Plan:
     Making a plan reads no tensor, since an earlier operation may still be writing it.
     """
 
-    __slots__ = ("after", "before", "collectives", "device", "outputs", "tensors", "transfers")
+    __slots__ = (
+        "after",
+        "before",
+        "collectives",
+        "device",
+        "outputs",
+        "refusal",
+        "tensors",
+        "transfers",
+    )
 
     def __init__(self, collectives: int) -> None:
         # The other ranks start this many collectives for the call, even if this rank refuses it.
@@ -48,6 +57,7 @@ class Plan:
         self.after: list[Step] = []
         self.tensors: list[Tensor] = []  # These are all that the plan reads or writes.
         self.outputs: list[Tensor] = []  # These are the result of its Work.
+        self.refusal: BaseException | None = None  # This kept a coalesced plan from being made.
 
     def add(self, method: str, *arguments: Any, **options: Any) -> None:
         self.transfers.append(Transfer(method, arguments, options))

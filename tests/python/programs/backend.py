@@ -210,6 +210,18 @@ def check_coalescing():
     assert [torch.cat(each).tolist() for each in lists] == [[i, 10 + i, 10 + i] for i in range(3)]
 
 
+def check_collectives_still_run_after_a_refusal_in_a_coalesced_block():
+    values = full(1, 1)
+    with pytest.raises(RuntimeError, match="negative" if RANK == 0 else "rank 0 gave it up"):
+        with _coalescing_manager(device=DEVICE, async_ops=True) as manager:
+            if RANK == 0:
+                dist.isend(values, NEXT, tag=-1)
+            dist.broadcast(full(1, 1), 0)
+        manager.works[0].wait(LONG)
+    dist.all_reduce(values)
+    assert values.item() == 3
+
+
 def check_a_work_tells_whether_it_has_ended():
     control, values = dist.new_group(backend="gloo"), full(2, 1)
     if RANK == 0:
