@@ -195,6 +195,17 @@ def test_a_barrier_waits_for_collectives_and_not_for_messages(gpu, backend, is_b
     assert len(gpu.named("barrier")) == is_bound and gpu.failure is None
 
 
+@pytest.mark.parametrize("is_bound", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_host_does_not_wait_for_a_captured_event(gpu, backend, is_bound, is_async):
+    backend._is_bound = is_bound
+    with gpu.capturing():
+        with pytest.raises(warpline.Error, match="cannot be captured"):
+            backend.allreduce([plain()]).wait(BRIEF)
+        with pytest.raises(warpline.Error, match="cannot be captured"):
+            backend.barrier(options(dist.BarrierOptions, asyncOp=is_async)).wait()
+
+
 def test_closing_waits_for_each_stream(gpu, backend, monkeypatch):
     with gpu.on(torch.cuda.Stream()):
         backend.allreduce([plain()], options())

@@ -125,7 +125,9 @@ class GpuQueue:
 
     def events_before_barrier(self) -> list[torch.cuda.Event]:
         """Messages are left out, since their peers may start the other end after the barrier."""
-        events = [torch.cuda.current_stream(self._index).record_event()]
+        current = torch.cuda.current_stream(self._index)
+        _refuse_to_block_in(_cuda.capture_of(current.cuda_stream, self._context))
+        events = [current.record_event()]
         if (mark := self._by_order.get(_COLLECTIVES)) is not None and mark.capture is None:
             events.append(mark.event)
         return events
@@ -269,6 +271,7 @@ class GpuWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.synchronize()
         if timeout or self.blocks_host:
+            _refuse_to_block_in(self._mark.capture)
             self._owner.wait_for([self._mark.event], timeout.total_seconds() if timeout else None)
             self.exception()
         if self.failure is not None:
@@ -309,6 +312,12 @@ class GpuWork(Work):
 
 def _order_of(transfer: Transfer) -> Hashable:
     return _COLLECTIVES if transfer.is_collective else (transfer.method, *transfer.arguments[1:])
+
+
+def _refuse_to_block_in(capture: _cuda.Capture | None) -> None:
+    """A captured event never passes."""
+    if capture is not None:
+        raise Error("barrier() and a wait() with a timeout block the host, and cannot be captured")
 
 
 def _name_the_remedy(failure: Error) -> None:
