@@ -128,6 +128,7 @@ class Group(dist.ProcessGroup, metaclass=_TakenForProcessGroup):
                 kind = dist.Backend.backend_type_map.get(theirs.name(), self.BackendType.CUSTOM)
                 self._register_backend(device, kind, theirs)
                 self._set_default_backend(kind)
+                other._set_default_backend(kind)  # It may have been given ours, and lacks that.
         _kernels.register()
         _coalesce_batches()
 
@@ -211,7 +212,12 @@ class Group(dist.ProcessGroup, metaclass=_TakenForProcessGroup):
     def split_group(
         self, ranks: list[int], timeout: timedelta | None = None, **options: Any
     ) -> "Group | None":
-        others = [other.split_group(ranks, timeout, **options) for other in self._others]
+        kept = {device.type for device in options.pop("device_types", None) or self._device_types}
+        others = [
+            other.split_group(ranks, timeout, **options)
+            for other in self._others
+            if any(device.type in kept for device in other._device_types)
+        ]
         self._splits += 1
         if self.rank() not in ranks:
             return None
@@ -222,7 +228,7 @@ class Group(dist.ProcessGroup, metaclass=_TakenForProcessGroup):
         backend = _AdaptedBackend(store, rank, len(ranks), timeout)
         if self._has_cuda and self.bound_device_id is not None:
             backend.eager_connect_single_device(self.bound_device_id)
-        group = Group(store, backend, self._devices, others)
+        group = Group(store, backend, [each for each in self._devices if each in kept], others)
         group.setGroupName(name)
         group.setGroupDesc(options.get("group_desc") or f"{self._description}:split")
         return group

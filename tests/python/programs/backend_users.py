@@ -169,6 +169,19 @@ def check_splitting():
         part.shutdown()
 
 
+def check_splitting_a_group_of_two_backends():
+    group, values = dist.new_group(backend="cpu:gloo,cuda:warpline"), torch.ones(1)
+    part = group.split_group([0, 1], group_name="mixed")
+    part.allreduce([values]).wait()
+    assert values.item() == 2 and part._get_backend(CPU).name() == "gloo"
+    part.shutdown()
+    if "device_types" in dist.ProcessGroup.split_group.__doc__:
+        part = group.split_group([0, 1], group_name="only CUDA", device_types=[CUDA])
+        assert [device.type for device in part._device_types] == ["cuda"]
+        part.shutdown()
+    dist.destroy_process_group(group)
+
+
 def check_fsdp():
     whole, model = seeded_model(), seeded_model()
     fully_shard(model, mesh=init_device_mesh(DEVICE.type, (SIZE,)))
