@@ -195,6 +195,17 @@ def test_a_barrier_waits_for_collectives_and_not_for_messages(gpu, backend, is_b
     assert len(gpu.named("barrier")) == is_bound and gpu.failure is None
 
 
+def test_a_barrier_waits_for_a_collective_on_another_stream(gpu, backend):
+    backend.allreduce([plain()])
+    with gpu.on(torch.cuda.Stream()):
+        backend.allreduce([plain()], options())
+    work = backend.barrier()
+    with pytest.raises(TimeoutError):
+        work.wait(20 * BRIEF)
+    gpu.end_all()
+    assert work.wait()
+
+
 @pytest.mark.parametrize("is_bound", [False, True])
 @pytest.mark.parametrize("is_async", [False, True])
 def test_the_host_does_not_wait_for_a_captured_event(gpu, backend, is_bound, is_async):

@@ -128,9 +128,18 @@ class GpuQueue:
         current = torch.cuda.current_stream(self._index)
         _refuse_to_block_in(_cuda.capture_of(current.cuda_stream, self._context))
         events = [current.record_event()]
-        if (mark := self._by_order.get(_COLLECTIVES)) is not None and mark.capture is None:
+        if (mark := self._by_order.get(_COLLECTIVES)) is None:
+            events += self._events_of_latest_stream()
+        elif mark.capture is None:
             events.append(mark.event)
         return events
+
+    def _events_of_latest_stream(self) -> list[torch.cuda.Event]:
+        """A call on the current stream leaves no mark, which would take longer than the call."""
+        stream, handle = self._stream, self._bare.handle
+        if handle and stream.stream_id == handle:  # An external stream may have been destroyed.
+            return []
+        return [] if _cuda.capture_of(handle, self._context) else [stream.record_event()]
 
     def has_passed(self, event: torch.cuda.Event) -> bool:
         with _cuda.Scope(self._context):
@@ -160,8 +169,7 @@ class GpuQueue:
         """Waits for what has been enqueued, which closing the comm would cut short."""
         events = [mark.event for mark in self._by_stream.values() if mark.capture is None]
         events.append(torch.cuda.current_stream(self._index).record_event())
-        if self._stream.stream_id != self._bare.handle or not self._bare.handle:
-            events.append(self._stream.record_event())  # An external one may have been destroyed.
+        events += self._events_of_latest_stream()
         with suppress(TimeoutError):  # Closing the comm reports the operations that are left.
             self.wait_for(events, seconds)
         self._give_back_idle_streams()
