@@ -1,5 +1,6 @@
 #include "harness/rank.hpp"
 
+#include <fmt/format.h>
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -16,6 +17,7 @@
 
 #include "harness/board.hpp"
 #include "harness/job.hpp"
+#include "harness/system.hpp"
 
 namespace suite {
 
