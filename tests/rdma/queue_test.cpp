@@ -53,6 +53,12 @@ TEST(VerbsQueues, GetShallowerForLaterPeersIfTheCqCannotGrow) {
   }
 }
 
+TEST(VerbsQueues, NeedNoResizeOnBroadcom) {
+  with_nic_alone({.vendor = 0x14e4, .resizes_cq = false}, [] {
+    EXPECT_EQ(rma_depths("", 1023, 1023), std::vector<std::uint32_t>(1023, 128));
+  });
+}
+
 TEST(SoftRoce, TheCqGrowsWithThePeersInUse) {
   on_soft_roce({}, [](Rank&) {
     // The first size serves 32 peers in full, and Soft-RoCE's limit of 32,767 CQEs serves 62.

@@ -11,7 +11,7 @@ namespace {
 
 /// These bound the wait for a route, and again for an answer. ARP takes a second for each attempt.
 constexpr Duration kLeastProbePatience = std::chrono::seconds(1);
-constexpr Duration kMostProbePatience = std::chrono::seconds(5);
+constexpr Duration kUsualProbePatience = std::chrono::seconds(5);
 
 /// What each rank tells the others after each step. It goes on the wire.
 struct ProbeVerdict {
@@ -140,8 +140,11 @@ std::optional<Error> find_unreachable_ports(Bootstrap& bootstrap, NicLink& link,
                                             const NetworkInfos& network,
                                             std::span<const int> machines, Duration network_timeout,
                                             const Deadline& deadline) {
+  // A network timeout above its default raises the bound in step, while the comm can still be made.
+  const Duration most =
+      std::max(kUsualProbePatience, std::min(network_timeout / 12, deadline.left() / 4));
   return ProbeRun(bootstrap, network, machines, deadline)
-      .run(link, std::clamp(network_timeout, kLeastProbePatience, kMostProbePatience));
+      .run(link, std::clamp(network_timeout, kLeastProbePatience, most));
 }
 
 }  // namespace wpl

@@ -21,12 +21,17 @@ constexpr int kSmallestShare = share_of(kShallowest);
 /// The CQ is kept large enough for this many more full shares, which is 1 MiB of mlx5's CQEs.
 constexpr int kSharesAhead = 32;
 
+/// When a resize fails, rdma-core's bnxt_re provider frees the ring that is still in use. So on
+/// Broadcom's devices the CQ has its full size from the start.
+constexpr std::uint32_t kBroadcomVendor = 0x14e4;
+
 }  // namespace
 
 CompletionQueue::CompletionQueue(const Domain& domain, int peers, int receives)
     : domain_(domain),
       unused_peers_(std::max(peers, 1)),
       promised_(receives + unused_peers_ * kSmallestShare),
+      can_grow_(domain.limits().vendor_id != kBroadcomVendor),
       channel_(domain.checked(api().create_comp_channel(domain.device()), "create a channel")) {
   const ibv_device_attr& limits = domain.limits();
   if (promised_ > limits.max_cqe || limits.max_qp_wr < static_cast<int>(kShallowest.frames)) {
@@ -34,9 +39,9 @@ CompletionQueue::CompletionQueue(const Domain& domain, int peers, int receives)
                 domain.port.name, peers, limits.max_cqe, limits.max_qp_wr);
   }
   make_non_blocking(fd());
-  cq_ = domain.checked(
-      api().create_cq(domain.device(), capacity_for(kSharesAhead), nullptr, channel_.get(), 0),
-      "create a completion queue");
+  const int first_capacity = capacity_for(can_grow_ ? kSharesAhead : unused_peers_);
+  cq_ = domain.checked(api().create_cq(domain.device(), first_capacity, nullptr, channel_.get(), 0),
+                       "create a completion queue");
   capacity_ = cq_->cqe;
 }
 

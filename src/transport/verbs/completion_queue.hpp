@@ -43,7 +43,7 @@ class CompletionQueue {
   const Domain& domain_;
   int unused_peers_;
   int promised_;  ///< The CQEs of the receives, of the connections, and of the smallest shares.
-  bool can_grow_ = true;
+  bool can_grow_;
   std::atomic<int> capacity_{0};  ///< A copy of the CQ's size, which the poller may read.
   Owned<ibv_comp_channel> channel_;
   Owned<ibv_cq> cq_;

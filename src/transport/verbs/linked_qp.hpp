@@ -26,7 +26,9 @@ class LinkedQp {
 
   /// Whether both ends are connected, so that WRs may be posted.
   [[nodiscard]] bool is_ready() const noexcept { return qp_ && peer_is_ready_; }
-  [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
+
+  /// It is 0 while the connector has the QP, which may destroy it and so free its number.
+  [[nodiscard]] std::uint32_t number() const noexcept { return qp_ ? number_ : 0; }
 
   /// is_ready() must be true, since before that the connector may have the QP.
   [[nodiscard]] const QueuePair& pair() const noexcept { return *qp_; }

@@ -18,7 +18,11 @@ Partition choose_partition(ibv_context* device, std::uint8_t port, const ibv_por
   std::vector<std::string> others;
   for (std::uint16_t index = 0; index < attributes.pkey_tbl_len; ++index) {
     __be16 raw = 0;
-    const std::uint16_t key = api().query_pkey(device, port, index, &raw) == 0 ? be16toh(raw) : 0;
+    const bool is_read = api().query_pkey(device, port, index, &raw) == 0;
+    if (!is_read && index == 0 && !wanted) {  // The table is in sysfs, which a container may hide.
+      return {};
+    }
+    const std::uint16_t key = is_read ? be16toh(raw) : 0;
     const auto partition = static_cast<std::uint16_t>(key & ~kFullMember);
     if (partition == 0) {  // The entry is empty.
       continue;

@@ -111,14 +111,8 @@ ibv_ah_attr QueuePair::route_to(const QpAddress& peer, const Settings& settings)
   const auto gid = std::bit_cast<ibv_gid>(peer.gid);
   const bool on_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
   const bool crosses_router = !on_ethernet && subnet_number(gid) != subnet_number(port.gid);
-  if (crosses_router && floating_lid(gid) == 0) {
-    throw Error(WPL_ERR_UNSUPPORTED,
-                "{} is on another InfiniBand subnet than {} ({}), and has no floating LID; see "
-                "WARPLINE_NIC and WARPLINE_GID_INDEX",
-                format_gid(gid), port.name, format_gid(port.gid));
-  }
   ibv_ah_attr route{};
-  route.dlid = crosses_router ? floating_lid(gid) : peer.lid;
+  route.dlid = crosses_router && floating_lid(gid) != 0 ? floating_lid(gid) : peer.lid;
   route.sl = settings.service_level;
   route.port_num = port.number;
   if (on_ethernet || crosses_router || (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {

@@ -35,6 +35,7 @@ struct FakeNic : ibv_device {
   std::vector<ibv_port_state> ports{IBV_PORT_ACTIVE};
   std::map<unsigned, FakeGid> gids{{0, {"fe80::1", IBV_GID_TYPE_IB}}};
   std::vector<std::uint16_t> pkeys{0xffff};
+  bool hides_pkeys = false;
   std::uint8_t link_layer = IBV_LINK_LAYER_INFINIBAND;
   std::uint8_t speed = k100Gbps;
   std::uint32_t vendor = 0x02c9;
@@ -131,7 +132,7 @@ Api fake_api() {
   table.query_gid_ex = read_nic_gid;
   table.query_pkey = [](ibv_context* context, std::uint8_t, int index, __be16* key) {
     *key = htobe16(nic_of(context).pkeys.at(index));
-    return 0;
+    return nic_of(context).hides_pkeys ? -1 : 0;
   };
   table.alloc_pd = create<ibv_pd>;
   table.dealloc_pd = destroy;
@@ -287,6 +288,8 @@ TEST_F(UnitPort, TakesTheFirstPartitionOfWhichItIsAFullMemberOrTheOneAskedFor) {
             "no RDMA port can be used: mlx5_0:1 is not a full member of any partition (its keys "
             "are [0x7fff])");
   EXPECT_NE(refusal("pkey=5").find("full member of WARPLINE_PKEY=0x8005"), std::string::npos);
+  nic.hides_pkeys = true;
+  EXPECT_EQ(open_with("").partition.index, 0);
   nic.on_ethernet();
   EXPECT_EQ(open_with("pkey=5").partition.index, 0);
   for (const char* bad :
