@@ -329,10 +329,20 @@ TEST_P(StreamFifos, LetAReceiveGoOnThatHasClaimedAWithdrawnSend) {
     if (stage.is_first()) {
       const AppStream::Graph graph = stage.app_stream.capture(
           [&] { stage.stream.send(unwanted, 1, 2, stage.noted({.timeout = 1ms})); });
+      wpl::on_gpu::PortControl& control = *wpl::Port::of(inner_comm(stage)).handle().control;
+      const auto latest_command = [&] {
+        std::uint64_t latest = 0;
+        for (std::uint64_t& entry : control.commands) {
+          latest = std::max(latest, std::atomic_ref(entry).load());
+        }
+        return latest;
+      };
       {
         const wpl::Comm::Lock comm_lock(inner_comm(stage));
+        const std::uint64_t before = latest_command();
         graph();
-        std::this_thread::sleep_for(100ms);
+        // The send goes to its proxy only once it has withdrawn its message.
+        sleep_until([&] { return latest_command() != before; });
         stage.self.signal(1);
         stage.self.await_signal(1);
       }

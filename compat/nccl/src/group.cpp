@@ -1,7 +1,10 @@
 #include "group.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <new>
+#include <utility>
 
 #include "thread.hpp"
 
@@ -56,18 +59,23 @@ std::optional<Error> run_jobs(std::vector<Job> jobs, std::optional<Error> cancel
 
 }  // namespace
 
-// A thread that ends only empties its group, since later destructors may still make calls. On the
-// main thread those include the destructors of all static objects.
+// The destructors of thread-local and static objects may still make calls. So the group goes with
+// the thread's keys, which outlast the former, and which the main thread never destroys.
 Group& Group::own() noexcept {
-  struct Owner {
-    explicit Owner(void* place) noexcept : group(new (place) Group) {}
-    ~Owner() { *group = Group(); }
-
-    Group* const group;
-  };
   alignas(Group) thread_local std::byte storage[sizeof(Group)];
-  thread_local const Owner kOwner(storage);
-  return *std::launder(reinterpret_cast<Group*>(storage));
+  thread_local Group* group = nullptr;
+  if (group == nullptr) [[unlikely]] {
+    static const std::optional<pthread_key_t> kKey = [] {
+      pthread_key_t key{};
+      const auto destroy = [](void* /*group*/) { std::exchange(group, nullptr)->~Group(); };
+      return ::pthread_key_create(&key, destroy) == 0 ? std::optional(key) : std::nullopt;
+    }();
+    group = new (storage) Group;
+    if (kKey) {
+      ::pthread_setspecific(*kKey, group);
+    }
+  }
+  return *group;
 }
 
 void Group::end() {
