@@ -111,22 +111,10 @@ TEST(VerbsLink, KeepsWithinASmallDevicesLimits) {
 }
 
 TEST(VerbsLink, IsPreferredToTcpAndSaysWhyWhenItIsNot) {
-  const auto path_with = [](const NicFeatures& features, const char* settings_1, const char* path) {
-    const Job job{.layout = Layout::kThreads,
-                  .nic = &features,
-                  .transport = "tcp, verbs",
-                  .connected = false,
-                  .may_print = true};
-    return run(job, [&](Rank& self) {
-      self.reconnect(self.rank() == 0 ? "log = warn" : settings_1);
-      Payload payload(kMiddling);
-      pass(self, payload, path);
-    });
-  };
-  EXPECT_EQ(path_with({}, "", "verbs/stream"), "");
-  EXPECT_EQ(path_with({}, "transport = tcp", "tcp/stream"), "");
-  expect_in(path_with({}, "nic = absent", "tcp/stream"), "not RDMA: on rank 1");
-  expect_in(path_with({.locked_limit_bytes = 64 * kKiB}, "", "tcp/stream"), "cannot register");
+  EXPECT_EQ(pass_between({}, "", "verbs/stream"), "");
+  EXPECT_EQ(pass_between({}, "transport = tcp", "tcp/stream"), "");
+  expect_in(pass_between({}, "nic = absent", "tcp/stream"), "not RDMA: on rank 1");
+  expect_in(pass_between({.locked_limit_bytes = 64 * kKiB}, "", "tcp/stream"), "cannot register");
 }
 
 TEST(VerbsLink, WithoutTcpEveryRankLearnsWhatIsWrong) {

@@ -58,25 +58,12 @@ TEST(VerbsRoute, IsGivenUpAfterTheStartTimeout) {
   });
 }
 
-/// Each rank has a context of its own, and rank 1 has other settings. Returns rank 0's warnings.
-std::string pass_between(const NicFeatures& features, const std::string& settings_1,
-                         const char* path) {
-  const Job job{.layout = Layout::kThreads,
-                .nic = &features,
-                .transport = "tcp, verbs",
-                .connected = false,
-                .may_print = true};
-  return run(job, [&](Rank& self) {
-    self.reconnect("network_timeout = 1s; " + (self.rank() == 0 ? "log = warn" : settings_1));
-    Payload payload(kMiddling);
-    pass(self, payload, path);
-  });
-}
+constexpr const char* kShortProbe = "network_timeout = 1s; ";
 
 TEST(VerbsRoute, LiesInAPartitionOfWhichThePortIsAFullMember) {
   const NicFeatures features{.infiniband = true, .pkeys = {0x7fff, 0x8001, 0x8002}};
-  EXPECT_EQ(pass_between(features, "", "verbs/stream"), "");
-  expect_in(pass_between(features, "pkey = 0x8002", "tcp/stream"),
+  EXPECT_EQ(pass_between(features, "", "verbs/stream", kShortProbe), "");
+  expect_in(pass_between(features, "pkey = 0x8002", "tcp/stream", kShortProbe),
             "rank 0 is on InfiniBand partition 0x8001 and rank 1 on InfiniBand partition 0x8002");
 }
 
@@ -89,19 +76,21 @@ TEST(VerbsRoute, HasTheServiceLevelThatIsSet) {
 }
 
 TEST(VerbsRoute, CrossesAnInfinibandRouterByTheFloatingLid) {
-  EXPECT_EQ(pass_between({.infiniband = true, .routers = true}, "gid_index = 2", "verbs/stream"),
+  EXPECT_EQ(pass_between({.infiniband = true, .routers = true}, "gid_index = 2", "verbs/stream",
+                         kShortProbe),
             "");
 }
 
 // The test NIC's link-local and IPv4 addresses are on separate networks.
 TEST(Reachability, PortsThatGetNoAnswerTakeTcpAndSayWhy) {
-  expect_in(pass_between({}, "gid_index = 1", "tcp/stream"),
+  expect_in(pass_between({}, "gid_index = 1", "tcp/stream", kShortProbe),
             "not RDMA: rank 0's port test_nic0:1 at ::ffff:192.0.2.1 does not reach rank 1's port "
             "test_nic0:1 at fe80::2:c903:0:1: no answer came");
 }
 
 TEST(Reachability, ASubnetWithoutAFloatingLidTakesTcp) {
-  expect_in(pass_between({.infiniband = true, .routers = true}, "gid_index = 3", "tcp/stream"),
+  expect_in(pass_between({.infiniband = true, .routers = true}, "gid_index = 3", "tcp/stream",
+                         kShortProbe),
             "no answer came");
 }
 

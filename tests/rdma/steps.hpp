@@ -61,6 +61,22 @@ inline void pass(Rank& self, Payload& payload, const std::string& path,
   self.sync();
 }
 
+/// Each rank has a context of its own, whose settings begin with `common`, and rank 1 has others
+/// after those. Returns rank 0's warnings.
+inline std::string pass_between(const NicFeatures& features, const std::string& settings_1,
+                                const char* path, const std::string& common = "") {
+  const Job job{.layout = Layout::kThreads,
+                .nic = &features,
+                .transport = "tcp, verbs",
+                .connected = false,
+                .may_print = true};
+  return run(job, [&](Rank& self) {
+    self.reconnect(common + (self.rank() == 0 ? "log = warn" : settings_1));
+    Payload payload(kMiddling);
+    pass(self, payload, path);
+  });
+}
+
 /// The counts at a moment when neither rank is at work.
 inline TestNic::Counts counts(Rank& self) {
   self.sync();
