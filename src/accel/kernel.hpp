@@ -57,21 +57,17 @@ WPL_OUT_OF_LINE void hold_failure(Team team, const on_gpu::PortHandle& port) {
   }
 }
 
+/// Once the mark has been stored, the GPU's other kernels see all that the launch has written.
 template <class Team>
 WPL_ON_GPU void signal_completion(Team team, const LaunchCounter& mark, BlockPlace block) {
-  if (mark.word != nullptr && team.is_leader() &&
-      on_gpu::arrive<Team>({block.index, block.count, &mark.scratch->departures}, false) !=
-          on_gpu::kEarly) {
-    Team::store(mark.word, mark.number);
-  }
-}
-
-/// As signal_completion(), but with no fences: the host learns only that no block waits any more.
-template <class Team>
-WPL_ON_GPU void signal_end_of_waits(Team team, const LaunchCounter& mark, BlockPlace block) {
-  if (mark.word == nullptr || !team.is_leader()) {
+  if (mark.word == nullptr) {
     return;
   }
+  team.sync();
+  if (!team.is_leader()) {
+    return;
+  }
+  Team::fence_gpu();  // The acquire is the launch of a kernel that LaunchOrder has made wait.
   if (block.count > 1) {
     if (Team::add_global(&mark.scratch->departures, 1) != block.count - 1) {
       return;

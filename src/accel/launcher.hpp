@@ -25,8 +25,9 @@ class LaunchOrder {
   virtual ~LaunchOrder() = default;
 
   /// Call these before and after each launch. `graph` is null unless the stream is being captured.
+  /// `counter` is that of the launch's last kernel, and may be null.
   virtual void before_launch(Stream stream, GraphTail* graph) = 0;
-  virtual void after_launch(Stream stream, GraphTail* graph) = 0;
+  virtual void after_launch(Stream stream, GraphTail* graph, const LaunchCounter& counter) = 0;
 
   /// False if graphs are not ordered, or once one has been met that cannot be.
   [[nodiscard]] virtual bool orders_all() const noexcept = 0;

@@ -82,12 +82,12 @@ void Batch::launch_operations(bool is_beside_collectives) {
       of.ordered_launch.emplace(of.port, of.op_lane.stream);
     }
     if (!of.ops.empty()) {
-      launch_together(of.port, of.op_lane.stream, of.ops);
+      of.op_counter = launch_together(of.port, of.op_lane.stream, of.ops);
     }
   }
   for (OfComm& of : comms_) {
     if (of.is_in_order && !is_beside_collectives) {
-      of.ordered_launch->finish();
+      of.ordered_launch->finish(of.op_counter);
     }
     of.ordered_launch.reset();
   }

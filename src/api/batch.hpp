@@ -57,6 +57,7 @@ class Batch {
     std::size_t enqueued_collectives = 0;
     bool is_in_order = false;
     std::optional<OrderedLaunch> ordered_launch;
+    LaunchCounter op_counter{};  ///< It is that of the operations' launch.
     Lane op_lane;
     Lane collective_lane;
   };

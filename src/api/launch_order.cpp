@@ -22,13 +22,15 @@ OrderedLaunch::OrderedLaunch(Port& port, Stream stream)
   port.launch_order().before_launch(stream, tail_);
 }
 
-void OrderedLaunch::finish() { port_.launch_order().after_launch(stream_, tail_); }
+void OrderedLaunch::finish(const LaunchCounter& counter) {
+  port_.launch_order().after_launch(stream_, tail_, counter);
+}
 
 // In a graph only a kernel can have a place in the order, so this launches an upload of no bytes.
 void put_in_order(Port& port, Stream stream) {
   OrderedLaunch launch(port, stream);
   port.launcher().launch(stream, UploadLaunch{{}, nullptr, nullptr, 0}, 1);
-  launch.finish();
+  launch.finish({});
 }
 
 // The stream that waits is one of the port's, because after a failure it may stay busy, and

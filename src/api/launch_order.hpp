@@ -15,7 +15,7 @@ class OrderedLaunch {
   OrderedLaunch(Port& port, Stream stream);
 
   /// Makes the kernel that has been launched meanwhile the latest in the order.
-  void finish();
+  void finish(const LaunchCounter& counter);
 
  private:
   Port& port_;

@@ -4,25 +4,25 @@ namespace wpl {
 
 // A send's blocks wait for its receive, which may need the same SMs. So they take half at most,
 // and a message's leave a share for every rank that may be on this GPU.
-void enqueue(Port& port, Stream stream, DeviceOp op) {
+LaunchCounter enqueue(Port& port, Stream stream, DeviceOp op) {
   if (op.shares > 1) {
     const unsigned sharing = op.is_matchable() ? port.local_ranks() : 2;
     op.shares = std::clamp(port.launcher().sms_of(stream) / sharing, 1U, op.shares);
   }
-  launch_on(port, stream, !op.is_self_contained,
-            [&](const LaunchCounter& counter, Graphs::Graph* graph) {
-              if (op.shares > 1 && op.scratch == nullptr) {
-                op.scratch = scratch_for(port, counter, graph);
-                op.shares = op.scratch != nullptr ? op.shares : 1;
-              }
-              if (op.is_matchable()) {
-                MessageLaunch launch{port.handle(), counter};
-                launch.add(op, op.scratch, nullptr);
-                port.launcher().launch(stream, launch, op.shares);
-              } else {
-                port.launcher().launch(stream, OpLaunch{port.handle(), counter, op}, op.shares);
-              }
-            });
+  return launch_on(
+      port, stream, !op.is_self_contained, [&](const LaunchCounter& counter, Graphs::Graph* graph) {
+        if (op.shares > 1 && op.scratch == nullptr) {
+          op.scratch = scratch_for(port, counter, graph);
+          op.shares = op.scratch != nullptr ? op.shares : 1;
+        }
+        if (op.is_matchable()) {
+          MessageLaunch launch{port.handle(), counter};
+          launch.add(op, op.scratch, nullptr);
+          port.launcher().launch(stream, launch, op.shares);
+        } else {
+          port.launcher().launch(stream, OpLaunch{port.handle(), counter, op}, op.shares);
+        }
+      });
 }
 
 void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout) {

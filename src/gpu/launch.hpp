@@ -7,17 +7,17 @@
 namespace wpl {
 
 /// Launches a kernel, and wakes the progress thread if the kernel may need the proxy.
-void enqueue(Port& port, Stream stream, DeviceOp op);
+LaunchCounter enqueue(Port& port, Stream stream, DeviceOp op);
 
 /// Has the stream wait for a request of the host's, which the proxy takes over.
 void enqueue_wait(Port& port, Stream stream, Request& request, Duration timeout);
 
 // ---- For whoever launches a kernel that uses the port -------------------------------------------
 
-/// Calls launch(counter, graph). The graph is null unless the stream is being captured, and a
-/// captured launch has no counter.
+/// Calls launch(counter, graph), and returns the counter. The graph is null unless the stream is
+/// being captured, and a captured launch has no counter.
 template <class Launch>
-void launch_on(Port& port, Stream stream, bool needs_proxy, Launch launch) {
+LaunchCounter launch_on(Port& port, Stream stream, bool needs_proxy, Launch launch) {
   JobQueue& job_queue = port.job_queue();
   Graphs::Graph* const graph = port.graphs().capturing(stream);
   if (graph == nullptr) {
@@ -38,6 +38,7 @@ void launch_on(Port& port, Stream stream, bool needs_proxy, Launch launch) {
   if (graph == nullptr) {
     port.note_launch(counter);
   }
+  return counter;
 }
 
 /// Returns the barrier words for a launch's blocks, or null if there are none to be had.

@@ -123,9 +123,9 @@ void launch_with_table(Port& port, Stream stream, const LaunchPlan& plan, Launch
   plan.launch(stream, counter, table, kBothPhases, false);
 }
 
-void plan_and_launch(Port& port, Stream stream, std::span<DeviceOp> ops, Lists lists) {
+LaunchCounter plan_and_launch(Port& port, Stream stream, std::span<DeviceOp> ops, Lists lists) {
   const unsigned sms = port.launcher().sms_of(stream);
-  launch_on(port, stream, false, [&](const LaunchCounter& counter, Graphs::Graph* graph) {
+  return launch_on(port, stream, false, [&](const LaunchCounter& counter, Graphs::Graph* graph) {
     const LaunchPlan plan(port, ops, {.sms = sms, .is_reused = graph != nullptr});
     if (plan.needs_proxy()) {
       port.expect_commands();
@@ -148,16 +148,16 @@ void plan_and_launch(Port& port, Stream stream, std::span<DeviceOp> ops, Lists l
 }  // namespace
 
 // As many ops as a group has leave half the command ring's slots to the port's other work.
-void launch_together(Port& port, Stream stream, std::span<DeviceOp> ops) {
+LaunchCounter launch_together(Port& port, Stream stream, std::span<DeviceOp> ops) {
   if (ops.size() == 1) {
-    enqueue(port, stream, ops.front());
-  } else if (ops.size() <= WPL_MAX_GROUP_OPERATIONS) {
-    plan_and_launch(port, stream, ops, {});
-  } else {
-    Lists lists;
-    std::vector<DeviceOp> left = with_lists(port, ops, lists);
-    plan_and_launch(port, stream, left, std::move(lists));
+    return enqueue(port, stream, ops.front());
   }
+  if (ops.size() <= WPL_MAX_GROUP_OPERATIONS) {
+    return plan_and_launch(port, stream, ops, {});
+  }
+  Lists lists;
+  std::vector<DeviceOp> left = with_lists(port, ops, lists);
+  return plan_and_launch(port, stream, left, std::move(lists));
 }
 
 }  // namespace wpl

@@ -303,7 +303,8 @@ class TestStreams::Order final : public wpl::LaunchOrder {
     });
   }
 
-  void after_launch(wpl::Stream stream, GraphTail* graph) override {
+  void after_launch(wpl::Stream stream, GraphTail* graph,
+                    const wpl::LaunchCounter& /*counter*/) override {
     on_each_launch(stream, graph, [&streams = streams_, event = event_](wpl::Stream on) {
       const std::scoped_lock lock(streams.mutex_);
       *event = {line_of(on).shared_from_this(), line_of(on).pushed};

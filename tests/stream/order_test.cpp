@@ -41,6 +41,31 @@ TEST_P(StreamOrder, OfCollectivesIsThatOfTheCallsAndOfGraphsLaunches) {
   });
 }
 
+// No event has been recorded for the first collective, since the comm had no graph then.
+TEST_P(StreamOrder, OfAFirstGraphIsAfterACollectiveThatHasNotRunYet) {
+  on_every_transport([](Stage& stage) {
+    const std::unique_ptr<AppStream> other = AppStream::make();
+    OnGpu<std::int32_t> values(stage.gpu, 2);
+    const auto enqueue = [&](AppStream& stream, std::size_t which) {
+      warpline::Stream(stage.comm, stream.handle())
+          .run(warpline::allreduce(std::span(values.at(which), 1)));
+    };
+    values.set(1, 0);
+    values.set(100, 1);
+    stage.self.sync();
+    if (stage.self.rank() == 0) {
+      stage.app_stream.launch({.kind = Act::kSleep, .value = 300'000'000});
+    }
+    enqueue(stage.app_stream, 0);
+    const AppStream::Graph second = other->capture([&] { enqueue(*other, 1); });
+    second();
+    other->synchronize();
+    stage.finish_well();
+    EXPECT_EQ(values.get(0), 2);
+    EXPECT_EQ(values.get(1), 200);
+  });
+}
+
 TEST_P(StreamOrder, OfAGroupDoesNotMatterOnFewSms) {
   on_one_transport([](Stage& stage) {
     constexpr std::size_t kPairs = 64;

@@ -80,6 +80,7 @@ struct Driver {
   WPL_FUNCTION(cuStreamQuery);
   WPL_FUNCTION(cuStreamSynchronize);
   WPL_FUNCTION(cuStreamWaitEvent);
+  WPL_FUNCTION(cuStreamWaitValue64);
   WPL_FUNCTION(cuEventCreate);
   WPL_FUNCTION(cuEventRecord);
   WPL_FUNCTION(cuEventDestroy);

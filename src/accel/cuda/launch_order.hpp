@@ -1,10 +1,14 @@
-// One event stands for the latest kernel. Each launch waits for it, and then records it again.
+// A launch on another stream than the last waits for the latest kernel's LaunchCounter. So the
+// usual launch, which follows one on its own stream, costs no further call of the driver's. That
+// wait cannot block a hardware queue for ever, since its kernel has been submitted before it.
 //
+// An event stands for the latest kernel if that has no counter, and always once there is a graph.
 // A graph has a node that waits for the event before its first kernel, and one that records it
 // after its last. CUDA resolves both when the graph is launched, which the library never sees.
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <span>
 #include <vector>
 
@@ -13,33 +17,37 @@
 
 namespace wpl::cuda {
 
-class EventOrder final : public LaunchOrder {
+class CudaOrder final : public LaunchOrder {
  public:
-  EventOrder(const Driver& driver, const GpuContext& context, bool orders_graphs)
+  CudaOrder(const Driver& driver, const GpuContext& context, bool orders_graphs)
       : driver_(driver), context_(context), orders_graphs_(orders_graphs) {
     const ContextScope scope(driver, context);
     driver.check(driver.cuEventCreate(&latest_, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
   }
-  EventOrder(const EventOrder&) = delete;
-  EventOrder& operator=(const EventOrder&) = delete;
+  CudaOrder(const CudaOrder&) = delete;
+  CudaOrder& operator=(const CudaOrder&) = delete;
 
-  ~EventOrder() override {
+  ~CudaOrder() override {
     if (const ContextScope scope{driver_, context_, std::nothrow}) {
       driver_.cuEventDestroy(latest_);
     }
   }
 
   void before_launch(Stream stream, GraphTail* graph) override {
-    const ContextScope scope(driver_, context_);
     if (graph == nullptr) {
+      const CurrentContext current(driver_, context_);
       driver_.check(driver_.cuStreamGetId(stream, &next_stream_), "use the stream");
       if (has_graphs_ || next_stream_ != last_stream_) {
-        driver_.check(driver_.cuStreamWaitEvent(stream, latest_, 0), kOrdering);
+        wait_for_latest(stream);
       }
-    } else if (graph->kernel_node == nullptr) {
+      return;
+    }
+    const ContextScope scope(driver_, context_);
+    if (graph->kernel_node == nullptr) {
       graph->is_in_order = orders_graphs_ && !is_conditional_body(capture_of(stream).graph);
       orders_all_ &= graph->is_in_order;
       if (graph->is_in_order) {
+        move_counter_to_event();
         has_graphs_ = true;
         driver_.check(driver_.cuStreamWaitEvent(stream, latest_, CU_EVENT_WAIT_EXTERNAL),
                       kOrdering);
@@ -49,13 +57,17 @@ class EventOrder final : public LaunchOrder {
     }
   }
 
-  void after_launch(Stream stream, GraphTail* graph) override {
-    const ContextScope scope(driver_, context_);
+  void after_launch(Stream stream, GraphTail* graph, const LaunchCounter& counter) override {
     if (graph == nullptr) {
-      driver_.check(driver_.cuEventRecord(latest_, stream), kOrdering);
+      counter_ = has_graphs_ ? LaunchCounter{} : counter;
+      if (counter_.word == nullptr) {
+        const ContextScope scope(driver_, context_);
+        driver_.check(driver_.cuEventRecord(latest_, stream), kOrdering);
+      }
       last_stream_ = next_stream_;
       return;
     }
+    const ContextScope scope(driver_, context_);
     const Capture capture = capture_of(stream);
     if (capture.leaves.size() != 1) {
       throw Error(WPL_ERR_DEVICE, "cannot find the collective in the graph that is being captured");
@@ -76,6 +88,34 @@ class EventOrder final : public LaunchOrder {
     CUgraph graph = nullptr;
     std::span<const CUgraphNode> leaves;  ///< Empty if the driver cannot list them in this form.
   };
+
+  [[nodiscard]] bool is_counter_pending() const noexcept {
+    return counter_.word != nullptr &&
+           std::atomic_ref(*counter_.word).load(std::memory_order_acquire) < counter_.number;
+  }
+
+  void wait_for_latest(Stream stream) const {
+    const ContextScope scope(driver_, context_);
+    if (counter_.word == nullptr) {
+      driver_.check(driver_.cuStreamWaitEvent(stream, latest_, 0), kOrdering);
+    } else if (is_counter_pending()) {
+      driver_.check(driver_.cuStreamWaitValue64(stream, to_device_pointer(counter_.word),
+                                                counter_.number, CU_STREAM_WAIT_VALUE_GEQ),
+                    kOrdering);
+    }
+  }
+
+  // The latest kernel's own stream may have been destroyed, or be the one that is being captured.
+  // A stream's work outlasts the stream.
+  void move_counter_to_event() {
+    if (is_counter_pending()) {
+      const std::unique_ptr<CUstream_st, decltype(driver_.cuStreamDestroy)> relay(
+          driver_.create_stream(), driver_.cuStreamDestroy);
+      wait_for_latest(relay.get());
+      driver_.check(driver_.cuEventRecord(latest_, relay.get()), kOrdering);
+    }
+    counter_ = {};
+  }
 
   [[nodiscard]] Capture capture_of(Stream stream) const {
     CUstreamCaptureStatus status{};
@@ -141,6 +181,7 @@ class EventOrder final : public LaunchOrder {
   const bool orders_graphs_;
   bool orders_all_ = orders_graphs_;
   CUevent latest_ = nullptr;
+  LaunchCounter counter_{};  ///< Unless it is null, it stands for the latest kernel.
   bool has_graphs_ = false;  ///< If so, any stream may have recorded the event last.
   // NOLINTBEGIN(google-runtime-int): the driver's type.
   unsigned long long last_stream_ = 0;

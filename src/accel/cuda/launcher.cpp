@@ -110,7 +110,7 @@ class CudaLauncher final : public Launcher {
   }
 
   std::unique_ptr<LaunchOrder> make_order(bool orders_graphs) override {
-    return std::make_unique<EventOrder>(driver_, kernels_.context, orders_graphs);
+    return std::make_unique<CudaOrder>(driver_, kernels_.context, orders_graphs);
   }
 
   Stream create_stream() override {

@@ -92,7 +92,7 @@ void enqueue_collective(Port& port, Stream stream, const StreamCollective& colle
           graph->has_collective = true;
         }
         try {
-          port.launch_order().after_launch(stream, tail);
+          port.launch_order().after_launch(stream, tail, launch.has_turn ? LaunchCounter{} : mark);
         } catch (const Error& error) {
           // The collective has its place in the order by now, so the call itself must not fail.
           const Comm::Lock comm_lock(port.comm());

@@ -291,14 +291,14 @@ WPL_ON_GPU void run(Team team, const LlCollectiveLaunch& launch, BlockPlace bloc
     run_ll_one_shot(team, launch, block);
   }
   fence_for_host(team, launch);
-  signal_end_of_waits(team, launch.mark, block);
+  signal_completion(team, launch.mark, block);
 }
 
 template <class Team>
 WPL_ON_GPU void run(Team team, const ShortCollectiveLaunch& launch, BlockPlace block) {
   ShortBlock<ChunkLane, Team>(team, launch, block).run();
   fence_for_host(team, launch);
-  signal_end_of_waits(team, launch.mark, block);
+  signal_completion(team, launch.mark, block);
 }
 
 }  // namespace wpl

@@ -92,7 +92,7 @@ WPL_ON_GPU void run(Team team, const MessagesInArguments<kId, kMost>& launch, Bl
   }
   run_share(team, launch.port, launch.messages[which], block.index < launch.count,
             launch.has_pinned_completion);
-  signal_end_of_waits(team, launch.mark, block);
+  signal_completion(team, launch.mark, block);
 }
 
 /// It is not inlined, so that the messages' code stays together.
@@ -122,7 +122,7 @@ WPL_ON_GPU void run(Team team, const MessageGroupLaunch& launch, BlockPlace bloc
   const GroupMember& member = fetch_member(team, &launch.members[block.index]);
   if (member.is_message) {
     run_share(team, launch.port, member.message, member.leads, member.has_pinned_completion);
-    signal_end_of_waits(team, launch.mark, block);
+    signal_completion(team, launch.mark, block);
   } else {
     run_other_op(team, launch, block);
   }
