@@ -60,6 +60,10 @@ WPL_OUT_OF_LINE void hold_failure(Team team, const on_gpu::PortHandle& port) {
 /// Once the mark has been stored, the GPU's other kernels see all that the launch has written.
 template <class Team>
 WPL_ON_GPU void signal_completion(Team team, const LaunchCounter& mark, BlockPlace block) {
+#if __CUDA_ARCH__ >= 900
+  // The block waits for nothing more, so the blocks of a dependent launch may now take SMs.
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
   if (mark.word == nullptr) {
     return;
   }

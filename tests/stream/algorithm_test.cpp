@@ -130,6 +130,29 @@ TEST_P(StreamAlgorithms, OfAnAllToAllVNameAWrongCountAndGoOn) {
   });
 }
 
+// A broadcast is scattered, and a reduce takes two shots. The odd count leaves a short last share.
+TEST_P(StreamAlgorithms, ThatHaveARootShareItsWorkAmongThePeers) {
+  for (const int ranks : {3, 4}) {
+    among(ranks, [&](Stage& stage) {
+      std::vector<Case> cases;
+      for (const wpl_collective_kind kind : {WPL_COLLECTIVE_BROADCAST, WPL_COLLECTIVE_REDUCE}) {
+        for (int root = 0; root < ranks; ++root) {
+          const bool is_plain = root % 2 == 0;
+          cases.push_back({.kind = kind,
+                           .count = root == 2 ? 270'001 : long_count(stage) + 1,
+                           .type = is_plain ? WPL_TYPE_FLOAT32 : WPL_TYPE_INT32,
+                           .reduction = is_plain ? WPL_REDUCTION_AVERAGE : WPL_REDUCTION_MAX,
+                           .root = root,
+                           .memory = stage.gpu,
+                           .in_place = root % 3 == 0,
+                           .misalignment = root == 1 ? 1UL : 0UL});
+        }
+      }
+      EXPECT_EQ(run_all(stage, cases), 0U);
+    });
+  }
+}
+
 TEST_P(StreamAlgorithms, AreZeroCopyInWindows) {
   for (const int ranks : {2, 3}) {
     among(ranks, [&](Stage& stage) {
@@ -184,6 +207,26 @@ TEST_P(StreamAlgorithms, NeedNotAgreeOnTheirBoundOfSms) {
         }
       }
     }
+  });
+}
+
+TEST_P(StreamAlgorithms, ThatAreLongTakeNoSmsWhileAPeerIsLate) {
+  among(2, [](Stage& stage) {
+    EXPECT_EQ(run_all(stage, {{.memory = stage.gpu}}), 0U);
+    Trial trial({.count = 4 << 20, .memory = stage.gpu}, stage.self.rank(), 2);
+    run_alone(stage, trial, [&] {
+      if (stage.is_first()) {
+        stage.stream.run(trial.collective());
+        std::this_thread::sleep_for(100ms);
+        if (stage.gpu == Kind::kDouble) {
+          EXPECT_LE(TestAccelerator::current().streams().running_blocks, 1);
+        }
+      }
+      stage.self.sync();
+      if (!stage.is_first()) {
+        stage.stream.run(trial.collective());
+      }
+    });
   });
 }
 

@@ -56,6 +56,7 @@ class GpuQueue:
         self._by_order: dict[Hashable, Mark] = {}
         self._by_stream: dict[frozenset[Hashable], Mark] = {}
         self._lock = threading.RLock()
+        self._has_raised_the_ports_failure = False
         with torch.cuda.device(device):
             comm.open_port()
 
@@ -77,7 +78,7 @@ class GpuQueue:
         try:
             self._comm.allreduce(memory, op=op, timeout=seconds, stream=stream)
         except Error as failure:
-            _name_the_remedy(failure)
+            self._note_raised(failure)
             raise
         return True
 
@@ -160,6 +161,7 @@ class GpuQueue:
 
     def raise_failure(self) -> None:
         """Raises what has failed on the GPU, and lets later calls through again."""
+        self._has_raised_the_ports_failure = False
         self._comm.check_port()
 
     def is_latest(self, mark: Mark) -> bool:
@@ -172,7 +174,16 @@ class GpuQueue:
         events += self._events_of_latest_stream()
         with suppress(TimeoutError):  # Closing the comm reports the operations that are left.
             self.wait_for(events, seconds)
+        if self._has_raised_the_ports_failure:  # Closing the comm would raise it once more.
+            with suppress(Error):
+                self.raise_failure()
         self._give_back_idle_streams()
+
+    def _note_raised(self, failure: Error) -> None:
+        """The binding's text names a method of the comm, which a user of PyTorch does not have."""
+        text = str(failure).replace("calls with `stream=`", "the group's calls on CUDA tensors")
+        failure.args = (text.replace("check_port()", "barrier()"),)
+        self._has_raised_the_ports_failure |= "check_port()" in text
 
     def _note_current(self, stream: torch.cuda.Stream) -> BareStream:
         bare = BareStream(stream.cuda_stream)
@@ -247,7 +258,7 @@ class GpuQueue:
                     attempts += 1  # The batch itself forfeits those that it has been given.
                     getattr(comm, method)(*arguments, **options, timeout=seconds, stream=bare)
         except Error as failure:
-            _name_the_remedy(failure)
+            self._note_raised(failure)
             raise
         finally:
             if left := sum(transfer.is_collective for transfer in transfers[attempts:]):
@@ -326,9 +337,3 @@ def _refuse_to_block_in(capture: _cuda.Capture | None) -> None:
     """A captured event never passes."""
     if capture is not None:
         raise Error("barrier() and a wait() with a timeout block the host, and cannot be captured")
-
-
-def _name_the_remedy(failure: Error) -> None:
-    """The binding's text names a method of the comm, which a user of PyTorch does not have."""
-    text = str(failure).replace("calls with `stream=`", "the group's calls on CUDA tensors")
-    failure.args = (text.replace("check_port()", "barrier()"),)

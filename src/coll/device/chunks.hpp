@@ -47,18 +47,22 @@ WPL_ON_GPU Workspace::Parts& block_parts() {
   return Team::template of_block<Workspace::Parts>();
 }
 
-/// The copies and reductions of one lane's chunks. `at` is a chunk's offset in a part.
+/// The copies and reductions of the chunks in one set of a lane's buffers. `at` is a chunk's offset
+/// in a part.
 class LaneChunks {
   using Word = on_gpu::Word;
 
  public:
-  WPL_ON_GPU LaneChunks(const CollectivePeers& peers, unsigned lane)
-      : peers_(peers), plan_(peers.plan()), lane_(lane) {}
+  WPL_ON_GPU LaneChunks(const CollectivePeers& peers, unsigned buffers)
+      : peers_(peers), plan_(peers.plan()), buffers_(buffers) {}
 
   template <class Team>
   WPL_ON_GPU void send(Team team, Word at) const {
     if (WPL_RARELY(premultiplies())) {
-      return send_premultiplied(team, peers_, lane_, at);
+      return send_premultiplied(team, peers_, buffers_, at);
+    }
+    if (plan_.fans_out) {
+      return fan_out(team, peers_, buffers_, at);
     }
     copy_with<true>(team, plan_.to & others(), plan_.chunk_bytes, [&](int peer) {
       return ChunkCopy{buffer_of<Team>(peers_.rank(), peer), input_for(peer, at), length(peer, at)};
@@ -71,7 +75,8 @@ class LaneChunks {
     const int rank = peers_.rank();
     const unsigned bytes = length(rank, at);
     if (plan_.element_bytes == 0) {
-      copy_with<false>(team, plan_.from, plan_.chunk_bytes, [&](int peer) {
+      const std::uint32_t from_ranks = plan_.fans_out ? plan_.from & others() : plan_.from;
+      copy_with<false>(team, from_ranks, plan_.chunk_bytes, [&](int peer) {
         const char* const from = peer != rank ? buffer_of<Team>(peer, rank) : input_for(rank, at);
         return ChunkCopy{output_from(peer, at), from, bytes};
       });
@@ -109,10 +114,11 @@ class LaneChunks {
                                                  : input_for(rank, at);
     }
     if (team.is_leader()) {
-      operands.output = output_from(rank, at);
+      operands.keeps_output = plan_.output == nullptr;  // The root of a reduce will fetch it.
+      operands.output =
+          operands.keeps_output ? buffer_of<Team>(plan_.root, rank) : output_from(rank, at);
       operands.in_workspace = others();
-      operands.overwrites_sources = plan_.two_shot_bytes != 0;
-      operands.keeps_output = false;
+      operands.overwrites_sources = plan_.are_all_gathering;
     }
   }
 
@@ -157,14 +163,14 @@ class LaneChunks {
   [[nodiscard]] WPL_ON_GPU unsigned length(int owner, Word at, unsigned chunk_bytes) const {
     const Word first = owner * plan_.part_bytes;
     Word end = plan_.part_bytes;
-    if (plan_.two_shot_bytes != 0 && first + end > plan_.two_shot_bytes) {
-      end = first < plan_.two_shot_bytes ? plan_.two_shot_bytes - first : 0;
+    if (plan_.whole_bytes != 0 && first + end > plan_.whole_bytes) {
+      end = first < plan_.whole_bytes ? plan_.whole_bytes - first : 0;
     }
     end = at + chunk_bytes < end ? at + chunk_bytes : end;
     return static_cast<unsigned>(end > at ? end - at : 0);
   }
 
-  /// Returns the buffer in `owner`'s workspace for `sender`'s chunk. One lane's buffers lie side by
+  /// Returns the buffer in `owner`'s workspace for `sender`'s chunk. One set's buffers lie side by
   /// side, in the order of ranks.
   template <class Team>
   [[nodiscard]] WPL_ON_GPU char* buffer_of(int sender, int owner) const {
@@ -173,7 +179,7 @@ class LaneChunks {
             ? Workspace::kPipelinedOffset
             : Workspace::kShortOffset +
                   static_cast<unsigned>(peers_.count() % 2) * Workspace::kShortBytes;
-    const unsigned place = lane_ * (peers_.size() - 1) + sender - (sender > owner ? 1 : 0);
+    const unsigned place = buffers_ * (peers_.size() - 1) + sender - (sender > owner ? 1 : 0);
     const unsigned offset = first + place * plan_.chunk_bytes;
     return reinterpret_cast<char*>(CollectivePeers::workspace_of<Team>(owner)) + offset;
   }
@@ -195,10 +201,10 @@ class LaneChunks {
   }
 
   template <class Team>
-  static WPL_OUT_OF_LINE void send_premultiplied(Team team, CollectivePeers peers, unsigned lane,
+  static WPL_OUT_OF_LINE void send_premultiplied(Team team, CollectivePeers peers, unsigned buffers,
                                                  Word at) {
     const WorkspacePlan& plan = peers.plan();
-    const LaneChunks chunks(peers, lane);
+    const LaneChunks chunks(peers, buffers);
     WPL_ROLLED
     for (int peer = 0; peer < peers.size(); ++peer) {
       if (((plan.to & chunks.others()) >> peer & 1) != 0) {
@@ -207,6 +213,30 @@ class LaneChunks {
                            plan.factor);
       }
     }
+  }
+
+  /// It also writes this rank's own output, so the signatures must have agreed.
+  template <class Team>
+  static WPL_OUT_OF_LINE void fan_out(Team team, CollectivePeers peers, unsigned buffers, Word at) {
+    const LaneChunks chunks(peers, buffers);
+    const int rank = peers.rank();
+    const auto* const input = reinterpret_cast<const Pack16*>(chunks.input_for(rank, at));
+    auto* const output = reinterpret_cast<Pack16*>(chunks.output_from(rank, at));
+    using Batch = on_gpu::Batch<Team::kUnitsInFlight, unsigned, Team>;
+    const on_gpu::ThreadPlace place{team.thread(), team.threads()};
+    Batch::for_each(place, chunks.length(rank, at) / 16, [&](const Batch& batch, unsigned origin) {
+      Pack16 units[Team::kUnitsInFlight];  // NOLINT(modernize-avoid-c-arrays): as in copy_chunk().
+      batch.template load_all<CacheHint::kStreaming>(units, input + origin);
+      WPL_ROLLED
+      for (int past = rank + 1; past < rank + peers.size(); ++past) {
+        char* const to =
+            chunks.buffer_of<Team>(rank, past < peers.size() ? past : past - peers.size());
+        batch.template store<CacheHint::kNone>(reinterpret_cast<Pack16*>(to) + origin, units);
+      }
+      if (output != input) {
+        batch.template store<CacheHint::kStreaming>(output + origin, units);
+      }
+    });
   }
 
   /// Reduces the bytes from `first` up to `end` of the block's operands, for any type.
@@ -235,7 +265,7 @@ class LaneChunks {
 
   const CollectivePeers& peers_;
   const WorkspacePlan& plan_;
-  const unsigned lane_;
+  const unsigned buffers_;
 };
 
 }  // namespace wpl

@@ -15,13 +15,27 @@ bool may_run_first(const StreamCollective& collective, const Graphs::Graph* grap
              WorkspaceControl::kNotOver;
 }
 
+/// The wait for late peers costs about 4 us, which is little beside a collective of this length.
+bool is_long(const WorkspacePlan& plan, int size) noexcept {
+  constexpr on_gpu::Word kLeastBytes = 16 << 20;
+  const bool has_parts = plan.input_stride != 0 || plan.output_stride != 0;
+  return plan.own != nullptr && plan.signature != 0 &&
+         plan.part_bytes * (has_parts ? static_cast<unsigned>(size) : 1) >= kLeastBytes;
+}
+
 /// `control` is null unless the collective may be the first to run.
-void launch_once_mapped(Launcher& launcher, Stream stream, const CollectiveLaunch& launch,
+void launch_after_waits(Launcher& launcher, Stream stream, const CollectiveLaunch& launch,
                         unsigned blocks, WorkspaceControl* control) {
   if (control != nullptr) [[unlikely]] {
     const StartWait wait{launch.plan.own, control, launch.command.timeout_us, 0,
                          launch.plan.signature == 0};
     launcher.launch(stream, TurnLaunch{{}, TurnLaunch::Mode::kAwaitMapping, launch.port, wait}, 1);
+  }
+  if (blocks > 1 && is_long(launch.plan, launch.port.size)) {
+    // The collective's own timeout begins only after this wait, which so takes a small part of it.
+    const StartWait wait{launch.plan.own, nullptr, (launch.command.timeout_us + 31) / 32, 0, false};
+    launcher.launch(stream, TurnLaunch{{}, TurnLaunch::Mode::kAwaitLatePeers, launch.port, wait},
+                    1);
   }
   launch_collective(launcher, stream, launch, blocks);
 }
@@ -31,12 +45,12 @@ void launch_in_turn(Port& port, Stream stream, CollectiveLaunch& launch, unsigne
   Launcher& launcher = port.launcher();
   launch.has_turn = !port.launch_order().orders_all();
   if (!launch.has_turn) [[likely]] {
-    return launch_once_mapped(launcher, stream, launch, blocks, control);
+    return launch_after_waits(launcher, stream, launch, blocks, control);
   }
   launcher.launch(stream, TurnLaunch{{}, TurnLaunch::Mode::kTake, launch.port, {}}, 1);
   const TurnLaunch giving_back{{}, TurnLaunch::Mode::kGiveBack, launch.port, {}};
   try {
-    launch_once_mapped(launcher, stream, launch, blocks, control);
+    launch_after_waits(launcher, stream, launch, blocks, control);
   } catch (...) {
     launcher.launch(stream, giving_back, 1);
     throw;

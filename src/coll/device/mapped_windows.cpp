@@ -50,7 +50,7 @@ void MappedWindows::place_buffers(WorkspacePlan& plan, const Call& call, Port& p
   const Signature& signature = call.signature;
   const bool is_suited =
       signature.kind == WPL_COLLECTIVE_ALLGATHER ||
-      ((plan.two_shot_bytes != 0 || signature.kind == WPL_COLLECTIVE_REDUCE_SCATTER) &&
+      ((plan.are_all_gathering || signature.kind == WPL_COLLECTIVE_REDUCE_SCATTER) &&
        has_sum_loop(plan.type, plan.reduction) &&
        plan.reduction != WPL_REDUCTION_PREMULTIPLIED_SUM);
   const std::uintptr_t all_bits = reinterpret_cast<std::uintptr_t>(plan.input) |
@@ -60,7 +60,7 @@ void MappedWindows::place_buffers(WorkspacePlan& plan, const Call& call, Port& p
     return;
   }
   const std::lock_guard lock(mutex_);
-  if (plan.two_shot_bytes == 0 ||
+  if (plan.whole_bytes == 0 ||
       (plan.output_place = place_of(call.output, port)).window != nullptr) {
     plan.input_place = place_of(call.input, port);
   }

@@ -22,6 +22,10 @@ struct ShortCollectiveLaunch : CollectiveLaunch {
   static constexpr KernelId kKernel = KernelId::kShortCollective;
 };
 
+/// One block runs all the lanes of a short collective in a fiftieth of this time, so the others
+/// make room far sooner than after kMakeRoomNs.
+inline constexpr on_gpu::Word kShortMakeRoomNs = 10 * 1000 * 1000;
+
 /// A lane sends before the signatures have agreed, and finishes afterwards.
 struct LlLane {
   template <class Team>
@@ -44,17 +48,12 @@ struct ChunkLane {
   static WPL_ON_GPU FallbackReason finish(Team team, const CollectivePeers& peers, BlockPlace lane,
                                           Alarm alarm) {
     const on_gpu::Word at = lane.index * peers.plan().chunk_bytes;
-    const LaneChunks chunks(peers, lane.index);
-    chunks.prepare_sum(team, at);
-    if (const FallbackReason fallback = peers.await_first_step(team, lane.index, alarm);
-        fallback != kNoFallback) {
-      return fallback;
-    }
-    chunks.receive(team, at);
-    if (peers.plan().two_shot_bytes == 0) {
-      return kNoFallback;
-    }
-    return second_shot(team, peers, lane.index, at, 2);
+    const FallbackReason fallback = receive_one_shot(team, peers, lane.index, at, 1, [&] {
+      return peers.await_first_step(team, lane.index, alarm);
+    });
+    return fallback == kNoFallback && peers.plan().is_two_shot()
+               ? second_shot(team, peers, lane.index, at, 2)
+               : fallback;
   }
 };
 
@@ -99,7 +98,7 @@ class ShortBlock {
   /// The bit of every 64th lane says that no more of its word's may leave, so that lane never does.
   [[nodiscard]] WPL_ON_GPU Alarm alarm(Wait wait) const {
     return {block_.index % 64 != 0 ? &launch_.scratch->abort_status : nullptr, wait,
-            block_.index == 0 && block_.count > 1 ? started_ns_ + kMakeRoomNs : 0};
+            block_.index == 0 && block_.count > 1 ? started_ns_ + kShortMakeRoomNs : 0};
   }
 
   /// For the leader: the sum of the shares that have succeeded or failed.
@@ -252,12 +251,11 @@ class ShortBlock {
   SequenceWord sequence_{};
 };
 
-template <int kRanks, class Team>
-WPL_ON_GPU bool try_ll_one_pass(Team team, const CollectiveLaunch& launch, BlockPlace block) {
-  const on_gpu::Word loaded = fetch_sequence(team, launch);
-  LlOnePass<Team, kRanks> algorithm(team, launch.plan, launch.port.rank, block.index);
+template <class Team, class... Pairs>
+WPL_ON_GPU bool try_ll_pairs(Team team, const CollectiveLaunch& launch, BlockPlace block,
+                             on_gpu::Word loaded_sequence, Pairs... pairs) {
   CollectivePeers::fetch_directory(team, launch.plan);
-  const SequenceWord sequence{team.broadcast(loaded)};
+  const SequenceWord sequence{team.broadcast(loaded_sequence)};
   const CollectivePeers peers(launch.plan, launch.port, sequence, 0);
   if (WPL_RARELY(sequence.is_locked() || !sequence.is_with_peers() || !peers.may_begin(team))) {
     return false;
@@ -265,7 +263,7 @@ WPL_ON_GPU bool try_ll_one_pass(Team team, const CollectiveLaunch& launch, Block
   if (block.index == 0) {
     peers.announce(team);
   }
-  if (WPL_RARELY(!algorithm.try_exchange(peers))) {
+  if (WPL_RARELY(!try_exchange_pairs(team, peers, pairs...))) {
     return false;
   }
   team.sync();  // ShortBlock::succeed says why.
@@ -273,6 +271,17 @@ WPL_ON_GPU bool try_ll_one_pass(Team team, const CollectiveLaunch& launch, Block
     Team::add_global(&launch.port.counters->collective_sequence, share_of_sequence(block));
   }
   return true;
+}
+
+/// A thread has one pair, and one more for each of `kLaps`.
+template <int kRanks, unsigned... kLaps, class Team>
+WPL_ON_GPU bool try_ll_one_pass(Team team, const CollectiveLaunch& launch, BlockPlace block) {
+  const on_gpu::Word loaded = fetch_sequence(team, launch);
+  const auto pairs_of = [&](unsigned lap) {
+    return LlOnePass<Team, kRanks>(team, launch.plan, launch.port.rank,
+                                   lap * block.count + block.index);
+  };
+  return try_ll_pairs(team, launch, block, loaded, pairs_of(0), pairs_of(kLaps)...);
 }
 
 template <class Team>
@@ -283,10 +292,13 @@ WPL_OUT_OF_LINE void run_ll_one_shot(Team team, const CollectiveLaunch& launch, 
 template <class Team>
 WPL_ON_GPU void run(Team team, const LlCollectiveLaunch& launch, BlockPlace block) {
   const int size = launch.port.size;
-  const bool is_done = suits_one_pass(launch.plan, block.count * team.threads()) &&
-                       (size == 2   ? try_ll_one_pass<2>(team, launch, block)
-                        : size <= 4 ? try_ll_one_pass<4>(team, launch, block)
-                                    : size <= 8 && try_ll_one_pass<8>(team, launch, block));
+  const unsigned threads = block.count * team.threads();
+  const bool is_done = suits_one_pass(launch.plan, threads)
+                           ? (size == 2   ? try_ll_one_pass<2>(team, launch, block)
+                              : size <= 4 ? try_ll_one_pass<4>(team, launch, block)
+                                          : size <= 8 && try_ll_one_pass<8>(team, launch, block))
+                           : size == 2 && suits_one_pass(launch.plan, 2 * threads) &&
+                                 try_ll_one_pass<2, 1>(team, launch, block);
   if (WPL_RARELY(!is_done)) {
     run_ll_one_shot(team, launch, block);
   }

@@ -1,5 +1,5 @@
-// A kernel of one block that goes before or after a collective's, in the rare cases where the
-// collective may not simply begin.
+// A kernel of one block that goes before or after a collective's, where the collective may not
+// simply begin.
 //
 // Two collectives of one port must not run at once. The host orders them where it can. On a port
 // where it cannot order all, each collective's kernel comes between a kTake and a kGiveBack. Those
@@ -7,19 +7,19 @@
 // that were enqueued or captured while the host could still order all.
 #pragma once
 
-#include "coll/device/start_waits.hpp"
+#include "coll/device/late_peers.hpp"
 
 namespace wpl {
 
 struct TurnLaunch {
   static constexpr KernelId kKernel = KernelId::kCollectiveTurn;
 
-  enum class Mode { kTake, kGiveBack, kAwaitMapping, kAwaitLaunches };
+  enum class Mode { kTake, kGiveBack, kAwaitMapping, kAwaitLaunches, kAwaitLatePeers };
 
   LaunchCounter mark;
   Mode mode;
   on_gpu::PortHandle port;
-  StartWait wait;  ///< For the last two modes.
+  StartWait wait;  ///< For the last three modes.
 };
 
 /// For one thread.
@@ -53,6 +53,8 @@ WPL_ON_GPU void run(Team team, const TurnLaunch& launch, BlockPlace /*block*/) {
     await_mapping(team, launch.port, launch.wait);
   } else if (launch.mode == TurnLaunch::Mode::kAwaitLaunches) {
     await_launches(team, launch.port, launch.wait);
+  } else if (launch.mode == TurnLaunch::Mode::kAwaitLatePeers) {
+    await_late_peers(team, launch.port, launch.wait);
   } else if (team.is_leader()) {
     launch.mode == TurnLaunch::Mode::kTake ? take_turn<Team>(launch.port.counters)
                                            : give_turn_back<Team>(launch.port.counters);

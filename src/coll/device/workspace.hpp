@@ -73,6 +73,8 @@ struct Workspace {
   on_gpu::Word late_rank;  ///< The FallbackReason of a block that timed out, for the last block.
   /// Stored by each peer: it fell back in every collective from this count to its `fell_back`.
   on_gpu::Word fell_back_since[kMostRanks];
+  /// Stored by each peer: the count of the last collective for which it has awaited late peers.
+  on_gpu::Word approached[kMostRanks];
   Details details[2][kMostRanks];  ///< By parity and peer.
   Parts parts;
   alignas(128) on_gpu::Word steps[2][kMostBlocks][kMostRanks];  ///< By parity, lane and peer.
@@ -81,7 +83,7 @@ static_assert(sizeof(Workspace) <= Workspace::kLlOffset);
 
 enum class DeviceAlgorithm : std::uint8_t {
   kPipelined,
-  kShort,  ///< One-shot or two-shot, in which each lane has one chunk.
+  kShort,  ///< Each lane has one chunk.
   kLl,
 };
 
@@ -116,17 +118,22 @@ struct WindowPlace {
 /// What the kernel needs to know of one rank's call. A collective is divided into lanes, each of
 /// which exchanges chunks with the same lane of each peer. A block runs one lane, or several.
 struct WorkspacePlan {
+  [[nodiscard]] WPL_ON_BOTH bool is_two_shot() const {
+    return whole_bytes != 0 && element_bytes != 0;
+  }
+  [[nodiscard]] WPL_ON_BOTH bool scatters() const { return whole_bytes != 0 && element_bytes == 0; }
+
   Workspace* own;  ///< Null if the rank has none.
   const Workspace::Directory* directory;
   on_gpu::Word signature;  ///< 0 if the call must go to the proxy.
 
   char* input;
-  char* output;
+  char* output;               ///< It is null if the rank has none.
   on_gpu::Word input_stride;  ///< Between the parts for two ranks, or 0 if all get the same part.
   on_gpu::Word output_stride;
   on_gpu::Word part_bytes;
-  on_gpu::Word two_shot_bytes;  ///< For two-shot, the allreduce's whole length. Otherwise 0.
-  std::uint32_t chunk_bytes;    ///< A multiple of 256.
+  on_gpu::Word whole_bytes;   ///< The length of a buffer whose shares are the parts, or else 0.
+  std::uint32_t chunk_bytes;  ///< A multiple of 256.
   std::uint32_t to;    ///< The mask of ranks to which this one sends. It may include this one.
   std::uint32_t from;  ///< The mask of ranks from which it receives. It may include this one.
   std::uint8_t element_bytes;  ///< 0 unless the call reduces.
@@ -135,6 +142,9 @@ struct WorkspacePlan {
   DeviceAlgorithm algorithm;
   std::uint32_t lanes;  ///< It is 0 for LL, whose ranks need not agree on their blocks.
   std::uint32_t zero_copy_chunk_bytes;
+  std::uint8_t root;
+  bool fans_out;  ///< All get the same aligned part, this rank too, so a lane loads it only once.
+  bool are_all_gathering;  ///< The call is a two-shot allreduce, and not a reduce.
 
   Factor factor;
   PartLists lists;

@@ -1,7 +1,7 @@
 // The usual case of LL one-shot: up to eight ranks, buffers of whole 4-byte words, one pair for
-// each thread, and peers that come promptly. Its time is that of its instructions and of its round
-// trips to memory, so it handles nothing else, and has the loads for all the ranks in flight
-// together.
+// each thread or two among two ranks, and peers that come promptly. Its time is that of its
+// instructions and of its round trips to memory, so it handles nothing else, and has the loads for
+// all the ranks in flight together.
 //
 // It writes no output unless all has come. So the general form can start over after it, and then
 // only stores the same pairs again.
@@ -12,14 +12,14 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
 namespace wpl {
 
-WPL_ON_GPU bool suits_one_pass(const WorkspacePlan& plan, unsigned threads) {
+WPL_ON_GPU bool suits_one_pass(const WorkspacePlan& plan, unsigned pairs) {
   const auto bytes = static_cast<unsigned>(plan.part_bytes);
   const auto low_bits = static_cast<unsigned>(reinterpret_cast<on_gpu::Word>(plan.input) |
                                               reinterpret_cast<on_gpu::Word>(plan.output));
-  return (low_bits | bytes) % 4 == 0 && bytes <= 8 * threads;
+  return (low_bits | bytes) % 4 == 0 && bytes <= 8 * pairs;
 }
 
-/// One block's share, among more than half of kRanks ranks.
+/// One pair for each of a block's threads, among more than half of kRanks ranks.
 template <class Team, int kRanks>
 class LlOnePass {
   using Word = on_gpu::Word;
@@ -27,8 +27,7 @@ class LlOnePass {
  public:
   /// It starts to load the input, which needs neither the directory nor the collective's number.
   WPL_ON_GPU LlOnePass(Team team, const WorkspacePlan& plan, int rank, unsigned block)
-      : team_(team),
-        plan_(plan),
+      : plan_(plan),
         rank_(rank),
         at_(8 * (block * team.threads() + team.thread())),
         has_pair_(at_ < static_cast<unsigned>(plan.part_bytes)),
@@ -42,24 +41,36 @@ class LlOnePass {
     }
   }
 
-  /// Returns false, in all the threads, if the peers' data and signatures have not come in time.
-  [[nodiscard]] WPL_ON_GPU bool try_exchange(const CollectivePeers& peers) {
-    constexpr unsigned kPolls = 4 * CollectivePeers::kFastPolls;
-    bool has_all = true;
+  WPL_ON_GPU void send(const LlPlaces& places) const {
     if (has_pair_) {
-      const LlPlaces places(peers);
       for_each_peer_in(plan_.to, [&](int peer) {
         Team::store_pair(
             places.in(CollectivePeers::workspace_of<Team>(peer), rank_, at_),
             on_gpu::LlPair::of(places.flag, plan_.input_stride != 0 ? values_[peer] : own_));
       });
-      WPL_ROLLED
-      for (unsigned polls = 0; !(has_all = try_gather(places)) && polls < kPolls; ++polls) {
-      }
     }
-    if (WPL_RARELY(!team_.all(has_all && peers.sees_signatures(team_, kPolls)))) {
-      return false;
+  }
+
+  /// Returns whether this thread's pair has come from every peer.
+  WPL_ON_GPU bool try_gather(const LlPlaces& places) {
+    on_gpu::LlPair pairs[kRanks];
+    WPL_UNROLLED
+    for (on_gpu::LlPair& pair : pairs) {
+      pair = on_gpu::LlPair::of(places.flag, own_);
     }
+    for_each_peer_in(has_pair_ ? plan_.from : 0, [&](int peer) {
+      pairs[peer] = Team::load_pair(places.in(plan_.own, peer, at_));
+    });
+    bool has_all = true;
+    WPL_UNROLLED
+    for (int rank = 0; rank < kRanks; ++rank) {
+      has_all &= pairs[rank].has(places.flag);
+      values_[rank] = pairs[rank].value();
+    }
+    return has_all;
+  }
+
+  WPL_ON_GPU void finish(int ranks) const {
     if (has_pair_ && plan_.element_bytes == 0) {
       WPL_UNROLLED
       for (int rank = 0; rank < kRanks; ++rank) {
@@ -68,10 +79,11 @@ class LlOnePass {
         }
       }
     } else if (has_pair_ && plan_.from != 0) {
-      write(0, reduce(peers.size()));
+      write(0, reduce(ranks));
     }
-    return true;
   }
+
+  [[nodiscard]] WPL_ON_GPU bool has_pair() const { return has_pair_; }
 
  private:
   template <class Visit>
@@ -96,24 +108,6 @@ class LlOnePass {
     if (is_whole_) {
       Team::write_four(to + 4, static_cast<std::uint32_t>(value >> 32));
     }
-  }
-
-  WPL_ON_GPU bool try_gather(const LlPlaces& places) {
-    on_gpu::LlPair pairs[kRanks];
-    WPL_UNROLLED
-    for (on_gpu::LlPair& pair : pairs) {
-      pair = on_gpu::LlPair::of(places.flag, own_);
-    }
-    for_each_peer_in(plan_.from, [&](int peer) {
-      pairs[peer] = Team::load_pair(places.in(plan_.own, peer, at_));
-    });
-    bool has_all = true;
-    WPL_UNROLLED
-    for (int rank = 0; rank < kRanks; ++rank) {
-      has_all &= pairs[rank].has(places.flag);
-      values_[rank] = pairs[rank].value();
-    }
-    return has_all;
   }
 
   [[nodiscard]] WPL_ON_GPU Word reduce(int ranks) const {
@@ -146,7 +140,6 @@ class LlOnePass {
     return sums.finish(WPL_REDUCTION_SUM, ranks);
   }
 
-  const Team team_;
   const WorkspacePlan& plan_;
   const int rank_;
   const unsigned at_;  ///< The offset in a part of this thread's bytes.
@@ -156,6 +149,29 @@ class LlOnePass {
   Word values_[kRanks] =
       {};  ///< By rank, the bytes that are to be sent, and later those that came.
 };
+
+/// Returns false, in all the threads, if the peers' data and signatures have not come in time.
+template <class Team, class First, class... Later>
+[[nodiscard]] WPL_ON_GPU bool try_exchange_pairs(Team team, const CollectivePeers& peers,
+                                                 First& first, Later&... later) {
+  constexpr unsigned kPolls = 4 * CollectivePeers::kFastPolls;
+  bool has_all = true;
+  if (first.has_pair()) {
+    const LlPlaces places(peers);
+    (first.send(places), ..., later.send(places));
+    unsigned polls = 0;
+    WPL_ROLLED
+    do {
+      has_all = first.try_gather(places);
+      ((has_all &= later.try_gather(places)), ...);
+    } while (!has_all && polls++ < kPolls);
+  }
+  if (WPL_RARELY(!team.all(has_all && peers.sees_signatures(team, kPolls)))) {
+    return false;
+  }
+  (first.finish(peers.size()), ..., later.finish(peers.size()));
+  return true;
+}
 
 }  // namespace wpl
 // NOLINTEND(modernize-avoid-c-arrays)

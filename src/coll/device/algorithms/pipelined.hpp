@@ -18,13 +18,10 @@ template <class Team>
   for (on_gpu::Word at = on_gpu::Word{lane} * plan.chunk_bytes;
        at < plan.part_bytes && fallback == kNoFallback; at += lap_bytes) {
     send_one_shot(team, peers, lane, at, ++step);
-    if ((fallback = receive_one_shot(team, peers, lane, at, step)) != kNoFallback) {
-      break;
-    }
-    if (plan.two_shot_bytes != 0) {
+    fallback = receive_one_shot(team, peers, lane, at, step,
+                                [&] { return peers.await_step(team, lane, step); });
+    if (fallback == kNoFallback && plan.is_two_shot()) {
       fallback = second_shot(team, peers, lane, at, ++step);
-    } else if (at + lap_bytes < plan.part_bytes) {  // The peers must be done with the buffers.
-      fallback = peers.barrier(team, lane, ++step);
     }
   }
   return fallback;

@@ -42,8 +42,8 @@ template <class Team>
   using on_gpu::Word;
   const WorkspacePlan& plan = peers.plan();
   Workspace::Parts& parts = block_parts<Team>();
-  const Word bytes = plan.two_shot_bytes != 0
-                         ? plan.two_shot_bytes
+  const Word bytes = plan.whole_bytes != 0
+                         ? plan.whole_bytes
                          : plan.part_bytes + (peers.size() - 1) * plan.input_stride;
   bool are_inside = true;
   const auto address = [&](const WindowPlace& place, int peer, Word offset) -> char* {
@@ -100,11 +100,11 @@ template <class Team>
       operands.output = chunks.output_from(rank, at);
       operands.in_workspace = 0;
       operands.overwrites_sources = false;
-      operands.keeps_output = plan.two_shot_bytes != 0;
+      operands.keeps_output = plan.whole_bytes != 0;
     }
     team.sync();
     sum_units(team, plan, peers.size(), chunks.length(rank, at, chunk_bytes));
-    if (plan.two_shot_bytes != 0) {
+    if (plan.whole_bytes != 0) {
       if (const FallbackReason fallback = peers.barrier(team, lane, ++step);
           fallback != kNoFallback) {
         return fallback;
