@@ -57,7 +57,7 @@ warpline_suite_group(stream
   doubles/test_streams.cpp stream/channel_test.cpp stream/collective_test.cpp stream/cuda_app_stream.cpp
   stream/ending_test.cpp stream/app_stream.cpp stream/message_test.cpp stream/parts_test.cpp
   stream/refusal_test.cpp stream/workspace_test.cpp)
-warpline_suite_group(batches stream/batch_test.cpp)
+warpline_suite_group(batches stream/batch_test.cpp stream/copy_test.cpp)
 warpline_suite_group(workspaces stream/first_collective_test.cpp stream/host_kernel_test.cpp)
 warpline_suite_group(defaults
   conformance/probe_test.cpp stream/failure_test.cpp stream/lifetime_test.cpp

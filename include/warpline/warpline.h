@@ -170,6 +170,11 @@ WPL_API wpl_status wpl_region_create_whole_address_space(wpl_context* context, w
  * have the peers flush first. NULL is ignored, and so is a region that a forked child inherited. */
 WPL_API void wpl_region_destroy(wpl_region* region);
 
+/* As wpl_region_destroy, but it does not wait until the peers' GPUs have heard, which takes a
+ * second if a peer is stopped. It is for a region on which no peer will start a put, a get or a
+ * signal. */
+WPL_API void wpl_region_abandon(wpl_region* region);
+
 /* Maps part of a region that is paged on demand, so that its first message meets no page fault. It
  * does nothing for other regions, or if the device cannot be asked to. */
 WPL_API wpl_status wpl_region_prefetch(wpl_region* region, const void* data, size_t bytes);
@@ -271,10 +276,30 @@ enum {
  * on the status, such as a destructor, passes WPL_CLOSE_UNCHECKED. Unknown flags close nothing. */
 WPL_API wpl_status wpl_comm_close(wpl_comm* comm, const char* reason, uint64_t flags);
 
+/* Does the part of wpl_comm_destroy that the peers see, and frees nothing: it delivers the sends
+ * that have ended, or fails as that does. The comm is then as one that has been aborted. */
+WPL_API wpl_status wpl_comm_leave(wpl_comm* comm);
+
 /* Ends every operation and wait on the comm with WPL_ERR_ABORTED, and refuses later ones. The other
  * ranks see this one as lost. Any thread may call it on any comm, but not from a signal handler.
  * `reason` may be NULL; it goes into the error text here, and at the peers that are connected. */
 WPL_API wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason);
+
+/* How a peer has gone. A later value is a worse way. */
+typedef uint32_t wpl_departure;
+enum {
+  /* It is still there, or it has left or closed the comm, or has aborted it with nothing amiss, or
+   * has called exit() while its comm had a port or a network. */
+  WPL_DEPARTURE_ORDERLY = 0,
+  WPL_DEPARTURE_ABORTED = 1, /* It aborted the comm with work unfinished, or after a failure. */
+  WPL_DEPARTURE_DIED = 2     /* It ended in any other way, or its connection has failed. */
+};
+
+/* Returns WPL_ERR_PEER_LOST if a peer has gone in a way that is not orderly, even if no operation
+ * needs it. Of several, it names one that has gone in the worst way, which *departure gets. It does
+ * not poll, as a wait and WPL_PORT_POLL do. It knows of a peer on another machine only once the two
+ * have a connection, which they make at first use. */
+WPL_API wpl_status wpl_comm_check_peers(wpl_comm* comm, wpl_departure* departure);
 
 /* Any thread may call these. They return -1 for NULL. */
 WPL_API int wpl_comm_rank(const wpl_comm* comm);
@@ -628,7 +653,9 @@ enum {
   WPL_PORT_FLUSH = 4,
   /* First look for lost peers, which the progress thread does only four times a second while it has
    * nothing else to do. */
-  WPL_PORT_POLL = 8
+  WPL_PORT_POLL = 8,
+  /* Leave out the failure of a collective that its own call has refused, and has thus reported. */
+  WPL_PORT_SKIP_REFUSED = 16
 };
 
 /* The first failure of an operation that a stream or a kernel started which has not been read, or
@@ -735,7 +762,10 @@ enum {
   WPL_VERB_GET = 4,       /* The same. */
   WPL_VERB_SIGNAL = 5,    /* peer, and a signal */
   WPL_VERB_WAIT_WORD = 6, /* data, which the GPU can read; comparison, value, and peer as source */
-  WPL_VERB_FIRE = 7       /* channel, and a selection or none */
+  WPL_VERB_FIRE = 7,      /* channel, and a selection or none */
+  /* data, source, bytes. It copies within this rank, in the launch of the operations beside it.
+   * Both buffers are on the port's GPU or pinned, and are either the same or apart. */
+  WPL_VERB_COPY = 8
 };
 
 /* The members mean what they do in the host's calls. Those that the verb does not use are zero. */
@@ -760,6 +790,7 @@ typedef struct wpl_operation {
   int64_t timeout_us;                /* From its start on the GPU. Default: WARPLINE_TIMEOUT. */
   uint32_t max_sms;                  /* The most SMs that it may take. Default: WARPLINE_MAX_SMS. */
   uint32_t reserved;                 /* Zero. */
+  const void* source;                /* What a copy reads. */
 } wpl_operation;
 
 /* Starts the operation after the stream's earlier work, and holds the later until it has ended. */

@@ -150,7 +150,7 @@ void Batch::fail_collectives(const Error& why) noexcept {
   for (OfComm& of : comms_) {
     for (const QueuedCollective& each :
          std::span(of.collectives).subspan(of.enqueued_collectives)) {
-      coll::Collectives::fail_in_order_on(each.stream, of.port.comm(), why);
+      coll::Collectives::fail_in_order_on(each.stream, of.port.comm(), each.given.kind, why);
     }
   }
 }

@@ -119,6 +119,12 @@ inline constexpr std::size_t kFirstBytes<wpl_operation> = offsetof(wpl_operation
 template <>
 inline constexpr std::size_t kFirstBytes<wpl_collective> = offsetof(wpl_collective, element_bytes);
 
+/// The size that a struct had between that and today's, if it has grown twice.
+template <class Options>
+inline constexpr std::size_t kSecondBytes = sizeof(Options);
+template <>
+inline constexpr std::size_t kSecondBytes<wpl_operation> = offsetof(wpl_operation, source);
+
 /// A copy of the caller's options, or the defaults for NULL. A struct from a newer header is
 /// accepted as long as it uses nothing new.
 template <class Options>
@@ -127,14 +133,24 @@ template <class Options>
     return {};
   }
   if (options->struct_bytes != sizeof(Options)) [[unlikely]] {
-    if (options->struct_bytes == kFirstBytes<Options>) {
-      Options grown{};
-      std::memcpy(&grown, options, kFirstBytes<Options>);
-      return grown;
+    for (const std::size_t old_bytes : {kFirstBytes<Options>, kSecondBytes<Options>}) {
+      if (options->struct_bytes == old_bytes) {
+        Options grown{};
+        std::memcpy(&grown, options, old_bytes);
+        return grown;
+      }
     }
     check_struct_bytes(options, options->struct_bytes, sizeof(Options));
   }
   return *options;
+}
+
+/// Returns the kind of a collective that has not been checked, or 0 if that cannot be read.
+[[nodiscard]] inline wpl_collective_kind collective_kind_of(
+    const wpl_collective* collective) noexcept {
+  const bool is_whole =
+      collective != nullptr && collective->struct_bytes >= kFirstBytes<wpl_collective>;
+  return is_whole ? collective->kind : 0;
 }
 
 /// Applies checked_options() to an element of an array, whose stride is the first's `struct_bytes`.

@@ -18,9 +18,7 @@ wpl_status guarded_as(wpl_comm* comm, const wpl_collective* collective, Body bod
     body(required(unwrap(comm), "comm"));
     return WPL_OK;
   } catch (...) {
-    const bool is_whole =
-        collective != nullptr && collective->struct_bytes >= kFirstBytes<wpl_collective>;
-    return report(Verb::kCollective, 0, is_whole ? collective->kind : 0, current_error());
+    return report(Verb::kCollective, 0, collective_kind_of(collective), current_error());
   }
 }
 
@@ -118,7 +116,7 @@ wpl_status wpl_collective_enqueue(wpl_comm* comm, const wpl_collective* collecti
       const wpl_collective& given = checked_collective(collective, room);
       Collectives::enqueue(owner, given, timeout_without_queue(given), stream);
     } catch (...) {
-      Collectives::fail_in_order_on(stream, owner, current_error());
+      Collectives::fail_in_order_on(stream, owner, collective_kind_of(collective), current_error());
       throw;
     }
   });

@@ -107,9 +107,31 @@ wpl_status wpl_comm_close(wpl_comm* comm, const char* reason, uint64_t flags) {
   return close_comm(comm, reason, flags);
 }
 
+wpl_status wpl_comm_leave(wpl_comm* comm) {
+  return guarded("leave a comm", [&] {
+    if (Comm& left = required(unwrap(comm), "comm"); !left.is_inherited()) {
+      left.leave();
+    }
+  });
+}
+
 wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason) {
   return guarded("abort",
                  [&] { required(unwrap(comm), "comm").abort(reason != nullptr ? reason : ""); });
+}
+
+wpl_status wpl_comm_check_peers(wpl_comm* comm, wpl_departure* departure) {
+  return guarded("check the peers", [&] {
+    required(departure, "departure") = WPL_DEPARTURE_ORDERLY;
+    Comm& checked = required(unwrap(comm), "comm");
+    const Comm::QuietLock comm_lock(checked);
+    checked.check_not_aborted();
+    const Protocols::WorstLoss worst = checked.worst_loss();
+    *departure = worst.departure;
+    if (worst.departure != WPL_DEPARTURE_ORDERLY) {
+      throw Error(*checked.peer(worst.peer).loss);
+    }
+  });
 }
 
 int wpl_comm_rank(const wpl_comm* comm) {

@@ -82,6 +82,13 @@ void wpl_region_destroy(wpl_region* region) {
   }
 }
 
+void wpl_region_abandon(wpl_region* region) {
+  if (region != nullptr && !unwrap_region(region)->is_inherited()) {
+    unwrap_region(region)->abandon();
+    delete unwrap_region(region);
+  }
+}
+
 wpl_status wpl_region_prefetch(wpl_region* region, const void* data, size_t bytes) {
   return guarded("prefetch", [&] {
     required(unwrap_region(region), "region")

@@ -32,7 +32,8 @@ void fail_collectives_of(const wpl_batch_entry& first, std::size_t count,
     for (std::size_t i = 0; i < count; ++i) {
       const wpl_batch_entry entry = checked_element(first, i);
       if (entry.comm != nullptr && entry.collective != nullptr) {
-        coll::Collectives::fail_in_order_on(entry.stream, *unwrap(entry.comm), why);
+        coll::Collectives::fail_in_order_on(entry.stream, *unwrap(entry.comm),
+                                            collective_kind_of(entry.collective), why);
       }
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller reports `why`.
@@ -44,7 +45,7 @@ void fail_collectives_of(const wpl_batch_entry& first, std::size_t count,
 void look_for_lost_peers(Comm& comm) {
   Comm::Lock comm_lock(comm);
   const bool has_tended = comm.tend(Clock::now(), false);
-  const bool has_progressed = comm.progress(Reach::kMostlyLocal);
+  const bool has_progressed = comm.progress(Reach::kEverywhere);
   if (!comm.poll_hooks() && !has_tended && !has_progressed) {
     comm_lock.changed_nothing();
   }
@@ -70,7 +71,8 @@ wpl_status wpl_port_device_handle(wpl_comm* comm, uint32_t version, wpl_device_p
 
 wpl_status wpl_port_status(wpl_comm* comm, uint64_t flags) {
   return guarded("on the GPU", [&]() -> wpl_status {
-    check_flags(flags, WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE | WPL_PORT_FLUSH | WPL_PORT_POLL);
+    check_flags(flags, WPL_PORT_CLEAR | WPL_PORT_SYNCHRONIZE | WPL_PORT_FLUSH | WPL_PORT_POLL |
+                           WPL_PORT_SKIP_REFUSED);
     Port* const port = Port::if_open(required(unwrap(comm), "comm"));
     if (port == nullptr) {
       return WPL_OK;
@@ -85,7 +87,8 @@ wpl_status wpl_port_status(wpl_comm* comm, uint64_t flags) {
       look_for_lost_peers(port->comm());
     }
     const Comm::QuietLock comm_lock(port->comm());
-    const std::optional<Error> failure = port->failures().read((flags & WPL_PORT_CLEAR) != 0);
+    const std::optional<Error> failure =
+        port->failures().read((flags & WPL_PORT_CLEAR) != 0, (flags & WPL_PORT_SKIP_REFUSED) != 0);
     return failure ? report("on the GPU", *failure) : WPL_OK;
   });
 }

@@ -202,7 +202,8 @@ void Collectives::fail_in_order(Comm& comm, const Error& why) noexcept {
   }
 }
 
-void Collectives::fail_in_order_on(Stream stream, Comm& comm, const Error& why) noexcept {
+void Collectives::fail_in_order_on(Stream stream, Comm& comm, wpl_collective_kind kind,
+                                   const Error& why) noexcept {
   try {
     Port& port = Port::of(comm);
     Collectives* self = nullptr;
@@ -221,10 +222,10 @@ void Collectives::fail_in_order_on(Stream stream, Comm& comm, const Error& why) 
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): then no rank has any.
     }
     enqueue_collective(port, stream, refused,
-                       [self, why](const on_gpu::Command& command) -> Request& {
+                       [self, kind, why](const on_gpu::Command& command) -> Request& {
                          Sequence& sequence = self->from_streams_;
                          sequence.skip_to(command.offset);
-                         return sequence.fail_in_order(why, false);
+                         return sequence.fail_in_order(why, false, kind);
                        });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the stream cannot be used.
   }

@@ -35,7 +35,8 @@ class Collectives final : public ProgressHook {
   /// Gives a refused call its place in the order all the same, if it can, and fails it there. So
   /// the other ranks neither wait for it nor pair it with the next.
   static void fail_in_order(Comm& comm, const Error& why) noexcept;
-  static void fail_in_order_on(Stream stream, Comm& comm, const Error& why) noexcept;
+  static void fail_in_order_on(Stream stream, Comm& comm, wpl_collective_kind kind,
+                               const Error& why) noexcept;
 
   enum class Step { kOnly, kOfSplit, kLastOfSplit };
 

@@ -6,6 +6,7 @@
 #include <future>
 
 #include "core/exit.hpp"
+#include "core/farewell.hpp"
 #include "core/progress/queue.hpp"
 #include "core/tag/matching_lock.hpp"
 #include "core/wireup/connect.hpp"
@@ -40,37 +41,57 @@ void Comm::close(std::string_view reason) {
     queue->detach(*this);
   }
   is_closing_ = true;
-  outbox().pump();
   log_counters();
-  fmt::basic_memory_buffer<char, 512> farewell;  // It needs no heap, which may have run out.
-  fmt::format_to(std::back_inserter(farewell), "closed the comm{}{}", reason.empty() ? "" : ": ",
-                 reason.substr(0, 256));
-  if (const auto trouble =
-          shut_down(destroyed_, {farewell.data(), farewell.size()}, Link::Leaving::kInGoodOrder)) {
-    state().log.warn("rank {}: {}", rank(), trouble->what());
-    throw Error(*trouble);
-  }
+  shut_down_in_good_order(destroyed_, reason);
   close_hooks();
   if (const std::optional<Error> failure = unread_failure()) {
     throw Error(*failure);
   }
 }
 
+void Comm::leave() {
+  const Error why(WPL_ERR_ABORTED, "this rank has left the comm");
+  stop_offload(*this);
+  const Lock comm_lock(*this);
+  shut_down_in_good_order(why, {});
+}
+
+void Comm::shut_down_in_good_order(const Error& why, std::string_view reason) {
+  outbox().pump();
+  const FarewellBuffer farewell = farewell_of_closing(reason);
+  if (const auto trouble =
+          shut_down(why, {farewell.data(), farewell.size()}, Link::Leaving::kInGoodOrder)) {
+    state().log.warn("rank {}: {}", rank(), trouble->what());
+    throw Error(*trouble);
+  }
+}
+
 void Comm::abort(std::string_view reason) {
   assert(!holds_lock());
-  const std::string because = reason.empty() ? "" : fmt::format(": {}", reason);
-  const Error why(WPL_ERR_ABORTED, "the comm was aborted{}", because);
-  const std::string farewell = "aborted the comm" + because;
+  const Error why(WPL_ERR_ABORTED, "the comm was aborted{}{}", reason.empty() ? "" : ": ", reason);
+  // Both are made now, since nothing below may throw.
+  const std::string troubled_farewell = farewell_of_abort(reason, true);
+  const std::string calm_farewell = farewell_of_abort(reason, false);
   ++aborts_under_way_;
   biased_lock_.admit_non_owner();
   {
     const Lock comm_lock(*this, Role::kNonOwner);
     was_told_to_abort_ = true;
-    shut_down(why, farewell, Link::Leaving::kAtOnce);
+    shut_down(why, is_troubled() ? troubled_farewell : calm_farewell, Link::Leaving::kAtOnce);
     release_held_streams();
   }
   biased_lock_.dismiss_non_owner();
   --aborts_under_way_;
+}
+
+// The library's own requests, such as those that map workspaces, are no work of the application's.
+bool Comm::is_troubled() noexcept {
+  bool is_found = worst_loss().departure != WPL_DEPARTURE_ORDERLY;
+  requests().for_each_in_flight([&](const Request& request) {
+    is_found |= request.space == kUserSpace || request.verb() == Verb::kCollective;
+  });
+  hooks().for_each([&](const ProgressHook& hook) { is_found |= hook.is_troubled(); });
+  return is_found;
 }
 
 void Comm::at_exit() noexcept {
@@ -100,9 +121,12 @@ std::optional<Error> Comm::deliver_ended_sends() noexcept try {
   }
   note_holder(true);
   std::optional<Error> trouble;
-  if (links_.network && !aborted_) {
+  if (!aborted_) {
     outbox().pump();
-    trouble = links_.network->close("exited without closing the comm", Link::Leaving::kInGoodOrder);
+    links_.local->close(kFarewellAtExit, Link::Leaving::kInGoodOrder);
+    if (links_.network) {
+      trouble = links_.network->close(kFarewellAtExit, Link::Leaving::kInGoodOrder);
+    }
   }
   return trouble ? trouble : unread_failure();
 } catch (...) {

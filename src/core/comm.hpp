@@ -45,6 +45,9 @@ class Comm final : public ProgressEngine {
   /// The peers' errors give the `reason`, unless it is empty.
   void close(std::string_view reason = {});
 
+  /// Ends all traffic as close() does, and throws as that does, but leaves the hooks open.
+  void leave();
+
   /// Any thread may call it, even on a comm that is not thread-safe.
   void abort(std::string_view reason);
 
@@ -103,6 +106,8 @@ class Comm final : public ProgressEngine {
   /// Whether the application has called abort(), as opposed to the comm having failed.
   [[nodiscard]] bool was_told_to_abort() const noexcept { return was_told_to_abort_; }
 
+  [[nodiscard]] Protocols::WorstLoss worst_loss() const noexcept { return protocols_.worst_loss(); }
+
   /// Sorted by peer, and then by path.
   [[nodiscard]] std::vector<wpl_counter> counters() const;
 
@@ -143,6 +148,8 @@ class Comm final : public ProgressEngine {
  private:
   void at_exit() noexcept override;
   [[nodiscard]] std::optional<Error> deliver_ended_sends() noexcept;
+  void shut_down_in_good_order(const Error& why, std::string_view reason);
+  [[nodiscard]] bool is_troubled() noexcept;
   void release_held_streams() noexcept;
   void close_hooks() noexcept;
   [[nodiscard]] std::optional<Error> unread_failure();

@@ -19,7 +19,7 @@ class ExitHandler {
 };
 
 /// Has exit() deliver the comm's ended sends, which over a network may still be in the process,
-/// and report its unread failure.
+/// report its unread failure, and tell its peers that the rank has not died.
 void deliver_at_exit(ExitHandler& comm) noexcept;
 void forget_at_exit(ExitHandler& comm) noexcept;
 

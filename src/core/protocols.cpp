@@ -1,6 +1,7 @@
 #include "core/protocols.hpp"
 
 #include "bootstrap/launcher_report.hpp"
+#include "core/farewell.hpp"
 
 namespace wpl {
 namespace {
@@ -231,6 +232,9 @@ void Protocols::on_peer_lost(int peer, const Error& cause) {
     state.log.info("rank {}: {}", state.rank, cause.what());
     state.peer(peer).loss = cause.about(lost_peer_of(peer, state.peer(peer).process));
     end_traffic_with(peer);
+    if (const wpl_departure how = departure_of(peer, cause); how > worst_loss_.departure) {
+      worst_loss_ = {how, peer};
+    }
     has_liveness_peer_ = false;
     if (wants_liveness_peer_) {
       listen_to(WPL_ANY_SOURCE);

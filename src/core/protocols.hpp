@@ -41,6 +41,13 @@ class Protocols final : public Link::Listener {
   /// Ends every operation with a peer whose `loss` has been set.
   void end_traffic_with(int peer);
 
+  /// The first of the peers that have gone in the worst way, unless all departures were orderly.
+  struct WorstLoss {
+    wpl_departure departure = WPL_DEPARTURE_ORDERLY;
+    int peer = 0;
+  };
+  [[nodiscard]] WorstLoss worst_loss() const noexcept { return worst_loss_; }
+
   /// Once this request has ended, a poll leaves the peer's other frames on the link.
   const Request* awaited = nullptr;
 
@@ -67,6 +74,7 @@ class Protocols final : public Link::Listener {
   bool wants_liveness_peer_ = false;  ///< A receive from any source has been posted.
   bool has_liveness_peer_ = false;    ///< We have a connection to some peer that is not yet lost.
   std::vector<std::pair<int, Error>> faults_;  ///< Peers that broke the protocol in this poll.
+  WorstLoss worst_loss_;
 };
 
 }  // namespace wpl

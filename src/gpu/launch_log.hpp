@@ -27,7 +27,12 @@ class LaunchLog {
   /// tracked. The caller holds no comm lock.
   [[nodiscard]] bool try_await() const noexcept;
 
+  /// Whether a launch that is tracked has yet to end.
+  [[nodiscard]] bool has_unended() const noexcept;
+
  private:
+  [[nodiscard]] bool has_ended(std::size_t mark) const noexcept;
+
   JobQueue& job_queue_;
   std::array<std::atomic<on_gpu::Word>, on_gpu::kMarks> latest_{};  ///< By mark.
   std::atomic<bool> has_untracked_{false};

@@ -13,6 +13,8 @@ bool is_tagged(const DeviceOp& op, bool sends) noexcept {
 
 bool is_list(const DeviceOp& op) noexcept { return op.command.verb == on_gpu::Verb::kList; }
 
+bool is_plain_copy(const DeviceOp& op) noexcept { return op.is_copy() && op.completion == nullptr; }
+
 void leave_to_proxy(DeviceOp& op) noexcept {
   if (op.is_matchable()) {
     op.command.flags ^= on_gpu::Command::kMatchable;
@@ -25,7 +27,8 @@ void leave_to_proxy(DeviceOp& op) noexcept {
 /// with one peer whose timeouts differ, since a run that one member has given up cannot be retried.
 void keep_order_with_proxy(std::span<DeviceOp> ops) noexcept {
   const auto is_like_first = [&](const DeviceOp& op) {
-    return op.is_matchable() && op.command.timeout_us == ops.front().command.timeout_us;
+    return (op.is_matchable() || op.is_copy()) &&
+           op.command.timeout_us == ops.front().command.timeout_us;
   };
   if (std::ranges::all_of(ops, is_like_first)) [[likely]] {
     return;
@@ -83,8 +86,9 @@ LaunchPlan::LaunchPlan(Port& port, std::span<DeviceOp> ops, const Options& optio
     keep_order_with_proxy(ops);
   }
   matchable_ = static_cast<std::size_t>(std::ranges::count_if(ops, &DeviceOp::is_matchable));
+  plain_copies_ = static_cast<std::size_t>(std::ranges::count_if(ops, is_plain_copy));
   link_runs(options.is_reused);
-  if (matchable_ != ops.size()) {
+  if (matchable_ + plain_copies_ != ops.size()) {
     chain_proxied(options.is_reused);
   }
   share_blocks(most_blocks(options.sms));

@@ -12,8 +12,8 @@ inline constexpr std::uint64_t kBothPhases = WPL_GROUP_START | WPL_GROUP_WAIT;
 /// what order they are matched, and which thread blocks each operation gets. The callers of its
 /// members hold no comm lock.
 ///
-/// If there are only a few messages, they travel in the kernel's arguments. Otherwise the kernel
-/// reads a table in GPU memory, which starts as a copy of write_table()'s bytes.
+/// If there are only a few messages and copies, they travel in the kernel's arguments. Otherwise
+/// the kernel reads a table in GPU memory, which starts as a copy of write_table()'s bytes.
 class LaunchPlan {
  public:
   struct Options {
@@ -36,7 +36,8 @@ class LaunchPlan {
   // ---- With the messages in the arguments ------------------------------------------------------
 
   [[nodiscard]] bool fits_arguments() const noexcept {
-    return matchable_ == ops_.size() && matchable_ <= WideMessageLaunch::kMostMessages;
+    return has_matchable() && matchable_ + plain_copies_ == ops_.size() &&
+           ops_.size() <= WideMessageLaunch::kMostMessages;
   }
 
   /// Without this, `words` may be null.
@@ -83,8 +84,9 @@ class LaunchPlan {
 
   Port& port_;
   const std::span<DeviceOp> ops_;
-  std::size_t matchable_ = 0;  ///< How many of the ops are.
-  std::size_t shares_ = 0;     ///< The sum of the ops' shares.
+  std::size_t matchable_ = 0;     ///< How many of the ops are.
+  std::size_t plain_copies_ = 0;  ///< How many are copies that have no completion.
+  std::size_t shares_ = 0;        ///< The sum of the ops' shares.
   unsigned blocks_ = 0;
   bool has_runs_ = false;  ///< Some run has several members.
 };

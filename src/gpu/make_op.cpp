@@ -25,6 +25,8 @@ class DeviceOpMaker {
     check_unused_members();
     if (operation_.verb == WPL_VERB_FIRE) {
       describe_firing();
+    } else if (operation_.verb == WPL_VERB_COPY) {
+      describe_copy();
     } else {
       op_.shares = 1;
       command_.verb = static_cast<on_gpu::Verb>(operation_.verb);
@@ -35,17 +37,18 @@ class DeviceOpMaker {
     command_.timeout_us = operation_.timeout_us > 0
                               ? timeout_for_gpu(Duration(operation_.timeout_us))
                               : port_.handle().timeout_us;
-    // Taking the lock from a polling progress thread costs half a microsecond, so messages and
-    // firings do without it.
+    // Taking the lock from a polling progress thread costs half a microsecond, so messages,
+    // firings and copies do without it.
     std::optional<Comm::Lock> comm_lock;
-    if (!is_any_of({WPL_VERB_SEND, WPL_VERB_RECV, WPL_VERB_FIRE}) || port_.is_aborted()) {
+    if (!is_any_of({WPL_VERB_SEND, WPL_VERB_RECV, WPL_VERB_FIRE, WPL_VERB_COPY}) ||
+        port_.is_aborted()) {
       comm_lock.emplace(comm_).changed_nothing();
       comm_.check_not_aborted();
     }
     op_.completion =
         for_gpu(operation_.completion, Access::kWrite, "`completion`", &op_.has_pinned_completion);
     op_.selection = for_gpu(operation_.selection, Access::kRead, "`selection`");
-    if (operation_.verb != WPL_VERB_FIRE) {
+    if (!is_any_of({WPL_VERB_FIRE, WPL_VERB_COPY})) {
       check_peer();
       operation_.verb == WPL_VERB_WAIT_WORD ? describe_word() : describe_buffer();
       check_targets();
@@ -65,7 +68,7 @@ class DeviceOpMaker {
 
   void check_unused_members() const {
     const wpl_operation& given = operation_;
-    if (given.verb < WPL_VERB_SEND || given.verb > WPL_VERB_FIRE) {
+    if (given.verb < WPL_VERB_SEND || given.verb > WPL_VERB_COPY) {
       throw Error(WPL_ERR_INVALID, "there is no verb {}", given.verb);
     }
     if (given.timeout_us < WPL_DEFAULT_TIMEOUT) {
@@ -75,12 +78,14 @@ class DeviceOpMaker {
       throw Error(WPL_ERR_INVALID, "`reserved` is {}; set it to zero", given.reserved);
     }
     const bool is_message = is_any_of({WPL_VERB_SEND, WPL_VERB_RECV});
-    const bool has_buffer = is_message || moves_in_window();
+    const bool copies = given.verb == WPL_VERB_COPY;
+    const bool has_buffer = is_message || copies || moves_in_window();
     const bool waits = given.verb == WPL_VERB_WAIT_WORD;
     const bool fires = given.verb == WPL_VERB_FIRE;
     const bool signals = given.signal_window != nullptr;
     const std::initializer_list<std::pair<const char*, bool>> stray{
-        {"peer", given.peer != 0 && fires},
+        {"peer", given.peer != 0 && (fires || copies)},
+        {"source", given.source != nullptr && !copies},
         {"tag", given.tag != 0 && !is_message},
         {"data", given.data != nullptr && !has_buffer && !waits},
         {"bytes", given.bytes != 0 && !has_buffer},
@@ -105,7 +110,24 @@ class DeviceOpMaker {
     }
   }
 
-  /// Returns the address at which the port's kernels reach the object.
+  /// Returns the address at which the port's kernels reach a range that is not empty.
+  std::byte* reach(const void* data, std::size_t bytes, Access access, const char* name,
+                   bool* is_pinned = nullptr) const {
+    const Piece found = port_.locate(data, bytes, access);
+    const Device device = found.allocation.device;
+    const Pinned pinned = device == kHost ? comm_.context().accelerator()->find_pinned(
+                                                {found.data, bytes}, port_.device())
+                                          : Pinned{device, found.data};
+    if (pinned.device != port_.device()) {
+      throw Error(WPL_ERR_INVALID, "{} is neither on the port's GPU nor pinned for it", name);
+    }
+    if (is_pinned != nullptr) {
+      *is_pinned = device == kHost;
+    }
+    return pinned.data;
+  }
+
+  /// As reach(), for an object that may be null.
   template <class Object>
   Object* for_gpu(Object* address, Access access, const char* name,
                   bool* is_pinned = nullptr) const {
@@ -115,18 +137,31 @@ class DeviceOpMaker {
     if (reinterpret_cast<std::uintptr_t>(address) % sizeof(std::uint64_t) != 0) {
       throw Error(WPL_ERR_INVALID, "{} is not aligned to 8 bytes", name);
     }
-    const Piece found = port_.locate(address, sizeof *address, access);
-    const Device device = found.allocation.device;
-    const Pinned pinned = device == kHost ? comm_.context().accelerator()->find_pinned(
-                                                {found.data, sizeof *address}, port_.device())
-                                          : Pinned{device, found.data};
-    if (pinned.device != port_.device()) {
-      throw Error(WPL_ERR_INVALID, "{} is neither on the port's GPU nor pinned for it", name);
+    return reinterpret_cast<Object*>(reach(address, sizeof *address, access, name, is_pinned));
+  }
+
+  // DeviceOp::is_copy says how a copy is described.
+  void describe_copy() {
+    op_.shares = 1;
+    op_.is_self_contained = true;
+    command_.verb = on_gpu::Verb::kGet;
+    command_.peer = comm_.rank();
+    command_.bytes = operation_.bytes;
+    if (command_.bytes == 0) {
+      return;
     }
-    if (is_pinned != nullptr) {
-      *is_pinned = device == kHost;
+    command_.data =
+        reinterpret_cast<char*>(reach(operation_.data, command_.bytes, Access::kWrite, "`data`"));
+    command_.offset = reinterpret_cast<std::uintptr_t>(
+        reach(operation_.source, command_.bytes, Access::kRead, "`source`"));
+    const auto to = reinterpret_cast<std::uintptr_t>(command_.data);
+    if (to == command_.offset) {
+      return;
     }
-    return reinterpret_cast<Object*>(pinned.data);
+    if (std::max(to, command_.offset) - std::min(to, command_.offset) < command_.bytes) {
+      throw Error(WPL_ERR_INVALID, "`data` and `source` overlap");
+    }
+    op_.shares = port_.shares_for(command_.bytes);
   }
 
   void describe_firing() {

@@ -140,6 +140,10 @@ void Port::leave_to_closed_ports(std::vector<std::weak_ptr<void>> graphs) {
        }});
 }
 
+bool Port::is_troubled() const noexcept {
+  return launches_.has_unended() || std::atomic_ref(handle_.control->failure).load() != 0;
+}
+
 std::optional<Error> Port::unread_failure() {
   registration_.gpu.closed_ports().report_failures();
   std::optional<Error> failure = failures_.unread_at_closing();

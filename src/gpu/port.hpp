@@ -83,6 +83,7 @@ class Port final : public ProgressHook, public PortResources {
   void on_peer_lost(int peer) noexcept override;
   void close() noexcept override;
   void release_held_streams() noexcept override;
+  [[nodiscard]] bool is_troubled() const noexcept override;
   [[nodiscard]] std::optional<Error> unread_failure() override;
 
  private:

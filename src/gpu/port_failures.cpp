@@ -31,35 +31,42 @@ bool try_set(Word& word, Word failure) {
 
 }  // namespace
 
-void PortFailures::note(const std::string& operation, const Error& why) {
+// A refusal has gone to its caller. But whoever is to release a held stream must hear of it too.
+void PortFailures::note(const std::string& operation, const Error& why, bool is_refused) {
+  if (is_refused && (comm_.flags() & WPL_COMM_HOLD_ON_FAILURE) == 0) {
+    return;
+  }
   const Word word = on_gpu::Failure{why.status(), 0, {}, Cause::kKnownToHost}.pack();
   if (!has_unread()) {
-    const Error failure(why, "{}: {}", operation, why.what());
+    const Known failure{Error(why, "{}: {}", operation, why.what()), is_refused};
     unread_ = try_set(control_.unread, word) ? failure : unread_;
     first_ = try_set(control_.failure, word) ? failure : first_;
   }
 }
 
-std::optional<Error> PortFailures::describe(Word word, const std::optional<Error>& known) const {
+std::optional<Error> PortFailures::describe(Word word, const std::optional<Known>& known,
+                                            bool skips_refused) const {
   if (word == 0) {
     return std::nullopt;
   }
   const auto failure = on_gpu::Failure::unpack(word);
   if (failure.cause == Cause::kKnownToHost) {
-    return known;
+    return known && !(skips_refused && known->is_refused) ? std::optional(known->error)
+                                                          : std::nullopt;
   }
   const Error why = explain(failure);
   return Error(failure.status, "{}: {}", name_of(failure.verb, failure.peer), why.what())
       .about(why.lost_peer());
 }
 
-std::optional<Error> PortFailures::read(bool clear) {
+std::optional<Error> PortFailures::read(bool clear, bool skips_refused) {
   const Word unread = std::atomic_ref(control_.unread).exchange(0);
   const std::atomic_ref word(control_.failure);
   const Word first = clear ? word.exchange(0) : word.load();
   is_reported_ = false;
   report_deadline_.reset();
-  return unread != 0 ? describe(unread, unread_) : describe(first, first_);
+  const std::optional<Error> failure = describe(unread, unread_, skips_refused);
+  return failure ? failure : describe(first, first_, skips_refused);
 }
 
 void PortFailures::throw_unread() {

@@ -19,7 +19,8 @@ class PortFailures {
   PortFailures(Comm& comm, on_gpu::PortControl& control) : comm_(comm), control_(control) {}
 
   /// Records a failure, unless one is unread. `operation` is like "send to rank 1 with tag 7".
-  void note(const std::string& operation, const Error& why);
+  /// `is_refused` says that the operation only held the place of a call which returned `why`.
+  void note(const std::string& operation, const Error& why, bool is_refused = false);
 
   /// Keeps the latest error CQE, to explain the firings that it ends.
   void note_nic_failure(const Error& why) { nic_failure_ = why; }
@@ -28,8 +29,9 @@ class PortFailures {
   [[nodiscard]] Error explain(const on_gpu::Failure& failure) const;
 
   /// Returns the first unread failure, or else the first since the last call with `clear`. All
-  /// failures so far then count as read.
-  [[nodiscard]] std::optional<Error> read(bool clear);
+  /// failures so far then count as read. With `skips_refused`, that of a refused call is not
+  /// returned.
+  [[nodiscard]] std::optional<Error> read(bool clear, bool skips_refused);
 
   /// Needs no comm lock.
   [[nodiscard]] bool has_unread() const noexcept {
@@ -42,14 +44,19 @@ class PortFailures {
   void tend(Clock::time_point now);
 
  private:
-  /// `known` is the error that note() kept for the word.
-  [[nodiscard]] std::optional<Error> describe(on_gpu::Word word,
-                                              const std::optional<Error>& known) const;
+  /// What note() has kept for one of the two words.
+  struct Known {
+    Error error;
+    bool is_refused;
+  };
+
+  [[nodiscard]] std::optional<Error> describe(on_gpu::Word word, const std::optional<Known>& known,
+                                              bool skips_refused = false) const;
 
   Comm& comm_;
   on_gpu::PortControl& control_;
-  std::optional<Error> first_;
-  std::optional<Error> unread_;
+  std::optional<Known> first_;
+  std::optional<Known> unread_;
   std::optional<Error> nic_failure_;
   bool is_reported_ = false;  ///< A call has returned the unread failure, or stderr has it.
   std::optional<Deadline> report_deadline_;

@@ -236,16 +236,14 @@ void Proxy::start(const Taken& taken) {
   if (command.verb == on_gpu::Verb::kSkip) {
     return answer(taken.slot, without_bytes(command, WPL_ERR_INVALID), false);
   }
-  // A refusal has gone to its caller. But whoever is to release a held stream must hear of it too.
-  const bool is_reported = is_refused(command) && (comm_.flags() & WPL_COMM_HOLD_ON_FAILURE) == 0;
+  const bool was_refused = is_refused(command);
   Request* request = nullptr;
   try {
     request = start_request(taken);
   } catch (const Error& error) {
-    if (!is_reported) {
-      port_.failures().note(
-          name_for_port(verb_of(command), command.peer, command.tag, command.channel), error);
-    }
+    port_.failures().note(
+        name_for_port(verb_of(command), command.peer, command.tag, command.channel), error,
+        was_refused);
     return conclude(taken.slot, taken.listed, without_bytes(command, error.status()), false);
   }
   const bool lands_in_slot =
@@ -256,7 +254,7 @@ void Proxy::start(const Taken& taken) {
                     {WPL_OK, command.peer, 0, command.bytes, command.bytes, nullptr, "", {}},
                     lands_in_slot);
   }
-  outstanding_.push_back({request, taken.slot, taken.listed, lands_in_slot, is_reported,
+  outstanding_.push_back({request, taken.slot, taken.listed, lands_in_slot, was_refused,
                           (command.flags & Command::kMatchable) != 0, command.chain, std::nullopt});
   // See await_start in proxy_commands.hpp.
   std::atomic_ref(control_.slots[taken.slot].started).store(1, std::memory_order_relaxed);
@@ -436,9 +434,9 @@ bool Proxy::has_posted_before_pair(int source) const noexcept {
 void Proxy::finish(const Outstanding& ended) {
   Request& request = *ended.request;
   const wpl_completion& result = request.result;
-  if (request.failure && !ended.is_reported) {
+  if (request.failure) {
     port_.failures().note(name_for_port(request.verb(), result.peer, result.tag, request.channel),
-                          *request.failure);
+                          *request.failure, ended.is_refused);
   }
   conclude(ended.slot, ended.listed, result, ended.lands_in_slot);
   comm_.requests().release(request);

@@ -105,7 +105,7 @@ class Proxy {
     std::uint32_t slot;
     const CommandList::Member* listed;
     bool lands_in_slot;
-    bool is_reported;  ///< The application has been told of its failure already.
+    bool is_refused;  ///< It holds the place of a call that has returned its error already.
     bool is_matchable;
     on_gpu::Chain run;
     std::optional<Deadline> deadline;

@@ -126,6 +126,38 @@ TEST(FaultGonePeer, GivesItsReasonForClosing) {
   });
 }
 
+TEST(FaultGonePeer, IsReportedUnneededOnlyIfItWentInDisorder) {
+  enum class Way { kLeave, kCalmAbort, kTroubledAbort, kDeath };
+  for (const Way way : {Way::kLeave, Way::kCalmAbort, Way::kTroubledAbort, Way::kDeath}) {
+    run_on_every_link({.victims = {1}}, [&](Rank& self) {
+      self.comm().barrier();
+      self.sync();
+      if (self.rank() == 1) {
+        Payload never(8);
+        if (way == Way::kLeave) {
+          expect_ok(wpl_comm_leave(self.handle()));
+          expect_status(send(self, never, 0, 0), WPL_ERR_ABORTED, {"has left"});
+        } else if (way == Way::kTroubledAbort) {
+          static_cast<void>(irecv(self, never, 0, 0));
+        }
+        if (way != Way::kDeath) {
+          self.comm().abort(std::string(300, 'x').c_str());
+        }
+        die();
+      }
+      expect_status(wpl_recv(self.handle(), nullptr, 0, 1, 0, nullptr, nullptr), WPL_ERR_PEER_LOST);
+      const wpl_departure wanted = way == Way::kDeath           ? WPL_DEPARTURE_DIED
+                                   : way == Way::kTroubledAbort ? WPL_DEPARTURE_ABORTED
+                                                                : WPL_DEPARTURE_ORDERLY;
+      wpl_departure departure = 99;
+      const wpl_status status = wpl_comm_check_peers(self.handle(), &departure);
+      wanted == WPL_DEPARTURE_ORDERLY ? expect_ok(status)
+                                      : expect_status(status, WPL_ERR_PEER_LOST, {"rank 1"});
+      EXPECT_EQ(departure, wanted);
+    });
+  }
+}
+
 TEST(FaultGonePeer, DeliversItsEndedSendsIfItExitsWithoutClosing) {
   for (const auto& [count, bytes] : {std::pair<int, std::size_t>{1, 8}, {100, 8}, {20, 30'000}}) {
     run_on_every_link({.victims = {1}}, [count = count, bytes = bytes](Rank& self) {

@@ -236,6 +236,39 @@ TEST_P(NcclCollectives, WorkInAllocatedAndRegisteredMemory) {
   });
 }
 
+// Rank 0 deregisters while its collective waits for rank 1, which starts that only afterwards.
+TEST_P(NcclCollectives, OutliveAWindowThatIsDeregisteredAtOnce) {
+  play_on_comm(2, [](NcclRank& me, ncclComm_t comm) {
+    constexpr std::size_t kCount = 640 * kKiB;  // It is long enough to be read in place.
+    for (int round = 0; round < 2; ++round) {
+      auto values = me.ints(Ints(kCount, me.rank + 1));
+      ncclWindow_t window = nullptr;
+      const auto sum = [&] {
+        NCCL_OK(AllReduce, values.data(), values.data(), kCount, ncclInt32, ncclSum, comm,
+                me.stream);
+      };
+      NCCL_OK(CommWindowRegister, comm, values.data(), kCount * sizeof(std::int32_t), &window, 1);
+      for (int warm_up = 0; warm_up < 2; ++warm_up) {
+        sum();
+        me.app_stream->synchronize();
+      }
+      if (me.rank == 1) {
+        me.self.await_signal(0);
+      }
+      sum();
+      NCCL_OK(CommWindowDeregister, comm, window);
+      if (me.rank == 0) {
+        EXPECT_FALSE(me.app_stream->is_idle());
+        me.self.signal(1);
+      }
+      sum();
+      me.app_stream->synchronize();
+      EXPECT_EQ(std::ranges::count(values.get(), 24), kCount);
+      me.self.sync();
+    }
+  });
+}
+
 TEST_P(NcclCollectives, RefuseBadArgumentsOnOneRankAndStayUsable) {
   play_on_comm(2, [](NcclRank& me, ncclComm_t comm) {
     const auto values = me.ints({1});

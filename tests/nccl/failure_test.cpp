@@ -98,6 +98,7 @@ TEST_P(NcclFailures, OfAKilledPeerLetWindowsBeDeregisteredBeforeTheAbort) {
     lose_rank_1_during(
         me, [&] { NCCL_OK(AllReduce, data, data, kCount, ncclFloat32, ncclSum, comm, me.stream); });
     NCCL_OK(CommWindowDeregister, comm, window);
+    await_failure(comm);
     EXPECT_EQ(async_error_of(comm), ncclRemoteError);
     EXPECT_FALSE(me.app_stream->is_idle());
     NCCL_OK(CommAbort, comm);
@@ -111,12 +112,14 @@ TEST_P(NcclFailures, OfAKilledPeerAreSurvivedByShrinking) {
     ::setenv("WARPLINE_NCCL_ABORT_TIMEOUT", "off", 1);
     ncclComm_t comm = me.make_comm();
     me.expect_working(comm, me.rank, me.size);
-    me.self.sync();
+    const auto values = me.ints({0});
     if (me.rank == 0) {
+      me.self.await_signal(1);
+      me.self.await_signal(2);
       die();
     }
-    const auto values = me.ints({0});
     NCCL_OK(Bcast, values.data(), 1, ncclInt32, 0, comm, me.stream);
+    me.self.signal(0);
     await_failure(comm);
     int excluded = 0;
     ncclComm_t part = nullptr;
@@ -167,6 +170,25 @@ TEST_P(NcclFailures, ComeOfCountsThatDifferAndOfBuffersThatAreTooShort) {
       me.app_stream->synchronize();
     });
   }
+}
+
+TEST_P(NcclFailures, OfARefusedCollectiveNameItOnEveryRankAndOnStderr) {
+  const std::string output = play({.may_print = true}, [](NcclRank& me) {
+    ncclComm_t comm = me.make_comm();
+    const auto values = me.ints({0});
+    const ncclResult_t result = NCCL(AllReduce)(
+        values.data(), values.data(), me.rank == 0 ? 1 : kGiB, ncclInt32, ncclSum, comm, me.stream);
+    EXPECT_EQ(result, me.rank == 0 ? ncclSuccess : ncclInvalidArgument);
+    await_failure(comm);
+    expect_result(async_error_of(comm), me.rank == 0 ? ncclInvalidUsage : ncclInvalidArgument,
+                  {"allreduce", "`input`"});
+    me.self.sync();
+    std::this_thread::sleep_for(1500ms);  // The core reports what nobody has read for a second.
+    NCCL_OK(CommAbort, comm);
+    me.app_stream->synchronize();
+  });
+  EXPECT_FALSE(has_text(output, "barrier")) << output;
+  EXPECT_TRUE(IsSkipped() || std::ranges::count(output, '\n') == 2) << output;
 }
 
 TEST_P(NcclFailures, ComeOfABufferThatIsTooShortInAGroup) {

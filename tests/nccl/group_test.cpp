@@ -147,6 +147,44 @@ TEST_P(NcclGroups, KeepACommsOrderAcrossStreamsAndGraphs) {
   });
 }
 
+// Each rank's first stream is held up by another comm. Its first copy would then be overtaken.
+TEST_P(NcclGroups, KeepALoneRanksCallsInOrderAcrossStreams) {
+  play_on_comm(2, [](NcclRank& me, ncclComm_t gate) {
+    ncclComm_t comm = nullptr;
+    NCCL_OK(CommSplit, gate, me.rank, 0, &comm, nullptr);
+    me.expect_working(gate, me.rank, me.size);
+    const std::unique_ptr<AppStream> second = AppStream::make();
+    auto values = me.ints({0, 0, 0, 0});
+    for (const bool is_collective : {true, false}) {
+      const auto pass_on = [&](int index, wpl_stream stream) {
+        std::int32_t* const from = values.data() + index;
+        if (is_collective) {
+          return NCCL_OK(AllGather, from, from + 1, 1, ncclInt32, comm, stream);
+        }
+        NCCL_OK(GroupStart, );
+        NCCL_OK(Recv, from + 1, 1, ncclInt32, 0, comm, stream);
+        NCCL_OK(Send, from, 1, ncclInt32, 0, comm, stream);
+        NCCL_OK(GroupEnd, );
+      };
+      values.set({7, 0, 0, 0});
+      if (me.rank == 1) {
+        me.self.await_signal(0);
+      }
+      NCCL_OK(Bcast, values.data() + 3, 1, ncclInt32, 1, gate, me.stream);
+      pass_on(0, me.stream);
+      pass_on(1, second->handle());
+      if (me.rank == 0) {
+        std::this_thread::sleep_for(10ms);
+        me.self.signal(1);
+      }
+      second->synchronize();
+      me.app_stream->synchronize();
+      EXPECT_EQ(values.get(), (Ints{7, 7, 7, 0}));
+    }
+    NCCL_OK(CommDestroy, comm);
+  });
+}
+
 TEST_P(NcclGroups, BelongToTheirThread) {
   play_on_comm(1, [](NcclRank& me, ncclComm_t comm) {
     const auto values = me.ints({7, 0, 0});

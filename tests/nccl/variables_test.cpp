@@ -6,11 +6,17 @@
 
 #include "nccl/nccl_rank.hpp"
 #include "nccl/src/environment.hpp"
+#include "nccl/src/variable.hpp"
 
 namespace suite {
 namespace {
 
 using Variables = std::initializer_list<std::pair<const char*, const char*>>;
+
+/// Stands for sysfs.
+std::filesystem::path rdma_folder() {
+  return std::filesystem::temp_directory_path() / fmt::format("warpline-nccl-rdma-{}", ::getpid());
+}
 
 /// The variables give these settings, or an error that has this text.
 void expect_settings(Variables variables, std::string_view wanted,
@@ -22,7 +28,8 @@ void expect_settings(Variables variables, std::string_view wanted,
   try {
     const std::string settings = warpline::nccl::translate_settings(
         config, {{"docker0", "eth0", "eth1", "eth10", "ib0", "lo"},
-                 {"mlx5_0:1", "mlx5_1:1", "mlx5_1:2", "mlx5_10:1"}});
+                 {"mlx5_0:1", "mlx5_1:1", "mlx5_1:2", "mlx5_10:1"},
+                 rdma_folder()});
     const warpline::Context accepted(settings);
     if (settings != wanted) {
       where.fail("the settings are: " + settings);
@@ -93,6 +100,64 @@ TEST(NcclVariables, ComeFromNcclsFileUnlessTheEnvironmentHasThem) {
     ::setenv("NCCL_CONF_FILE", path.c_str(), 1);
     expect_settings({}, "WARPLINE_INTERFACE=ib0; WARPLINE_TRAFFIC_CLASS=2");
     expect_settings({{"NCCL_IB_TC", "3"}}, "WARPLINE_INTERFACE=ib0; WARPLINE_TRAFFIC_CLASS=3");
+  });
+}
+
+TEST(NcclVariables, AreReadFromNcclsFileOnlyOnce) {
+  with_no_variables([] {
+    const Descriptor file = make_memory_file("nccl.conf");
+    const std::string path = fmt::format("/proc/self/fd/{}", file.get());
+    std::ofstream(path) << "NCCL_IB_TC=2\nNCCL_IB_SL=3";
+    ::setenv("NCCL_CONF_FILE", path.c_str(), 1);
+    ncclResetDebugInit();
+    EXPECT_EQ(warpline::nccl::variable("NCCL_IB_TC"), "2");
+    std::ofstream(path) << "NCCL_IB_SL=4";
+    EXPECT_EQ(warpline::nccl::variable("NCCL_IB_SL"), "3");
+    ncclResetDebugInit();
+    EXPECT_EQ(warpline::nccl::variable("NCCL_IB_SL"), "4");
+  });
+}
+
+TEST(NcclVariables, ChooseTheServiceLevel) {
+  with_no_variables([] {
+    expect_settings({{"NCCL_IB_SL", "5"}}, "WARPLINE_SERVICE_LEVEL=5");
+    expect_settings({{"NCCL_IB_SL", "-1"}}, "");
+    expect_settings({{"NCCL_IB_SL", "16"}}, "NCCL_IB_SL is \"16\"");
+    warpline::nccl::Config config;
+    config.traffic_class = 3;
+    expect_settings({}, "WARPLINE_TRAFFIC_CLASS=3; WARPLINE_SERVICE_LEVEL=3", config);
+    expect_settings({{"NCCL_IB_SL", "0"}}, "WARPLINE_TRAFFIC_CLASS=3; WARPLINE_SERVICE_LEVEL=0",
+                    config);
+  });
+}
+
+TEST(NcclVariables, ChooseThePartitionByItsIndex) {
+  with_no_variables([] {
+    const auto add_port = [](const char* port, const char* link, const char* state, Words keys) {
+      const std::filesystem::path folder = rdma_folder() / port;
+      std::filesystem::create_directories(folder / "pkeys");
+      std::ofstream(folder / "link_layer") << link << '\n';
+      std::ofstream(folder / "state") << state << '\n';
+      int index = 0;
+      for (const std::string_view key : keys) {
+        std::ofstream(folder / "pkeys" / std::to_string(index++)) << key << '\n';
+      }
+    };
+    constexpr const char* kName = "NCCL_IB_PKEY";
+    add_port("mlx5_10/ports/1", "Ethernet", "4: ACTIVE", {"0xffff"});
+    expect_settings({{kName, "1"}}, "");
+    add_port("mlx5_0/ports/1", "InfiniBand", "4: ACTIVE", {"0x7fff", "0x8012", "0x8013", "0x0000"});
+    add_port("mlx5_1/ports/1", "InfiniBand", "4: ACTIVE", {"0xffff", "0x8012", "0x8014"});
+    add_port("mlx5_1/ports/2", "InfiniBand", "1: DOWN", {"0xffff", "0x8015"});
+    expect_settings({{kName, "0"}}, "WARPLINE_PKEY=0xffff");
+    expect_settings({{kName, "1"}}, "WARPLINE_PKEY=0x8012");
+    expect_settings({{kName, "2"}}, "NCCL_IB_PKEY=2 is the index of different partitions");
+    expect_settings({{kName, "2"}, {"NCCL_IB_HCA", "mlx5_0"}},
+                    "WARPLINE_NIC=mlx5_0:1; WARPLINE_PKEY=0x8013");
+    expect_settings({{kName, "3"}}, "NCCL_IB_PKEY=3 is the index of no partition");
+    expect_settings({{kName, "3"}, {"WARPLINE_PKEY", "0x8001"}}, "");
+    expect_settings({{kName, "3"}, {"NCCL_NET", "Socket"}}, "WARPLINE_TRANSPORT=cuda_ipc,tcp");
+    std::filesystem::remove_all(rdma_folder());
   });
 }
 

@@ -101,6 +101,24 @@ TEST_P(HeldStreams, ReportARefusedCollectiveToThePortToo) {
   });
 }
 
+TEST_P(HeldStreams, NameARefusedCollectiveAndCanLeaveItOut) {
+  on_one_transport([](Stage& stage) {
+    warpline::Comm comm = make_holding_comm(stage);
+    wpl_collective refused{};
+    refused.struct_bytes = sizeof refused;
+    refused.kind = WPL_COLLECTIVE_BROADCAST;
+    refused.root = 2;
+    expect_status(wpl_collective_enqueue(comm.handle(), &refused, stage.app_stream.handle()),
+                  WPL_ERR_INVALID);
+    sleep_until([&] { return wpl_port_status(comm.handle(), 0) != WPL_OK; });
+    expect_invalid(wpl_port_status(comm.handle(), 0), {"broadcast: "});
+    expect_ok(wpl_port_status(comm.handle(), WPL_PORT_SKIP_REFUSED));
+    stage.self.sync();
+    comm.abort();
+    stage.app_stream.synchronize();
+  });
+}
+
 TEST_P(HeldStreams, SendNothingMoreOnceTheyAreReleased) {
   on_one_transport([](Stage& stage) {
     Payload buffer(8, stage.gpu);

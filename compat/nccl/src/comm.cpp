@@ -1,6 +1,7 @@
 #include "comm.hpp"
 
 #include <cstdio>
+#include <utility>
 
 #include "environment.hpp"
 #include "gpu.hpp"
@@ -29,18 +30,6 @@ OwnedComm create_comm(const Context& context, const ncclUniqueId& id, int rank, 
   wpl_comm* made = nullptr;
   check(wpl_comm_create(context.get(), &options, &made));
   return OwnedComm(made);
-}
-
-/// Whether the failure has the refusal's cause. That follows the name of the call, and in a batch
-/// the number of the entry.
-bool is_echo(const Error& failure, const Error& refusal) noexcept {
-  const auto after_prefix = [](std::string_view text) {
-    const std::size_t end = text.find(": ");
-    return end != std::string_view::npos ? text.substr(end + 2) : text;
-  };
-  const std::string_view cause = after_prefix(refusal.what());
-  return std::string_view(failure.what())
-      .ends_with(cause.starts_with("entry ") ? after_prefix(cause) : cause);
 }
 
 double seconds_of(std::chrono::microseconds time) {
@@ -139,47 +128,72 @@ void Comm::throw_not_running() {
 }
 
 // What was invalid by the time that the GPU ran it, such as counts that differ, is a wrong usage.
+// A refused call is left out, since its own thread is about to note it. A failed comm's port is
+// still read, since Warpline would write its later failures to stderr.
 std::optional<Error> Comm::read_port(std::uint64_t flags) {
-  if (const wpl_status status = state_ == State::kRunning ? wpl_port_status(get(), flags) : WPL_OK;
-      status != WPL_OK) {
-    const Error failure = error_of(status);
-    note_failure(status == WPL_ERR_INVALID ? Error(ncclInvalidUsage, failure.what()) : failure);
+  if (state_ <= State::kFailed) {
+    const std::uint64_t how = (may_run_operations() ? flags : 0) | WPL_PORT_SKIP_REFUSED;
+    if (const wpl_status status = wpl_port_status(get(), how); status != WPL_OK) {
+      const Error failure = error_of(status);
+      note_failure(status == WPL_ERR_INVALID ? Error(ncclInvalidUsage, failure.what()) : failure);
+    }
+  }
+  if (state_ == State::kRunning) {
+    check_peers();
   }
   const std::lock_guard lock(mutex_);
   return failure_;
 }
 
-void Comm::note_failure(const Error& failure) {
-  const std::lock_guard lock(mutex_);
-  if (state_ != State::kRunning) {
+// A peer's abort is not written to stderr, since it may only be the first of a job's teardown.
+void Comm::check_peers() {
+  wpl_departure departure = WPL_DEPARTURE_ORDERLY;
+  const wpl_status status = wpl_comm_check_peers(get(), &departure);
+  if (departure == WPL_DEPARTURE_ORDERLY) {
     return;
   }
-  failure_ = failure;
-  failed_at_ = Clock::now();
-  state_ = State::kFailed;
+  const Error loss = error_of(status);
+  const std::lock_guard lock(mutex_);
+  if (state_ == State::kRunning) {
+    failure_ = loss;
+    state_ = State::kPeerLost;
+    if (departure == WPL_DEPARTURE_DIED) {
+      announce_failure("a stream that needs it is");
+    }
+  }
+}
+
+void Comm::note_failure(const Error& failure) {
+  const std::lock_guard lock(mutex_);
+  if (may_run_operations()) {
+    failure_ = failure;
+    failed_at_ = Clock::now();
+    state_ = State::kFailed;
+    announce_failure("its streams are");
+  }
+}
+
+void Comm::announce_failure(const char* what_is_held) {
+  if (std::exchange(has_announced_, true)) {
+    return;
+  }
   const std::string line = concatenate(
-      "rank ", rank_, " of an NCCL comm of ", size_, ": ", failure.what(),
-      "; its streams are held until the comm is aborted",
+      "rank ", rank_, " of an NCCL comm of ", size_, ": ", failure_->what(), "; ", what_is_held,
+      " held until the comm is aborted",
       abort_timeout_ ? concatenate(", for at most ", seconds_of(*abort_timeout_), " s") : "");
   std::fprintf(stderr, "warpline: %s\n", line.c_str());
   log(Level::kWarn, line);
 }
 
-// Any thread's poll may find the refusal's echo from the GPU before the refusal has been noted.
 std::optional<Error> Comm::note_refusal(const Error& refusal) {
-  static_cast<void>(poll());
+  std::optional<Error> earlier = poll();
   note_failure(refusal);
-  const std::lock_guard lock(mutex_);
-  if (failure_ && is_echo(*failure_, refusal)) {
-    failure_ = refusal;
-    return std::nullopt;
-  }
-  return failure_;
+  return earlier;
 }
 
 std::optional<std::string> Comm::overdue_failure(Clock::time_point now) {
   const std::lock_guard lock(mutex_);
-  if (!failure_ || !abort_timeout_ || now - failed_at_ < *abort_timeout_) {
+  if (state_ != State::kFailed || !abort_timeout_ || now - failed_at_ < *abort_timeout_) {
     return std::nullopt;
   }
   return concatenate("rank ", rank_, " of an NCCL comm of ", size_,
@@ -198,6 +212,11 @@ void Comm::finalize() {
   if (state_ == State::kRunning) {
     state_ = State::kFinalized;
   }
+}
+
+void Comm::finalize_and_leave() {
+  finalize();
+  check(wpl_comm_leave(get()));
 }
 
 void Comm::set_revoked() noexcept {

@@ -22,8 +22,9 @@ using OwnedComm = std::unique_ptr<wpl_comm, CommDeleter>;
 /// One rank's end of an NCCL communicator: a Warpline comm whose port is open on one GPU.
 ///
 /// An operation that fails on the GPU holds its stream, and the comm then stays failed until it is
-/// aborted. A peer that leaves is no failure until an operation needs it, since the ranks of a job
-/// end at different times. Members may be called from any thread, except reductions().
+/// aborted. A peer that dies, or that aborts in trouble, fails the comm at once. One that leaves in
+/// good order is no failure until an operation needs it, since the ranks of a job end at different
+/// times. Members may be called from any thread, except reductions().
 class Comm {
  public:
   using Clock = std::chrono::steady_clock;
@@ -62,18 +63,18 @@ class Comm {
   /// The same, but first waits until the comm's operations have ended or one has failed.
   [[nodiscard]] std::optional<Error> flush() { return read_port(WPL_PORT_FLUSH); }
 
-  /// Makes this the comm's failure and writes it to stderr, unless the comm has stopped already.
-  void note_failure(const Error& failure);
-
-  /// The same for a call that Warpline has refused, and that therefore also fails in its place on
-  /// the GPU. Returns the comm's failure if that is another one.
+  /// Fails the comm for a call that Warpline has refused, and that therefore also fails in its
+  /// place on the GPU. Returns the comm's earlier failure, if it has one.
   [[nodiscard]] std::optional<Error> note_refusal(const Error& refusal);
 
-  /// Returns why the process must end, if the program has let a failure stand for too long.
+  /// Returns why the process must end, if the program has let a stream be held for too long.
   [[nodiscard]] std::optional<std::string> overdue_failure(Clock::time_point now);
 
   /// Waits for the operations that have been enqueued, and refuses later ones. Throws the failure.
   void finalize();
+
+  /// The same, and then tells the peers that this rank has gone in good order, however it ends.
+  void finalize_and_leave();
 
   /// Ends the operations, releases their streams and refuses later ones. It clears the failure.
   void revoke(const char* reason) noexcept;
@@ -82,11 +83,23 @@ class Comm {
   void close();
 
  private:
-  /// kRunning leads to each of the others, and every state to kRevoked.
-  enum class State { kRunning, kFailed, kFinalized, kRevoked };
+  /// kRunning leads to each of the others, kPeerLost to kFailed, and every state to kRevoked.
+  enum class State {
+    kRunning,
+    kPeerLost,  ///< New operations are refused, but none has failed, and so no stream is held.
+    kFailed,
+    kFinalized,
+    kRevoked
+  };
+
+  [[nodiscard]] bool may_run_operations() const noexcept { return state_ <= State::kPeerLost; }
 
   [[noreturn]] void throw_not_running();
   [[nodiscard]] std::optional<Error> read_port(std::uint64_t flags);
+  void check_peers();
+  void note_failure(const Error& failure);
+  /// Writes the failure to stderr, unless one has been written. The caller holds the mutex.
+  void announce_failure(const char* what_is_held);
   [[nodiscard]] ncclUniqueId agree_on_id(std::span<const int> members);
   void set_revoked() noexcept;
 
@@ -103,8 +116,9 @@ class Comm {
 
   std::mutex mutex_;  ///< It guards the changes of `state_`, and the members below.
   std::atomic<State> state_{State::kRunning};
-  std::optional<Error> failure_;  ///< It is set while the state is kFailed.
-  Clock::time_point failed_at_;
+  std::optional<Error> failure_;  ///< It is set while the state is kPeerLost or kFailed.
+  Clock::time_point failed_at_;   ///< It is when the state became kFailed.
+  bool has_announced_ = false;
 };
 
 }  // namespace warpline::nccl

@@ -37,7 +37,7 @@ std::shared_ptr<Context> Context::of_gpu(int gpu, const Config& config) {
   std::shared_ptr<Context>& context = shared_contexts().by_gpu_and_settings[{gpu, settings}];
   if (!context) {
     context = std::make_shared<Context>(settings);
-    if (!settings.empty()) {
+    if (!settings.empty() && gpu != kNoGpu) {
       log(Level::kInfo,
           concatenate("NCCL's variables give GPU ", gpu, " these settings: ", settings));
     }

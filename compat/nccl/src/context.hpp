@@ -11,12 +11,15 @@ namespace warpline::nccl {
 /// A Warpline context with the settings that NCCL's variables ask for. Thread-safe.
 class Context {
  public:
-  /// Makes one that is not shared. This does not touch the GPU.
+  /// This does not touch the GPU.
   explicit Context(const std::string& settings);
 
   /// Returns the context that the GPU's comms share. Each GPU has its own, since a context takes
   /// the NIC that is nearest to one. It outlives its comms, which makes the next one cheap.
   [[nodiscard]] static std::shared_ptr<Context> of_gpu(int gpu, const Config& config);
+
+  /// Returns the context that makes ids, for which no GPU need be chosen or started.
+  [[nodiscard]] static std::shared_ptr<Context> for_ids() { return of_gpu(kNoGpu, {}); }
 
   /// Has later comms make their contexts afresh, from the variables as they are then.
   static void forget_shared();
@@ -30,6 +33,8 @@ class Context {
   [[nodiscard]] std::optional<std::chrono::microseconds> abort_timeout() const;
 
  private:
+  static constexpr int kNoGpu = -1;
+
   std::unique_ptr<wpl_context, decltype(&wpl_context_destroy)> context_{nullptr,
                                                                         wpl_context_destroy};
 };

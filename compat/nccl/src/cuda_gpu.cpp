@@ -82,7 +82,6 @@ class Driver {
   WARPLINE_NCCL_FIND(cuDevicePrimaryCtxRetain);
   WARPLINE_NCCL_FIND(cuGetErrorString);
   WARPLINE_NCCL_FIND(cuInit);
-  WARPLINE_NCCL_FIND(cuMemcpyAsync);
   WARPLINE_NCCL_FIND(cuPointerGetAttribute);
   // NOLINTEND(readability-identifier-naming)
 };
@@ -111,13 +110,6 @@ GpuScope::~GpuScope() {
     CUcontext popped = nullptr;
     Driver::get().cuCtxPopCurrent(&popped);
   }
-}
-
-void enqueue_copy(void* to, const void* from, std::size_t bytes, wpl_stream stream) {
-  const Driver& driver = Driver::get();
-  driver.check(driver.cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(to),
-                                    reinterpret_cast<CUdeviceptr>(from), bytes, stream),
-               "enqueue a copy");
 }
 
 bool is_gpu_memory(const void* address) {

@@ -5,11 +5,13 @@
 #include <netinet/in.h>
 #include <strings.h>
 
+#include <array>
 #include <cctype>
 #include <cerrno>
+#include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <memory>
+#include <set>
 
 #include "log.hpp"
 #include "name_filter.hpp"
@@ -21,6 +23,7 @@ namespace {
 using Names = std::vector<std::string>;
 
 constexpr const char* kLoopback = "lo";
+constexpr int kHighestServiceLevel = 15;
 
 /// Warpline cannot use a link-local IPv6 address.
 bool has_usable_address(const ifaddrs& interface) {
@@ -47,19 +50,6 @@ Names list_interfaces() {
   }
   std::stable_partition(names.begin(), names.end(),
                         [](const std::string& name) { return name != kLoopback; });
-  return names;
-}
-
-Names list_rdma_ports() {
-  using Folder = std::filesystem::directory_iterator;
-  Names names;
-  std::error_code absent;
-  for (const auto& device : Folder("/sys/class/infiniband", absent)) {
-    for (const auto& port : Folder(device.path() / "ports", absent)) {
-      names.push_back(device.path().filename().string() + ":" + port.path().filename().string());
-    }
-  }
-  std::ranges::sort(names);
   return names;
 }
 
@@ -118,6 +108,38 @@ std::string choose_interfaces(const Names& interfaces) {
   return join(chosen);
 }
 
+/// NCCL_IB_PKEY is an index into each port's table, where Warpline's setting is the key itself.
+std::string choose_partition(const Devices& devices, const Names& ports) {
+  const std::optional<int> index = number("NCCL_IB_PKEY", UINT16_MAX);
+  if (!index || !variable("WARPLINE_PKEY").empty()) {
+    return "";
+  }
+  std::set<std::uint16_t> partitions;
+  for (const std::string& port : ports) {
+    if (const auto partition = read_partition(devices.rdma_folder, port, *index)) {
+      partitions.insert(*partition);
+    }
+  }
+  if (partitions.empty()) {
+    return "";
+  }
+  partitions.erase(0);  // Warpline passes over a port that lacks the key.
+  if (partitions.size() != 1) {
+    fail(ncclInvalidUsage, "NCCL_IB_PKEY=", *index, " is the index of ",
+         partitions.empty() ? "no partition" : "different partitions", " on the ports ",
+         join(ports), "; choose the ports with NCCL_IB_HCA, or give the key in WARPLINE_PKEY");
+  }
+  std::array<char, 8> key{};
+  std::snprintf(key.data(), key.size(), "%#06x", *partitions.begin() | 0x8000U);
+  return key.data();
+}
+
+/// As in NCCL, the config's traffic class is the service level too, where it can be one.
+std::optional<int> choose_service_level(const Config& config) {
+  const std::optional<int> level = number("NCCL_IB_SL", kHighestServiceLevel);
+  return level || config.traffic_class > kHighestServiceLevel ? level : config.traffic_class;
+}
+
 /// Returns nothing if the variables leave every transport.
 std::string choose_transports(const Config& config, bool has_no_allowed_port) {
   const std::string named = variable("NCCL_NET");
@@ -154,21 +176,27 @@ std::string choose_log() {
 }  // namespace
 
 Devices Devices::of_this_machine() {
+  const bool needs_ports = !variable("NCCL_IB_HCA").empty() || !variable("NCCL_IB_PKEY").empty();
   return {variable("NCCL_SOCKET_IFNAME").empty() ? Names() : list_interfaces(),
-          variable("NCCL_IB_HCA").empty() ? Names() : list_rdma_ports()};
+          needs_ports ? list_rdma_ports(kRdmaFolder) : Names()};
 }
 
 std::string translate_settings(const Config& config, const Devices& devices) {
   const std::string port_list = variable("WARPLINE_NIC").empty() ? variable("NCCL_IB_HCA") : "";
   const Names ports = filter_names(port_list, devices.rdma_ports);
   const std::optional<int> traffic_class = number("NCCL_IB_TC", UINT8_MAX);
+  const std::string transports = choose_transports(config, !port_list.empty() && ports.empty());
   SettingsText settings;
-  settings.add("WARPLINE_TRANSPORT",
-               choose_transports(config, !port_list.empty() && ports.empty()));
+  settings.add("WARPLINE_TRANSPORT", transports);
   settings.add("WARPLINE_INTERFACE", choose_interfaces(devices.interfaces));
   settings.add("WARPLINE_NIC", join(ports));
   settings.add("WARPLINE_GID_INDEX", number("NCCL_IB_GID_INDEX", UINT8_MAX));
   settings.add("WARPLINE_TRAFFIC_CLASS", traffic_class ? traffic_class : config.traffic_class);
+  settings.add("WARPLINE_SERVICE_LEVEL", choose_service_level(config));
+  if (transports.empty() || transports.find("verbs") != std::string::npos) {
+    settings.add("WARPLINE_PKEY",
+                 choose_partition(devices, port_list.empty() ? devices.rdma_ports : ports));
+  }
   settings.add("WARPLINE_LOG", choose_log());
   return settings.text();
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "config.hpp"
+#include "rdma_ports.hpp"
 
 namespace warpline::nccl {
 
@@ -14,6 +15,7 @@ struct Devices {
 
   std::vector<std::string> interfaces;  ///< Those that are up with an address. Loopback is last.
   std::vector<std::string> rdma_ports;  ///< Each is like "mlx5_0:1".
+  std::filesystem::path rdma_folder = kRdmaFolder;
 };
 
 /// Returns the `settings` text of a context. NCCL's variables win over the config, as in NCCL.

@@ -2,10 +2,6 @@
 // it for the test accelerator. A GPU is named by the number that cudaSetDevice takes.
 #pragma once
 
-#include <warpline/warpline.h>
-
-#include <cstddef>
-
 namespace warpline::nccl {
 
 [[nodiscard]] int count_gpus();
@@ -24,9 +20,6 @@ class GpuScope {
  private:
   bool has_switched_ = false;
 };
-
-/// Enqueues a copy on a stream of the calling thread's GPU.
-void enqueue_copy(void* to, const void* from, std::size_t bytes, wpl_stream stream);
 
 [[nodiscard]] bool is_gpu_memory(const void* address);
 

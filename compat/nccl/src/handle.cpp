@@ -43,6 +43,11 @@ Handle& Handle::create() {
   return handle;
 }
 
+std::vector<Handle*> Handle::list_open() {
+  const std::lock_guard lock(handles().mutex);
+  return handles().open;
+}
+
 std::vector<Handle*> Handle::await_open() {
   std::unique_lock lock(handles().mutex);
   handles().opened.wait(lock, [] { return !handles().open.empty(); });

@@ -60,6 +60,8 @@ class Handle {
     return *handle;
   }
 
+  [[nodiscard]] static std::vector<Handle*> list_open();
+
   /// Waits until some handles are open, and returns them.
   [[nodiscard]] static std::vector<Handle*> await_open();
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "gpu.hpp"
-
 namespace warpline::nccl {
 namespace {
 
@@ -14,10 +12,36 @@ const wpl_collective& with_factor(CollectiveCall& call) noexcept {
   return call.description;
 }
 
-void copy_on(int gpu, void* to, const void* from, std::size_t bytes, wpl_stream stream) {
-  if (to != from && bytes != 0) {
-    const GpuScope scope(gpu);
-    enqueue_copy(to, from, bytes, stream);
+wpl_operation copy_of(const Comm& comm, void* to, const void* from, std::size_t bytes) noexcept {
+  wpl_operation copy{};
+  copy.struct_bytes = sizeof copy;
+  copy.verb = WPL_VERB_COPY;
+  copy.data = to;
+  copy.source = from;
+  copy.bytes = bytes;
+  copy.max_sms = comm.max_sms();
+  return copy;
+}
+
+bool is_with(const wpl_operation& operation, int rank) noexcept {
+  return operation.verb != WPL_VERB_COPY && operation.peer == rank;
+}
+
+wpl_batch_entry entry_in_order(const Comm& comm, const wpl_operation& operation,
+                               wpl_stream stream) noexcept {
+  return {sizeof(wpl_batch_entry), comm.get(), stream, &operation, nullptr, WPL_ENTRY_IN_ORDER};
+}
+
+/// A lone rank's collective is a copy unless it multiplies, and as a copy it needs no proxy. A copy
+/// that is refused holds no stream, and so leaves the comm as it was.
+void launch_as_copy(Comm& comm, const CollectiveCall& call) {
+  const wpl_collective& collective = call.description;
+  wpl_operation copy = copy_of(comm, collective.output, collective.input, call.part_bytes);
+  copy.max_sms = collective.max_sms;
+  const wpl_batch_entry entry = entry_in_order(comm, copy, call.stream);
+  if (const wpl_status status = wpl_enqueue_batch(&entry, 1); status != WPL_OK) {
+    const Error refusal = error_of(status);
+    throw comm.poll().value_or(refusal);
   }
 }
 
@@ -27,8 +51,7 @@ void copy_on(int gpu, void* to, const void* from, std::size_t bytes, wpl_stream 
 void launch(Comm& comm, CollectiveCall& call) {
   const wpl_collective& collective = with_factor(call);
   if (comm.size() == 1 && collective.factor == nullptr) [[unlikely]] {
-    copy_on(comm.gpu(), collective.output, collective.input, call.part_bytes, call.stream);
-    return;
+    return launch_as_copy(comm, call);
   }
   if (const wpl_status status = wpl_collective_enqueue(comm.get(), &collective, call.stream);
       status != WPL_OK) [[unlikely]] {
@@ -44,12 +67,11 @@ void Batch::launch() {
   }
   for (Message& message : messages_) {
     const Comm& comm = pinned(*message.handle);
-    if (message.operation.peer == comm.rank() && !message.is_paired) [[unlikely]] {
+    if (is_with(message.operation, comm.rank())) {
       pair_with_own(message, comm);
     }
-    if (!message.is_copied) {
-      entries_.push_back({sizeof(wpl_batch_entry), comm.get(), message.stream, &message.operation,
-                          nullptr, WPL_ENTRY_IN_ORDER});
+    if (!message.is_absorbed) {
+      entries_.push_back(entry_in_order(comm, message.operation, message.stream));
     }
   }
   for (auto& [handle, call] : collectives_) {
@@ -59,16 +81,12 @@ void Batch::launch() {
   if (!entries_.empty()) {
     enqueue();
   }
-  for (const Copy& copy : copies_) {  // They come last, so that no peer waits for them.
-    copy_on(copy.gpu, copy.to, copy.from, copy.bytes, copy.stream);
-  }
 }
 
 void Batch::clear() noexcept {
   collectives_.clear();
   messages_.clear();
   pins_.clear();
-  copies_.clear();
   entries_.clear();
 }
 
@@ -82,12 +100,12 @@ Comm& Batch::pinned(Handle& handle) {
   return comm;
 }
 
-// A copy is far quicker than a message through the proxy. But it would not wait for the comm's
-// other streams, as every call of a group must.
+// The first of a rank's two messages with itself becomes a copy, which needs no proxy. The second
+// becomes an empty copy, which the batch needs only if it names another stream.
 void Batch::pair_with_own(Message& first, const Comm& comm) {
   const auto second = std::ranges::find_if(messages_, [&](const Message& each) {
-    return each.handle == first.handle && each.operation.peer == comm.rank() &&
-           each.operation.verb != first.operation.verb && !each.is_paired;
+    return each.handle == first.handle && is_with(each.operation, comm.rank()) &&
+           each.operation.verb != first.operation.verb;
   });
   if (second == messages_.end()) {
     fail(ncclInvalidUsage, "rank ", comm.rank(),
@@ -100,24 +118,9 @@ void Batch::pair_with_own(Message& first, const Comm& comm) {
     fail(ncclInvalidUsage, "rank ", comm.rank(), " sends itself ", send.bytes,
          " bytes, and receives ", receive.bytes);
   }
-  first.is_paired = true;
-  second->is_paired = true;
-  if (has_one_stream(*first.handle, first.stream)) {
-    first.is_copied = true;
-    second->is_copied = true;
-    copies_.push_back({comm.gpu(), receive.data, send.data, send.bytes, first.stream});
-  }
-}
-
-bool Batch::has_one_stream(const Handle& handle, wpl_stream stream) const {
-  const auto is_elsewhere = [&](const Handle* its_handle, wpl_stream its_stream) {
-    return its_handle == &handle && its_stream != stream;
-  };
-  return std::ranges::none_of(
-             messages_, [&](const auto& each) { return is_elsewhere(each.handle, each.stream); }) &&
-         std::ranges::none_of(collectives_, [&](const auto& each) {
-           return is_elsewhere(each.handle, each.call.stream);
-         });
+  first.operation = copy_of(comm, receive.data, send.data, send.bytes);
+  second->operation = copy_of(comm, nullptr, nullptr, 0);
+  second->is_absorbed = second->stream == first.stream;
 }
 
 // Only a batch of messages with a bad argument is sure to have left its comms as they were.

@@ -39,27 +39,16 @@ class Batch {
     Handle* handle;
     wpl_operation operation;
     wpl_stream stream;
-    bool is_paired = false;  ///< It is a rank's message to itself, whose other end has been found.
-    bool is_copied = false;  ///< One of `copies_` stands for that pair.
-  };
-
-  struct Copy {
-    int gpu;
-    void* to;
-    const void* from;
-    std::size_t bytes;
-    wpl_stream stream;
+    bool is_absorbed = false;  ///< An earlier message has become a copy that stands for both.
   };
 
   [[nodiscard]] Comm& pinned(Handle& handle);
   void pair_with_own(Message& first, const Comm& comm);
-  [[nodiscard]] bool has_one_stream(const Handle& handle, wpl_stream stream) const;
   void enqueue();
 
   std::vector<Collective> collectives_;
   std::vector<Message> messages_;
   std::vector<Handle::Pin> pins_;
-  std::vector<Copy> copies_;
   std::vector<wpl_batch_entry> entries_;
 };
 

@@ -1,5 +1,5 @@
 // The monitor is a thread that asks each comm for its failure, since many programs never do, and a
-// graph's replay makes no call at all. It ends the process if a comm that has failed is not
+// graph's replay makes no call at all. It ends the process if a comm that holds a stream is not
 // aborted.
 #pragma once
 

@@ -1,8 +1,10 @@
 #include "registrations.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "error.hpp"
+#include "gpu.hpp"
 
 namespace warpline::nccl {
 
@@ -30,15 +32,28 @@ void* Registrations::data_of(const void* handle) {
   return find(handle)->data;
 }
 
-void Registrations::remove(const void* handle, bool leaves_window) {
+// Only collectives use these windows, so no peer's GPU has to hear that the region has gone.
+void Registrations::remove(const void* handle) {
   std::unique_lock lock(mutex_);
   const auto found = find(handle);
-  const Buffer gone = std::move(*found);
-  buffers_.erase(found);
-  lock.unlock();  // Destroying a window may wait for the GPU.
-  if (!leaves_window) {
-    wpl_window_destroy(gone.window);
+  if (found->window != nullptr) {
+    retired_windows_.push_back(found->window);
   }
+  wpl_region* const region = found->region.release();
+  buffers_.erase(found);
+  lock.unlock();
+  wpl_region_abandon(region);
+}
+
+void Registrations::destroy_retired_windows(int gpu) {
+  std::unique_lock lock(mutex_);
+  if (retired_windows_.empty()) {
+    return;
+  }
+  const GpuScope scope(gpu);
+  const std::vector<wpl_window*> windows = std::exchange(retired_windows_, {});
+  lock.unlock();
+  std::ranges::for_each(windows, wpl_window_destroy);
 }
 
 std::list<Registrations::Buffer>::iterator Registrations::find(const void* handle) {

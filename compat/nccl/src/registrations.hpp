@@ -3,6 +3,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "abi.hpp"
 
@@ -26,9 +27,13 @@ class Registrations {
 
   [[nodiscard]] void* data_of(const void* handle);
 
-  /// Destroying a window may wait for the GPU. With `leaves_window`, the comm does that as it
-  /// closes.
-  void remove(const void* handle, bool leaves_window = false);
+  /// Waits neither for the GPU nor for a peer. Later collectives no longer use the buffer's window,
+  /// which is retired.
+  void remove(const void* handle);
+
+  /// Destroys the retired windows, which may wait for all the work of their GPU. The comm destroys
+  /// those that are left as it closes.
+  void destroy_retired_windows(int gpu);
 
  private:
   struct Buffer {
@@ -42,6 +47,7 @@ class Registrations {
 
   std::mutex mutex_;
   std::list<Buffer> buffers_;  ///< A handle is an element's address.
+  std::vector<wpl_window*> retired_windows_;
 };
 
 }  // namespace warpline::nccl

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <optional>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <string_view>
+#include <utility>
 
 namespace warpline::nccl {
 namespace {
@@ -15,16 +18,24 @@ std::string trimmed(std::string_view text) {
   return std::string(text.substr(0, text.find_last_not_of(kSpaces) + 1));
 }
 
-/// The file has lines of NAME=VALUE. A comment begins with #, and so matches no name.
-std::optional<std::string> find_in_file(const std::string& path, std::string_view name) {
+using FileValues = std::map<std::string, std::string>;
+
+/// It has no destructor, since programs make calls in the destructors of static objects.
+struct VariableFiles {
+  std::mutex mutex;
+  const FileValues* values = nullptr;  ///< It is null until the files have been read.
+};
+constinit VariableFiles variable_files;
+
+/// The file has lines of NAME=VALUE, and a name's first value stands. A comment begins with #, and
+/// so matches no name.
+void read_file(const std::string& path, FileValues& values) {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
-    const std::size_t equals = line.find('=');
-    if (equals != std::string::npos && trimmed(line.substr(0, equals)) == name) {
-      return trimmed(line.substr(equals + 1));
+    if (const std::size_t equals = line.find('='); equals != std::string::npos) {
+      values.emplace(trimmed(line.substr(0, equals)), trimmed(line.substr(equals + 1)));
     }
   }
-  return std::nullopt;
 }
 
 std::string users_file() {
@@ -45,8 +56,20 @@ std::string variable(const char* name) {
   if (!std::string_view(name).starts_with("NCCL_")) {
     return "";
   }
-  const std::optional<std::string> own = find_in_file(users_file(), name);
-  return own ? *own : find_in_file("/etc/nccl.conf", name).value_or("");
+  const std::lock_guard lock(variable_files.mutex);
+  if (variable_files.values == nullptr) {
+    auto values = std::make_unique<FileValues>();
+    read_file(users_file(), *values);
+    read_file("/etc/nccl.conf", *values);
+    variable_files.values = values.release();
+  }
+  const auto found = variable_files.values->find(name);
+  return found != variable_files.values->end() ? found->second : "";
+}
+
+void forget_variable_files() noexcept {
+  const std::lock_guard lock(variable_files.mutex);
+  delete std::exchange(variable_files.values, nullptr);
 }
 
 }  // namespace warpline::nccl

@@ -1,5 +1,7 @@
 #include "core/progress/engine.hpp"
 
+#include "core/farewell.hpp"
+
 namespace wpl {
 namespace {
 
@@ -134,7 +136,7 @@ void ProgressEngine::check_shortages() {
 }
 
 void ProgressEngine::abort_on_exception() noexcept {
-  shut_down(current_error(), "failed, and aborted the comm", Link::Leaving::kAtOnce);
+  shut_down(current_error(), kFarewellOfFailure, Link::Leaving::kAtOnce);
 }
 
 // Every peer becomes lost, even this rank. Requests with GPU copies in flight end when those do.

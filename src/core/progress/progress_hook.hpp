@@ -53,6 +53,9 @@ class ProgressHook {
   /// hooks close before any is destroyed.
   virtual void close() noexcept {}
 
+  /// Whether the application has work here that is unfinished, or that has failed.
+  [[nodiscard]] virtual bool is_troubled() const noexcept { return false; }
+
   /// A failure that the application has not cleared, which closing the comm reports.
   [[nodiscard]] virtual std::optional<Error> unread_failure() { return std::nullopt; }
 

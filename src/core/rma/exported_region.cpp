@@ -53,10 +53,12 @@ ExportedRegion::ExportedRegion(ContextServices& context, const Piece& memory, bo
   }
 }
 
-void ExportedRegion::close() noexcept {
+void ExportedRegion::close(bool awaits_peer_gpus) noexcept {
   {
     const std::lock_guard lock(mutex);
-    is_open = false;
+    if (!std::exchange(is_open, false)) {
+      return;
+    }
   }
   if (life_word_ != nullptr) {
     std::atomic_ref(*life_word_).store(0);
@@ -65,7 +67,7 @@ void ExportedRegion::close() noexcept {
   while (gpu_copies.load() != 0) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  if (word_pages_) {
+  if (word_pages_ && awaits_peer_gpus) {
     await_peer_gpus(word_pages_->mapping.data());
   }
   export_.reset();

@@ -29,9 +29,10 @@ class ExportedRegion {
   /// The key's `comm` and `rank` are left for Comm::expose to fill in.
   [[nodiscard]] const RegionKey& key() const noexcept { return key_; }
 
-  /// Shuts the peers out, and waits for the GPU copies that are serving them. It also waits until
-  /// the peers' streams and kernels have been told.
-  void close() noexcept;
+  /// Shuts the peers out, and waits for the GPU copies that are serving them. With
+  /// `awaits_peer_gpus`, it also waits until the peers' streams and kernels have been told. A
+  /// second call does nothing.
+  void close(bool awaits_peer_gpus) noexcept;
 
   /// A SoftRmaTarget may touch the memory, or count a GPU copy, only with `mutex` and while
   /// `is_open`. close() clears that and then waits for `gpu_copies`, so the owner can free the

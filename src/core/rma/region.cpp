@@ -53,7 +53,13 @@ Region::Region(std::shared_ptr<Context> context, std::uint64_t bytes, bool on_gp
 
 Region::~Region() {
   if (exported_region_) {
-    exported_region_->close();
+    exported_region_->close(true);
+  }
+}
+
+void Region::abandon() noexcept {
+  if (exported_region_) {
+    exported_region_->close(false);
   }
 }
 

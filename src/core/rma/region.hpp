@@ -30,6 +30,9 @@ class Region {
 
   ~Region();
 
+  /// Shuts the peers out without waiting for their GPUs. Only the destructor may follow.
+  void abandon() noexcept;
+
   [[nodiscard]] Context& context() const noexcept { return *context_; }
   [[nodiscard]] std::byte* data() const noexcept { return piece_.data; }
 

@@ -9,21 +9,28 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are not device functions.
 namespace wpl {
 
-/// `op` must be matchable.
+/// `op` must be matchable, or a copy. A copy has the verb kGet, and its source's address as its
+/// tag.
 inline on_gpu::Message message_of(const DeviceOp& op, on_gpu::Scratch* scratch,
                                   on_gpu::Turn* turn) noexcept {
   const on_gpu::Command& command = op.command;
-  return {command.verb,       command.peer,
-          command.tag,        command.data,
-          command.bytes,      command.timeout_us,
-          command.allocation, op.shares,
-          op.first_pipe,      scratch,
-          command.chain,      turn,
+  return {command.verb,
+          command.peer,
+          op.is_copy() ? command.offset : command.tag,
+          command.data,
+          command.bytes,
+          command.timeout_us,
+          command.allocation,
+          op.shares,
+          op.first_pipe,
+          scratch,
+          command.chain,
+          turn,
           op.completion};
 }
 
-/// Messages and nothing else. They travel in the arguments, which saves a load from memory. Their
-/// leading blocks come first, and then the helpers of each.
+/// Messages, any copies that have no completion, and nothing else. They travel in the arguments,
+/// which saves a load from memory. Their leading blocks come first, and then the helpers of each.
 template <KernelId kId, unsigned kMost>
 struct MessagesInArguments {
   static constexpr KernelId kKernel = kId;
@@ -83,15 +90,22 @@ WPL_ON_GPU void run_share(Team team, const on_gpu::PortHandle& port, const on_gp
 template <class Team, KernelId kId, unsigned kMost>
 WPL_ON_GPU void run(Team team, const MessagesInArguments<kId, kMost>& launch, BlockPlace block) {
   unsigned which = block.index;
+  unsigned share = 0;
   if (which >= launch.count) {
     unsigned helper = which - launch.count;
     WPL_ROLLED
     for (which = 0; helper >= launch.helpers[which]; ++which) {
       helper -= launch.helpers[which];
     }
+    share = helper + 1;
   }
-  run_share(team, launch.port, launch.messages[which], block.index < launch.count,
-            launch.has_pinned_completion);
+  const on_gpu::Message& message = launch.messages[which];
+  if (WPL_RARELY(message.verb == on_gpu::Verb::kGet)) {
+    await_earlier_work();
+    copy_share(team, message.data, message.tag, message.bytes, share, message.shares);
+  } else {
+    run_share(team, launch.port, message, share == 0, launch.has_pinned_completion);
+  }
   signal_completion(team, launch.mark, block);
 }
 

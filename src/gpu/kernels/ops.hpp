@@ -13,6 +13,11 @@ struct DeviceOp {
     return (command.flags & on_gpu::Command::kMatchable) != 0;
   }
 
+  /// A copy is a get from no window, whose `offset` is the address of its source.
+  [[nodiscard]] WPL_ON_BOTH bool is_copy() const {
+    return command.verb == on_gpu::Verb::kGet && command.window == 0;
+  }
+
   /// Whether it is a send or a receive in the user's message space.
   [[nodiscard]] WPL_ON_BOTH bool is_tagged() const {
     return command.verb == on_gpu::Verb::kFire
@@ -105,6 +110,19 @@ WPL_OUT_OF_LINE void report_list(Team team, const on_gpu::Command& list, wpl_sta
   team.sync();
 }
 
+/// Does one block's share of a copy. It is not inlined, so that it takes no registers from the
+/// rest.
+template <class Team>
+WPL_OUT_OF_LINE void copy_share(Team team, char* to, on_gpu::Word from, on_gpu::Word bytes,
+                                std::uint32_t share, std::uint32_t shares) {
+  const on_gpu::ShareRange part({share, shares, nullptr}, bytes);
+  const char* const source = on_gpu::as_pointer<const char>(from);
+  if (source != to && part.first != part.end) {
+    team.copy(to + part.first, source + part.first, part.end - part.first);
+  }
+  team.sync();
+}
+
 /// The Work of any DeviceOp. See wait_loop.hpp.
 struct DeviceOpWork {
   const DeviceOp& op;
@@ -124,6 +142,9 @@ struct DeviceOpWork {
       firing<Team>().start(team, port, request, command.timeout_us, command.chain, will_wait);
     } else if (command.window != 0 || command.signal_window != 0) {
       on_gpu::start_access(team, port, request, command, op.window, op.signalled, share);
+    } else if (op.is_copy()) {
+      copy_share(team, command.data, command.offset, command.bytes, share.index, share.count);
+      on_gpu::succeed(request, command.bytes);
     } else if (!waits_for_word()) {
       on_gpu::post(team, port, request, command);
     }

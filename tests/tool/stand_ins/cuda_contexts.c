@@ -50,5 +50,4 @@ int cuCtxGetDevice(int* device) {
 }
 
 int cuGetErrorString(void) { return kInvalidValue; }
-int cuMemcpyAsync(void) { return kInvalidValue; }
 int cuPointerGetAttribute(void) { return kInvalidValue; }

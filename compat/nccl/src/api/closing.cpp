@@ -49,7 +49,8 @@ using namespace warpline::nccl;
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return guarded(__func__, [&] {
     if (Handle* const handle = handle_to_end(comm)) {
-      Group::run_after_launch({handle, [handle](const auto&) { handle->pin()->finalize(); }});
+      Group::run_after_launch(
+          {handle, [handle](const auto&) { handle->pin()->finalize_and_leave(); }});
     }
   });
 }

@@ -5,6 +5,7 @@
 #include "context.hpp"
 #include "group.hpp"
 #include "log.hpp"
+#include "variable.hpp"
 
 using namespace warpline::nccl;
 
@@ -29,6 +30,7 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_error(); }
 
 // The level of Warpline's own log is a setting of a context, so later comms need new ones.
 void ncclResetDebugInit() {
+  forget_variable_files();
   reset_log();
   guarded(__func__, Context::forget_shared);
 }

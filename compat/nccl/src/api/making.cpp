@@ -1,7 +1,6 @@
 // The entry points that make comms.
 #include <numeric>
 
-#include "environment.hpp"
 #include "gpu.hpp"
 #include "group.hpp"
 #include "log.hpp"
@@ -66,7 +65,7 @@ ncclUniqueId make_unique_id() {
   if (!variable("NCCL_COMM_ID").empty()) {
     throw_unsupported("NCCL_COMM_ID; unset it, and pass one rank's id to the others");
   }
-  return Context(translate_settings({}, Devices::of_this_machine())).make_id();
+  return Context::for_ids()->make_id();
 }
 
 /// Each GPU of several is tried now, since the other ranks would wait for ever for one that fails.

@@ -32,18 +32,26 @@ void make_window(Comm& comm, const void* buffer, const std::optional<Error>& can
   }
   const GpuScope scope(comm.gpu());
   comm.registrations().make_window(buffer, comm.get());
+  comm.registrations().destroy_retired_windows(comm.gpu());
 } catch (...) {
   comm.registrations().remove(buffer);
   throw;
 }
 
-/// A failed comm holds its stream until the abort, which a program may make only after this call.
-ncclResult_t deregister(const char* call, ncclComm_t comm, const void* buffer,
-                        bool is_window) noexcept {
+/// A peer's memory comes back only once our windows have stopped mapping it.
+void destroy_retired_windows() {
+  for (Handle* const handle : Handle::list_open()) {
+    if (const Handle::Pin comm{*handle}; comm && !handle->is_inherited()) {
+      comm->registrations().destroy_retired_windows(comm->gpu());
+    }
+  }
+}
+
+ncclResult_t deregister(const char* call, ncclComm_t comm, const void* buffer) noexcept {
   return guarded(call, [&] {
     const Handle::Pin pinned = Handle::of(comm).pin();
     if (buffer != nullptr) {
-      pinned->registrations().remove(buffer, is_window && pinned->flush());
+      pinned->registrations().remove(buffer);
     }
   });
 }
@@ -80,6 +88,9 @@ ncclResult_t ncclMemFree(void* data) {
     if (freed.empty() && data != nullptr) {
       fail(ncclInvalidArgument, data, " is not from ncclMemAlloc, or has been freed");
     }
+    if (!freed.empty()) {
+      destroy_retired_windows();
+    }
   });
 }
 
@@ -94,7 +105,7 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void* data, std::size_t bytes, vo
 }
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
-  return deregister(__func__, comm, handle, false);
+  return deregister(__func__, comm, handle);
 }
 
 // The flags are promises and hints that only NCCL's own kernels need.
@@ -113,7 +124,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* data, std::size_t byt
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
-  return deregister(__func__, comm, window, true);
+  return deregister(__func__, comm, window);
 }
 
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void** data) {
