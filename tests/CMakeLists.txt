@@ -32,7 +32,8 @@ warpline_suite_group(harness
   harness/rank.cpp)
 warpline_suite_group(units
   unit/base/containers_test.cpp unit/base/settings_test.cpp unit/core/frames_test.cpp
-  unit/sys/biased_lock_test.cpp unit/sys/handshake_test.cpp unit/sys/siphash_test.cpp
+  unit/sys/biased_lock_test.cpp unit/sys/exit_status_test.cpp unit/sys/handshake_test.cpp
+  unit/sys/siphash_test.cpp
   unit/transport/chunks_test.cpp unit/transport/copy_style_test.cpp)
 warpline_suite_group(seeded
   unit/core/matching_property_test.cpp unit/core/races_test.cpp

@@ -289,7 +289,7 @@ WPL_API wpl_status wpl_comm_abort(wpl_comm* comm, const char* reason);
 typedef uint32_t wpl_departure;
 enum {
   /* It is still there, or it has left or closed the comm, or has aborted it with nothing amiss, or
-   * has called exit() while its comm had a port or a network. */
+   * has called exit() while its comm had a port or a network, or is seen to end with status 0. */
   WPL_DEPARTURE_ORDERLY = 0,
   WPL_DEPARTURE_ABORTED = 1, /* It aborted the comm with work unfinished, or after a failure. */
   WPL_DEPARTURE_DIED = 2     /* It ended in any other way, or its connection has failed. */

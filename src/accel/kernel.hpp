@@ -77,6 +77,7 @@ WPL_ON_GPU void signal_completion(Team team, const LaunchCounter& mark, BlockPla
       return;
     }
     Team::store(&mark.scratch->departures, 0);
+    Team::fence_gpu();
   }
   Team::store(mark.word, mark.number);
 }

@@ -110,7 +110,7 @@ void Batch::launch_collectives(Place first, Place last) {
 }
 
 // Where streams share a hardware queue, whatever waits for a kernel holds up all that is launched
-// later. Each collective is followed by such a wait, so the collectives come last. They may then
+// later. A collective may be followed by such a wait, so the collectives come last. They may then
 // run one comm after another, which is safe since every rank has its comms in the same order.
 void Batch::launch() {
   const bool has_collectives =

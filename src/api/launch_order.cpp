@@ -42,6 +42,8 @@ void await_ordered_launches(Port& port) {
   const SideStreams::Lease side = port.side_streams().take_beside(owner.get());
   const Stream waiter = side->stream.get();
   static_cast<void>(OrderedLaunch(port, waiter));
+  // The order makes the launches' writes visible to this kernel, whose end shows them to the host.
+  launcher.launch(waiter, UploadLaunch{{}, nullptr, nullptr, 0}, 1);
   const std::atomic_ref failure(port.handle().control->failure);
   while (!launcher.is_idle(waiter) && failure.load() == 0 && !port.is_aborted()) {
     launcher.check(waiter);

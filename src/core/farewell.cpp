@@ -1,5 +1,7 @@
 #include "core/farewell.hpp"
 
+#include "transport/quiet_exit.hpp"
+
 namespace wpl {
 namespace {
 
@@ -34,7 +36,8 @@ wpl_departure departure_of(int peer, const Error& loss) {
   if (farewell.starts_with(kAbortedWords)) {
     return farewell.ends_with(kTroubleWords) ? WPL_DEPARTURE_ABORTED : WPL_DEPARTURE_ORDERLY;
   }
-  if (farewell.starts_with(kClosedWords) || farewell == kFarewellAtExit) {
+  if (farewell.starts_with(kClosedWords) || farewell == kFarewellAtExit ||
+      farewell.ends_with(kQuietExitWords)) {
     return WPL_DEPARTURE_ORDERLY;
   }
   return farewell == kFarewellOfFailure ? WPL_DEPARTURE_ABORTED : WPL_DEPARTURE_DIED;

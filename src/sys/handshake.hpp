@@ -20,7 +20,7 @@
 namespace wpl {
 
 /// Covers the start-up messages, the frames and the layout of shared memory.
-inline constexpr std::uint32_t kWireVersion = 5;
+inline constexpr std::uint32_t kWireVersion = 6;
 
 /// The first bytes on every connection.
 struct Greeting {

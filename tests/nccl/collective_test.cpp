@@ -239,16 +239,16 @@ TEST_P(NcclCollectives, WorkInAllocatedAndRegisteredMemory) {
 // Rank 0 deregisters while its collective waits for rank 1, which starts that only afterwards.
 TEST_P(NcclCollectives, OutliveAWindowThatIsDeregisteredAtOnce) {
   play_on_comm(2, [](NcclRank& me, ncclComm_t comm) {
-    constexpr std::size_t kCount = 640 * kKiB;  // It is long enough to be read in place.
-    for (int round = 0; round < 2; ++round) {
-      auto values = me.ints(Ints(kCount, me.rank + 1));
+    constexpr std::size_t kCount = 1280 * kKiB;  // It is long enough to be read in place.
+    for (const int warm_ups : {2, 0}) {
+      const GpuValues values(me.kind, std::vector(kCount, static_cast<float>(me.rank + 1)));
       ncclWindow_t window = nullptr;
       const auto sum = [&] {
-        NCCL_OK(AllReduce, values.data(), values.data(), kCount, ncclInt32, ncclSum, comm,
+        NCCL_OK(AllReduce, values.data(), values.data(), kCount, ncclFloat32, ncclSum, comm,
                 me.stream);
       };
-      NCCL_OK(CommWindowRegister, comm, values.data(), kCount * sizeof(std::int32_t), &window, 1);
-      for (int warm_up = 0; warm_up < 2; ++warm_up) {
+      NCCL_OK(CommWindowRegister, comm, values.data(), kCount * sizeof(float), &window, 1);
+      for (int warm_up = 0; warm_up < warm_ups; ++warm_up) {
         sum();
         me.app_stream->synchronize();
       }
@@ -263,7 +263,7 @@ TEST_P(NcclCollectives, OutliveAWindowThatIsDeregisteredAtOnce) {
       }
       sum();
       me.app_stream->synchronize();
-      EXPECT_EQ(std::ranges::count(values.get(), 24), kCount);
+      EXPECT_EQ(std::ranges::count(values.get(), static_cast<float>(6 << warm_ups)), kCount);
       me.self.sync();
     }
   });

@@ -54,15 +54,14 @@ class NcclDepartures : public NcclTest {
     NCCL_OK(CommDestroy, comm);
   }
 
-  /// The comm comes to refuse every call, and the process outlives the abort timeout.
+  /// The comm comes to refuse every operation, and the process outlives the abort timeout.
   static void expect_refusals(NcclRank& me, ncclComm_t comm, Words words) {
     sleep_until([&] { return async_error_of(comm) != ncclSuccess; });
     expect_result(async_error_of(comm), ncclRemoteError, words);
     expect_result(NCCL(Send)(nullptr, 0, ncclInt8, 0, comm, me.stream), ncclRemoteError, words);
-    expect_result(NCCL(CommFinalize)(comm), ncclRemoteError, words);
     std::this_thread::sleep_for(kLongAfter);
     EXPECT_TRUE(me.app_stream->is_idle());
-    NCCL_OK(CommAbort, comm);
+    NCCL_OK(CommDestroy, comm);
   }
 };
 
@@ -127,6 +126,25 @@ TEST_P(NcclDepartures, ByExitFailNobody) {
     EXPECT_EQ(outcome.problems, "rank 1 exited with status 0\n");
     EXPECT_EQ(outcome.output, "outlived");
   }
+}
+
+TEST_P(NcclDepartures, ByAQuietExitFailNobodyOnTheSameMachine) {
+  if (GetParam() != Gpu::kCuda) {
+    GTEST_SKIP() << "a process with no CUDA context may be reaped before its status is read";
+  }
+  const Outcome outcome =
+      launch_on_link({.may_print = true}, false, [](NcclRank& me, ncclComm_t comm) {
+        if (me.rank == 1) {
+          std::_Exit(0);
+        }
+        outlive_rank_1(me, comm);
+        std::fputs("outlived", stderr);
+      });
+  if (!outcome.skip_reason.empty()) {
+    GTEST_SKIP() << outcome.skip_reason;
+  }
+  EXPECT_EQ(outcome.problems, "rank 1 exited with status 0\n");
+  EXPECT_EQ(outcome.output, "outlived");
 }
 
 TEST_P(NcclDepartures, ByDeathEndAProcessThatThenReplaysAGraph) {

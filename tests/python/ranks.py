@@ -83,13 +83,13 @@ def launch(size, *arguments, **variables):
     return run(*launcher, sys.executable, *arguments, **variables)
 
 
-def torchrun(size, *arguments):
+def torchrun(size, *arguments, under=(), **variables):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     where = ["--master-addr", "127.0.0.1", "--master-port", port]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", size, *where]
-    return run(*launcher, *arguments, GLOO_SOCKET_IFNAME="lo")
+    return run(*under, *launcher, *arguments, GLOO_SOCKET_IFNAME="lo", **variables)
 
 
 @functools.cache

@@ -92,3 +92,13 @@ def test_a_collective_in_flight_survives_the_exit(device):
 def test_ddp_has_the_losses_of_gloo(device):
     output = torchrun(2, ROOT / "examples/ddp.py", "--device", device, "--width=256", "--steps=5")
     assert "The losses match." in output
+
+
+@pytest.mark.parametrize("comms", ["eager", "lazy"])
+def test_the_nccl_backend_runs_on_our_library(comms):
+    if not has_gpu():
+        pytest.skip("there is no GPU")
+    preload = [sys.executable, "-m", "warpline", "preload", "nccl"]
+    variables = {"NCCL_DEBUG": "VERSION", "NCCL_SOCKET_IFNAME": "lo"}
+    output = torchrun(2, PROGRAMS / "on_nccl.py", comms, under=preload, **variables)
+    assert output.count("+warpline") == 2 and output.count("done") == 2

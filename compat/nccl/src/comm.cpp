@@ -204,13 +204,16 @@ std::optional<std::string> Comm::overdue_failure(Clock::time_point now) {
 
 // ---- Ending ------------------------------------------------------------------------------------
 
+// A lost peer that no operation has needed takes nothing from this rank's finished work.
 void Comm::finalize() {
-  if (const std::optional<Error> failure = flush()) {
-    throw Error(*failure);
-  }
+  static_cast<void>(flush());
   const std::lock_guard lock(mutex_);
-  if (state_ == State::kRunning) {
+  if (state_ == State::kFailed) {
+    throw Error(*failure_);
+  }
+  if (may_run_operations()) {
     state_ = State::kFinalized;
+    failure_.reset();
   }
 }
 

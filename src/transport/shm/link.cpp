@@ -8,6 +8,8 @@
 #include <cstring>
 
 #include "base/small_copy.hpp"
+#include "sys/exit_status.hpp"
+#include "transport/quiet_exit.hpp"
 
 namespace wpl::shm {
 namespace {
@@ -499,8 +501,8 @@ Error ShmLink::explain_departure(int peer) const {
   const Neighbour& other = *find(peer);
   const Header& theirs = Layout::header(other.segment.data());
   if (theirs.has_farewell.load(std::memory_order_acquire) == 0) {
-    return {WPL_ERR_PEER_LOST, "rank {} (pid {}) died, or exited without closing the comm", peer,
-            other.process};
+    return {WPL_ERR_PEER_LOST, "rank {} (pid {}) died, or exited without closing the comm{}", peer,
+            other.process, is_exiting_with_success(other.process) ? kQuietExitWords : ""};
   }
   return {WPL_ERR_PEER_LOST, "rank {} {}", peer,
           std::string_view(theirs.farewell.data(),

@@ -7,9 +7,14 @@
 namespace warpline::nccl {
 namespace {
 
+struct Allocation {
+  Region region;
+  int gpu;
+};
+
 struct Allocations {
   std::mutex mutex;
-  std::map<void*, Region> regions;
+  std::map<void*, Allocation> regions;
 };
 
 /// It is never destroyed, since CUDA may have shut down before the static objects are.
@@ -38,11 +43,12 @@ void make_window(Comm& comm, const void* buffer, const std::optional<Error>& can
   throw;
 }
 
-/// A peer's memory comes back only once our windows have stopped mapping it.
-void destroy_retired_windows() {
+/// A peer's memory comes back only once our windows have stopped mapping it. That waits for
+/// the GPU, as freeing does anyway, so it must not be done on another GPU.
+void destroy_retired_windows(int gpu) {
   for (Handle* const handle : Handle::list_open()) {
-    if (const Handle::Pin comm{*handle}; comm && !handle->is_inherited()) {
-      comm->registrations().destroy_retired_windows(comm->gpu());
+    if (const Handle::Pin comm{*handle}; comm && comm->gpu() == gpu && !handle->is_inherited()) {
+      comm->registrations().destroy_retired_windows(gpu);
     }
   }
 }
@@ -75,7 +81,7 @@ ncclResult_t ncclMemAlloc(void** data, std::size_t bytes) {
                               &made));
     Region region(made);
     const std::lock_guard lock(allocations().mutex);
-    allocations().regions.emplace(memory, std::move(region));
+    allocations().regions.emplace(memory, Allocation{std::move(region), gpu});
     *data = memory;
   });
 }
@@ -89,7 +95,7 @@ ncclResult_t ncclMemFree(void* data) {
       fail(ncclInvalidArgument, data, " is not from ncclMemAlloc, or has been freed");
     }
     if (!freed.empty()) {
-      destroy_retired_windows();
+      destroy_retired_windows(freed.mapped().gpu);
     }
   });
 }
