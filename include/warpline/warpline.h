@@ -874,7 +874,9 @@ enum {
   WPL_REDUCTION_MAX = 3,     /* if any rank has one. */
   WPL_REDUCTION_AVERAGE = 4, /* For integers it is exact, and then rounded toward zero. */
   /* Each rank's elements are multiplied by its own `factor`, rounded to the type, and summed. */
-  WPL_REDUCTION_PREMULTIPLIED_SUM = 5
+  WPL_REDUCTION_PREMULTIPLIED_SUM = 5,
+  /* For integers only: the sum wraps around before it is divided, as in NCCL's average. */
+  WPL_REDUCTION_WRAPPED_AVERAGE = 6
 };
 
 enum { WPL_IN_PLACE = 1 };

@@ -31,8 +31,8 @@ constexpr std::array<Shape, WPL_COLLECTIVE_ALLTOALLV + 1> kShapes{{
     {Extent::kListed, Extent::kListed},
 }};
 
-constexpr std::array kReductionNames{"sum",     "product", "minimum",
-                                     "maximum", "average", "pre-multiplied sum"};
+constexpr std::array kReductionNames{
+    "sum", "product", "minimum", "maximum", "average", "pre-multiplied sum", "wrapped average"};
 
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(fmt::format_string<Args...> text, Args... args) {
@@ -57,6 +57,9 @@ void check_use_of_members(const wpl_collective& given, const Call& call, int siz
   }
   if (given.root < 0 || given.root >= size) {
     refuse("the root is {}, in a comm of size {}", given.root, size);
+  }
+  if (given.op == WPL_REDUCTION_WRAPPED_AVERAGE && given.type > WPL_TYPE_UINT64) {
+    refuse("only integers have a wrapped average, and {} is none", call.element.describe());
   }
   if (signature.reduces() && given.type == WPL_TYPE_BYTE) {
     refuse(

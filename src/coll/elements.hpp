@@ -152,6 +152,10 @@ WPL_ON_BOTH Small to_float8(float value) {
 #endif
 }
 
+WPL_ON_BOTH constexpr bool is_average(wpl_reduction reduction) {
+  return reduction == WPL_REDUCTION_AVERAGE || reduction == WPL_REDUCTION_WRAPPED_AVERAGE;
+}
+
 /// An average is a sum until it is divided, and a pre-multiplied sum is one of products.
 template <class Partial>
 WPL_ON_BOTH Partial combine(wpl_reduction reduction, Partial a, Partial b) {
@@ -203,6 +207,14 @@ struct ReduceTypes {
     }
   }
 
+  /// Returns the average of the ranks' elements, given their sum.
+  static WPL_ON_BOTH Element divide(Partial sum, int ranks, bool wraps) {
+    if constexpr (std::is_integral_v<Element>) {
+      sum = wraps ? widen(narrow(sum)) : sum;
+    }
+    return narrow(sum / static_cast<Partial>(ranks));
+  }
+
   /// Returns the product, rounded once. Integers wrap around.
   static WPL_ON_BOTH Element multiply(Element a, Element b) {
     return narrow(combine(WPL_REDUCTION_PRODUCT, widen(a), widen(b)));
@@ -212,7 +224,7 @@ struct ReduceTypes {
 /// Calls `visit` with the ReduceTypes. An average of integers gets sums too wide to overflow.
 template <class Visit>
 WPL_ON_BOTH constexpr auto visit_types(wpl_type type, wpl_reduction reduction, Visit visit) {
-  const bool averages = reduction == WPL_REDUCTION_AVERAGE;
+  const bool averages = is_average(reduction);
   switch (type) {
     case WPL_TYPE_INT8:
       return averages ? visit(ReduceTypes<std::int8_t, std::int32_t>())

@@ -144,6 +144,9 @@ std::vector<std::pair<wpl_type, wpl_reduction>> every_reduction() {
         all.emplace_back(type, reduction);
       }
     }
+    if (is_integer(type)) {
+      all.emplace_back(type, WPL_REDUCTION_WRAPPED_AVERAGE);
+    }
   }
   return all;
 }
@@ -216,7 +219,14 @@ Number reduction_of(wpl_type type, wpl_reduction reduction, std::span<const Numb
       whole += static_cast<decltype(whole)>(value);
     }
   }
-  if (reduction != WPL_REDUCTION_AVERAGE) {
+  if (reduction == WPL_REDUCTION_WRAPPED_AVERAGE) {
+    const std::size_t unused_bits = 64 - 8 * width_of(type);
+    const std::uint64_t top = wrapping << unused_bits;
+    const bool is_signed =
+        type == WPL_TYPE_INT8 || type == WPL_TYPE_INT32 || type == WPL_TYPE_INT64;
+    whole = top >> unused_bits;
+    whole = is_signed ? static_cast<std::int64_t>(top) >> unused_bits : whole;
+  } else if (reduction != WPL_REDUCTION_AVERAGE) {
     return is_integer(type) ? wrapping : plain;
   }
   if (is_integer(type)) {

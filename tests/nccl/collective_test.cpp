@@ -150,6 +150,8 @@ TEST_P(NcclCollectives, ReduceEveryTypeInEveryWay) {
       if (type <= ncclUint64) {
         const bool is_signed = index % 2 == 0;
         EXPECT_EQ(reduce(ncclMax, me.rank == 0 ? ones : 1), is_signed ? 1 : ones);
+        // The sum of two largest values wraps around before it is halved.
+        EXPECT_EQ(reduce(ncclAvg, is_signed ? ones / 2 : ones), is_signed ? ones : ones / 2);
       }
     }
   });

@@ -29,6 +29,9 @@ class Reductions {
     static constexpr wpl_reduction kBuiltIn[ncclNumOps]{WPL_REDUCTION_SUM, WPL_REDUCTION_PRODUCT,
                                                         WPL_REDUCTION_MAX, WPL_REDUCTION_MIN,
                                                         WPL_REDUCTION_AVERAGE};
+    if (op == ncclAvg && type <= ncclUint64) {
+      return WPL_REDUCTION_WRAPPED_AVERAGE;
+    }
     if (static_cast<unsigned>(op) < ncclNumOps) [[likely]] {
       return kBuiltIn[op];
     }

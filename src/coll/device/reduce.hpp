@@ -55,9 +55,10 @@ struct Accumulator {
     Element elements[kCount];
     WPL_UNROLLED
     for (unsigned i = 0; i < kCount; ++i) {
-      elements[i] = ReduceTypes::narrow(kMayAverage && reduction == WPL_REDUCTION_AVERAGE
-                                            ? partials[i] / static_cast<Partial>(ranks)
-                                            : partials[i]);
+      elements[i] =
+          kMayAverage && is_average(reduction)
+              ? ReduceTypes::divide(partials[i], ranks, reduction == WPL_REDUCTION_WRAPPED_AVERAGE)
+              : ReduceTypes::narrow(partials[i]);
     }
     Unit finished;
     memcpy(&finished, elements, sizeof finished);

@@ -55,7 +55,7 @@ struct Widening {
   }
 };
 
-template <class ReduceTypes, bool kDivides>
+template <class ReduceTypes, bool kDivides, bool kWraps = false>
 struct Finishing {
   [[gnu::always_inline]] static void loop(std::byte* to, const std::byte* from, std::size_t count,
                                           int ranks) noexcept {
@@ -63,7 +63,7 @@ struct Finishing {
     WPL_INDEPENDENT_STEPS
     for (std::size_t i = 0; i < count; ++i) {
       const auto sum = load<Partial>(from, i);
-      store(to, i, ReduceTypes::narrow(kDivides ? sum / static_cast<Partial>(ranks) : sum));
+      store(to, i, kDivides ? ReduceTypes::divide(sum, ranks, kWraps) : ReduceTypes::narrow(sum));
     }
   }
 };
@@ -192,14 +192,17 @@ constexpr Arithmetic arithmetic_for(wpl_type type, wpl_reduction reduction) {
   if (reduction == WPL_REDUCTION_AVERAGE) {
     made.finish = &Set::template run<Finishing<ReduceTypes, true>>;
   }
+  if (reduction == WPL_REDUCTION_WRAPPED_AVERAGE) {
+    made.finish = &Set::template run<Finishing<ReduceTypes, true, std::is_integral_v<Element>>>;
+  }
   if (reduction == WPL_REDUCTION_PREMULTIPLIED_SUM) {
     made.premultiply = &Set::template run<Premultiplying<ReduceTypes>>;
   }
   return made;
 }
 
-using Table = std::array<std::array<Arithmetic, WPL_REDUCTION_PREMULTIPLIED_SUM + 1>,
-                         WPL_TYPE_COMPLEX128 + 1>;
+using Table =
+    std::array<std::array<Arithmetic, WPL_REDUCTION_WRAPPED_AVERAGE + 1>, WPL_TYPE_COMPLEX128 + 1>;
 
 template <class Set>
 constexpr Table make_table() {
