@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -62,7 +63,10 @@ struct CommState {
   /// Null if this rank lacks that mover, or the mover does not reach that peer.
   [[nodiscard]] Mover* mover(MoverId id, int other) const noexcept {
     Mover* found = id < MoverId::kCount ? movers[static_cast<std::size_t>(id)].get() : nullptr;
-    return found != nullptr && found->traits.is_local == peer(other).is_local ? found : nullptr;
+    const Peer& to = peer(other);
+    return found != nullptr && found->traits.is_local == to.is_local && to.why_no_rdma == nullptr
+               ? found
+               : nullptr;
   }
 
   [[nodiscard]] CollectiveOrder& collective_order(Space space) noexcept {
@@ -112,8 +116,10 @@ struct CommState {
   Copier copier;
   std::array<std::unique_ptr<Mover>, static_cast<std::size_t>(MoverId::kCount)> movers;
   gdrcopy::Table& gdrcopy;
-  std::optional<Error> why_no_rdma;  ///< Set if the network has no movers.
-  const char* rdma_name = "verbs";   ///< The transport that `why_no_rdma` is about.
+  /// It is set unless a WorkQueue, which is on the rank's first port, can reach every remote peer.
+  std::optional<Error> why_no_rdma;
+  std::list<Error> peers_obstacles;  ///< Each Peer::why_no_rdma points to one of these.
+  const char* rdma_name = "verbs";   ///< The transport that those obstacles are about.
   bool is_tcp_a_fallback = false;
   TagOffload* offload = nullptr;  ///< Null until the comm has a port.
 

@@ -28,7 +28,7 @@ struct Links {
 
   Events events;
   std::unique_ptr<Link> local;
-  std::unique_ptr<Link> network;  ///< Null if every peer is local.
+  std::unique_ptr<Link> network;  ///< Null if every peer is local. It may be a SplitLink.
   bool has_local_peer = false;
 };
 

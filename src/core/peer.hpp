@@ -61,6 +61,7 @@ struct Peer {
   Secret process;
   Ticket fd_server{};
   Counters counters;
+  const Error* why_no_rdma = nullptr;  ///< It is set for a remote peer that no mover reaches.
 
   [[nodiscard]] MemoryOwner as_owner() const noexcept { return {process, fd_server}; }
 

@@ -11,12 +11,16 @@ namespace wpl {
 Fd make_epoll(std::initializer_list<int> readable) {
   Fd epoll = Fd::open([] { return ::epoll_create1(EPOLL_CLOEXEC); }, "create an epoll set");
   for (const int fd : readable) {
-    epoll_event event{EPOLLIN, {}};
-    if (::epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
-      throw_errno("watch a descriptor");
-    }
+    add_to_epoll(epoll, fd);
   }
   return epoll;
+}
+
+void add_to_epoll(const Fd& epoll, int readable) {
+  epoll_event event{EPOLLIN, {}};
+  if (::epoll_ctl(epoll.get(), EPOLL_CTL_ADD, readable, &event) != 0) {
+    throw_errno("watch a descriptor");
+  }
 }
 
 void Events::add(const Fd& fd, Handler& handler, std::uint32_t token) {

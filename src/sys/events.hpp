@@ -10,6 +10,9 @@ namespace wpl {
 /// Creates an epoll set that is readable while any of `readable` is.
 [[nodiscard]] Fd make_epoll(std::initializer_list<int> readable = {});
 
+/// Adds one more descriptor to a set that make_epoll() has made.
+void add_to_epoll(const Fd& epoll, int readable);
+
 /// An epoll set whose descriptors each have a handler. It is what a waiting thread sleeps on.
 class Events {
  public:

@@ -223,10 +223,10 @@ std::string pci_bus_id_at(const std::string& sysfs_path) {
   return bus_id;
 }
 
-std::size_t choose_nearest(std::string_view gpu_bus_id, std::span<const PciDevice> devices,
-                           const Log& log) {
+std::vector<std::size_t> choose_nearest(std::string_view gpu_bus_id,
+                                        std::span<const PciDevice> devices, const Log& log) {
   if (devices.size() == 1) {
-    return 0;
+    return {0};
   }
   const MachineTree tree;
   const std::optional<Viewpoint> from_gpu = tree.gpu_viewpoint(gpu_bus_id);
@@ -249,8 +249,10 @@ std::size_t choose_nearest(std::string_view gpu_bus_id, std::span<const PciDevic
       viewpoint.position = std::hash<std::string_view>{}(gpu_bus_id);
     }
   }
-  const std::vector<std::size_t>& best = indices_by_cost.begin()->second;
-  return best[viewpoint.position % best.size()];
+  std::vector<std::size_t> best = std::move(indices_by_cost.begin()->second);
+  std::ranges::rotate(best,
+                      best.begin() + static_cast<std::ptrdiff_t>(viewpoint.position % best.size()));
+  return best;
 }
 
 void substitute_sysfs(const char* root) { sysfs_root = root != nullptr ? root : kSysfs; }

@@ -15,6 +15,7 @@
 #include "transport/connection_manager.hpp"
 #include "transport/link.hpp"
 #include "transport/mover.hpp"
+#include "transport/ports.hpp"
 #include "transport/work_queue.hpp"
 
 namespace wpl {
@@ -36,9 +37,9 @@ struct NicKey {
   std::uint8_t readable;
   std::uint8_t writable;
   std::uint16_t unused;
-  std::array<std::byte, 20> key;
+  std::array<std::byte, 12 + 4 * kMostPorts> key;
 };
-static_assert(sizeof(NicKey) == 24);
+static_assert(sizeof(NicKey) == 80);
 
 /// A user's region, which stays registered with the NIC for as long as this object lives.
 class NicRegion {
@@ -51,8 +52,8 @@ class NicRegion {
   virtual void prefetch(std::span<std::byte> range) const = 0;
 };
 
-/// Trial connections, which show whether a link's port reaches other ranks' ports. Members that are
-/// not noexcept throw Error.
+/// Trial connections, which show whether a link's ports reach other ranks' ports. Members that are
+/// not noexcept throw Error. Different threads may connect or ping different connections at once.
 class PortProbe {
  public:
   /// What the other end of a trial connection needs. It goes on the wire.
@@ -62,7 +63,7 @@ class PortProbe {
 
   /// Makes our end of a trial connection. Connections are numbered from 0 in the order of the
   /// calls.
-  [[nodiscard]] virtual Address add() = 0;
+  [[nodiscard]] virtual Address add(std::size_t port) = 0;
   virtual void connect(std::size_t index, const Address& peer, const Deadline& deadline) = 0;
 
   /// Sends a packet, and throws unless the other NIC acknowledges it. Both ends must have
@@ -78,13 +79,16 @@ class NicLink : public Link {
   /// The kind of network, such as "RoCE". Only links on the same kind can talk.
   [[nodiscard]] virtual std::string fabric() const = 0;
 
-  /// The port's address as text, such as its GID. It is empty if the link has no PortProbe.
-  [[nodiscard]] virtual std::string port_address() const { return {}; }
+  /// The ports that the link could use, of which there are at most kMostPorts.
+  [[nodiscard]] virtual std::vector<PortInfo> ports() const { return {PortInfo{{}, 1, 0}}; }
 
   /// The probe must not outlive the link. Its pings give up after about `patience`.
   [[nodiscard]] virtual std::unique_ptr<PortProbe> make_probe(Duration /*patience*/) {
     return nullptr;
   }
+
+  /// Gives the link its paths to each rank, before start(). No rank has more than `most_ports`.
+  virtual void set_paths(const std::vector<PortPairs>& /*by_rank*/, std::size_t /*most_ports*/) {}
 
   /// Starts accepting and making connections. The arguments are those of a ConnectionManager.
   virtual void start(NetworkPort port, std::vector<NetworkAddress> addresses,
@@ -94,8 +98,8 @@ class NicLink : public Link {
   [[nodiscard]] virtual std::vector<std::unique_ptr<Mover>> make_movers() = 0;
 };
 
-/// An open RDMA device. It is thread-safe, and must outlive what it makes. Members that are not
-/// noexcept throw Error.
+/// The open RDMA devices of a context. It is thread-safe, and must outlive what it makes. Members
+/// that are not noexcept throw Error.
 class Nic {
  public:
   virtual ~Nic() = default;
@@ -111,6 +115,7 @@ class Nic {
   /// Registers all host memory for on-demand paging, with local access only.
   [[nodiscard]] virtual std::unique_ptr<NicRegion> add_address_space() = 0;
 
+  /// The link prefers the ports that are nearest the calling thread's GPU or processors.
   [[nodiscard]] virtual std::unique_ptr<NicLink> make_link(int rank, int size, bool on_one_host,
                                                            AsyncTaskRunner& async_tasks,
                                                            Link::Listener& listener) = 0;

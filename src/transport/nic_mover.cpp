@@ -41,11 +41,12 @@ class NicClaim final : public Claim, private Completion {
         record_(record),
         accelerator_(mr_cache.accelerator()),
         written_gpu_((use & kSourceUses) == 0 ? buffer.device : kHost) {
+    const PortSet ports = driver.ports_for(peer);
     buffer.for_each_piece(bytes, [&](const Piece& piece) {
-      held_.push_back({piece.offset + piece.bytes, mr_cache.pin(piece, use)});
+      held_.push_back({piece.offset + piece.bytes, mr_cache.pin(piece, use, ports)});
     });
     for (const Held& held : held_) {
-      driver.bind_memory(*held.pin);
+      driver.bind_memory(*held.pin, ports);
     }
     transfer_.completion = this;
     transfer_.peer = peer;
@@ -85,13 +86,16 @@ class NicClaim final : public Claim, private Completion {
   // The target's NIC or provider checks each key and range.
   void move(std::span<const Move> moves, Completion& caller) {
     transfer_.segments.clear();
-    transfer_.segments.reserve(moves.size() + 1);  // Verbs adds a read behind its writes.
+    transfer_.segments.reserve(moves.size());
     transfer_.epoch = UINT32_MAX;
-    for (const Move& each : moves) {
-      const RmaDriver::Key key = driver_.read_key(each.key);
+    RmaDriver::Key key{};
+    for (const std::byte* last_read = nullptr; const Move& each : moves) {
+      if (std::exchange(last_read, each.key) != each.key) {
+        key = driver_.read_key(transfer_.peer, each.key);
+      }
       transfer_.epoch = std::min(transfer_.epoch, key.epoch);
       transfer_.segments.push_back({each.local, each.remote + key.shift, each.bytes,
-                                    &registration_at(each.offset), key.key});
+                                    &registration_at(each.offset), key.key, key.rkeys});
     }
     driver_.start_transfer(transfer_);
     caller_ = &caller;

@@ -12,6 +12,9 @@ namespace wpl {
 /// The error of a transfer that ended because its QP or endpoint was reset for another's sake.
 [[nodiscard]] Error rma_was_reset();
 
+/// On verbs, a peer's rkey for each of the paths to it.
+using PathKeys = std::array<std::uint32_t, kMostPaths>;
+
 /// The RDMA reads or writes of one message.
 struct NicTransfer {
   struct Segment {
@@ -19,7 +22,8 @@ struct NicTransfer {
     std::uint64_t remote;  ///< An address or an offset, as the peer's NIC wants it.
     std::uint64_t bytes;
     const Registration* memory;  ///< The MR that holds `local`.
-    std::uint64_t key;           ///< The rkey, or for a window over libfabric its region's id.
+    std::uint64_t key;           ///< On libfabric, the rkey, or for a window its region's id.
+    PathKeys rkeys = {};
   };
 
   [[nodiscard]] bool has_begun() const noexcept { return next != 0 || posted_bytes != 0; }
@@ -41,6 +45,14 @@ struct NicTransfer {
   std::uint32_t outstanding = 0;   ///< Reads or writes that are posted and have not completed.
   int restarts = 0;                ///< How often a reset has rewound it. Only libfabric does that.
   std::optional<Error> failure;
+
+  /// How verbs stripes the transfer. Each set has a bit for the index of a path.
+  struct Striping {
+    std::uint64_t stripe_bytes = 0;
+    unsigned usable = 0;     ///< Both buffers are registered at the ends of these paths.
+    unsigned used = 0;       ///< These have been given some of the transfer.
+    unsigned unflushed = 0;  ///< These have been given writes that no read has followed yet.
+  } striping;
 };
 
 using TransferList = List<NicTransfer, &NicTransfer::hook>;
@@ -60,17 +72,20 @@ class RmaDriver {
     std::uint64_t key;
     std::uint64_t shift;  ///< What to add to an address of the peer's to get Segment::remote.
     std::uint32_t epoch;
+    PathKeys rkeys = {};
   };
 
   /// Throws if RDMA writes must not be used.
   virtual void check_writes() const {}
-  /// Makes an MR usable by this link.
-  virtual void bind_memory(const Registration& /*memory*/) {}
+  /// Our ports on the paths to a peer.
+  [[nodiscard]] virtual PortSet ports_for(int /*peer*/) const noexcept { return 1; }
+  /// Makes an MR usable by this link, on at least one of the ports.
+  virtual void bind_memory(const Registration& memory, PortSet ports) = 0;
 
   [[nodiscard]] virtual std::uint32_t current_epoch(int peer) = 0;
   virtual void end_epoch(int peer, std::uint32_t epoch) noexcept = 0;
   virtual void write_key(const Registration& memory, std::uint32_t epoch, std::byte* key) = 0;
-  [[nodiscard]] virtual Key read_key(const std::byte* key) const noexcept = 0;
+  [[nodiscard]] virtual Key read_key(int peer, const std::byte* key) const noexcept = 0;
 
   /// Unless it is stopped, the transfer ends with a call of its completion.
   virtual void start_transfer(NicTransfer& transfer) = 0;

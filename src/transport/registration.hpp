@@ -62,17 +62,17 @@ class Registration {
 using Pin = std::shared_ptr<const Registration>;
 
 /// The ways to register memory with a NIC. Thread-safe. Each throws an Error that says why it
-/// failed.
+/// failed. `ports` are those that will carry the memory, or none if that is not known yet.
 class Registrar {
  public:
-  [[nodiscard]] virtual Pin pin_host(std::span<std::byte> range, unsigned uses) = 0;
+  [[nodiscard]] virtual Pin pin_host(std::span<std::byte> range, unsigned uses, PortSet ports) = 0;
 
   /// The result may have only some of `uses`.
   [[nodiscard]] virtual Pin pin_on_demand(std::span<std::byte> range, unsigned uses) = 0;
   [[nodiscard]] virtual Pin pin_address_space() = 0;
   [[nodiscard]] virtual Pin pin_dma_buf(const Piece& piece, unsigned uses,
                                         RegionRequest::DmaBuf dma_buf) = 0;
-  [[nodiscard]] virtual Pin pin_gpu(const Piece& piece, unsigned uses) = 0;
+  [[nodiscard]] virtual Pin pin_gpu(const Piece& piece, unsigned uses, PortSet ports) = 0;
 
   /// Throws if the calling thread may not use pin_gpu just now, whatever the memory.
   virtual void check_gpu_calls() const {}

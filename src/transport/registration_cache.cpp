@@ -79,10 +79,10 @@ std::unique_ptr<NicRegion> RegistrationCache::add_region(const RegionRequest& re
   } else if (request.on_demand) {
     pin = registrar_.pin_on_demand({piece.data, piece.bytes}, uses);
   } else if (piece.allocation.device == kHost) {
-    pin = registrar_.pin_host({piece.data, piece.bytes}, uses);
+    pin = registrar_.pin_host({piece.data, piece.bytes}, uses, {});
   }
   const std::lock_guard lock(mutex_);
-  return std::make_unique<Region>(*this, pin ? pin : register_evicting(piece, uses));
+  return std::make_unique<Region>(*this, pin ? pin : register_evicting(piece, uses, {}));
 }
 
 std::unique_ptr<NicRegion> RegistrationCache::add_address_space() {
@@ -135,22 +135,22 @@ Mover::Cost RegistrationCache::cost(const Piece& piece, Use use) {
   return worth ? Mover::Cost::kLess : Mover::Cost::kMore;
 }
 
-Pin RegistrationCache::pin(const Piece& piece, Use use) {
+Pin RegistrationCache::pin(const Piece& piece, Use use, PortSet ports) {
   std::unique_lock lock(mutex_);
   if (Pin found = find(piece, use)) {
     return found;
   }
   if (piece.allocation.device == kHost) {
     lock.unlock();
-    return registrar_.pin_host({piece.data, piece.bytes}, use);
+    return registrar_.pin_host({piece.data, piece.bytes}, use, ports);
   }
   registrar_.check_gpu_calls();  // First, since the cache would keep the refusal.
-  Pin whole = is_cacheable(piece.allocation) ? cache(piece.allocation) : nullptr;
-  return whole ? whole : register_evicting(piece, use);
+  Pin whole = is_cacheable(piece.allocation) ? cache(piece.allocation, ports) : nullptr;
+  return whole ? whole : register_evicting(piece, use, ports);
 }
 
 // Returns null if there is no room for all of the allocation.
-Pin RegistrationCache::cache(const Allocation& allocation) {
+Pin RegistrationCache::cache(const Allocation& allocation, PortSet ports) {
   if (const auto known = cache_.find(allocation.id); known != cache_.end()) {
     if (known->second.refusal) {
       throw Error(*known->second.refusal);
@@ -163,7 +163,8 @@ Pin RegistrationCache::cache(const Allocation& allocation) {
         cache_, [](auto& a, auto& b) { return a.second.last_use < b.second.last_use; }));
   }
   try {
-    Pin pin = register_evicting({allocation.base, allocation.bytes, 0, allocation}, kAllUses);
+    Pin pin =
+        register_evicting({allocation.base, allocation.bytes, 0, allocation}, kAllUses, ports);
     cache_.emplace(allocation.id, Cached{allocation, pin, std::nullopt, ++uses_});
     return pin;
   } catch (const Error& error) {
@@ -176,15 +177,15 @@ Pin RegistrationCache::cache(const Allocation& allocation) {
   }
 }
 
-Pin RegistrationCache::register_evicting(const Piece& piece, unsigned uses) {
+Pin RegistrationCache::register_evicting(const Piece& piece, unsigned uses, PortSet ports) {
   try {
-    return registrar_.pin_gpu(piece, uses);
+    return registrar_.pin_gpu(piece, uses, ports);
   } catch (const Error& error) {
     if (error.status() != WPL_ERR_RESOURCE || !erase_idle()) {
       throw;
     }
   }
-  return registrar_.pin_gpu(piece, uses);
+  return registrar_.pin_gpu(piece, uses, ports);
 }
 
 void RegistrationCache::erase_freed() {

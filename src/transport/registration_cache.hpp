@@ -29,8 +29,8 @@ class RegistrationCache {
 
   [[nodiscard]] Mover::Cost cost(const Piece& piece, Use use);
 
-  /// Throws an Error that says why the piece cannot be registered.
-  [[nodiscard]] Pin pin(const Piece& piece, Use use);
+  /// Throws an Error that says why the piece cannot be registered. A new MR is made for `ports`.
+  [[nodiscard]] Pin pin(const Piece& piece, Use use, PortSet ports);
 
   /// A dma-buf keeps its memory after the application has freed it. This drops the cached
   /// registrations of such memory, if it is time to look, and returns how long until it next is.
@@ -53,8 +53,8 @@ class RegistrationCache {
 
   // The caller holds the mutex.
   [[nodiscard]] Pin find(const Piece& piece, Use use);
-  [[nodiscard]] Pin register_evicting(const Piece& piece, unsigned uses);
-  [[nodiscard]] Pin cache(const Allocation& allocation);
+  [[nodiscard]] Pin register_evicting(const Piece& piece, unsigned uses, PortSet ports);
+  [[nodiscard]] Pin cache(const Allocation& allocation, PortSet ports);
   void erase_freed();
   bool erase_idle() noexcept;
 

@@ -1,4 +1,7 @@
-// The test NIC's device: finding and opening it, what it says of itself, and protection domains.
+// The test NIC's devices: finding and opening them, what they say of themselves, and protection
+// domains.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -16,9 +19,14 @@ constexpr ibv_gid kIpv4Gid{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2,
 
 ibv_device** get_device_list(Nic& nic, int* count) {
   if (count != nullptr) {
-    *count = 1;
+    *count = static_cast<int>(nic.devices.size());
   }
-  return nic.device_lists.emplace_back(std::vector<ibv_device*>{&nic.device, nullptr}).data();
+  std::vector<ibv_device*>& list = nic.device_lists.emplace_back();
+  for (Device& device : nic.devices) {
+    list.push_back(&device);
+  }
+  list.push_back(nullptr);
+  return list.data();
 }
 
 void free_device_list(Nic& nic, ibv_device** list) {
@@ -29,13 +37,18 @@ void free_device_list(Nic& nic, ibv_device** list) {
 
 ibv_context* open_device(Nic& nic, ibv_device* device) {
   // An open context keeps its device valid too.
-  if (device != &nic.device || (nic.device_lists.empty() && nic.contexts.empty())) {
+  const bool is_listed =
+      !nic.device_lists.empty() && std::ranges::count(nic.device_lists.front(), device) != 0;
+  if (!is_listed && std::ranges::none_of(nic.contexts, [&](const Context& each) {
+        return each.context.device == device;
+      })) {
     forbid("the opening of a device that is in no live device list");
   }
   require(!nic.failed, EIO);
   nic.was_opened = true;
   Context& opened = nic.contexts.emplace_back();
   static_cast<verbs_context&>(opened) = nic.operations;
+  opened.context.device = device;
   opened.context.async_fd = opened.events.fd();
   nic.handles.insert(&opened.context);
   return &opened.context;
@@ -96,17 +109,18 @@ int query_port(Nic& nic, ibv_context* context, std::uint8_t port, ibv_port_attr*
   check_handle(nic, context);
   require(port == kPort, EINVAL);
   require(!nic.failed, EIO);
+  const Device& device = device_of(context);
   ibv_port_attr all{};
-  all.state = nic.link_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
-  all.phys_state = nic.link_up ? 5 : 2;  // LinkUp or Polling.
+  all.state = device.link_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+  all.phys_state = device.link_up ? 5 : 2;  // LinkUp or Polling.
   all.max_mtu = IBV_MTU_4096;
   all.active_mtu = active_mtu(nic);
   all.gid_tbl_len = kGidSlots;
   all.pkey_tbl_len = nic.features.pkeys.size();
   all.max_msg_sz = nic.features.max_message_bytes;
-  all.active_width = 2;   // Four lanes
-  all.active_speed = 32;  // of 25 Gb/s.
-  all.lid = nic.features.infiniband ? kLid : 0;
+  all.active_width = 2;                               // Four lanes
+  all.active_speed = device.facts.is_slow ? 16 : 32;  // of 14 or 25 Gb/s.
+  all.lid = nic.features.infiniband ? lid_of(device) : 0;
   all.link_layer = nic.features.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
   all.flags = nic.features.infiniband ? 0 : IBV_QPF_GRH_REQUIRED;
   std::memcpy(out, &all, std::min(bytes, sizeof all));
@@ -129,7 +143,7 @@ int query_gid(Nic& nic, ibv_context* context, std::uint32_t port, std::uint32_t 
               ibv_gid_entry* out, std::uint32_t flags, std::size_t bytes) {
   check_handle(nic, context);
   require(port == kPort && index < kGidSlots && flags == 0 && bytes >= sizeof *out, EINVAL);
-  const std::optional<ibv_gid_entry> entry = gid_at(nic, index);
+  const std::optional<ibv_gid_entry> entry = gid_at(nic, device_of(context), index);
   require(entry.has_value(), ENODATA);
   *out = *entry;
   return 0;
@@ -177,34 +191,46 @@ Context& context_of(const Nic& nic, ibv_context* handle) {
 
 ibv_mtu active_mtu(const Nic& nic) { return nic.features.infiniband ? IBV_MTU_4096 : IBV_MTU_1024; }
 
-std::optional<ibv_gid_entry> gid_at(const Nic& nic, std::uint32_t index) {
+std::uint16_t lid_of(const Device& device) { return static_cast<std::uint16_t>(17 + device.index); }
+
+std::optional<ibv_gid_entry> gid_at(const Nic& nic, const Device& device, std::uint32_t index) {
+  const auto own = [&](ibv_gid gid) {
+    gid.raw[sizeof gid.raw - 1] += static_cast<std::uint8_t>(device.index);
+    return gid;
+  };
   if (index >= (nic.features.infiniband && !nic.features.routers ? 1 : 4)) {
     return std::nullopt;
   }
   if (nic.features.infiniband) {
     constexpr std::array<std::uint64_t, 4> kPrefixes{0xfe80'0000'0000'0000, 0xfec0'0000'0a01'0001,
                                                      0xfec0'0000'0b01'0002, 0xfec0'0000'0000'0003};
-    ibv_gid gid = kLinkLocalGid;
+    ibv_gid gid = own(kLinkLocalGid);
     gid.global.subnet_prefix = htobe64(kPrefixes.at(index));
     return ibv_gid_entry{gid, index, kPort, IBV_GID_TYPE_IB, 0};
   }
   // Each address comes once for each version of RoCE, the link-local one first.
   const std::uint32_t type = index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
-  return ibv_gid_entry{index < 2 ? kLinkLocalGid : kIpv4Gid, index, kPort, type, 1};
+  return ibv_gid_entry{own(index < 2 ? kLinkLocalGid : kIpv4Gid), index, kPort, type, 1};
 }
 
 void add_device_verbs(Nic& nic) {
-  nic.device.node_type = IBV_NODE_CA;
-  nic.device.transport_type = IBV_TRANSPORT_IB;
-  std::strcpy(nic.device.name, "test_nic0");
-  std::strcpy(nic.device.dev_name, "test_uverbs0");
-  std::strcpy(nic.device.dev_path, "/sys/class/infiniband_verbs/test_uverbs0");
-  std::strcpy(nic.device.ibdev_path, "/sys/class/infiniband/test_nic0");
+  for (std::size_t index = 0; index < nic.features.device_count; ++index) {
+    Device& device = nic.devices.emplace_back();
+    device.index = index;
+    device.facts = nic.features.devices.at(index);
+    device.node_type = IBV_NODE_CA;
+    device.transport_type = IBV_TRANSPORT_IB;
+    const std::string name =
+        fmt::format("test_nic{}{}", device.facts.is_bond ? "_bond_" : "", index);
+    fmt::format_to(device.name, "{}", name);
+    fmt::format_to(device.dev_name, "test_uverbs{}", index);
+    fmt::format_to(device.dev_path, "/sys/class/infiniband_verbs/test_uverbs{}", index);
+    fmt::format_to(device.ibdev_path, "{}/class/infiniband/{}", nic.features.sysfs, name);
+  }
 
   nic.operations.sz = sizeof(verbs_context);
   nic.operations.query_port = Verb<query_port>::call;
   nic.operations.query_device_ex = Verb<query_device_ex>::call;
-  nic.operations.context.device = &nic.device;
   nic.operations.context.cmd_fd = -1;
   nic.operations.context.num_comp_vectors = 1;
   nic.operations.context.abi_compat = __VERBS_ABI_IS_EXTENDED;

@@ -157,10 +157,12 @@ void EventQueue::clear_if_empty() {
   }
 }
 
-void raise_everywhere(Nic& nic, ibv_event_type type) {
+void raise_everywhere(Nic& nic, ibv_event_type type, const Device* device) {
   for (Context& context : nic.contexts) {
-    context.events.push(
-        {nullptr, {{.port_num = type == IBV_EVENT_DEVICE_FATAL ? 0 : kPort}, type}});
+    if (device == nullptr || context.context.device == device) {
+      context.events.push(
+          {nullptr, {{.port_num = type == IBV_EVENT_DEVICE_FATAL ? 0 : kPort}, type}});
+    }
   }
 }
 

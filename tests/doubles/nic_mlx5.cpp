@@ -72,7 +72,7 @@ ibv_cq_ex* create_cq_ex(Nic& nic, ibv_context* context, ibv_cq_init_attr_ex* wan
 }
 
 bool is_supported(Nic& nic, ibv_device* device) {
-  return device == &nic.device && nic.features.mlx5 == NicFeatures::kMlx5;
+  return device == &nic.devices.front() && nic.features.mlx5 == NicFeatures::kMlx5;
 }
 
 int init_obj(Nic& nic, mlx5dv_obj* objects, std::uint64_t types) {

@@ -94,6 +94,8 @@ ibv_qp* create_qp(Nic& nic, ibv_pd* domain, ibv_qp_init_attr* wanted) {
   pair.srq = wanted->srq;
   pair.qp_num = nic.last_queue_pair;
   pair.qp_type = IBV_QPT_RC;
+  pair.cable =
+      device_of(pair.context).facts.is_bond ? context_of(nic, pair.context).next_cable++ % 2 : 0;
   pair.limits = wanted->cap;
   pair.signals_all = wanted->sq_sig_all != 0;
   pair.own_receives = {wanted->cap.max_recv_wr, wanted->cap.max_recv_sge};
@@ -166,12 +168,12 @@ ibv_qp_attr merge(ibv_qp_attr merged, const ibv_qp_attr& given, int mask) {
   return merged;
 }
 
-void check_path(const Nic& nic, const ibv_qp_attr& wanted) {
+void check_path(const Nic& nic, const Device& device, const ibv_qp_attr& wanted) {
   const ibv_ah_attr& path = wanted.ah_attr;
   require(path.port_num == kPort && path.sl < 16, EINVAL);
-  require(
-      path.is_global != 0 ? gid_at(nic, path.grh.sgid_index).has_value() : nic.features.infiniband,
-      EINVAL);
+  require(path.is_global != 0 ? gid_at(nic, device, path.grh.sgid_index).has_value()
+                              : nic.features.infiniband,
+          EINVAL);
   require(wanted.path_mtu >= IBV_MTU_256 && wanted.path_mtu <= IBV_MTU_4096, EINVAL);
   if (wanted.path_mtu > active_mtu(nic)) {
     forbid("a path MTU above the port's active MTU, with which full packets are lost");
@@ -217,7 +219,7 @@ int modify_qp(Nic& nic, ibv_qp* handle, ibv_qp_attr* given, int mask) {
     require(!nic.failed, EIO);
     check_ranges(nic, wanted);
     if ((mask & IBV_QP_AV) != 0) {
-      check_path(nic, wanted);
+      check_path(nic, device_of(pair.context), wanted);
       resolve_neighbour(nic);
       nic.counts.service_levels |= 1U << wanted.ah_attr.sl;
     }

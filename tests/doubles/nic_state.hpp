@@ -28,7 +28,6 @@ namespace suite::nic {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kPort = 1;
-constexpr std::uint16_t kLid = 17;
 // As a ConnectX reports them.
 constexpr std::uint32_t kMostSges = 30;
 constexpr int kMostReadsInFlight = 16;
@@ -55,7 +54,19 @@ class EventQueue {
   std::deque<Event> events_;
 };
 
+struct Device : ibv_device {
+  std::size_t index = 0;
+  NicDevice facts;
+  bool link_up = true;
+  bool is_cut_off = false;
+};
+
+[[nodiscard]] inline const Device& device_of(const ibv_context* context) {
+  return *static_cast<const Device*>(context->device);
+}
+
 struct Context : verbs_context {
+  std::size_t next_cable = 0;
   EventQueue events;
   int users = 0;
 };
@@ -141,6 +152,7 @@ struct QueuePair : ibv_qp {
   bool signals_all = false;
   ibv_qp_attr attributes = {};  ///< Holds the true state; ibv_qp::state is the last one asked for.
   bool established = false;
+  std::size_t cable = 0;
   std::deque<Request> requests = {};
   std::uint64_t last_posted = 0;
   std::uint64_t last_released = 0;
@@ -174,7 +186,7 @@ struct Nic {
   NicFeatures features;
   wpl::verbs::Api api = {};
   verbs_context operations = {};  ///< Each context starts as a copy.
-  ibv_device device = {};
+  std::deque<Device> devices;
   void (*answer_doorbells)(Nic&) = nullptr;  ///< Set if there can be thread domains.
 
   std::mutex mutex;
@@ -207,7 +219,6 @@ struct Nic {
   bool has_fork_support = false;
   bool transfers_held = false;
   bool detours_next_transfer = false;
-  bool link_up = true;
   bool failed = false;
   bool stopping = false;
 };
@@ -277,11 +288,14 @@ struct Verb<Function> {
 void add_device_verbs(Nic& nic);
 [[nodiscard]] Context& context_of(const Nic& nic, ibv_context* handle);
 [[nodiscard]] ibv_mtu active_mtu(const Nic& nic);
-[[nodiscard]] std::optional<ibv_gid_entry> gid_at(const Nic& nic, std::uint32_t index);
+[[nodiscard]] std::optional<ibv_gid_entry> gid_at(const Nic& nic, const Device& device,
+                                                  std::uint32_t index);
+[[nodiscard]] std::uint16_t lid_of(const Device& device);
 
 // nic_events.cpp
 void add_event_verbs(Nic& nic);
-void raise_everywhere(Nic& nic, ibv_event_type type);
+/// Raises it on the contexts of one device, or without one on all.
+void raise_everywhere(Nic& nic, ibv_event_type type, const Device* device = nullptr);
 void raise(Nic& nic, QueuePair& pair, ibv_event_type type);
 void raise(Nic& nic, CompletionQueue& queue, ibv_event_type type);
 /// For a handle that is being destroyed. It may let go of the mutex for a while.

@@ -28,18 +28,27 @@ Clock::duration rnr_delay(int code) {
   return std::chrono::microseconds((step % 2 == 0 || step == 1 ? 10 : 15) << step / 2);
 }
 
-/// `back` is the responder's path, whose source GID says which port the responder plays.
-bool leads_to(const Nic& nic, const ibv_ah_attr& path, const ibv_ah_attr& back) {
-  if (path.is_global == 0) {
-    return path.dlid == kLid;
+bool is_wired(const Device& device) { return device.link_up && !device.is_cut_off; }
+
+/// The source GID in the path of `to` says which port that queue pair plays.
+bool leads_to(const Nic& nic, const QueuePair& from, const QueuePair& to) {
+  const Device& ours = device_of(from.context);
+  const Device& theirs = device_of(to.context);
+  if (!is_wired(ours) || !is_wired(theirs) || ours.facts.network != theirs.facts.network) {
+    return false;
   }
-  const ibv_gid source = gid_at(nic, path.grh.sgid_index)->gid;
-  const ibv_gid target = gid_at(nic, back.grh.sgid_index)->gid;
+  const ibv_ah_attr& path = from.attributes.ah_attr;
+  if (path.is_global == 0) {
+    return path.dlid == lid_of(theirs);
+  }
+  const std::uint8_t source_index = path.grh.sgid_index;
+  const ibv_gid target = gid_at(nic, theirs, to.attributes.ah_attr.grh.sgid_index)->gid;
+  const ibv_gid source = gid_at(nic, theirs, source_index)->gid;  // Only its subnet matters.
   const auto same = [](const ibv_gid& a, const ibv_gid& b) {
     return std::memcmp(a.raw, b.raw, sizeof a.raw) == 0;
   };
   if (same(source, target)) {
-    return same(target, path.grh.dgid) && (!nic.features.infiniband || path.dlid == kLid);
+    return same(target, path.grh.dgid) && (!nic.features.infiniband || path.dlid == lid_of(theirs));
   }
   const int floating_lid = target.raw[4] << 8 | target.raw[5];
   return nic.features.routers && same(target, path.grh.dgid) && floating_lid != 0 &&
@@ -57,15 +66,14 @@ bool share_partition(const Nic& nic, const ibv_qp_attr& a, const ibv_qp_attr& b)
 /// Null if a packet from `pair` would get no answer.
 QueuePair* find_responder(Nic& nic, const QueuePair& pair) {
   const auto found = nic.queue_pairs.find(pair.attributes.dest_qp_num);
-  if (!nic.link_up || found == nic.queue_pairs.end()) {
+  if (found == nic.queue_pairs.end()) {
     return nullptr;
   }
   const ibv_qp_attr& ours = pair.attributes;
   const ibv_qp_attr& theirs = found->second.attributes;
   const bool answers = (theirs.qp_state == IBV_QPS_RTR || theirs.qp_state == IBV_QPS_RTS) &&
                        theirs.dest_qp_num == pair.qp_num && theirs.rq_psn == ours.sq_psn &&
-                       leads_to(nic, ours.ah_attr, theirs.ah_attr) &&
-                       leads_to(nic, theirs.ah_attr, ours.ah_attr) &&
+                       leads_to(nic, pair, found->second) && leads_to(nic, found->second, pair) &&
                        share_partition(nic, ours, theirs);
   return answers ? &found->second : nullptr;
 }
@@ -292,6 +300,9 @@ class Step {
       to.write(offset, packet_.first(bytes));
     }
     request_.moved_bytes += bytes;
+    if (request_.opcode != IBV_WR_SEND) {
+      nic_.counts.transferred_bytes.at(device_of(pair_.context).index).at(pair_.cable) += bytes;
+    }
     return bytes;
   }
 

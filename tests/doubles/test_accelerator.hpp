@@ -142,7 +142,9 @@ class TestAccelerator : public wpl::Accelerator {
   }
   wpl::GpuId identify(wpl::Device device) override;
   bool has_atomics(wpl::Device device, const wpl::GpuId& other) override;
-  std::string current_bus_id() override { return {}; }
+  std::string current_bus_id() override { return bus_id_of_thread; }
+  /// A test sets it to give a thread a GPU that has a place in the machine.
+  static inline thread_local const char* bus_id_of_thread = "";
   void check_nic_access(wpl::Device device, const std::byte* address) override;
   wpl::Fd export_dma_buf(wpl::Device device, std::span<std::byte> pages) override;
   bool needs_flush(wpl::Device /*device*/) const noexcept override { return !nic_writes_ordered_; }

@@ -140,11 +140,17 @@ void TestNic::miss_routes(std::size_t count, bool held) {
   nic_->routes_held = held;
 }
 
-void TestNic::set_link_up(bool up) {
+void TestNic::set_link_up(bool up, std::size_t device) {
   const nic::Call locked(*nic_);
-  if (std::exchange(nic_->link_up, up) != up) {
-    nic::raise_everywhere(*nic_, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+  nic::Device& changed = nic_->devices.at(device);
+  if (std::exchange(changed.link_up, up) != up) {
+    nic::raise_everywhere(*nic_, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR, &changed);
   }
+}
+
+void TestNic::cut_off(std::size_t device, bool is_cut_off) {
+  const nic::Call locked(*nic_);
+  nic_->devices.at(device).is_cut_off = is_cut_off;
 }
 
 void TestNic::fail_next_transfer(ibv_wc_status status) {

@@ -1,12 +1,13 @@
 // A pretend RDMA NIC after the pattern of mlx5, so that the verbs transport is tested where there
 // is none, and on what Soft-RoCE lacks: GPU memory, implicit ODP and failures on demand.
 //
-// It has one device, "test_nic0", with one port, and connects the RC queue pairs of one process. A
-// thread of its own does the work after the post has returned, so a buffer that is reused early
-// shows as wrong data. It refuses what the real NIC refuses, with the same errno or status, and
-// fails the current test for what would crash, hang or be undefined. Where mlx5 is more generous
-// than verbs promises, it is not: queues get just the size asked for, and an lkey is no rkey. Like
-// the mlx5 driver, it gives the keys of the latest deregistration to the next registration.
+// It has one device, "test_nic0", or several, each with one port, and connects the RC queue pairs
+// of one process. A thread of its own does the work after the post has returned, so a buffer that
+// is reused early shows as wrong data. It refuses what the real NIC refuses, with the same errno or
+// status, and fails the current test for what would crash, hang or be undefined. Where mlx5 is more
+// generous than verbs promises, it is not: queues get just the size asked for, and an lkey is no
+// rkey. Like the mlx5 driver, it gives the keys of the latest deregistration to the next
+// registration.
 //
 // With mlx5dv.h it also stands in for libmlx5. A queue pair in a parent domain then has a send
 // ring, a doorbell and a completion ring in memory, and the thread decodes and executes its
@@ -25,6 +26,16 @@ namespace suite {
 namespace nic {
 struct Nic;
 }
+
+inline constexpr std::size_t kMostTestNics = 8;
+
+/// How one device differs from the others.
+struct NicDevice {
+  int network = 0;       ///< It reaches only the devices of the same network.
+  bool is_slow = false;  ///< It has 56 Gb/s in place of 100.
+  bool is_bond =
+      false;  ///< It is named "test_nic_bond_0", and deals its two cables to QPs in turn.
+};
 
 struct NicFeatures {
   enum Provider { kMlx5, kOtherDevice, kNoLibmlx5 };
@@ -64,6 +75,9 @@ struct NicFeatures {
   std::uint32_t completion_bytes = 64;
   bool atomics = true;          ///< Only a send ring can post one, and only a fetch-and-add.
   bool pinned_doorbell = true;  ///< So that a real GPU can ring it.
+  std::size_t device_count = 1;
+  std::array<NicDevice, kMostTestNics> devices = {};
+  const char* sysfs = "/sys";  ///< The devices claim to have their folders under it.
 };
 
 /// Thread-safe. It does not survive a fork.
@@ -99,6 +113,8 @@ class TestNic {
     std::size_t held_routes = 0;  ///< The steps to RTR that are blocked now.
     std::uint64_t read_bytes = 0;
     std::uint64_t written_bytes = 0;
+    /// The bytes of the reads and writes that were posted on each device, by its cable.
+    std::array<std::array<std::uint64_t, 2>, kMostTestNics> transferred_bytes = {};
 
     // Of the send rings.
     std::size_t entries = 0;
@@ -131,11 +147,13 @@ class TestNic {
   /// ETIMEDOUT and leaves its queue pair in INIT. While `held`, it blocks before it does so.
   void miss_routes(std::size_t count, bool held = false);
   /// Raises the port's event. While the link is down, work ends by running out of retries.
-  void set_link_up(bool up);
+  void set_link_up(bool up, std::size_t device = 0);
+  /// While a device is cut off beyond its switch, its port stays up but its packets are lost.
+  void cut_off(std::size_t device, bool is_cut_off = true);
   /// The next RDMA read or write to move ends with `status`, and its queue pair goes to ERR.
   void fail_next_transfer(ibv_wc_status status);
-  /// Raises IBV_EVENT_DEVICE_FATAL on every context. Nothing completes afterwards, not even as
-  /// flushed, and calls that create or connect something fail with EIO.
+  /// Raises IBV_EVENT_DEVICE_FATAL on every context of every device. Nothing completes afterwards,
+  /// not even as flushed, and calls that create or connect something fail with EIO.
   void fail_device();
   [[nodiscard]] Counts counts();
 

@@ -1,10 +1,13 @@
 // What ranks tell each other at start-up, once they have proved the secret.
 #include <sys/socket.h>
 
+#include <numeric>
 #include <thread>
 
 #include "core/wireup/network_info.hpp"
+#include "core/wireup/path_choice.hpp"
 #include "core/wireup/peer_info.hpp"
+#include "core/wireup/trial_plan.hpp"
 #include "fuzz/targets.hpp"
 #include "sys/identity.hpp"
 #include "sys/socket.hpp"
@@ -131,9 +134,26 @@ void check_infos(const wpl::PeerInfos& infos, const wpl::Settings& settings, int
 /// Nothing is dialled: the addresses are only put in order and written out.
 void check_network_infos(wpl::Bootstrap& bootstrap) {
   const wpl::Endpoint own = wpl::Endpoint::from_text("192.0.2.1:7").value();
-  const wpl::NetworkInfos infos(bootstrap, {{}, {}, own.port, 1, 0, {own}}, "RoCE",
-                                "mlx5_0:1 at fe80::1", true, std::nullopt, wpl::Deadline({}));
-  if (const std::optional<wpl::Error> obstacle = infos.why_no_rdma()) {
+  const wpl::PortInfo port{{"mlx5_0:1 at fe80::1"}, 1, 0};
+  const wpl::NetworkInfos infos(bootstrap, {{}, {}, own.port, 1, 0, {own}}, {"RoCE", {&port, 1}},
+                                true, std::nullopt, wpl::Deadline({}));
+  std::vector<int> machines(static_cast<std::size_t>(bootstrap.size));
+  std::iota(machines.begin(), machines.end(), 0);
+  wpl::PortMap map(infos.ports(), machines, false);
+  wpl::plan_trials(map, [&](std::span<const wpl::PortTrial> trials) {
+    for (const wpl::PortTrial& trial : trials) {
+      map.note_success(trial);
+    }
+  });
+  for (int peer = 0; peer < bootstrap.size; ++peer) {
+    const wpl::PortPairs paths = wpl::choose_paths(map, bootstrap.rank, peer);
+    require(
+        paths.size() <= wpl::kMostPaths && paths.empty() != map.are_joined(bootstrap.rank, peer),
+        "ranks have paths just if they are joined");
+    const std::optional<wpl::Error> obstacle = infos.why_apart(bootstrap.rank, peer);
+    if (!obstacle) {
+      continue;
+    }
     require_clear(obstacle->status(), obstacle->what());
   }
   const wpl::Endpoint on_subnet{own.address, 0, 120};

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "rdma/steps.hpp"
+#include "transport/verbs/buffers.hpp"
 #include "transport/verbs/completion_queue.hpp"
 
 namespace suite {
@@ -15,8 +16,8 @@ using wpl::verbs::CompletionQueue;
 /// and returns the depths of their RMA QPs.
 std::vector<std::uint32_t> rma_depths(const char* settings, int peers, int used) {
   constexpr int kReceives = 512;
-  const wpl::verbs::Domain domain(
-      wpl::verbs::open_nearest_port(wpl::read_settings(nullptr, settings), ""));
+  const auto ports = wpl::verbs::open_ports(wpl::read_settings(nullptr, settings), "");
+  const wpl::verbs::Domain domain(ports.front(), 0);
   CompletionQueue cq(domain, peers, kReceives);
   std::vector<std::uint32_t> depths;
   std::int64_t cqes = kReceives;
@@ -74,9 +75,9 @@ TEST(VerbsQueues, TheReceiveQueueGrowsWithThePeersInUse) {
        .transport = "verbs",
        .connected = false},
       [](Rank& self) {
-        const rlimit ample{64 * kMiB, 64 * kMiB};
+        const rlimit ample{256 * kMiB, 256 * kMiB};  // The ten ranks share its budget.
         if (setrlimit(RLIMIT_MEMLOCK, &ample) != 0) {
-          GTEST_SKIP() << "needs a locked-memory limit of 64 MiB, as it has under make test-rdma";
+          GTEST_SKIP() << "needs a locked-memory limit of 256 MiB, as it has under make test-rdma";
         }
         self.reconnect("");
         const auto meet = [&](int peer) {
@@ -91,6 +92,29 @@ TEST(VerbsQueues, TheReceiveQueueGrowsWithThePeersInUse) {
         meet(9);
         EXPECT_GT(counts(self).shared_receives, 9 * 64 - 32);
       });
+}
+
+TEST(VerbsQueues, TheReceiveQueuesOfAProcessShareHalfOfItsLockedMemory) {
+  with_nic_alone({}, [] {
+    const rlimit low{8 * kMiB, 8 * kMiB};
+    if (setrlimit(RLIMIT_MEMLOCK, &low) != 0) {
+      GTEST_SKIP() << "needs a locked-memory limit of 8 MiB";
+    }
+    const auto ports = wpl::verbs::open_ports(wpl::read_settings(nullptr, ""), "");
+    const wpl::verbs::Domain domain(ports.front(), 0);
+    // Each of these would take 2 MiB, or 256 buffers, if it were alone.
+    std::deque<wpl::verbs::SharedReceiveQueue> queues;
+    std::size_t total = 0;
+    for (std::size_t made = 0; made < 8; ++made) {
+      queues.emplace_back(domain, 100).grow_for(100);
+      EXPECT_GE(queues.back().size(), 64);
+      total += queues.back().size();
+    }
+    // The first two have used up the budget of 512, and the rest have only the least.
+    EXPECT_LE(total, 512 + 6 * 64);
+    queues.clear();
+    EXPECT_EQ(queues.emplace_back(domain, 100).size(), 256);
+  });
 }
 
 TEST(VerbsQueues, AListOfPagesIsPostedInChainsThatFillTheQueue) {

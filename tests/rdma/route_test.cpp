@@ -1,7 +1,4 @@
 // How the verbs link finds the way to a peer, and what a comm does where there is none.
-#include <numeric>
-
-#include "core/wireup/reachability.hpp"
 #include "rdma/steps.hpp"
 
 namespace suite {
@@ -106,25 +103,6 @@ TEST(Reachability, WithoutTcpEveryRankLearnsWhichPairFailed) {
                        WPL_ERR_UNSUPPORTED,
                        {"rank 3's port", "does not reach rank 4's port", "does not allow tcp"});
       });
-}
-
-TEST(Reachability, ThePairsSpanAllRanksAndNeverShareAMachine) {
-  for (const std::vector<int>& machines :
-       std::vector<std::vector<int>>{{0, 1},
-                                     {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8},
-                                     {0, 1, 0, 1, 0, 1},
-                                     {0, 0, 0, 0, 0, 5, 5},
-                                     {0, 1, 1, 1, 4, 4}}) {
-    std::vector<int> parts(machines.size());
-    std::iota(parts.begin(), parts.end(), 0);
-    const auto pairs = wpl::pairs_to_probe(machines);
-    for (const auto& [first, second] : pairs) {
-      EXPECT_NE(machines.at(first), machines.at(second));
-      std::ranges::replace(parts, int{parts.at(first)}, int{parts.at(second)});
-    }
-    EXPECT_EQ(pairs.size(), machines.size() - 1);
-    EXPECT_EQ(parts, std::vector(machines.size(), parts[0]));
-  }
 }
 
 }  // namespace

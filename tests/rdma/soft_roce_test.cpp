@@ -2,34 +2,14 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#include <cstdlib>
-
 #include "harness/system.hpp"
+#include "rdma/cable.hpp"
 #include "rdma/steps.hpp"
 
 namespace suite {
 namespace {
 
 using warpline::Region;
-
-/// Changes the guest's cable while it lives. Outside the guest it does nothing.
-class Cable {
- public:
-  explicit Cable(std::string undo) : undo_(std::move(undo)) {}
-  Cable(const Cable&) = delete;
-  Cable& operator=(const Cable&) = delete;
-  ~Cable() { change(undo_); }
-
-  static void change(const std::string& command) {
-    if (is_soft_roce_guest()) {
-      // NOLINTNEXTLINE(cert-env33-c): the commands are this file's own.
-      EXPECT_EQ(std::system(("PATH=$PATH:/usr/sbin:/sbin; " + command).c_str()), 0) << command;
-    }
-  }
-
- private:
-  std::string undo_;
-};
 
 /// Linux 7.3 fails every queue pair of a device that is taken down, the kernel's own too. So the
 /// device is made anew.

@@ -136,9 +136,10 @@ class RmaRouteChooser {
     const Buffer& buffer = params_.buffer;
     const RegionKey& key = target_.key;
     Mover* const mover = rma_mover(state_, is_put, params_.peer);
-    if (mover == nullptr && query_ != nullptr && state_.why_no_rdma) {
+    const Error* const why_no_rdma = state_.peer(params_.peer).why_no_rdma;
+    if (query_ != nullptr && why_no_rdma != nullptr) {
       reject(fmt::format("{}/{}", state_.rdma_name, is_put ? "put" : "get").c_str(),
-             state_.why_no_rdma->what());
+             why_no_rdma->what());
     }
     if (mover == nullptr || copies_.empty()) {
       return;

@@ -41,7 +41,7 @@ struct RegionKey {
   NicKey nic;
   SharedRange gpu;  ///< Set for GPU memory that has `pages`.
 };
-static_assert(sizeof(RegionKey) == 472 && sizeof(RegionKey) <= sizeof(wpl_region_key));
+static_assert(sizeof(RegionKey) == 528 && sizeof(RegionKey) <= sizeof(wpl_region_key));
 
 /// The size of the shared memory that holds `bytes` and the life word after them.
 [[nodiscard]] constexpr std::uint64_t shared_bytes(std::uint64_t bytes) noexcept {

@@ -36,8 +36,8 @@ class PathQuerier {
     result_.rejected.add("shm", (state_.settings.transports & kShm) == 0
                                     ? "WARPLINE_TRANSPORT does not allow it"
                                     : "the receiver does not share memory with this rank");
-    if (state_.why_no_rdma) {
-      result_.rejected.add(state_.rdma_name, state_.why_no_rdma->what());
+    if (peer_.why_no_rdma != nullptr) {
+      result_.rejected.add(state_.rdma_name, peer_.why_no_rdma->what());
       result_.is_fallback = state_.is_tcp_a_fallback;
     }
   }

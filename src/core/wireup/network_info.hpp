@@ -2,6 +2,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "bootstrap/bootstrap.hpp"
@@ -9,38 +10,57 @@
 
 namespace wpl {
 
+/// Why a rank has no RDMA link, in a form that lets every rank say so. It goes on the wire.
+struct LinkObstacle {
+  [[nodiscard]] static LinkObstacle from(const std::optional<Error>& why);
+  [[nodiscard]] std::optional<Error> on_rank(int rank) const;
+
+  wpl_status status;  ///< It is WPL_OK if there is no obstacle.
+  std::array<char, 188> text;
+};
+static_assert(sizeof(LinkObstacle) == 192);
+
 /// What each rank tells the others when some of them need a network.
 struct NetworkInfo {
   NetworkAddress address;
-  std::array<char, 44> fabric;  ///< Empty if the rank could not make an RDMA link.
-  std::array<char, 64> port;    ///< Its NicLink::port_address().
-  wpl_status obstacle_status;   ///< With `obstacle`, why it could not, so that every rank can say.
-  std::array<char, 191> obstacle;
+  LinkObstacle obstacle;
+  std::array<char, 46> fabric;
   std::uint8_t has_nic;  ///< It has a usable port, even if it could not make a link on it.
+  std::uint8_t port_count;
+  std::array<PortInfo, kMostPorts> ports;
 };
-static_assert(sizeof(NetworkInfo) == 504);
+static_assert(sizeof(NetworkInfo) == 1464);
 
-/// Every rank's NetworkInfo, which the constructor exchanges. A comm uses RDMA only if all ranks
-/// can.
+/// What a rank's RDMA link offers.
+struct RankPorts {
+  std::string_view fabric;
+  std::span<const PortInfo> ports;  ///< There are none if the rank has no link.
+};
+
+/// Every rank's NetworkInfo, which the constructor exchanges.
 class NetworkInfos {
  public:
-  NetworkInfos(Bootstrap& bootstrap, const NetworkAddress& address, std::string_view fabric,
-               std::string_view port, bool has_nic, std::optional<Error> obstacle,
-               const Deadline& deadline);
+  NetworkInfos(Bootstrap& bootstrap, const NetworkAddress& address, RankPorts offer, bool has_nic,
+               std::optional<Error> obstacle, const Deadline& deadline);
 
   [[nodiscard]] std::vector<NetworkAddress> addresses() const;
 
-  /// Why the comm cannot use RDMA. It is empty on all ranks, or on none.
-  [[nodiscard]] std::optional<Error> why_no_rdma() const;
+  /// The views last as long as this object.
+  [[nodiscard]] std::vector<RankPorts> ports() const;
+  [[nodiscard]] std::size_t most_ports() const noexcept;
 
-  [[nodiscard]] std::string_view port_of(int rank) const noexcept;
-  [[nodiscard]] bool have_one_port() const noexcept;
+  /// Why two ranks cannot use RDMA, if that is plain without trying their ports.
+  [[nodiscard]] std::optional<Error> why_apart(int first, int second) const;
 
   [[nodiscard]] bool any_has_nic() const noexcept;
 
  private:
+  const int rank_;
   std::optional<Error> own_obstacle_;
   std::vector<NetworkInfo> infos_;
 };
+
+/// The text in a field that a peer has filled, and that may lack a final zero.
+[[nodiscard]] std::string_view text_in(std::span<const char> field) noexcept;
 
 }  // namespace wpl

@@ -1,10 +1,13 @@
 #include "core/wireup/reachability.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <map>
+#include <bit>
+#include <thread>
+#include <utility>
 
 #include "base/bytes.hpp"
+#include "core/wireup/trial_plan.hpp"
+#include "sys/thread.hpp"
 
 namespace wpl {
 namespace {
@@ -15,136 +18,162 @@ constexpr Duration kUsualProbePatience = std::chrono::seconds(5);
 
 /// What each rank tells the others after each step. It goes on the wire.
 struct ProbeVerdict {
-  std::array<char, 384> obstacle;  ///< It is empty if the step went well.
+  std::uint64_t failed;          ///< It has a bit for each of the rank's trials, in their order.
+  std::array<char, 248> reason;  ///< It says why the first of those failed.
 };
-static_assert(sizeof(ProbeVerdict) == 384);
+static_assert(sizeof(ProbeVerdict) == 256);
 
-/// One rank's part in the probing. Its exchanges throw Error, and what its NIC throws is a verdict.
-class ProbeRun {
+/// One rank's part in a round of trials. Its exchanges throw Error, and what its NIC throws is a
+/// verdict.
+class ProbeRound {
  public:
-  ProbeRun(Bootstrap& bootstrap, const NetworkInfos& network, std::span<const int> machines,
-           const Deadline& deadline)
-      : bootstrap_(bootstrap), network_(network), deadline_(deadline) {
-    std::vector<std::size_t> counts(machines.size());
-    for (const auto& [first, second] : pairs_to_probe(machines)) {
-      const std::size_t at_first = counts[static_cast<std::size_t>(first)]++;
-      const std::size_t at_second = counts[static_cast<std::size_t>(second)]++;
-      if (first == bootstrap.rank) {
-        partners_.push_back({second, at_second});
-      } else if (second == bootstrap.rank) {
-        partners_.push_back({first, at_first});
+  ProbeRound(Bootstrap& bootstrap, std::span<const PortTrial> trials, const Deadline& deadline)
+      : bootstrap_(bootstrap), deadline_(deadline) {
+    std::vector<std::size_t> counts(static_cast<std::size_t>(bootstrap.size));
+    for (const PortTrial& trial : trials) {
+      const End first{trial.first, counts[static_cast<std::size_t>(trial.first.rank)]++};
+      const End second{trial.second, counts[static_cast<std::size_t>(trial.second.rank)]++};
+      if (first.at.rank == bootstrap.rank) {
+        own_.push_back({attempts_.size(), first.at.port, second});
+      } else if (second.at.rank == bootstrap.rank) {
+        own_.push_back({attempts_.size(), second.at.port, first});
       }
+      attempts_.push_back({first, second});
     }
-    most_partners_ = std::ranges::max(counts);
+    most_for_a_rank_ = std::ranges::max(counts);
   }
 
   // The exchange that ends a step also keeps a rank from pinging a QP that is not connected yet,
   // and from destroying one that is still being pinged.
-  [[nodiscard]] std::optional<Error> run(NicLink& link, Duration patience) {
-    std::unique_ptr<PortProbe> probe;
-    std::vector<PortProbe::Address> ours(most_partners_);
-    for_each_partner([&](std::size_t index) {
-      if (!probe) {
-        probe = link.make_probe(patience);
-      }
-      ours[index] = probe->add();
-    });
-    std::vector<PortProbe::Address> all(most_partners_ * static_cast<std::size_t>(bootstrap_.size));
-    bootstrap_.allgather(std::as_bytes(std::span(ours)), std::as_writable_bytes(std::span(all)),
-                         deadline_);
+  void run(NicLink* link, Duration patience, PortMap& map) {
+    const std::unique_ptr<PortProbe> probe = own_.empty() ? nullptr : link->make_probe(patience);
+    const std::vector<PortProbe::Address> addresses = exchange_addresses(probe.get());
     const Deadline give_up(patience);
-    for_each_partner([&](std::size_t index) {
-      const Partner& partner = partners_[index];
+    in_parallel([&](const OwnTrial& own) {
       const PortProbe::Address& theirs =
-          all[static_cast<std::size_t>(partner.rank) * most_partners_ + partner.index];
+          addresses[static_cast<std::size_t>(own.partner.at.rank) * most_for_a_rank_ +
+                    own.partner.place];
       if (theirs != PortProbe::Address{}) {  // Otherwise the partner has failed, and will say why.
-        probe->connect(index, theirs, give_up);
+        probe->connect(own.connection, theirs, give_up);
       }
     });
-    if (std::optional<Error> obstacle = exchange_verdicts()) {
-      return obstacle;
+    exchange_verdicts(map);
+    in_parallel([&](const OwnTrial& own) { probe->ping(own.connection); });
+    exchange_verdicts(map);
+    for (const Attempt& attempt : attempts_) {
+      if (!attempt.has_failed) {
+        map.note_success({attempt.first.at, attempt.second.at});
+      }
     }
-    for_each_partner([&](std::size_t index) { probe->ping(index); });
-    return exchange_verdicts();
   }
 
  private:
-  struct Partner {
-    int rank;
-    std::size_t index;  ///< Our place among its partners.
+  struct End {
+    RankPort at;
+    std::size_t place;  ///< The trial's place among those of this rank.
+  };
+  struct Attempt {
+    End first;
+    End second;
+    bool has_failed = false;
+  };
+  struct OwnTrial {
+    std::size_t attempt;
+    std::size_t port;
+    End partner;
+    std::size_t connection = 0;  ///< Its number in the PortProbe.
+    std::optional<Error> failure = {};
   };
 
-  /// Does nothing more after the first failure, which becomes this rank's verdict.
-  template <class Step>
-  void for_each_partner(Step step) {
-    for (std::size_t index = 0; index < partners_.size() && verdict_.obstacle[0] == 0; ++index) {
+  [[nodiscard]] std::vector<PortProbe::Address> exchange_addresses(PortProbe* probe) {
+    std::vector<PortProbe::Address> ours(most_for_a_rank_);
+    for (std::size_t place = 0, made = 0; place < own_.size(); ++place) {
       try {
-        step(index);
+        ours[place] = probe->add(own_[place].port);
+        own_[place].connection = made++;
       } catch (const Error& error) {
-        const int peer = partners_[index].rank;
-        fmt::format_to_n(verdict_.obstacle.data(), verdict_.obstacle.size(),
-                         "rank {}'s port {} does not reach rank {}'s port {}: {}", bootstrap_.rank,
-                         network_.port_of(bootstrap_.rank), peer, network_.port_of(peer),
-                         error.what());
+        own_[place].failure = error;
       }
+    }
+    std::vector<PortProbe::Address> all(most_for_a_rank_ *
+                                        static_cast<std::size_t>(bootstrap_.size));
+    bootstrap_.allgather(std::as_bytes(std::span(ours)), std::as_writable_bytes(std::span(all)),
+                         deadline_);
+    return all;
+  }
+
+  /// Takes a step in each trial that has not failed. A step that fails takes all its patience, so
+  /// each has a thread.
+  template <class Step>
+  void in_parallel(Step step) {
+    std::vector<std::thread> threads;
+    threads.reserve(own_.size());
+    for (OwnTrial& own : own_) {
+      if (own.failure || attempts_[own.attempt].has_failed) {
+        continue;
+      }
+      const auto take = [&step, &own] {
+        try {
+          step(own);
+        } catch (...) {
+          own.failure = current_error();
+        }
+      };
+      try {
+        threads.push_back(start_thread("warpline-route", take));
+      } catch (const std::exception&) {
+        take();
+      }
+    }
+    for (std::thread& thread : threads) {
+      thread.join();
     }
   }
 
-  [[nodiscard]] std::optional<Error> exchange_verdicts() {
-    std::vector<ProbeVerdict> all(static_cast<std::size_t>(bootstrap_.size));
-    bootstrap_.allgather(bytes_of(verdict_), std::as_writable_bytes(std::span(all)), deadline_);
-    for (const auto& [text] : all) {
-      if (text[0] != 0) {
-        return Error(WPL_ERR_UNSUPPORTED, "{}; WARPLINE_NIC can name ports of one network",
-                     std::string_view(text.data(), ::strnlen(text.data(), text.size())));
+  void exchange_verdicts(PortMap& map) {
+    ProbeVerdict ours{};
+    for (std::size_t place = 0; place < own_.size(); ++place) {
+      if (const std::optional<Error> failure = std::exchange(own_[place].failure, std::nullopt)) {
+        if (ours.failed == 0) {
+          std::string_view(failure->what()).copy(ours.reason.data(), ours.reason.size());
+        }
+        ours.failed |= std::uint64_t{1} << place;
       }
     }
-    return std::nullopt;
+    std::vector<ProbeVerdict> all(static_cast<std::size_t>(bootstrap_.size));
+    bootstrap_.allgather(bytes_of(ours), std::as_writable_bytes(std::span(all)), deadline_);
+    for (Attempt& attempt : attempts_) {
+      for (const auto& [from, to] :
+           {std::pair(attempt.first, attempt.second), std::pair(attempt.second, attempt.first)}) {
+        const ProbeVerdict& verdict = all[static_cast<std::size_t>(from.at.rank)];
+        if ((verdict.failed >> from.place & 1) != 0) {
+          const bool is_first = std::cmp_equal(std::countr_zero(verdict.failed), from.place);
+          map.note_failure({from.at, to.at}, std::string(is_first ? text_in(verdict.reason) : ""));
+          attempt.has_failed = true;
+        }
+      }
+    }
   }
 
   Bootstrap& bootstrap_;
-  const NetworkInfos& network_;
   const Deadline& deadline_;
-  std::vector<Partner> partners_;
-  std::size_t most_partners_ = 0;
-  ProbeVerdict verdict_{};
+  std::vector<Attempt> attempts_;
+  std::vector<OwnTrial> own_;
+  std::size_t most_for_a_rank_ = 0;
 };
 
 }  // namespace
 
-// Each rank is paired with the one in its place on the machine before, which tries each rail along
-// its length. The first machine's ranks are paired one place back on the second, which joins the
-// rails.
-std::vector<std::pair<int, int>> pairs_to_probe(std::span<const int> machines) {
-  std::map<int, std::vector<int>> by_machine;
-  for (int rank = 0; const int machine : machines) {
-    by_machine[machine].push_back(rank++);
-  }
-  std::vector<std::pair<int, int>> pairs;
-  const std::vector<int>& first = by_machine.begin()->second;
-  const std::vector<int>& second = std::next(by_machine.begin())->second;
-  for (std::size_t place = 1; place < first.size(); ++place) {
-    pairs.emplace_back(first[place], second[(place - 1) % second.size()]);
-  }
-  const std::vector<int>* before = nullptr;
-  for (const auto& [machine, ranks] : by_machine) {
-    for (std::size_t place = 0; before != nullptr && place < ranks.size(); ++place) {
-      pairs.emplace_back(ranks[place], (*before)[place % before->size()]);
-    }
-    before = &ranks;
-  }
-  return pairs;
-}
-
-std::optional<Error> find_unreachable_ports(Bootstrap& bootstrap, NicLink& link,
-                                            const NetworkInfos& network,
-                                            std::span<const int> machines, Duration network_timeout,
-                                            const Deadline& deadline) {
-  // A network timeout above its default raises the bound in step, while the comm can still be made.
-  const Duration most =
-      std::max(kUsualProbePatience, std::min(network_timeout / 12, deadline.left() / 4));
-  return ProbeRun(bootstrap, network, machines, deadline)
-      .run(link, std::clamp(network_timeout, kLeastProbePatience, most));
+void probe_ports(Bootstrap& bootstrap, NicLink* link, PortMap& map, Duration network_timeout,
+                 const Deadline& deadline) {
+  plan_trials(map, [&](std::span<const PortTrial> trials) {
+    // A network timeout above its default raises the bound in step, while the comm can still be
+    // made.
+    const Duration most =
+        std::max(kUsualProbePatience, std::min(network_timeout / 12, deadline.left() / 4));
+    ProbeRound(bootstrap, trials, deadline)
+        .run(link, std::clamp(network_timeout, kLeastProbePatience, most), map);
+  });
 }
 
 }  // namespace wpl

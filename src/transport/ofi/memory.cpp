@@ -180,7 +180,7 @@ Pin SharedDomain::pin(const Piece& piece, unsigned uses, wpl_registration kind) 
       *this, range, Registration::Extent{kind, uses, start, piece.bytes, piece.allocation.id});
 }
 
-Pin SharedDomain::pin_host(std::span<std::byte> range, unsigned uses) {
+Pin SharedDomain::pin_host(std::span<std::byte> range, unsigned uses, PortSet /*ports*/) {
   return pin({range.data(), range.size(), 0, {}}, uses, WPL_REGISTRATION_PINNED);
 }
 
@@ -204,7 +204,7 @@ Pin SharedDomain::pin_dma_buf(const Piece& /*piece*/, unsigned /*uses*/,
               domain_->name);
 }
 
-Pin SharedDomain::pin_gpu(const Piece& piece, unsigned uses) {
+Pin SharedDomain::pin_gpu(const Piece& piece, unsigned uses, PortSet /*ports*/) {
   if (why_no_gpu_) {
     throw Error(*why_no_gpu_);
   }

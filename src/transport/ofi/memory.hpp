@@ -98,11 +98,11 @@ class SharedDomain final : public Registrar {
     return why_no_writes_;
   }
 
-  Pin pin_host(std::span<std::byte> range, unsigned uses) override;
+  Pin pin_host(std::span<std::byte> range, unsigned uses, PortSet ports) override;
   Pin pin_on_demand(std::span<std::byte> range, unsigned uses) override;
   Pin pin_address_space() override;
   Pin pin_dma_buf(const Piece& piece, unsigned uses, RegionRequest::DmaBuf dma_buf) override;
-  Pin pin_gpu(const Piece& piece, unsigned uses) override;
+  Pin pin_gpu(const Piece& piece, unsigned uses, PortSet ports) override;
   void check_gpu_calls() const override;
 
   /// Why GPU memory is staged, if it is.

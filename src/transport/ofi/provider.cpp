@@ -110,7 +110,7 @@ const fi_info& nearest_info(const Infos& infos, std::string_view gpu_bus_id, con
   for (const fi_info* info : infos) {
     candidates.push_back({bus_id_of(*info)});
   }
-  return *infos[choose_nearest(gpu_bus_id, candidates, log)];
+  return *infos[choose_nearest(gpu_bus_id, candidates, log).front()];
 }
 
 /// The kernel's link watch runs at most once a second.

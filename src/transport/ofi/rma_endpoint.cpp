@@ -251,7 +251,7 @@ bool RmaEndpoint::needs_binding(const Memory& memory) const noexcept {
   return shared_.has_mr_per_endpoint() && !memory.is_revoked() && !bound_.contains(&memory);
 }
 
-void RmaEndpoint::bind_memory(const Registration& registration) {
+void RmaEndpoint::bind_memory(const Registration& registration, PortSet /*ports*/) {
   const auto& memory = static_cast<const Memory&>(registration);
   if (const OwnerLock lock(biased_lock_); !needs_binding(memory)) {
     return;
@@ -290,7 +290,7 @@ void RmaEndpoint::write_key(const Registration& memory, std::uint32_t epoch, std
   std::memcpy(key, &exposed, sizeof exposed);
 }
 
-RmaDriver::Key RmaEndpoint::read_key(const std::byte* key) const noexcept {
+RmaDriver::Key RmaEndpoint::read_key(int /*peer*/, const std::byte* key) const noexcept {
   RemoteKey theirs{};
   std::memcpy(&theirs, key, sizeof theirs);
   return {theirs.key, -theirs.origin, theirs.epoch};

@@ -56,11 +56,11 @@ class RmaEndpoint final : public MemoryUser, public RmaDriver {
   void publish(const Memory& memory) override { published_.emplace(memory.id(), &memory); }
 
   void check_writes() const override;
-  void bind_memory(const Registration& registration) override;
+  void bind_memory(const Registration& registration, PortSet ports) override;
   [[nodiscard]] std::uint32_t current_epoch(int peer) override;
   void end_epoch(int peer, std::uint32_t epoch) noexcept override;
   void write_key(const Registration& memory, std::uint32_t epoch, std::byte* key) override;
-  [[nodiscard]] Key read_key(const std::byte* key) const noexcept override;
+  [[nodiscard]] Key read_key(int peer, const std::byte* key) const noexcept override;
   void start_transfer(NicTransfer& transfer) noexcept override;
   void stop_transfer(NicTransfer& transfer) noexcept override;
 

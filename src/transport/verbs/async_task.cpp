@@ -7,7 +7,9 @@ namespace wpl::verbs {
 
 Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
   if (events) {
-    domain_.dispatch_events();
+    for (const Queues* queues : polled_) {
+      domains_[queues->domain.index].dispatch_events();
+    }
   }
   const bool checking = take_silence_check();
   const Duration until_next_look = cache_watch_.run();
@@ -21,59 +23,62 @@ Duration VerbsLink::run(bool events, std::vector<pollfd>& fds) {
   }
   take_connected_qps();
   fds.insert(fds.end(), setup_fds_.begin(), setup_fds_.end());
-  fds.push_back({domain_.events_fd(), POLLIN, 0});
+  for (const Queues* queues : polled_) {
+    fds.push_back({queues->domain.events_fd(), POLLIN, 0});
+  }
   flush_side_channels(checking, fds);
   return std::min({connection_manager_due_.left(), check_due_.left(), until_next_look});
 }
 
 void VerbsLink::on_readable(std::uint32_t peer) {
   Connection& with = *connections_[peer];
-  const bool was_ready = with.is_ready();
   read_side_channel(with);
-  if (with.is_ready() != was_ready || !ended_.empty()) {
-    announce(with);
-  }
+  announce_news(with);
 }
 
 void VerbsLink::take_connected_qps() {
-  while (std::optional<QpConnector::Job> job = queues_.connector.take_ended()) {
-    Connection& with = *find_connection(job->peer);
-    const bool was_ready = with.is_ready();
-    or_fail(with, [&] { with.on_connected(std::move(*job)); });
-    if (with.is_ready() != was_ready) {
-      announce(with);
-    }
+  while (std::optional<QpConnector::Job> job = connector_.take_ended()) {
+    Connection& with = *find_connection(job->id.peer);
+    update(with, [&] { with.on_connected(std::move(*job)); });
   }
 }
 
 void VerbsLink::on_event(const Domain::Event& event) {
+  const Domain& domain = event.domain;
+  Queues& queues = *queues_[domain.index];
   const char* const text = api().event_type_str(event.type);
-  if (event.type == IBV_EVENT_PORT_ERR || event.type == IBV_EVENT_PORT_ACTIVE) {
-    // The connections outlive a short break, and otherwise fail by themselves.
-    Log(settings_.log).warn("rank {}: {} reports \"{}\"", rank_, domain_.port.name, text);
+  const bool of_port = event.type == IBV_EVENT_PORT_ERR || event.type == IBV_EVENT_PORT_ACTIVE;
+  // An error of the device, the CQ or the SRQ ends every path of the port.
+  const bool fatal = event.type == IBV_EVENT_DEVICE_FATAL || event.queue == queues.cq.get() ||
+                     event.queue == queues.srq.queue();
+  if (!of_port && !fatal && event.qp_number == 0) {
     return;
   }
-  // An error of the device, the CQ or the SRQ ends every connection.
-  const bool fatal = event.type == IBV_EVENT_DEVICE_FATAL || event.queue == queues_.cq.get() ||
-                     event.queue == queues_.srq.queue();
-  if (!fatal && event.qp_number == 0) {
-    return;
+  const Error why(WPL_ERR_DEVICE, "{} reports \"{}\"", domain.port.name, text);
+  if (of_port) {
+    domains_.log.warn("rank {}: {}", rank_, why.what());
   }
-  const Error why(WPL_ERR_DEVICE, "{} reports \"{}\"", domain_.port.name, text);
+  const std::uint32_t tag = domain.tag_of(event.qp_number);
   const std::lock_guard lock(mutex_);
   if (fatal) {
-    fatal_error_ = why;
+    queues.fatal_error = why;
   }
   for (Connection* each : used_) {
-    or_fail(*each, [&] {
-      if (fatal || each->qp_number() == event.qp_number) {
-        throw Error(why);
-      }
-      if (each->rma.uses(event.qp_number)) {
-        each->rma.reset_qp(&why);
-        announce(*each);
+    update(*each, [&] {
+      if (of_port || fatal) {
+        each->follow_port(domain);
+      } else if (each->frames.is_on(tag)) {
+        each->lose_path(each->frames.path(), why);
+      } else if (const std::optional<std::size_t> path = each->rma.find_tag(tag)) {
+        each->on_rma_failure(*path, why, /*is_silent*/ false);
       }
     });
+  }
+}
+
+void VerbsLink::announce_news(Connection& connection) noexcept {
+  if (connection.frames.take_news() || !ended_.empty()) {
+    announce(connection);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "transport/verbs/buffers.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/error.hpp"
 #include "transport/verbs/queue_pair.hpp"
@@ -15,8 +16,9 @@ constexpr std::uint32_t kMostReceiveBuffers = 4096;
 constexpr std::uint32_t kFewestReceiveBuffers = 16;
 constexpr std::uint32_t kSendBuffersInSlab = 2 * SendBufferPool::kMostAtOnce + 1;
 
-/// The SRQ takes a quarter of a low locked-memory limit, and leaves the rest to other comms and the
-/// user.
+std::atomic<std::uint64_t> receive_buffers_in_process{0};
+
+/// One SRQ takes at most a quarter of a low locked-memory limit.
 std::uint32_t most_receive_buffers(const Domain& domain, int peers) {
   const std::uint64_t wanted = std::clamp<std::uint64_t>(
       std::uint64_t{kBuffersPerPeer} * peers, kReceiveBuffersInSlab, kMostReceiveBuffers);
@@ -36,7 +38,7 @@ void SendBufferPool::grow() {
   spare_.reserve(all_.size() + kSendBuffersInSlab);
   const Slab& slab = slabs_.emplace_back(domain_, kSendBuffersInSlab);
   for (std::size_t index = 0; index < kSendBuffersInSlab; ++index) {
-    give_back(all_.emplace_back(SendBuffer{{}, slab.buffer(index), slab.memory().lkey, 0}));
+    give_back(all_.emplace_back(SendBuffer{{}, slab.buffer(index), slab.memory().lkey, 0, 0}));
   }
 }
 
@@ -58,31 +60,48 @@ bool SendBufferPool::try_grow() noexcept {
   return false;
 }
 
+// The budget is half of the locked-memory limit, and each slab takes at most half of what is left.
+std::uint32_t ReceiveBudget::take(std::uint32_t least, std::uint32_t wanted) noexcept {
+  const std::uint64_t budget = locked_memory_limit_bytes() / 2 / kBufferBytes;
+  std::uint64_t used = receive_buffers_in_process.load();
+  std::uint64_t taken = 0;
+  do {
+    taken = std::clamp<std::uint64_t>((budget - std::min(used, budget)) / 2, least, wanted);
+  } while (!receive_buffers_in_process.compare_exchange_weak(used, used + taken));
+  held_ += static_cast<std::uint32_t>(taken);
+  return static_cast<std::uint32_t>(taken);
+}
+
+void ReceiveBudget::give_back(std::uint32_t buffers) noexcept {
+  held_ -= buffers;
+  receive_buffers_in_process -= buffers;
+}
+
 SharedReceiveQueue::SharedReceiveQueue(const Domain& domain, int peers)
     : domain_(domain), most_(most_receive_buffers(domain, peers)) {
-  add_first_slab();
+  const std::uint32_t first = add_first_slab();
   buffers_.reserve(most_);
   ibv_srq_init_attr attributes{};
   attributes.attr.max_wr = most_;
   attributes.attr.max_sge = 1;
   srq_ = domain.checked(api().create_srq(domain.pd(), &attributes), "create a receive queue");
-  const std::uint32_t first = std::min(most_, kReceiveBuffersInSlab);
   batch_ = std::max(first / 16, 1U);
   post_slab(first);
 }
 
 // If other memory has used up the locked-memory limit, the SRQ is smaller and never grows.
-void SharedReceiveQueue::add_first_slab() {
-  for (;;) {
-    const std::uint32_t buffers = std::min(most_, kReceiveBuffersInSlab);
+std::uint32_t SharedReceiveQueue::add_first_slab() {
+  const std::uint32_t wanted = std::min(most_, kReceiveBuffersInSlab);
+  for (std::uint32_t buffers = budget_.take(std::min(wanted, kBuffersPerPeer), wanted);;) {
     try {
       slabs_.emplace_back(domain_, buffers);
-      return;
+      return buffers;
     } catch (const Error& error) {
       if (error.status() != WPL_ERR_RESOURCE || buffers / 2 < kFewestReceiveBuffers) {
         throw;
       }
-      most_ = buffers / 2;
+      budget_.give_back(buffers - buffers / 2);
+      most_ = buffers /= 2;
     }
   }
 }
@@ -90,10 +109,15 @@ void SharedReceiveQueue::add_first_slab() {
 void SharedReceiveQueue::grow_for(std::size_t peers) {
   while (buffers_.size() < std::min<std::size_t>(peers * kBuffersPerPeer, most_)) {
     const auto count = static_cast<std::uint32_t>(buffers_.size());
-    const std::uint32_t more = std::min(most_ - count, kReceiveBuffersInSlab);
+    const std::uint32_t more = budget_.take(0, std::min(most_ - count, kReceiveBuffersInSlab));
+    if (more < std::min(most_ - count, kBuffersPerPeer)) {
+      budget_.give_back(more);
+      return;
+    }
     try {
       slabs_.emplace_back(domain_, more);
     } catch (const std::exception&) {
+      budget_.give_back(more);
       most_ = count;  // Senders that find no buffer try again, so fewer only cost speed.
       return;
     }

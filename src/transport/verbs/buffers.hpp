@@ -38,13 +38,14 @@ struct SendBuffer {
   Hook<SendBuffer> hook;
   std::byte* data;
   std::uint32_t lkey;
-  std::uint32_t number;  ///< The number of the send that uses it.
+  std::uint32_t number;  ///< The number of the send that uses it,
+  std::uint32_t bytes;   ///< and its length.
 };
 
 using SendBufferList = List<SendBuffer, &SendBuffer::hook>;
 
-/// A link's pool of send buffers. It grows as more peers have sends in flight, so that a slow one
-/// keeps no other waiting.
+/// A link's pool of send buffers on one port. It grows as more peers have sends in flight, so that
+/// a slow one keeps no other waiting.
 class SendBufferPool {
  public:
   static constexpr std::uint32_t kMostAtOnce = 8;
@@ -83,13 +84,30 @@ class SendBufferPool {
   Deadline next_attempt_{Duration::zero()};
 };
 
-/// A link's SRQ and its buffers, which grow with the peers in use. Only the comm's thread changes
-/// it.
+/// One SRQ's part of the locked memory that all the SRQs of the process may have between them.
+class ReceiveBudget {
+ public:
+  ReceiveBudget() = default;
+  ReceiveBudget(const ReceiveBudget&) = delete;
+  ReceiveBudget& operator=(const ReceiveBudget&) = delete;
+  ~ReceiveBudget() { give_back(held_); }
+
+  /// Returns how many buffers it has taken: `wanted` if the budget allows, and at least `least`.
+  [[nodiscard]] std::uint32_t take(std::uint32_t least, std::uint32_t wanted) noexcept;
+  void give_back(std::uint32_t buffers) noexcept;
+
+ private:
+  std::uint32_t held_ = 0;
+};
+
+/// A link's SRQ on one port and its buffers, which grow with the peers in use. Only the comm's
+/// thread changes it.
 class SharedReceiveQueue {
  public:
   SharedReceiveQueue(const Domain& domain, int peers);
 
   [[nodiscard]] ibv_srq* queue() const noexcept { return srq_.get(); }
+  [[nodiscard]] std::size_t size() const noexcept { return buffers_.size(); }
   [[nodiscard]] std::uint32_t most_buffers() const noexcept { return most_; }
   [[nodiscard]] const std::byte* data(std::uint32_t index) const noexcept {
     return buffers_[index].data;
@@ -115,13 +133,14 @@ class SharedReceiveQueue {
     const std::byte* data;
   };
 
-  void add_first_slab();
+  [[nodiscard]] std::uint32_t add_first_slab();
   void post_slab(std::uint32_t buffers);
   void post_returning();
 
   const Domain& domain_;
   std::uint32_t most_;
   std::uint32_t batch_ = 1;
+  ReceiveBudget budget_;
   std::deque<Slab> slabs_;
   Owned<ibv_srq> srq_;
   std::vector<Buffer> buffers_;  ///< It has room for `most_`, so that a WR never moves.

@@ -5,41 +5,41 @@
 #include <vector>
 
 #include "transport/side_channel.hpp"
-#include "transport/verbs/rma_qp.hpp"
-#include "transport/verbs/tx_queue.hpp"
+#include "transport/verbs/frame_qp.hpp"
+#include "transport/verbs/rma_qps.hpp"
 
 namespace wpl::verbs {
 
-/// Everything that a link has for one peer: a QP for frames, another for RMA, and the side channel
-/// that sets them up. Members that are not noexcept throw Error, after which it must be closed.
+/// Everything that a link has for one peer: the paths to it, a QP for frames, others for RMA, and
+/// the side channel that sets them up. Members that are not noexcept throw Error, after which it
+/// must be closed.
 class Connection {
+  PathTable table_;  ///< It comes first, since the QPs use it for as long as they live.
+
  public:
   struct Received {
+    SharedReceiveQueue* srq;
     std::uint32_t buffer;
     std::uint32_t bytes;
   };
 
-  Connection(Queues& queues, int rank, TransferList& ended)
-      : Connection(queues, rank, ended, queues.cq.take_share()) {}
+  Connection(PathTable table, TransferList& ended)
+      : table_(std::move(table)), peer(table_.peer), frames(table_), rma(table_, ended) {}
 
   const int peer;
+  FrameQp frames;
 
   // Only the comm's thread uses these.
-  /// The frames' QP, from when the comm's thread sees is_ready() until it sees the end.
-  ibv_qp* open_qp = nullptr;
-  /// The QP number in this peer's CQEs, once a first frame has been checked.
-  std::uint32_t verified_qp_number = 0;
   bool is_discarding = false;  ///< Frames that still come are dropped.
   /// It has failed, and the loss is reported once the backlog is delivered.
   bool is_loss_pending = false;
-  TxQueue tx_queue;
   std::vector<std::byte> joined;  ///< The parts of a frame so far.
   /// Frames that the listener has put off, and all that came after them.
   std::deque<Received> backlog;
 
   // The link's mutex guards the rest.
   std::optional<SideChannel> channel;
-  RmaQp rma;
+  RmaQps rma;
   std::optional<Error> failure;
   bool has_left = false;   ///< The failure is that the peer is gone.
   bool announced = false;  ///< It is in the link's `changed_`.
@@ -48,38 +48,38 @@ class Connection {
   void on_control(const ControlMessage& message);
   void on_connected(QpConnector::Job job);
 
-  /// Sends a frame from buffers, or returns false if there is no room. The connection must be
-  /// ready.
-  bool try_post(const SendHeader& header, std::span<const std::byte> payload);
+  /// Takes a path down, so that its traffic moves to the others. Throws `why` if there is no other.
+  void lose_path(std::size_t path, const Error& why);
 
-  /// Stops all traffic. The frames' QP is only halted, since destroying it could lose the CQEs that
-  /// return its buffers to the SRQ.
+  /// Handles the failure of a path's RMA QP. `is_silent` says that the peer did not answer.
+  void on_rma_failure(std::size_t path, const Error& why, bool is_silent);
+
+  /// Takes the paths of a port down or up, as its state now is. The last path stays up, and
+  /// outlives a short break.
+  void follow_port(const Domain& domain);
+
+  [[nodiscard]] const Domain& domain_of(std::size_t path) const noexcept {
+    return table_.paths[path].queues->domain;
+  }
+
+  /// Stops all traffic.
   void close() noexcept;
   /// Discards what was not sent, and whatever still arrives. Only the comm's thread calls it.
   void drop_frames() noexcept {
-    open_qp = nullptr;
     is_discarding = true;
-    tx_queue.drop();
+    frames.drop();
   }
 
-  [[nodiscard]] bool is_ready() const noexcept { return frame_qp_ && frame_qp_->is_ready(); }
   [[nodiscard]] bool is_closed() const noexcept { return closed_; }
-  [[nodiscard]] ibv_qp* qp() const noexcept {
-    return is_ready() ? frame_qp_->pair().get() : nullptr;
-  }
-  [[nodiscard]] std::uint32_t qp_number() const noexcept {
-    return frame_qp_ ? frame_qp_->number() : 0;
-  }
 
  private:
-  Connection(Queues& queues, int rank, TransferList& ended, CompletionQueue::Depths depths)
-      : peer(rank),
-        tx_queue(queues, rank, depths.frames),
-        rma(queues, rank, depths.rma, ended),
-        queues_(queues) {}
+  void on_path_state(PathState state);
+  void check_port(std::size_t path);
+  void take_down(std::size_t path, const Error& why);
+  void set_version(std::size_t path, std::uint32_t version);
+  void follow_paths();
 
-  Queues& queues_;
-  std::optional<LinkedQp> frame_qp_;
+  unsigned untold_paths_ = 0;  ///< It has a bit for each path whose version the peer must be told.
   bool closed_ = false;
 };
 

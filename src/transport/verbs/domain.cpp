@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include <atomic>
 #include <system_error>
 
 #include "base/error.hpp"
@@ -10,7 +11,12 @@
 namespace wpl::verbs {
 namespace {
 
+/// Other registrations use the process's addresses, which have at most 57 bits.
+constexpr std::uint64_t kFirstIova = std::uint64_t{1} << 60;
 constexpr std::uint64_t kEndOfIovas = std::uint64_t{1} << 63;
+
+/// All domains share it, since a region has the same iovas on each of its ports.
+std::atomic<std::uint64_t> next_iova{kFirstIova};
 
 /// An iova keeps its address's place in the largest huge page, so that the NIC can use such pages.
 constexpr std::uint64_t kIovaStepBytes = std::uint64_t{1} << 30;
@@ -21,18 +27,18 @@ constexpr std::uint32_t kOmniPathVendor = 0x1175;
 /// Only mlx5 translates an iova when it pages on demand. Soft-RoCE takes it for the address.
 constexpr std::uint32_t kMellanoxVendor = 0x02c9;
 
-Domain::Event summarise(const ibv_async_event& event) {
+Domain::Event summarise(const Domain& domain, const ibv_async_event& event) {
   switch (event.event_type) {
     case IBV_EVENT_CQ_ERR:
-      return {event.event_type, event.element.cq, 0};
+      return {domain, event.event_type, event.element.cq, 0};
     case IBV_EVENT_SRQ_ERR:
-      return {event.event_type, event.element.srq, 0};
+      return {domain, event.event_type, event.element.srq, 0};
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-      return {event.event_type, nullptr, event.element.qp->qp_num};
+      return {domain, event.event_type, nullptr, event.element.qp->qp_num};
     default:
-      return {event.event_type, nullptr, 0};
+      return {domain, event.event_type, nullptr, 0};
   }
 }
 
@@ -71,8 +77,9 @@ void make_non_blocking(int fd) {
   }
 }
 
-Domain::Domain(Port opened)
-    : port(std::move(opened)),
+Domain::Domain(const Port& opened, std::size_t place)
+    : port(opened),
+      index(place),
       pd_(checked(api().alloc_pd(device()), "create a protection domain")) {
   make_non_blocking(events_fd());
 }
@@ -87,17 +94,20 @@ void Domain::fail_to_pin(std::string_view action, int code) const {
               "cannot {} with {}: {}", action, port.name, explain_pinning(code));
 }
 
+bool Domain::translates_iovas(bool on_demand) const noexcept {
+  const std::uint32_t vendor = limits().vendor_id;
+  return vendor != kOmniPathVendor && (!on_demand || vendor == kMellanoxVendor);
+}
+
 std::optional<std::uint64_t> Domain::take_iova(std::uintptr_t start, std::uint64_t bytes,
                                                bool on_demand) const noexcept {
-  const std::uint32_t vendor = limits().vendor_id;
-  if (vendor == kOmniPathVendor || (on_demand && vendor != kMellanoxVendor) ||
-      bytes >= kFirstIova) {
+  if (!translates_iovas(on_demand) || bytes >= kFirstIova) {
     return std::nullopt;
   }
   const std::uint64_t lead = start % kIovaStepBytes;
   const std::uint64_t span = (lead + bytes + kIovaStepBytes - 1) / kIovaStepBytes * kIovaStepBytes;
-  for (std::uint64_t base = next_iova_.load(); span <= kEndOfIovas - base;) {
-    if (next_iova_.compare_exchange_weak(base, base + span)) {
+  for (std::uint64_t base = next_iova.load(); span <= kEndOfIovas - base;) {
+    if (next_iova.compare_exchange_weak(base, base + span)) {
       return base + lead;
     }
   }
@@ -124,7 +134,7 @@ void Domain::unsubscribe(Subscriber& subscriber) noexcept {
 void Domain::dispatch_events() {
   ibv_async_event raw{};
   while (api().get_async_event(device(), &raw) == 0) {
-    const Event event = summarise(raw);
+    const Event event = summarise(*this, raw);
     const bool of_port = event.type == IBV_EVENT_PORT_ERR || event.type == IBV_EVENT_PORT_ACTIVE;
     const bool ours = !of_port || raw.element.port_num == port.number;
     api().ack_async_event(&raw);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cerrno>
 #include <mutex>
 #include <optional>
@@ -16,6 +15,7 @@ class Domain {
  public:
   /// An asynchronous event. Its object may be gone already.
   struct Event {
+    const Domain& domain;
     ibv_event_type type;
     const void* queue;        ///< The CQ or SRQ that it concerns, or null.
     std::uint32_t qp_number;  ///< The QP that it concerns, or 0.
@@ -29,7 +29,8 @@ class Domain {
     ~Subscriber() = default;
   };
 
-  explicit Domain(Port opened);
+  /// The port must outlive the domain. `place` is its index among the ports of the context.
+  Domain(const Port& opened, std::size_t place);
 
   [[nodiscard]] ibv_context* device() const noexcept { return port.device.get(); }
   [[nodiscard]] ibv_pd* pd() const noexcept { return pd_.get(); }
@@ -51,14 +52,23 @@ class Domain {
     return Owned<Object>(made);
   }
 
-  /// Gives a region iovas that no other MR of this domain has had or will have. There are none if
-  /// the device needs the process's own addresses, or after some billions of regions.
+  /// Gives a region iovas that no other region of this process has had or will have. There are none
+  /// if the device needs the process's own addresses, or after some billions of regions.
   ///
   /// The mlx5 driver hands the rkey of the latest deregistration to the next registration, which is
   /// often of the same memory. A peer that kept the rkey also kept the old iova, so the NIC refuses
   /// it.
   [[nodiscard]] std::optional<std::uint64_t> take_iova(std::uintptr_t start, std::uint64_t bytes,
                                                        bool on_demand) const noexcept;
+
+  /// Whether an MR may have other iovas than the process's addresses.
+  [[nodiscard]] bool translates_iovas(bool on_demand) const noexcept;
+
+  /// QP numbers have 24 bits, and differ only within a device. A tag differs among all the ports of
+  /// a context, and is never 0.
+  [[nodiscard]] std::uint32_t tag_of(std::uint32_t qp_number) const noexcept {
+    return static_cast<std::uint32_t>(index) << 24 | qp_number;
+  }
 
   /// Whether the port is up now.
   [[nodiscard]] bool is_active() const noexcept;
@@ -69,14 +79,11 @@ class Domain {
   void dispatch_events();
   [[nodiscard]] int events_fd() const noexcept { return device()->async_fd; }
 
-  const Port port;
+  const Port& port;
+  const std::size_t index;
 
  private:
-  /// Other registrations use the process's addresses, which have at most 57 bits.
-  static constexpr std::uint64_t kFirstIova = std::uint64_t{1} << 60;
-
   Owned<ibv_pd> pd_;
-  mutable std::atomic<std::uint64_t> next_iova_{kFirstIova};
   std::mutex mutex_;
   std::vector<Subscriber*> subscribers_;
 };

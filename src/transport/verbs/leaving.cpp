@@ -33,18 +33,26 @@ std::optional<Error> VerbsLink::close(std::string_view why, Leaving leaving) noe
 // A CQE says that the peer's NIC has everything up to its WR. If the last WR was unsignalled, an
 // empty send goes behind it to get one.
 bool VerbsLink::awaits_delivery(Connection& to) {
-  if (to.is_closed() || to.tx_queue.is_drained()) {
+  FrameQp& frames = to.frames;
+  if (to.is_closed() || frames.is_drained()) {
     return false;
   }
-  if (to.tx_queue.ends_unsignalled()) {
+  if (frames.open_qp != nullptr && frames.tx_queue.ends_unsignalled()) {
+    // If the QP refuses it, the QP has failed, and its earlier WRs have CQEs that say so.
     const SendHeader header{static_cast<std::uint32_t>(rank_), 0, SendType::kNothing, 0, 0};
-    or_fail(to, [&] { to.try_post(header, {}); });
+    static_cast<void>(frames.tx_queue.try_post(frames.open_qp, header, {}));
   }
   return true;
 }
 
+bool VerbsLink::progress_while_lingering() {
+  const bool active = poll_cqs() != 0;
+  reopen_all();
+  return active;
+}
+
 bool VerbsLink::has_lost_frames(const Connection& to) const {
-  return !to.has_left && !to.tx_queue.is_drained();
+  return !to.has_left && !to.frames.is_drained();
 }
 
 }  // namespace wpl::verbs

@@ -5,6 +5,7 @@
 
 #include "transport/verbs/gid.hpp"
 #include "transport/verbs/probe.hpp"
+#include "transport/verbs/region_set.hpp"
 
 namespace wpl::verbs {
 namespace {
@@ -22,14 +23,17 @@ static_assert(kTraits.stream_frame_bytes >= kFrameBytes);
 
 }  // namespace
 
-VerbsLink::VerbsLink(Domain& domain, RegistrationCache& mr_cache, const Settings& settings,
+VerbsLink::VerbsLink(Domains& domains, RegistrationCache& mr_cache, const Settings& settings,
                      int rank, int size, AsyncTaskRunner& async_tasks, Link::Listener& listener)
     : NicLink(kTraits),
       NicLifeCycle("RDMA", rank, static_cast<std::size_t>(size), settings, async_tasks, listener),
-      domain_(domain),
+      domains_(domains),
+      nearest_(domains.nearest()),
       mr_cache_(mr_cache),
-      queues_(domain, settings, size - 1, async_tasks),
       known_(connections_.size()) {
+  // If the usual queues cannot be made, the comm learns that before it probes any port.
+  queues_[nearest_.front()] =
+      std::make_unique<Queues>(domains[nearest_.front()], settings, size - 1);
   // Adding to these must never fail. Untouched, the room takes no memory.
   changed_.reserve(connections_.size());
   with_backlog_.reserve(connections_.size());
@@ -37,38 +41,83 @@ VerbsLink::VerbsLink(Domain& domain, RegistrationCache& mr_cache, const Settings
 
 VerbsLink::~VerbsLink() {
   async_tasks_.remove(*this);
-  domain_.unsubscribe(*this);
+  for (const Queues* queues : polled_) {
+    domains_[queues->domain.index].unsubscribe(*this);
+  }
   mr_cache_.drop_idle();
   connections_.clear();  // Their QPs must go before the CQ and the SRQ.
 }
 
 std::string VerbsLink::fabric() const {
-  const bool ethernet = domain_.port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-  return ethernet ? "RoCE"
-                  : fmt::format("InfiniBand partition {:#06x}", domain_.port.partition.key);
+  const Port& port = domains_[nearest_.front()].port;
+  const bool ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+  return ethernet ? "RoCE" : fmt::format("InfiniBand partition {:#06x}", port.partition.key);
 }
 
-std::string VerbsLink::port_address() const {
-  return fmt::format("{} at {}", domain_.port.name, format_gid(domain_.port.gid));
+std::vector<PortInfo> VerbsLink::ports() const {
+  std::vector<PortInfo> infos(domains_.size());
+  for (std::size_t index = 0; index < infos.size(); ++index) {
+    const Port& port = domains_[index].port;
+    PortInfo& info = infos[index];
+    fmt::format_to_n(info.address.data(), info.address.size(), "{} at {}", port.name,
+                     format_gid(port.gid));
+    info.is_bond = port.is_bond ? 1 : 0;
+  }
+  for (std::uint8_t preference = 0; const std::size_t index : nearest_) {
+    infos[index].preference = ++preference;
+  }
+  return infos;
 }
 
 std::unique_ptr<PortProbe> VerbsLink::make_probe(Duration patience) {
-  return std::make_unique<VerbsProbe>(domain_, settings_, patience);
+  return std::make_unique<VerbsProbe>(domains_, settings_, patience);
+}
+
+void VerbsLink::set_paths(const std::vector<PortPairs>& by_rank, std::size_t most_ports) {
+  paths_ = by_rank;
+  key_bytes_ = RemoteKey::bytes_for(most_ports);
+  std::array<int, kMostPorts> counts{};
+  for (const PortPairs& pairs : paths_) {
+    for (const PortPair pair : pairs) {
+      ++counts[pair.local];
+    }
+  }
+  for (std::size_t port = 0; port < domains_.size(); ++port) {
+    if (counts[port] == 0) {
+      queues_[port].reset();
+    } else {
+      open_queues(port, counts[port]);
+    }
+  }
+}
+
+void VerbsLink::open_queues(std::size_t port, int paths) {
+  std::unique_ptr<Queues>& queues = queues_[port];
+  if (!queues || queues->most_paths < paths) {
+    queues.reset();
+    queues = std::make_unique<Queues>(domains_[port], settings_, paths);
+  }
+  add_to_epoll(epoll_, queues->cq.fd());
+  polled_.push_back(queues.get());
+  domains_.note_in_use(PortSet{1} << port);
 }
 
 void VerbsLink::start(NetworkPort port, std::vector<NetworkAddress> addresses,
                       const std::vector<bool>& served) {
   start_connection_manager(std::move(port), std::move(addresses), served);
-  domain_.subscribe(*this);
+  for (const Queues* queues : polled_) {
+    domains_[queues->domain.index].subscribe(*this);
+  }
   async_tasks_.add(*this);
 }
 
 std::unique_ptr<Connection> VerbsLink::make_connection(int peer) {
-  auto made = std::make_unique<Connection>(queues_, peer, ended_);
-  if (fatal_error_) {
-    or_fail(*made, [&] { throw Error(*fatal_error_); });
+  PathTable table{peer, settings_, connector_, {}};
+  for (const PortPair pair : paths_[static_cast<std::size_t>(peer)]) {
+    Queues* const queues = queues_[pair.local].get();
+    table.paths.push_back({queues, queues->cq.take_share()});
   }
-  return made;
+  return std::make_unique<Connection>(std::move(table), ended_);
 }
 
 void VerbsLink::contact(int peer) {
@@ -79,7 +128,7 @@ void VerbsLink::contact(int peer) {
 bool VerbsLink::is_connected(int peer) const noexcept {
   const std::lock_guard lock(mutex_);
   const Connection* const with = find_connection(peer);
-  return with != nullptr && with->is_ready();
+  return with != nullptr && with->frames.is_ready();
 }
 
 // ---- Frames ------------------------------------------------------------------------------------
@@ -88,12 +137,13 @@ bool VerbsLink::try_send(int peer, std::uint8_t kind, std::uint64_t word, const 
                          std::uint32_t bytes) noexcept {
   const SendHeader header{static_cast<std::uint32_t>(rank_), kind, SendType::kLast, 0, word};
   Connection* to = known_[static_cast<std::size_t>(peer)];
-  if (!is_surely_open(to) || !to->tx_queue.can_inline(bytes)) [[unlikely]] {
+  if (!is_surely_open(to) || !to->frames.tx_queue.can_inline(bytes)) [[unlikely]] {
     return try_send_buffered(peer, header, {payload, bytes});
   }
-  if (const int code = to->tx_queue.post_inline(to->open_qp, header, payload, bytes)) [[unlikely]] {
-    on_post_refused(*to, code);
-    return false;
+  FrameQp& frames = to->frames;
+  if (const int code = frames.tx_queue.post_inline(frames.open_qp, header, payload, bytes))
+      [[unlikely]] {
+    return on_post_refused(*to, code);
   }
   return true;
 }
@@ -107,53 +157,72 @@ bool VerbsLink::try_stream(int peer, std::uint8_t kind, std::uint64_t word,
 [[gnu::noinline]] bool VerbsLink::try_send_buffered(int peer, const SendHeader& header,
                                                     std::span<const std::byte> payload) noexcept {
   Connection*& to = known_[static_cast<std::size_t>(peer)];
-  if (is_surely_open(to)) {
-    const std::optional<int> code = to->tx_queue.try_post(to->open_qp, header, payload);
-    if (code && *code != 0) {
-      on_post_refused(*to, *code);
+  if (!is_surely_open(to)) {
+    const std::lock_guard lock(mutex_);
+    try {
+      to = &contacted(peer);
+    } catch (const std::bad_alloc&) {
+      async_tasks_.count_shortage();
+      return false;
     }
-    return code == 0;
+    bool is_open = false;
+    or_fail(*to, [&] { is_open = to->frames.try_open(); });
+    if (!is_open) {
+      return false;
+    }
   }
-  const std::lock_guard lock(mutex_);
-  try {
-    to = &contacted(peer);
-  } catch (const std::bad_alloc&) {
-    async_tasks_.count_shortage();
-    return false;
-  }
-  if (!to->is_ready()) {
-    return false;
-  }
-  bool taken = false;
-  or_fail(*to, [&] {
-    to->open_qp = to->qp();
-    taken = to->try_post(header, payload);
-  });
-  return taken;
+  const std::optional<int> code = to->frames.tx_queue.try_post(to->frames.open_qp, header, payload);
+  return code && (*code == 0 || on_post_refused(*to, *code));
 }
 
-[[gnu::noinline]] void VerbsLink::on_post_refused(Connection& to, int code) noexcept {
+// Returns whether the frame has been taken. It is in the TxQueue, so it goes on the next path, if
+// there is one.
+[[gnu::noinline]] bool VerbsLink::on_post_refused(Connection& to, int code) noexcept {
   const std::lock_guard lock(mutex_);
-  or_fail(to, [&] { domain_.fail("post a send", code); });
+  update(to, [&] {
+    if (to.frames.must_settle()) {
+      return;
+    }
+    try {
+      to.domain_of(to.frames.path()).fail("post a send", code);
+    } catch (const Error& why) {
+      to.lose_path(to.frames.path(), why);
+    }
+  });
+  return !to.is_closed();
 }
 
 // ---- Transfers ---------------------------------------------------------------------------------
 
 std::vector<std::unique_ptr<Mover>> VerbsLink::make_movers() {
-  return make_nic_movers(*this, mr_cache_, cache_watch_, "verbs/get", "verbs/put",
-                         sizeof(RemoteKey));
+  return make_nic_movers(*this, mr_cache_, cache_watch_, "verbs/get", "verbs/put", key_bytes_);
+}
+
+PortSet VerbsLink::ports_for(int peer) const noexcept {
+  PortSet ports = 0;
+  for (const PortPair pair : paths_[static_cast<std::size_t>(peer)]) {
+    ports |= PortSet{1} << pair.local;
+  }
+  return ports;
+}
+
+void VerbsLink::bind_memory(const Registration& memory, PortSet ports) {
+  static_cast<const RegionSet&>(memory).extend_to(ports);
 }
 
 void VerbsLink::write_key(const Registration& memory, std::uint32_t epoch, std::byte* key) {
-  const auto& region = static_cast<const MemoryRegion&>(memory);
-  const RemoteKey exposed{region.rkey, epoch, region.shift};
-  std::memcpy(key, &exposed, sizeof exposed);
+  const RemoteKey exposed = static_cast<const RegionSet&>(memory).remote_key(epoch);
+  std::memcpy(key, &exposed, key_bytes_);
 }
 
-RmaDriver::Key VerbsLink::read_key(const std::byte* key) const noexcept {
+RmaDriver::Key VerbsLink::read_key(int peer, const std::byte* key) const noexcept {
   RemoteKey theirs{};
-  std::memcpy(&theirs, key, sizeof theirs);
-  return {theirs.rkey, theirs.shift, theirs.epoch};
+  std::memcpy(&theirs, key, key_bytes_);
+  Key read{0, theirs.shift, theirs.epoch};
+  for (std::size_t path = 0; const PortPair pair : paths_[static_cast<std::size_t>(peer)]) {
+    read.rkeys[path++] = theirs.rkeys[pair.remote];
+  }
+  return read;
 }
 
 std::uint32_t VerbsLink::current_epoch(int peer) {
@@ -165,25 +234,14 @@ void VerbsLink::start_transfer(NicTransfer& transfer) {
   if (transfer.epoch == RemoteKey::kAnyEpoch) {
     transfer.epoch = current_epoch(transfer.peer);
   }
-  // A write's CQE says only that the peer's NIC has the data. So the last segment reads a byte
-  // back, which is answered once the data is in memory.
-  if (transfer.writes) {
-    const NicTransfer::Segment last = transfer.segments.back();
-    const SendBufferPool& pool = queues_.send_buffers;
-    transfer.segments.push_back(
-        {pool.scratch(), last.remote + last.bytes - 1, 1, &pool.scratch_memory(), last.key});
-  }
   const std::lock_guard lock(mutex_);
   Connection& with = contacted(transfer.peer);
-  or_fail(with, [&] { with.rma.start(transfer); });
-  if (!ended_.empty()) {
-    announce(with);
-  }
+  update(with, [&] { with.rma.start(transfer); });
 }
 
 void VerbsLink::stop_transfer(NicTransfer& transfer) noexcept {
   const std::lock_guard lock(mutex_);
-  if (RmaQp::remove(transfer)) {
+  if (RmaQps::remove(transfer)) {
     reset_rma(*find_connection(transfer.peer));
   }
 }
@@ -198,7 +256,7 @@ void VerbsLink::end_epoch(int peer, std::uint32_t epoch) noexcept {
 
 void VerbsLink::reset_rma(Connection& with) noexcept {
   or_fail(with, [&] {
-    with.rma.reset_qp();
+    with.rma.reset();
     announce(with);
     async_tasks_.nudge();  // The control message may not have fitted in the socket.
   });

@@ -9,12 +9,14 @@
 #include "transport/connection_life_cycle.hpp"
 #include "transport/nic.hpp"
 #include "transport/verbs/connection.hpp"
+#include "transport/verbs/domains.hpp"
 
 namespace wpl::verbs {
 
-/// Frames as sends on one RC QP for each peer, made at first use, with one SRQ and one CQ for all.
+/// Frames as sends on one RC QP for each peer, made at first use. Each port that has a path has
+/// one SRQ and one CQ for all its peers.
 ///
-/// Only the comm's thread polls the CQ, and it sends on an open connection without a lock. The
+/// Only the comm's thread polls the CQs, and it sends on an open connection without a lock. The
 /// async task sets connections up and hears of their end. It records each change under `mutex_`,
 /// puts the connection in `changed_`, and sets `has_changes_`. Until the comm's thread has taken
 /// the changes, its sends take the lock, so that they do not go to a QP that is known to have
@@ -24,13 +26,14 @@ class VerbsLink final : public NicLink,
                         private Domain::Subscriber,
                         private RmaDriver {
  public:
-  VerbsLink(Domain& domain, RegistrationCache& mr_cache, const Settings& settings, int rank,
+  VerbsLink(Domains& domains, RegistrationCache& mr_cache, const Settings& settings, int rank,
             int size, AsyncTaskRunner& async_tasks, Link::Listener& listener);
   ~VerbsLink() override;
 
   [[nodiscard]] std::string fabric() const override;
-  [[nodiscard]] std::string port_address() const override;
+  [[nodiscard]] std::vector<PortInfo> ports() const override;
   [[nodiscard]] std::unique_ptr<PortProbe> make_probe(Duration patience) override;
+  void set_paths(const std::vector<PortPairs>& by_rank, std::size_t most_ports) override;
   void start(NetworkPort port, std::vector<NetworkAddress> addresses,
              const std::vector<bool>& served) override;
   [[nodiscard]] std::vector<std::unique_ptr<Mover>> make_movers() override;
@@ -52,18 +55,20 @@ class VerbsLink final : public NicLink,
 
   /// Whether a send can skip the lock. A pending change may be that the connection has ended.
   [[nodiscard]] bool is_surely_open(const Connection* to) const noexcept {
-    return to != nullptr && to->open_qp != nullptr && !has_changes_.load(std::memory_order_relaxed);
+    return to != nullptr && to->frames.open_qp != nullptr &&
+           !has_changes_.load(std::memory_order_relaxed);
   }
   [[nodiscard]] bool try_send_buffered(int peer, const SendHeader& header,
                                        std::span<const std::byte> payload) noexcept;
-  void on_post_refused(Connection& to, int code) noexcept;
+  [[nodiscard]] bool on_post_refused(Connection& to, int code) noexcept;
+  void open_queues(std::size_t port, int paths);
 
-  int poll_cq();
-  void on_cqes(const ibv_wc* cqes, int count);
-  void on_receive(const ibv_wc& cqe, std::uint32_t buffer);
-  void on_other_cqe(const ibv_wc& cqe, WrId id);
-  [[nodiscard]] Connection* identify(const ibv_wc& cqe, std::uint32_t rank);
-  [[nodiscard]] Error explain_failure(const ibv_wc& cqe) const;
+  int poll_cqs();
+  void drain_cqs();
+  void on_cqes(Queues& queues, const ibv_wc* cqes, int count);
+  void on_receive(Queues& queues, const ibv_wc& cqe, std::uint32_t buffer);
+  void on_other_cqe(const Domain& domain, const ibv_wc& cqe, WrId id);
+  [[nodiscard]] Connection* identify(const Domain& domain, const ibv_wc& cqe, std::uint32_t rank);
   [[nodiscard]] bool try_deliver(Connection& from, Connection::Received received);
   [[nodiscard]] bool try_deliver_part(Connection& from, const SendHeader& header,
                                       std::span<const std::byte> payload);
@@ -71,17 +76,29 @@ class VerbsLink final : public NicLink,
   bool poll_slow_path();
   void take_changes();
   void take_changes(Connection& connection, std::unique_lock<std::mutex>& lock);
+  void reopen(Connection& connection, std::unique_lock<std::mutex>& lock);
+  void reopen_all();
   void report_loss(Connection& lost);
-  bool progress_while_lingering() override { return poll_cq() != 0; }
+  bool progress_while_lingering() override;
 
+  [[nodiscard]] PortSet ports_for(int peer) const noexcept override;
+  void bind_memory(const Registration& memory, PortSet ports) override;
   [[nodiscard]] std::uint32_t current_epoch(int peer) override;
   void end_epoch(int peer, std::uint32_t epoch) noexcept override;
   void write_key(const Registration& memory, std::uint32_t epoch, std::byte* key) override;
-  [[nodiscard]] Key read_key(const std::byte* key) const noexcept override;
+  [[nodiscard]] Key read_key(int peer, const std::byte* key) const noexcept override;
   void start_transfer(NicTransfer& transfer) override;
   void stop_transfer(NicTransfer& transfer) noexcept override;
 
   // The caller holds the lock.
+  /// Like or_fail(), and then tells the comm's thread of whatever it must act on.
+  template <class Work>
+  void update(Connection& with, Work work) noexcept {
+    or_fail(with, work);
+    announce_news(with);
+  }
+  void announce_news(Connection& connection) noexcept;
+  void on_frames_failed(Connection& with, const Domain& domain, const ibv_wc& cqe) noexcept;
   void take_connected_qps();
   void refuse_malformed(Connection& from) noexcept;
   void announce(Connection& connection) noexcept;
@@ -98,27 +115,35 @@ class VerbsLink final : public NicLink,
   Duration run(bool events, std::vector<pollfd>& fds) override;
   void on_event(const Domain::Event& event) override;
 
-  Domain& domain_;
+  Domains& domains_;
+  const std::vector<std::size_t> nearest_;
   RegistrationCache& mr_cache_;
-  Queues queues_;
+
+  // These do not change once the link has started.
+  std::vector<PortPairs> paths_;  ///< The index is a rank.
+  std::size_t key_bytes_ = 0;
+  std::array<std::unique_ptr<Queues>, kMostPorts> queues_;  ///< The index is a port's.
+  std::vector<Queues*> polled_;                             ///< These are the ones that exist.
+
+  QpConnector connector_{settings_, async_tasks_};  ///< The QPs that it holds go before the queues.
   Bell change_bell_;
-  Fd epoll_ = make_epoll({change_bell_.fd(), queues_.cq.fd()});
+  Fd epoll_ = make_epoll({change_bell_.fd()});
   std::atomic<bool> has_changes_{false};
   CacheWatch cache_watch_{mr_cache_, async_tasks_};
 
   mutable std::mutex mutex_;
-  /// Those that are ready or have failed since the comm's thread last looked.
+  /// Those that are ready, have moved or have failed since the comm's thread last looked.
   std::vector<Connection*> changed_;
   /// Transfers whose Completion has yet to be told.
   TransferList ended_;
   bool bell_is_ringing_ = false;
-  std::optional<Error> fatal_error_;  ///< Why no connection can work any more.
 
   // Only the comm's thread uses these.
   /// By rank: a copy of `connections_` that needs no lock, and may lag.
   std::vector<Connection*> known_;
   std::vector<Connection*> with_backlog_;
   bool armed_ = false;
+  bool is_resending_ = false;  ///< Some connection may be FrameQp::is_resending().
 };
 
 }  // namespace wpl::verbs

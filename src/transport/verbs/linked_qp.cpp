@@ -4,42 +4,48 @@
 
 namespace wpl::verbs {
 
-LinkedQp::LinkedQp(Queues& queues, const QueuePair::Shape& shape, SideChannel& channel, int peer,
-                   std::uint32_t epoch)
-    : connector_(queues.connector),
-      peer_(peer),
-      epoch_(epoch),
-      qp_(std::make_unique<QueuePair>(queues.domain, shape)),
-      number_(qp_->address().number) {
-  channel.send({kAddress, epoch_, bytes_of(qp_->address())});
+LinkedQp::LinkedQp(const PathTable& table, const QueuePair::Shape& shape, std::uint32_t epoch,
+                   QpName name)
+    : table_(table), id_{table.peer, epoch, name} {
+  const Domain& domain = table.paths[name.path].queues->domain;
+  qp_ = std::make_unique<QueuePair>(domain, shape);
+  tag_ = domain.tag_of(qp_->address().number);
+  const QpOffer offer{name, qp_->address()};
+  table.channel->send({kAddress, epoch, bytes_of(offer)});
+}
+
+QpName LinkedQp::name_in(const ControlMessage& message, const PathTable& table) {
+  const QpName name = message.kind == kAddress ? read_control_body<QpOffer>(message.body).name
+                                               : read_control_body<QpName>(message.body);
+  if (name.path >= table.paths.size() || name.version > INT32_MAX || message.epoch > INT32_MAX) {
+    throw Error(WPL_ERR_PROTOCOL, "it named an impossible queue pair");
+  }
+  return name;
 }
 
 void LinkedQp::on_control(const ControlMessage& message) {
-  if (message.epoch == epoch_ && message.kind == kAddress && !has_peers_address_) {
-    const auto address = read_control_body<QpAddress>(message.body);
+  const bool is_ours = message.epoch == id_.epoch && name_in(message, table_) == id_.name;
+  if (is_ours && message.kind == kAddress && !has_peers_address_) {
     has_peers_address_ = true;
-    connector_.start({peer_, epoch_, std::move(qp_), address});
-  } else if (message.epoch == epoch_ && message.kind == kReady && has_peers_address_ &&
-             !peer_is_ready_) {
+    table_.connector.start({id_, std::move(qp_), read_control_body<QpOffer>(message.body).address},
+                           table_.route_patience());
+  } else if (is_ours && message.kind == kReady && has_peers_address_ && !peer_is_ready_) {
     peer_is_ready_ = true;
   } else {
     throw Error(WPL_ERR_PROTOCOL, "it sent its control messages out of order");
   }
 }
 
-void LinkedQp::on_connected(QpConnector::Job job, SideChannel& channel) {
-  if (job.failure) {
-    throw Error(*job.failure);
-  }
-  qp_ = std::move(job.qp);
-  channel.send({kReady, epoch_, {}});
+void LinkedQp::on_connected(std::unique_ptr<QueuePair> qp) {
+  qp_ = std::move(qp);
+  table_.channel->send({kReady, id_.epoch, bytes_of(id_.name)});
 }
 
 void LinkedQp::halt() noexcept {
   if (qp_) {
     qp_->halt();
   } else {
-    connector_.cancel(peer_, epoch_);
+    table_.connector.cancel(id_);
   }
 }
 

@@ -8,8 +8,8 @@
 
 namespace wpl::verbs {
 
-/// The NIC nearest the calling thread's GPU or processors. Throws an Error that says why there is
-/// none. `accelerator` may be null.
+/// Opens the machine's RDMA ports. Throws an Error that says why there are none.
+/// `accelerator` may be null.
 [[nodiscard]] std::unique_ptr<Nic> open_nic(const Settings& settings, Accelerator* accelerator);
 
 }  // namespace wpl::verbs

@@ -1,15 +1,33 @@
-// How a VerbsLink polls its CQ, and takes the changes that its async task has recorded.
+// How a VerbsLink polls its CQs, and takes the changes that its async task has recorded.
 #include <algorithm>
 #include <cstring>
 
 #include "transport/verbs/link.hpp"
 
 namespace wpl::verbs {
+namespace {
+
+Error explain_failure(const Domain& domain, const ibv_wc& cqe) {
+  const std::string& port = domain.port.name;
+  if (!domain.is_active()) {
+    return {WPL_ERR_PEER_LOST, "the port {} is down", port};
+  }
+  if (cqe.status == IBV_WC_RETRY_EXC_ERR) {
+    return {WPL_ERR_PEER_LOST,
+            "its NIC does not answer {} (GID index {}); see WARPLINE_NIC, WARPLINE_GID_INDEX and "
+            "WARPLINE_NETWORK_TIMEOUT, or leave verbs out of WARPLINE_TRANSPORT",
+            port, domain.port.gid_index};
+  }
+  return {WPL_ERR_DEVICE, "{} reports \"{}\" (vendor code {:#x})", port,
+          api().wc_status_str(cqe.status), cqe.vendor_err};
+}
+
+}  // namespace
 
 bool VerbsLink::poll() {
-  const bool active = poll_cq() != 0;
-  if (armed_ || !with_backlog_.empty() || has_changes_.load(std::memory_order_relaxed))
-      [[unlikely]] {
+  const bool active = poll_cqs() != 0;
+  if (armed_ || is_resending_ || !with_backlog_.empty() ||
+      has_changes_.load(std::memory_order_relaxed)) [[unlikely]] {
     return poll_slow_path() || active;
   }
   return active;
@@ -18,97 +36,127 @@ bool VerbsLink::poll() {
 [[gnu::noinline]] bool VerbsLink::poll_slow_path() {
   bool active = deliver_backlog();
   // A CQ event can come after its CQE was polled, and would keep the sleepers awake.
-  if (armed_ && queues_.cq.take_notifications()) {
-    queues_.cq.request_notification();
-    active |= poll_cq() != 0;
+  for (const Queues* queues : polled_) {
+    if (armed_ && queues->cq.take_notifications()) {
+      queues->cq.request_notification();
+      active |= poll_cqs() != 0;
+    }
   }
   if (has_changes_.load(std::memory_order_relaxed)) {
     take_changes();
     active = true;
+  }
+  if (is_resending_) {
+    reopen_all();
+    active |= !is_resending_;
   }
   return active;
 }
 
 void VerbsLink::set_armed(bool armed) noexcept {
   if (armed && !armed_) {
-    queues_.cq.request_notification();
+    for (const Queues* queues : polled_) {
+      queues->cq.request_notification();
+    }
   }
   armed_ = armed;
 }
 
-int VerbsLink::poll_cq() {
-  std::array<ibv_wc, kPollBatch> cqes;
-  const int count = ibv_poll_cq(queues_.cq.get(), kPollBatch, cqes.data());
-  if (count != 0) {
-    on_cqes(cqes.data(), count);
+int VerbsLink::poll_cqs() {
+  int total = 0;
+  for (Queues* queues : polled_) {
+    std::array<ibv_wc, kPollBatch> cqes;
+    if (const int count = ibv_poll_cq(queues->cq.get(), kPollBatch, cqes.data()); count != 0) {
+      on_cqes(*queues, cqes.data(), count);
+      total += count;
+    }
   }
-  return count;
+  return total;
 }
 
-[[gnu::noinline]] void VerbsLink::on_cqes(const ibv_wc* cqes, int count) {
+// Takes every CQE that is in a CQ now, such as those of the last frames on a QP that was halted.
+void VerbsLink::drain_cqs() {
+  int most = 0;
+  for (const Queues* queues : polled_) {
+    most = std::max(most, queues->cq.capacity());
+  }
+  for (int polled = 0; polled < most && poll_cqs() != 0;) {
+    polled += kPollBatch;
+  }
+}
+
+[[gnu::noinline]] void VerbsLink::on_cqes(Queues& queues, const ibv_wc* cqes, int count) {
   if (count < 0) [[unlikely]] {
-    domain_.fail("poll for completions", EIO);
+    queues.domain.fail("poll for completions", EIO);
   }
   for (const ibv_wc& cqe : std::span(cqes, static_cast<std::size_t>(count))) {
     const WrId id = WrId::unpack(cqe.wr_id);
     if (id.kind == WrId::Kind::kReceive) [[likely]] {
-      on_receive(cqe, id.value);
+      on_receive(queues, cqe, id.value);
     } else {
-      on_other_cqe(cqe, id);
+      on_other_cqe(queues.domain, cqe, id);
     }
   }
 }
 
-[[gnu::noinline]] void VerbsLink::on_other_cqe(const ibv_wc& cqe, WrId id) {
+[[gnu::noinline]] void VerbsLink::on_other_cqe(const Domain& domain, const ibv_wc& cqe, WrId id) {
   const auto peer = static_cast<std::size_t>(id.peer);
+  const std::uint32_t tag = domain.tag_of(cqe.qp_num);
   if (id.kind == WrId::Kind::kSend && cqe.status == IBV_WC_SUCCESS) {
-    if (!known_[peer]->is_discarding) {
-      known_[peer]->tx_queue.on_completion(id.value);
+    if (FrameQp& frames = known_[peer]->frames; frames.sending_tag == tag) {
+      frames.tx_queue.on_completion(id.value);
     }
     return;
   }
   const std::lock_guard lock(mutex_);
   Connection& with = *connections_[peer];
-  or_fail(with, [&] {
-    if (id.kind == WrId::Kind::kSend) {
-      throw explain_failure(cqe);
-    }
-    with.rma.on_completion(id.value, cqe.status);
-  });
+  if (id.kind == WrId::Kind::kSend) {
+    on_frames_failed(with, domain, cqe);
+    return;
+  }
+  const std::optional<std::size_t> path = with.rma.find_serial(id.value);
+  if (path && cqe.status == IBV_WC_SUCCESS) {
+    or_fail(with, [&] { with.rma.on_completion(*path); });
+  } else if (path) {
+    update(with, [&] {
+      const Error why(WPL_ERR_DEVICE, "a transfer on {} failed: {}", domain.port.name,
+                      api().wc_status_str(cqe.status));
+      with.on_rma_failure(*path, why, cqe.status == IBV_WC_RETRY_EXC_ERR);
+    });
+    async_tasks_.nudge();  // The control messages may not have fitted in the socket.
+  }
   if (!ended_.empty()) {
     has_changes_ = true;
   }
 }
 
-Error VerbsLink::explain_failure(const ibv_wc& cqe) const {
-  const std::string& port = domain_.port.name;
-  if (!domain_.is_active()) {
-    return {WPL_ERR_PEER_LOST, "the port {} is down", port};
+// The CQEs of a QP that the frames have left say nothing new.
+void VerbsLink::on_frames_failed(Connection& with, const Domain& domain,
+                                 const ibv_wc& cqe) noexcept {
+  if (with.frames.is_on(domain.tag_of(cqe.qp_num))) {
+    update(with, [&] { with.lose_path(with.frames.path(), explain_failure(domain, cqe)); });
   }
-  if (cqe.status == IBV_WC_RETRY_EXC_ERR) {
-    return {WPL_ERR_PEER_LOST,
-            "its NIC does not answer {} (GID index {}); see WARPLINE_NIC, WARPLINE_GID_INDEX and "
-            "WARPLINE_NETWORK_TIMEOUT, or leave verbs out of WARPLINE_TRANSPORT",
-            port, domain_.port.gid_index};
-  }
-  return {WPL_ERR_DEVICE, "{} reports \"{}\" (vendor code {:#x})", port,
-          api().wc_status_str(cqe.status), cqe.vendor_err};
 }
 
 // ---- Frames ------------------------------------------------------------------------------------
 
-[[gnu::always_inline]] inline void VerbsLink::on_receive(const ibv_wc& cqe, std::uint32_t buffer) {
+[[gnu::always_inline]] inline void VerbsLink::on_receive(Queues& queues, const ibv_wc& cqe,
+                                                         std::uint32_t buffer) {
   std::uint32_t rank = 0;
-  std::memcpy(&rank, queues_.srq.data(buffer) + offsetof(SendHeader, rank), sizeof rank);
+  std::memcpy(&rank, queues.srq.data(buffer) + offsetof(SendHeader, rank), sizeof rank);
   Connection* from = rank < known_.size() ? known_[rank] : nullptr;
-  if (from == nullptr || from->verified_qp_number != cqe.qp_num || cqe.status != IBV_WC_SUCCESS ||
-      cqe.byte_len < sizeof(SendHeader)) [[unlikely]] {
-    from = identify(cqe, rank);
+  if (from == nullptr || from->frames.receiving_tag != queues.domain.tag_of(cqe.qp_num) ||
+      cqe.status != IBV_WC_SUCCESS || cqe.byte_len < sizeof(SendHeader)) [[unlikely]] {
+    from = identify(queues.domain, cqe, rank);
+    if (from == nullptr) {
+      queues.srq.give_back(buffer);
+      return;
+    }
   }
-  const Connection::Received received{buffer, cqe.byte_len};
-  if (from == nullptr || from->is_discarding ||
-      (from->backlog.empty() && try_deliver(*from, received))) [[likely]] {
-    queues_.srq.give_back(buffer);
+  ++from->frames.received;
+  const Connection::Received received{&queues.srq, buffer, cqe.byte_len};
+  if (from->is_discarding || (from->backlog.empty() && try_deliver(*from, received))) [[likely]] {
+    queues.srq.give_back(buffer);
     return;
   }
   from->backlog.push_back(received);
@@ -118,24 +166,26 @@ Error VerbsLink::explain_failure(const ibv_wc& cqe) const {
 }
 
 // Finds the connection for the first CQE from a peer. For a failed or malformed one, returns null.
-[[gnu::noinline]] Connection* VerbsLink::identify(const ibv_wc& cqe, std::uint32_t rank) {
+[[gnu::noinline]] Connection* VerbsLink::identify(const Domain& domain, const ibv_wc& cqe,
+                                                  std::uint32_t rank) {
+  const std::uint32_t tag = domain.tag_of(cqe.qp_num);
   const std::lock_guard lock(mutex_);
   const auto owner = std::find_if(used_.rbegin(), used_.rend(), [&](const Connection* each) {
-    return each->qp_number() == cqe.qp_num;
+    return each->frames.receives_on(tag);
   });
   if (owner == used_.rend()) {
     return nullptr;
   }
   Connection& from = **owner;
   if (cqe.status != IBV_WC_SUCCESS) {
-    or_fail(from, [&] { throw explain_failure(cqe); });
+    on_frames_failed(from, domain, cqe);
     return nullptr;
   }
   if (cqe.byte_len < sizeof(SendHeader) || rank != static_cast<std::uint32_t>(from.peer)) {
     refuse_malformed(from);
     return nullptr;
   }
-  from.verified_qp_number = cqe.qp_num;
+  from.frames.receiving_tag = tag;
   return known_[rank] = &from;
 }
 
@@ -146,7 +196,7 @@ void VerbsLink::refuse_malformed(Connection& from) noexcept {
 
 [[gnu::always_inline]] inline bool VerbsLink::try_deliver(Connection& from,
                                                           Connection::Received received) {
-  const std::byte* const data = queues_.srq.data(received.buffer);
+  const std::byte* const data = received.srq->data(received.buffer);
   SendHeader header{};
   std::memcpy(&header, data, sizeof header);
   const auto bytes = static_cast<std::uint32_t>(received.bytes - sizeof header);
@@ -187,7 +237,7 @@ bool VerbsLink::deliver_backlog() {
     std::deque<Connection::Received>& waiting = from.backlog;
     for (; !waiting.empty() && (from.is_discarding || try_deliver(from, waiting.front()));
          active = true) {
-      queues_.srq.give_back(waiting.front().buffer);
+      waiting.front().srq->give_back(waiting.front().buffer);
       waiting.pop_front();
     }
     if (!waiting.empty()) {
@@ -209,7 +259,7 @@ void VerbsLink::take_changes() {
   for (;;) {
     std::unique_lock lock(mutex_);
     if (NicTransfer* transfer = ended_.front()) {
-      static_cast<void>(RmaQp::remove(*transfer));
+      static_cast<void>(RmaQps::remove(*transfer));
       const std::optional<Error> failure = transfer->failure;
       lock.unlock();
       transfer->completion->complete(failure ? &*failure : nullptr);
@@ -222,9 +272,10 @@ void VerbsLink::take_changes() {
       if (std::exchange(bell_is_ringing_, false)) {
         change_bell_.clear();
       }
-      const std::size_t peers_in_use = used_.size();
       lock.unlock();
-      queues_.srq.grow_for(peers_in_use);
+      for (Queues* queues : polled_) {
+        queues->srq.grow_for(queues->frame_qps.load());
+      }
       return;
     }
   }
@@ -232,19 +283,43 @@ void VerbsLink::take_changes() {
 
 void VerbsLink::take_changes(Connection& connection, std::unique_lock<std::mutex>& lock) {
   connection.announced = false;
-  known_[static_cast<std::size_t>(connection.peer)] = &connection;
-  connection.open_qp = connection.is_ready() && !connection.is_closed() ? connection.qp() : nullptr;
+  reopen(connection, lock);
   if (!connection.failure || connection.is_loss_pending) {
     return;
   }
   lock.unlock();
-  // Its QP has been halted, so the CQEs of its last frames are in the CQ by now.
-  for (int polled = 0; polled < queues_.cq.capacity() && poll_cq() != 0;) {
-    polled += kPollBatch;
-  }
+  drain_cqs();
   connection.is_loss_pending = true;
   if (connection.backlog.empty()) {
     report_loss(connection);
+  }
+}
+
+// Lets frames be posted on the connection if they may be, after a move too.
+void VerbsLink::reopen(Connection& connection, std::unique_lock<std::mutex>& lock) {
+  known_[static_cast<std::size_t>(connection.peer)] = &connection;
+  FrameQp& frames = connection.frames;
+  frames.open_qp = nullptr;
+  if (frames.must_settle() && !connection.is_closed()) {
+    {
+      const ScopedUnlock unlocked(lock);
+      drain_cqs();
+    }
+    or_fail(connection, [&] { frames.settle(); });
+    async_tasks_.nudge();  // The control message may not have fitted in the socket.
+  }
+  or_fail(connection, [&] {
+    frames.try_open();
+    is_resending_ |= frames.is_resending();
+  });
+}
+
+// The async task may add to `used_` whenever reopen() gives up the lock.
+void VerbsLink::reopen_all() {
+  std::unique_lock lock(mutex_);
+  is_resending_ = false;
+  for (std::size_t next = 0; next != used_.size();) {
+    reopen(*used_[next++], lock);
   }
 }
 

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/error.hpp"
-#include "sys/topology.hpp"
+#include "transport/ports.hpp"
 #include "transport/verbs/gid.hpp"
 
 namespace wpl::verbs {
@@ -194,7 +194,7 @@ PortSurvey survey_ports(const Settings& settings) {
   return survey;
 }
 
-// ---- Choosing one ------------------------------------------------------------------------------
+// ---- Choosing some -----------------------------------------------------------------------------
 
 bool is_on_infiniband(const UsablePort& usable) {
   return usable.port.attributes.link_layer != IBV_LINK_LAYER_ETHERNET;
@@ -236,9 +236,39 @@ std::string describe_port(const UsablePort& usable) {
                      format_gid(usable.port.gid), usable.port.gid_index);
 }
 
+/// Each port gets a context of its own, and so its own asynchronous events.
+Port take_port(PortSurvey& survey, UsablePort& usable) {
+  ibv_device* const device = survey.devices[usable.device_index]->device;
+  usable.port.description = describe_port(usable);
+  usable.port.place = {usable.bus_id, port_speed_mbps(usable)};
+  // The drivers name a bond's device so: mlx5_bond_0, bnxt_re_bond0, hns_bond_0.
+  usable.port.is_bond = usable.port.name.find("bond") != std::string::npos;
+  usable.port.device.reset(api().open_device(device));
+  if (!usable.port.device) {
+    refuse_for((usable.port.name + " cannot be opened").c_str(), errno);
+  }
+  return std::move(usable.port);
+}
+
+void drop_surplus_ports(std::vector<UsablePort>& ports, std::string_view gpu_bus_id,
+                        const Log& log) {
+  std::vector<PciDevice> places;
+  places.reserve(ports.size());
+  for (const UsablePort& each : ports) {
+    places.push_back({each.bus_id, port_speed_mbps(each)});
+  }
+  std::vector<std::size_t> nearest = choose_nearest(gpu_bus_id, places, log);
+  nearest.resize(std::min(nearest.size(), kMostPaths));
+  for (std::size_t index = ports.size(); ports.size() > kMostPorts;) {
+    if (std::ranges::find(nearest, --index) == nearest.end()) {
+      ports.erase(ports.begin() + static_cast<std::ptrdiff_t>(index));
+    }
+  }
+}
+
 }  // namespace
 
-Port open_nearest_port(const Settings& settings, std::string_view gpu_bus_id) {
+std::vector<Port> open_ports(const Settings& settings, std::string_view gpu_bus_id) {
   PortSurvey survey = survey_ports(settings);
   if (survey.usable.empty()) {
     throw Error(WPL_ERR_UNSUPPORTED, "no RDMA port can be used: {}",
@@ -248,17 +278,31 @@ Port open_nearest_port(const Settings& settings, std::string_view gpu_bus_id) {
   if (!survey.refused.empty()) {
     log.info("RDMA ports left out: {}", fmt::join(survey.refused, "; "));
   }
-  const std::size_t choices = survey.usable.size();
   keep_main_network(survey.usable);
-  std::vector<PciDevice> candidates;
-  for (const UsablePort& each : survey.usable) {
-    candidates.push_back({each.bus_id, port_speed_mbps(each)});
+  if (survey.usable.size() > kMostPorts) {
+    drop_surplus_ports(survey.usable, gpu_bus_id, log);
   }
-  UsablePort& chosen = survey.usable[choose_nearest(gpu_bus_id, candidates, log)];
-  log.info("chose the RDMA port {} out of {}, for {}{}", describe_port(chosen), choices,
-           gpu_bus_id.empty() ? "this thread's processors" : "the GPU at ", gpu_bus_id);
-  chosen.port.device = std::move(survey.devices[chosen.device_index]);
-  return std::move(chosen.port);
+  std::vector<Port> ports;
+  ports.reserve(survey.usable.size());
+  for (UsablePort& each : survey.usable) {
+    ports.push_back(take_port(survey, each));
+  }
+  return ports;
+}
+
+std::vector<std::size_t> nearest_ports(std::span<const Port> ports, std::string_view gpu_bus_id,
+                                       const Log& log) {
+  std::vector<PciDevice> places;
+  for (const Port& each : ports) {
+    places.push_back(each.place);
+  }
+  std::vector<std::size_t> nearest = choose_nearest(gpu_bus_id, places, log);
+  nearest.resize(std::min(nearest.size(), kMostPaths));
+  for (const std::size_t index : nearest) {
+    log.info("chose the RDMA port {} out of {}, for {}{}", ports[index].description, ports.size(),
+             gpu_bus_id.empty() ? "this thread's processors" : "the GPU at ", gpu_bus_id);
+  }
+  return nearest;
 }
 
 }  // namespace wpl::verbs

@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/settings.hpp"
+#include "sys/topology.hpp"
 #include "transport/verbs/api.hpp"
 #include "transport/verbs/partition.hpp"
 
@@ -21,11 +23,19 @@ struct Port {
   std::uint8_t gid_index = 0;
   ibv_gid gid{};
   Partition partition;
+  PciDevice place;          ///< Its speed is in Mb/s.
+  std::string description;  ///< Its name, kind, speed and GID, for the log.
+  bool is_bond = false;
 };
 
-/// Opens the port that the settings allow and that is nearest the GPU with this PCI bus id or, if
-/// that is empty, the calling thread's processors. Throws an Error that says what is wrong with
-/// each port if none will do.
-[[nodiscard]] Port open_nearest_port(const Settings& settings, std::string_view gpu_bus_id);
+/// Opens the ports that the settings allow, in the order of their names. If there are more than
+/// kMostPorts, it keeps those nearest the GPU with this PCI bus id. Throws an Error that says what
+/// is wrong with each port if none will do.
+[[nodiscard]] std::vector<Port> open_ports(const Settings& settings, std::string_view gpu_bus_id);
+
+/// Returns the indices of the ports, at most kMostPaths, that are nearest the GPU or, if its bus id
+/// is empty, the calling thread's processors. The first is the one to prefer.
+[[nodiscard]] std::vector<std::size_t> nearest_ports(std::span<const Port> ports,
+                                                     std::string_view gpu_bus_id, const Log& log);
 
 }  // namespace wpl::verbs

@@ -24,7 +24,7 @@ QpConnector::~QpConnector() {
   }
 }
 
-void QpConnector::start(Job job) {
+void QpConnector::start(Job job, Duration patience) {
   const std::lock_guard lock(mutex_);
   join_ended_workers();
   if (workers_.size() <= waiting_.size() + running_.size() &&
@@ -32,7 +32,7 @@ void QpConnector::start(Job job) {
     add_worker();
   }
   // First attempts go ahead of repeated ones, which are likely to block again.
-  waiting_.push_front({std::move(job), Deadline(settings_.start_timeout)});
+  waiting_.push_front({std::move(job), Deadline(patience)});
   changed_.notify_one();
 }
 
@@ -59,10 +59,8 @@ void QpConnector::join_ended_workers() noexcept {
   });
 }
 
-void QpConnector::cancel(int peer, std::uint32_t epoch) noexcept {
-  const auto matches = [&](const Entry& entry) {
-    return entry.job.peer == peer && entry.job.epoch == epoch;
-  };
+void QpConnector::cancel(const QpId& id) noexcept {
+  const auto matches = [&](const Entry& entry) { return entry.job.id == id; };
   const std::lock_guard lock(mutex_);
   waiting_.remove_if(matches);
   ended_.remove_if(matches);

@@ -17,15 +17,21 @@ namespace wpl::verbs {
 ///
 /// On RoCE the kernel resolves the peer's MAC address within the step to RTR, and blocks for a
 /// second before it gives up. That must hold up neither the progress thread nor other connections.
-/// A step that times out is repeated until WARPLINE_START_TIMEOUT.
+/// A step that times out is repeated until the job's patience has run out.
 ///
 /// The connector owns a QP while it connects it. The peer posts nothing before our kReady, so it
 /// does no harm that a cancelled QP lives until its step has returned.
 class QpConnector {
  public:
-  struct Job {
+  struct QpId {
     int peer;
     std::uint32_t epoch;  ///< The epoch of an RMA QP, or 0 for the QP that carries frames.
+    QpName name;
+
+    friend bool operator==(const QpId&, const QpId&) = default;
+  };
+  struct Job {
+    QpId id;
     std::unique_ptr<QueuePair> qp;
     QpAddress address;  ///< The address of the peer's QP.
     std::optional<Error> failure = {};
@@ -40,10 +46,10 @@ class QpConnector {
   ~QpConnector();
 
   /// Throws if no thread runs and none can be started.
-  void start(Job job);
+  void start(Job job, Duration patience);
 
   /// Drops a job and its QP, if there is such a job.
-  void cancel(int peer, std::uint32_t epoch) noexcept;
+  void cancel(const QpId& id) noexcept;
 
   /// Returns a job whose QP is connected or has failed to connect, if there is one.
   [[nodiscard]] std::optional<Job> take_ended() noexcept;

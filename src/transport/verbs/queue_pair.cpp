@@ -60,10 +60,16 @@ ibv_qp* try_create_qp(const Domain& domain, const QueuePair::Shape& shape) {
 
 std::uint32_t QueuePair::find_inline_bytes(const Domain& domain, Shape shape) {
   constexpr std::uint32_t kStepBytes = 4;
-  for (; shape.inline_bytes >= sizeof(SendHeader); shape.inline_bytes -= kStepBytes) {
-    if (Owned<ibv_qp>(try_create_qp(domain, shape))) {
-      return shape.inline_bytes;
-    }
+  // These count steps. The first trial asks for the most, which mlx5 grants.
+  constexpr std::uint32_t kTooFew = sizeof(SendHeader) / kStepBytes - 1;
+  std::uint32_t granted = kTooFew;
+  std::uint32_t refused = shape.inline_bytes / kStepBytes + 1;
+  for (std::uint32_t trial = refused - 1; trial > granted; trial = (granted + refused) / 2) {
+    shape.inline_bytes = trial * kStepBytes;
+    (Owned<ibv_qp>(try_create_qp(domain, shape)) ? granted : refused) = trial;
+  }
+  if (granted != kTooFew) {
+    return granted * kStepBytes;
   }
   shape.inline_bytes = 0;
   static_cast<void>(domain.checked(try_create_qp(domain, shape), "create a queue pair"));

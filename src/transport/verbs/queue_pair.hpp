@@ -14,7 +14,7 @@ struct WrId {
 
   Kind kind;
   int peer;
-  std::uint32_t value;  ///< A receive buffer's index, a send's number or an RMA epoch.
+  std::uint32_t value;  ///< A receive buffer's index, a send's number or an RMA QP's serial.
 
   [[nodiscard]] std::uint64_t pack() const noexcept {
     return std::uint64_t{value} << 32 | static_cast<std::uint64_t>(peer) << 2 |

@@ -3,10 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.hpp"
-#include "transport/verbs/wire.hpp"
 
 namespace wpl::verbs {
 namespace {
@@ -43,6 +41,10 @@ std::string registering(std::uint64_t bytes) {
   return fmt::format("register {}", format_bytes(bytes));
 }
 
+std::byte* start_of(const Registration::Extent& extent) {
+  return reinterpret_cast<std::byte*>(extent.start);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // Some drivers silently truncate an MR that is too long.
 void check_length(const Domain& domain, std::uint64_t bytes) {
   if (bytes > domain.limits().max_mr_size) {
@@ -60,39 +62,56 @@ std::uint64_t choose_iova(const Domain& domain, const Registration::Extent& exte
 }
 
 /// Returns null, with errno set, on failure.
-RegionPin try_register(const Domain& domain, std::span<std::byte> range, unsigned uses,
-                       wpl_registration kind, std::uint64_t allocation_id = 0) {
-  const auto start = reinterpret_cast<std::uintptr_t>(range.data());
-  const unsigned paging = kind == WPL_REGISTRATION_ON_DEMAND ? IBV_ACCESS_ON_DEMAND : 0;
-  check_length(domain, range.size());
-  const Registration::Extent extent{kind, uses, start, range.size(), allocation_id};
-  const std::uint64_t iova = choose_iova(domain, extent);
-  Owned<ibv_mr> mr(
-      api().reg_mr_iova2(domain.pd(), range.data(), range.size(), iova, access_for(uses) | paging));
+RegionPin try_register_at(const Domain& domain, const Registration::Extent& extent,
+                          std::uint64_t iova) {
+  const unsigned paging = extent.kind == WPL_REGISTRATION_ON_DEMAND ? IBV_ACCESS_ON_DEMAND : 0;
+  check_length(domain, extent.bytes);
+  Owned<ibv_mr> mr(api().reg_mr_iova2(domain.pd(), start_of(extent), extent.bytes, iova,
+                                      access_for(extent.uses) | paging));
   return mr ? std::make_shared<MemoryRegion>(domain, std::move(mr), extent, iova) : nullptr;
 }
 
-RegionPin register_by_export(const Domain& domain, Accelerator& accelerator, const Piece& piece,
-                             unsigned uses) {
+/// Returns null, with errno set, on failure.
+RegionPin try_register(const Domain& domain, std::span<std::byte> range, unsigned uses,
+                       wpl_registration kind, std::uint64_t allocation_id = 0) {
+  const auto start = reinterpret_cast<std::uintptr_t>(range.data());
+  const Registration::Extent extent{kind, uses, start, range.size(), allocation_id};
+  check_length(domain, extent.bytes);
+  return try_register_at(domain, extent, choose_iova(domain, extent));
+}
+
+Registration::Extent dma_buf_extent(const Piece& piece, unsigned uses) {
+  return {WPL_REGISTRATION_DMA_BUF, uses, reinterpret_cast<std::uintptr_t>(piece.data), piece.bytes,
+          piece.allocation.id};
+}
+
+RegionPin register_dma_buf_at(const Domain& domain, const Registration::Extent& extent,
+                              std::uint64_t iova, RegionRequest::DmaBuf dma_buf) {
+  check_length(domain, extent.bytes);
+  Owned<ibv_mr> mr(api().reg_dmabuf_mr(domain.pd(), dma_buf.offset, extent.bytes, iova, dma_buf.fd,
+                                       static_cast<int>(access_for(extent.uses))));
+  if (!mr) {
+    const int code = errno;
+    const std::string action = registering(extent.bytes) + " of a dma-buf";
+    if (code == ENOMEM) {  // It is not counted as locked memory.
+      throw Error(WPL_ERR_RESOURCE, "cannot {} with {}: the GPU's BAR1 window may be full", action,
+                  domain.port.name);
+    }
+    domain.fail(action, code);
+  }
+  return std::make_shared<MemoryRegion>(domain, std::move(mr), extent, iova);
+}
+
+RegionPin register_by_export(const Domain& domain, Accelerator& accelerator, Device device,
+                             const Registration::Extent& extent, std::uint64_t iova) {
   const auto page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
-  const std::uint64_t before = reinterpret_cast<std::uintptr_t>(piece.data) % page;
-  const std::uint64_t pages = (before + piece.bytes + page - 1) / page;
-  const Fd exported =
-      accelerator.export_dma_buf(piece.allocation.device, {piece.data - before, pages * page});
-  return register_dma_buf(domain, piece, uses, {exported.get(), before});
+  const std::uint64_t before = extent.start % page;
+  const std::uint64_t pages = (before + extent.bytes + page - 1) / page;
+  const Fd exported = accelerator.export_dma_buf(device, {start_of(extent) - before, pages * page});
+  return register_dma_buf_at(domain, extent, iova, {exported.get(), before});
 }
 
 }  // namespace
-
-NicKey MemoryRegion::lasting_key() const noexcept {
-  if (shift == 0) {
-    return {};
-  }
-  NicKey made{(extent.uses & kReadByPeer) != 0, (extent.uses & kWrittenByPeer) != 0, {}, {}};
-  const RemoteKey lasting{rkey, RemoteKey::kAnyEpoch, shift};
-  std::memcpy(made.key.data(), &lasting, sizeof lasting);
-  return made;
-}
 
 void MemoryRegion::prefetch(std::span<std::byte> range) const {
   constexpr std::size_t kSliceBytes = std::size_t{1} << 30;  // A length has 32 bits.
@@ -168,30 +187,17 @@ RegionPin register_address_space(const Domain& domain) {
 
 RegionPin register_dma_buf(const Domain& domain, const Piece& piece, unsigned uses,
                            RegionRequest::DmaBuf dma_buf) {
-  check_length(domain, piece.bytes);
-  const auto start = reinterpret_cast<std::uintptr_t>(piece.data);
-  const Registration::Extent extent{WPL_REGISTRATION_DMA_BUF, uses, start, piece.bytes,
-                                    piece.allocation.id};
-  const std::uint64_t iova = choose_iova(domain, extent);
-  Owned<ibv_mr> mr(api().reg_dmabuf_mr(domain.pd(), dma_buf.offset, piece.bytes, iova, dma_buf.fd,
-                                       static_cast<int>(access_for(uses))));
-  if (!mr) {
-    const int code = errno;
-    const std::string action = registering(piece.bytes) + " of a dma-buf";
-    if (code == ENOMEM) {  // It is not counted as locked memory.
-      throw Error(WPL_ERR_RESOURCE, "cannot {} with {}: the GPU's BAR1 window may be full", action,
-                  domain.port.name);
-    }
-    domain.fail(action, code);
-  }
-  return std::make_shared<MemoryRegion>(domain, std::move(mr), extent, iova);
+  const Registration::Extent extent = dma_buf_extent(piece, uses);
+  return register_dma_buf_at(domain, extent, choose_iova(domain, extent), dma_buf);
 }
 
 RegionPin register_gpu(const Domain& domain, Accelerator& accelerator, const Piece& piece,
                        unsigned uses) {
   accelerator.check_nic_access(piece.allocation.device, piece.data);
   try {
-    return register_by_export(domain, accelerator, piece, uses);
+    const Registration::Extent extent = dma_buf_extent(piece, uses);
+    return register_by_export(domain, accelerator, piece.allocation.device, extent,
+                              choose_iova(domain, extent));
   } catch (const Error& error) {
     // Only a trial proves that the module is there and works.
     if (RegionPin pin = try_register(domain, {piece.data, piece.bytes}, uses,
@@ -205,6 +211,32 @@ RegionPin register_gpu(const Domain& domain, Accelerator& accelerator, const Pie
         "{}; and the peer-memory module, nvidia_peermem, {}", error.what(),
         code == EFAULT ? "is not loaded or does not take it" : "failed: " + explain_pinning(code));
   }
+}
+
+RegionPin register_again(const Domain& domain, const MemoryRegion& first,
+                         const MemorySource& source) {
+  const Registration::Extent& extent = first.extent;
+  const bool on_demand = extent.kind == WPL_REGISTRATION_ON_DEMAND;
+  if ((first.shift != 0 && !domain.translates_iovas(on_demand)) ||
+      (on_demand && (extent.uses & kAllUses & ~uses_on_demand(domain)) != 0)) {
+    throw Error(WPL_ERR_UNSUPPORTED, "{} cannot register the memory as the first port did",
+                domain.port.name);
+  }
+  if (extent.bytes == SIZE_MAX) {
+    return register_address_space(domain);
+  }
+  const std::uint64_t iova = extent.start + first.shift;
+  if (source.dma_buf) {
+    return register_dma_buf_at(domain, extent, iova, {source.dma_buf.get(), source.dma_buf_offset});
+  }
+  if (extent.kind == WPL_REGISTRATION_DMA_BUF) {
+    return register_by_export(domain, *source.accelerator, source.device, extent, iova);
+  }
+  if (RegionPin pin = try_register_at(domain, extent, iova)) {
+    return pin;
+  }
+  const int code = errno;
+  domain.fail_to_pin(registering(extent.bytes), code);
 }
 
 }  // namespace wpl::verbs

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "transport/verbs/queues.hpp"
 
@@ -13,9 +15,20 @@ namespace wpl::verbs {
 /// are signalled: a WR's place is free once it, or a later one, has a CQE.
 class TxQueue {
  public:
-  TxQueue(Queues& queues, int peer, std::uint32_t depth);
+  /// Copies of sends, each with its SendHeader, oldest first.
+  using Sends = std::deque<std::vector<std::byte>>;
 
-  [[nodiscard]] std::uint32_t depth() const noexcept { return depth_; }
+  /// The queue has no room until it is bound to a QP. With `keeps_copies`, unbind() may be called.
+  TxQueue(int peer, bool keeps_copies) noexcept : peer_(peer), keeps_copies_(keeps_copies) {}
+
+  /// Starts on an empty QP. The next send is the one after the number `last`.
+  void bind(Queues& queues, std::uint32_t depth, std::uint32_t last);
+
+  /// Leaves a QP that has been halted, and puts the sends that have not completed at the front of
+  /// `unconfirmed`. They follow the number completed().
+  void unbind(Sends& unconfirmed);
+
+  [[nodiscard]] std::uint32_t completed() const noexcept { return completed_; }
 
   [[nodiscard]] bool can_inline(std::uint32_t bytes) const noexcept {
     return bytes + sizeof(SendHeader) <= inline_bytes_ && posted_ - completed_ < depth_;
@@ -39,7 +52,11 @@ class TxQueue {
       wr.send_flags |= IBV_SEND_SIGNALED;
     }
     ibv_send_wr* bad_wr = nullptr;
-    return ibv_post_send(qp, &wr, &bad_wr);
+    const int code = ibv_post_send(qp, &wr, &bad_wr);
+    if (keeps_copies_) {
+      keep_copy(header, {payload, bytes});
+    }
+    return code;
   }
 
   /// Copies a frame into buffers and posts them. Returns 0 or an errno, or nothing if there is no
@@ -59,16 +76,26 @@ class TxQueue {
   void drop() noexcept { on_completion(posted_); }
 
  private:
-  SendBufferPool& buffers_;
+  /// An inline send lives only in its WQE, from which it could not be sent again.
+  struct InlineCopy {
+    std::uint32_t bytes;
+    std::array<std::byte, Queues::kMostInlineBytes> data;
+  };
+
+  void keep_copy(const SendHeader& header, std::span<const std::byte> payload) noexcept;
+
   const int peer_;
-  const std::uint32_t depth_;
-  const std::uint32_t inline_bytes_;
-  const std::uint32_t signal_period_;
+  const bool keeps_copies_;
+  SendBufferPool* buffers_ = nullptr;
+  std::uint32_t depth_ = 0;
+  std::uint32_t inline_bytes_ = 0;
+  std::uint32_t signal_period_ = 0;
   std::uint32_t posted_ = 0;  ///< These three number the WRs, and wrap.
   std::uint32_t signalled_ = 0;
   std::uint32_t completed_ = 0;
   SendBufferList held_;
   std::uint32_t held_count_ = 0;
+  std::vector<InlineCopy> copies_;  ///< The low bits of a send's number are its index.
 };
 
 }  // namespace wpl::verbs

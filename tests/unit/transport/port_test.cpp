@@ -149,7 +149,9 @@ Api fake_api() {
 }
 
 Port open_with(std::string_view settings, std::string_view gpu = "") {
-  return open_nearest_port(read_settings(nullptr, settings), gpu);
+  const Settings read = read_settings(nullptr, settings);
+  std::vector<Port> ports = open_ports(read, gpu);
+  return std::move(ports[nearest_ports(ports, gpu, Log(read.log)).front()]);
 }
 
 std::string refusal(std::string_view settings = "") {
@@ -415,6 +417,21 @@ TEST_F(UnitNearestPort, SpreadsGpusAndProcessorsOverEqualPorts) {
   }
   write_machine(sched_getcpu(), sched_getcpu() + 1);
   EXPECT_EQ(open_with("nic=mlx5_0").name, "mlx5_0:1");
+}
+
+TEST_F(UnitNearestPort, GivesEachGpuAllTheEquallyNearPortsOfOneOpening) {
+  add_on_bus("mlx5_3", add_device("1c", 0, "19"));
+  const std::vector<Port> ports = open_ports(read_settings(nullptr, ""), kSecondGpu);
+  const Log log(LogLevel::kOff);
+  EXPECT_EQ(nearest_ports(ports, kFirstGpu, log), (std::vector<std::size_t>{1, 3}));
+  EXPECT_EQ(nearest_ports(ports, kSecondGpu, log), std::vector<std::size_t>{2});
+}
+
+TEST_F(UnitNearestPort, KeepsTheNearestOfTooManyPorts) {
+  nics[0].ports.assign(20, IBV_PORT_ACTIVE);
+  const std::vector<Port> ports = open_ports(read_settings(nullptr, ""), kSecondGpu);
+  EXPECT_EQ(ports.size(), 16);
+  EXPECT_EQ(ports.back().name, "mlx5_2:1");
 }
 
 TEST_F(UnitNearestPort, PrefersTheGpusPackageWhereThatHasSeveralNodes) {
