@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "transport/chunk_run.hpp"
 
 namespace wpl {
 namespace {
@@ -15,7 +16,11 @@ constexpr std::size_t kMostCached = 1024;
 constexpr Duration kLookingPeriod = std::chrono::milliseconds(100);
 
 /// Pools and virtual ranges can have other memory behind them while their id stays the same.
-bool is_cacheable(const Allocation& allocation) { return allocation.shareable; }
+bool has_lasting_id(const Allocation& allocation) { return allocation.shareable; }
+
+bool has_chunks(const Allocation& allocation) {
+  return allocation.kind == Allocation::Kind::kChunks;
+}
 
 }  // namespace
 
@@ -91,7 +96,7 @@ std::unique_ptr<NicRegion> RegistrationCache::add_address_space() {
                                   address_space_ ? address_space_ : registrar_.pin_address_space());
 }
 
-Pin RegistrationCache::find(const Piece& piece, Use use) {
+Pin RegistrationCache::find_region(const Piece& piece, Use use) const {
   const auto address = reinterpret_cast<std::uintptr_t>(piece.data);
   const Allocation& allocation = piece.allocation;
   // Regions may overlap, so any that starts within the longest one's length may be the one.
@@ -100,16 +105,20 @@ Pin RegistrationCache::find(const Piece& piece, Use use) {
     if (address - pin->extent.start >= *region_lengths_.rbegin()) {
       break;
     }
-    const bool reallocated = is_cacheable(allocation) && pin->extent.allocation_id != allocation.id;
+    const bool reallocated =
+        has_lasting_id(allocation) && pin->extent.allocation_id != allocation.id;
     const bool same_kind = (pin->extent.allocation_id == 0) == (allocation.device == kHost);
     if (pin->serves(piece, use) && same_kind && !reallocated && !pin->is_revoked()) {
       return pin;
     }
   }
-  if (allocation.device == kHost) {
-    return address_space_ && address_space_->serves(piece, use) ? address_space_ : nullptr;
-  }
-  const auto cached = cache_.find(allocation.id);
+  const bool is_paged =
+      allocation.device == kHost && address_space_ && address_space_->serves(piece, use);
+  return is_paged ? address_space_ : nullptr;
+}
+
+Pin RegistrationCache::find_cached(std::uint64_t id) {
+  const auto cached = cache_.find(id);
   if (cached == cache_.end()) {
     return nullptr;
   }
@@ -121,31 +130,42 @@ Pin RegistrationCache::find(const Piece& piece, Use use) {
   return cached->second.pin;
 }
 
+std::optional<Allocation> RegistrationCache::find_cacheable(const Piece& piece) const {
+  if (has_chunks(piece.allocation)) {
+    return find_chunk_run(*accelerator_, piece);
+  }
+  return has_lasting_id(piece.allocation) ? std::optional(piece.allocation) : std::nullopt;
+}
+
+// Chunks are taken to be worth it unseen, since listing them asks the driver about each.
 Mover::Cost RegistrationCache::cost(const Piece& piece, Use use) {
   const std::lock_guard lock(mutex_);
-  if (find(piece, use)) {
+  const Allocation& allocation = piece.allocation;
+  if (find_region(piece, use) || (has_lasting_id(allocation) && find_cached(allocation.id))) {
     return Mover::Cost::kNothing;
   }
-  const Allocation& allocation = piece.allocation;
   const auto cached = cache_.find(allocation.id);
   // A refusal is quick to repeat, and must not pass for a choice by cost.
-  const bool worth = cached == cache_.end()
-                         ? is_cacheable(allocation) || piece.bytes >= kWorthRegisteringBytes
-                         : cached->second.refusal || piece.bytes >= kWorthRegisteringBytes;
-  return worth ? Mover::Cost::kLess : Mover::Cost::kMore;
+  const bool is_kept = cached == cache_.end() ? has_lasting_id(allocation) || has_chunks(allocation)
+                                              : cached->second.refusal.has_value();
+  return is_kept || piece.bytes >= kWorthRegisteringBytes ? Mover::Cost::kLess : Mover::Cost::kMore;
 }
 
 Pin RegistrationCache::pin(const Piece& piece, Use use, PortSet ports) {
   std::unique_lock lock(mutex_);
-  if (Pin found = find(piece, use)) {
+  if (Pin found = find_region(piece, use)) {
     return found;
   }
   if (piece.allocation.device == kHost) {
     lock.unlock();
     return registrar_.pin_host({piece.data, piece.bytes}, use, ports);
   }
+  const std::optional<Allocation> cacheable = find_cacheable(piece);
+  if (Pin found = cacheable ? find_cached(cacheable->id) : nullptr) {
+    return found;
+  }
   registrar_.check_gpu_calls();  // First, since the cache would keep the refusal.
-  Pin whole = is_cacheable(piece.allocation) ? cache(piece.allocation, ports) : nullptr;
+  Pin whole = cacheable ? cache(*cacheable, ports) : nullptr;
   return whole ? whole : register_evicting(piece, use, ports);
 }
 
@@ -157,7 +177,7 @@ Pin RegistrationCache::cache(const Allocation& allocation, PortSet ports) {
     }
     return nullptr;
   }
-  erase_freed();
+  erase_freed(find_freed(list_cached()));
   if (cache_.size() >= kMostCached) {
     cache_.erase(std::ranges::min_element(
         cache_, [](auto& a, auto& b) { return a.second.last_use < b.second.last_use; }));
@@ -188,15 +208,36 @@ Pin RegistrationCache::register_evicting(const Piece& piece, unsigned uses, Port
   return registrar_.pin_gpu(piece, uses, ports);
 }
 
-void RegistrationCache::erase_freed() {
-  bool made_room = false;
-  std::erase_if(cache_, [&](const auto& entry) {
+std::vector<Allocation> RegistrationCache::list_cached() const {
+  std::vector<Allocation> allocations;
+  allocations.reserve(cache_.size());
+  for (const auto& [id, cached] : cache_) {
+    allocations.push_back(cached.allocation);
+  }
+  return allocations;
+}
+
+std::vector<std::uint64_t> RegistrationCache::find_freed(
+    std::span<const Allocation> allocations) const {
+  std::vector<std::uint64_t> ids;
+  for (const Allocation& each : allocations) {
     Allocation now;
-    const bool freed =
-        !accelerator_->locate(entry.second.allocation.base, now) || now.id != entry.first;
-    made_room |= freed && entry.second.pin;
-    return freed;
-  });
+    const bool is_live = has_chunks(each)
+                             ? is_chunk_run_live(*accelerator_, each)
+                             : accelerator_->locate(each.base, now) && now.id == each.id;
+    if (!is_live) {
+      ids.push_back(each.id);
+    }
+  }
+  return ids;
+}
+
+void RegistrationCache::erase_freed(std::span<const std::uint64_t> ids) noexcept {
+  bool made_room = false;
+  for (const std::uint64_t id : ids) {
+    const auto freed = cache_.extract(id);
+    made_room |= freed && freed.mapped().pin;
+  }
   if (made_room) {
     std::erase_if(cache_, [](auto& entry) { return !entry.second.pin && !entry.second.refusal; });
   }
@@ -206,16 +247,26 @@ bool RegistrationCache::erase_idle() noexcept {
   return std::erase_if(cache_, [](auto& entry) { return entry.second.pin.use_count() == 1; }) != 0;
 }
 
+// The driver is asked without the lock, so that messages need not wait for its answers.
 Duration RegistrationCache::drop_freed() noexcept {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
+  std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) {
     return kLookingPeriod;
   }
   if (next_look_.passed()) {
     next_look_ = Deadline(kLookingPeriod);
     try {
-      erase_freed();
+      const std::vector<Allocation> cached = list_cached();
+      lock.unlock();
+      const std::vector<std::uint64_t> freed = find_freed(cached);
+      if (!lock.try_lock()) {
+        return kLookingPeriod;
+      }
+      erase_freed(freed);
     } catch (...) {
+      if (!lock && !lock.try_lock()) {
+        return kLookingPeriod;
+      }
       erase_idle();  // The driver has failed.
     }
   }

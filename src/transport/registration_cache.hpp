@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <unordered_map>
+#include <vector>
 
 #include "accel/accelerator.hpp"
 #include "base/deadline.hpp"
@@ -18,7 +19,8 @@ namespace wpl {
 /// Thread-safe.
 ///
 /// Nothing tells us when host memory is unmapped, so outside regions it is registered for one
-/// message at a time. A GPU allocation has an id that is never reused, so those are cached.
+/// message at a time. A GPU allocation has an id that is never reused, and so has a run of chunks,
+/// so those are cached.
 class RegistrationCache {
  public:
   RegistrationCache(Registrar& registrar, Accelerator* accelerator)
@@ -51,11 +53,19 @@ class RegistrationCache {
     std::uint64_t last_use;
   };
 
+  /// Returns what would be cached for a piece of GPU memory, if anything.
+  [[nodiscard]] std::optional<Allocation> find_cacheable(const Piece& piece) const;
+  /// Returns the ids of those allocations that have been freed. It asks the driver about each.
+  [[nodiscard]] std::vector<std::uint64_t> find_freed(
+      std::span<const Allocation> allocations) const;
+
   // The caller holds the mutex.
-  [[nodiscard]] Pin find(const Piece& piece, Use use);
+  [[nodiscard]] Pin find_region(const Piece& piece, Use use) const;
+  [[nodiscard]] Pin find_cached(std::uint64_t id);
   [[nodiscard]] Pin register_evicting(const Piece& piece, unsigned uses, PortSet ports);
   [[nodiscard]] Pin cache(const Allocation& allocation, PortSet ports);
-  void erase_freed();
+  [[nodiscard]] std::vector<Allocation> list_cached() const;
+  void erase_freed(std::span<const std::uint64_t> ids) noexcept;
   bool erase_idle() noexcept;
 
   Registrar& registrar_;

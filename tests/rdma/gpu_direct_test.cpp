@@ -95,6 +95,29 @@ TEST(GpuDirect, NoRegistrationOutlivesItsAllocation) {
   });
 }
 
+TEST(GpuDirect, ChunksAreRegisteredOnceUntilOneIsReplaced) {
+  on_test_nic({}, "", [](Rank& self) {
+    {
+      Payload payload(2 * kChunkBytes + kMiddling, Kind::kDoubleChunks);
+      for (int round = 0; round < 3; ++round) {
+        pass(self, payload, "verbs/get");
+        EXPECT_EQ(counts(self).gpu_registrations, 2);
+      }
+      std::byte* const middle = payload.allocation().data() + kChunkBytes;
+      memory(Kind::kDoubleChunks).unmap_chunk(middle);
+      memory(Kind::kDoubleChunks).map_chunk(middle);
+      payload.blank();
+      pass(self, payload, "verbs/get");
+      const TestNic::Counts after = counts(self);
+      EXPECT_EQ(after.gpu_registrations, 4);
+      EXPECT_EQ(after.live_gpu_registrations, 2);
+      Payload shorter(kMiddling, Kind::kDoubleChunks);
+      pass(self, shorter, "verbs/get");
+    }
+    sleep_until([] { return TestNic::current().counts().live_gpu_registrations == 0; });
+  });
+}
+
 TEST(GpuDirect, AFullBarEvictsAndThenTakesOnlyTheBuffer) {
   on_test_nic({.bar_bytes = 5 * kMiB}, "", [](Rank& self) {
     std::vector<Payload> payloads;

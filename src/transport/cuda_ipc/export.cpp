@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transport/chunk_run.hpp"
+
 namespace wpl::cuda_ipc {
 namespace {
 
@@ -22,22 +24,14 @@ const char* why_unshareable(Allocation::Kind kind) {
   }
 }
 
-/// This is one-to-one in each argument, so runs that differ in one chunk never share a digest.
-std::uint64_t mix(std::uint64_t digest, std::uint64_t id) {
-  constexpr std::uint64_t kOdd = 0x9e3779b97f4a7c15;  // 2^64 over the golden ratio.
-  digest = (digest ^ id) * kOdd;
-  digest = (digest ^ (digest >> 29)) * kOdd;
-  return digest ^ (digest >> 32);
-}
-
 MemoryKey key_of_run(std::span<const Chunk> chunks) {
   MemoryKey key{};
   key.base = reinterpret_cast<std::uintptr_t>(chunks.front().base);
   key.chunks = static_cast<std::uint32_t>(chunks.size());
   for (const Chunk& chunk : chunks) {
     key.bytes += chunk.bytes;
-    key.id = mix(key.id, chunk.id);
   }
+  key.id = digest_of(chunks);
   return key;
 }
 
