@@ -1,6 +1,8 @@
 #include "selftest/transfers.hpp"
 
+#include <algorithm>
 #include <array>
+#include <numeric>
 #include <optional>
 #include <warpline/collectives.hpp>
 #include <warpline/window.hpp>
@@ -38,6 +40,25 @@ void message_in_pieces(Trial& trial) {
   const std::vector<Piece> out = cut(trial.out, 10'001);
   const std::vector<Piece> in = cut(trial.in, 30'007);
   exchange(trial, out, in);
+}
+
+/// A ring joins only neighbours. Ranks that are further apart may be on other rails, or on TCP.
+void messages_at_each_distance(Trial& trial) {
+  constexpr int kFarthest = 16;  // It passes all the ranks of a machine with 16 GPUs.
+  const int rank = trial.comm.rank();
+  const int size = trial.comm.size();
+  trial.begin();
+  for (int distance = 1; distance < size && distance <= kFarthest; ++distance) {
+    const int from = (rank + size - distance) % size;
+    trial.fill();
+    std::array requests{trial.comm.irecv(trial.in, from),
+                        trial.comm.isend(trial.out, (rank + distance) % size)};
+    wait_all(requests);
+    trial.check(trial.in, from);
+  }
+  trial.end(trial.comm.query_path(
+      trial.out, trial.next, {},
+      (trial.transfer.traits & kToGpu) != 0 ? Receiver::kGpu : Receiver::kHost));
 }
 
 /// On a GPU, such a run starts the burst kernel.
@@ -136,6 +157,23 @@ void access_own(Trial& trial) {
   put_and_get(trial, Region(exposed, {&trial.context}), exposed);
 }
 
+/// A NIC is given the pages in chains, on all the paths to the peer.
+void put_of_pages(Trial& trial) {
+  constexpr std::size_t kPageBytes = 4 * kKiB;
+  std::vector<std::uint64_t> backwards(trial.out.size() / kPageBytes);
+  std::iota(backwards.rbegin(), backwards.rend(), 0);
+  const Layout layout = Layout::pages(backwards, kPageBytes);
+  const Region out(trial.out, {&trial.context});
+  const Region in(trial.in, {&trial.context});
+  Window window(trial.comm, &in);
+  trial.fill();
+  trial.begin();
+  window.post_put(trial.out, trial.next, 0, {.local = layout, .remote = layout});
+  window.flush();
+  trial.end(window.query_put(trial.out, trial.next, 0));
+  trial.check();
+}
+
 void atomics(Trial& trial) {
   const Region region = allocate_for(trial, sizeof(std::uint64_t));
   Window window(trial.comm, &region);
@@ -188,11 +226,13 @@ constexpr std::array kTransfers{
     Transfer{"message, 3 MiB, buffered", 0, kLongBytes, message<Protocol::kBuffered>},
     Transfer{kDirectMessage, kUsual, kLongBytes, message<Protocol::kDirect>},
     Transfer{"message in pieces", 0, kMiB + 5, message_in_pieces},
+    Transfer{"messages to farther ranks", kRdmaOnly, kLongBytes, messages_at_each_distance},
     Transfer{"message in regions", kRdmaOnly, kMiB, message_in_regions},
     Transfer{"message, paged on demand", kRdmaOnly, kMiB, message_on_demand},
     Transfer{"message, whole address space", kRdmaOnly, kMiB, message_from_address_space},
     Transfer{"put and get", kUsual, 512 * kKiB, access_allocated},
     Transfer{"put and get, own memory", 0, 512 * kKiB, access_own},
+    Transfer{"put of pages", kRdmaOnly, 2 * kMiB, put_of_pages},
     Transfer{"atomic operations", 0, 0, atomics},
     Transfer{"allreduce", 0, kMiB, sum_of_all},
     Transfer{"channel", kChannel, 4 * kKiB, channel_from_host},
@@ -201,11 +241,13 @@ constexpr std::array kTransfers{
     Transfer{"GPU message, buffered", kOnGpu, kLongBytes, message<Protocol::kBuffered>},
     Transfer{"GPU message in pieces", kOnGpu, kMiB + 5, message_in_pieces},
     Transfer{"GPU messages in a row", kOnGpu, 4 * kKiB, messages_in_a_row},
+    Transfer{"GPU messages to farther ranks", kOnGpu | kRdmaOnly, kMiB, messages_at_each_distance},
     Transfer{"GPU message in regions", kOnGpu | kRdmaOnly, kMiB, message_in_regions},
     Transfer{"GPU message by GDRCopy", kOnGpu | kUsual, kKiB, message_by_gdrcopy},
     Transfer{"GPU to host, 1 MiB", kFromGpu | kUsual, kMiB, message<>},
     Transfer{"host to GPU, 1 MiB", kToGpu | kUsual, kMiB, message<>},
     Transfer{"GPU put and get", kOnGpu | kUsual, 512 * kKiB, access_allocated},
+    Transfer{"GPU put of pages", kOnGpu | kRdmaOnly, 2 * kMiB, put_of_pages},
     Transfer{"GPU atomic operations", kOnGpu, 0, atomics},
     Transfer{"GPU allreduce", kOnGpu, kMiB, sum_of_all},
     Transfer{"GPU channel", kOnGpu | kChannel | kUsual, 64 * kKiB, channel_from_host},
