@@ -94,7 +94,8 @@ if(WARPLINE_HAS_VERBS)
   warpline_suite_group(rdma
     rdma/fork_test.cpp rdma/gpu_direct_test.cpp rdma/key_test.cpp rdma/link_test.cpp
     rdma/queue_test.cpp rdma/region_test.cpp rdma/route_test.cpp rdma/soft_roce_test.cpp)
-  warpline_suite_group(rails rdma/failover_test.cpp rdma/rail_test.cpp rdma/soft_rails_test.cpp)
+  warpline_suite_group(rails
+    rdma/cost_test.cpp rdma/failover_test.cpp rdma/rail_test.cpp rdma/soft_rails_test.cpp)
 endif()
 if(WARPLINE_HAS_OFI)
   warpline_suite_group(ofi

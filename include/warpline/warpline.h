@@ -112,8 +112,8 @@ WPL_API wpl_status wpl_setting_time(wpl_context* context, const char* name, int6
  * registration of its own. Regions may overlap or repeat. Destroy one before its memory is freed or
  * unmapped, unless it is paged on demand.
  *
- * A context takes the device nearest the calling thread's GPU when it makes its first region, or
- * its first comm that needs a network. So choose the GPU before either. */
+ * A region, like a comm, prefers the devices nearest the calling thread's GPU. So choose the GPU
+ * before making either. */
 typedef struct wpl_region wpl_region;
 
 enum {

@@ -14,6 +14,8 @@ class UserBootstrap final : public Bootstrap {
   UserBootstrap(wpl_allgather_fn function, void* user, int own_rank, int ranks)
       : Bootstrap(own_rank, ranks), function_(function), user_(user) {}
 
+  [[nodiscard]] bool has_more_exchanges() const noexcept override { return true; }
+
   void allgather(std::span<const std::byte> mine, std::span<std::byte> all,
                  const Deadline& /*deadline*/) override {
     if (const int result = function_(mine.data(), all.data(), mine.size(), user_); result != 0) {

@@ -31,6 +31,11 @@ class Bootstrap {
   virtual void allgather(std::span<const std::byte> mine, std::span<std::byte> all,
                          const Deadline& deadline) = 0;
 
+  /// Every bootstrap carries two exchanges of up to kSureExchangeBytes, and that of a split carries
+  /// no more. This says whether others may follow.
+  [[nodiscard]] virtual bool has_more_exchanges() const noexcept { return false; }
+  static constexpr std::size_t kSureExchangeBytes = 1016;
+
   const int rank;
   const int size;
 

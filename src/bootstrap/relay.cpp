@@ -104,6 +104,8 @@ class RelayedBootstrap final : public Bootstrap {
   RelayedBootstrap(CommId relay, int own_rank, int ranks, const Settings& settings)
       : Bootstrap(own_rank, ranks), relay_(std::move(relay)), settings_(settings) {}
 
+  [[nodiscard]] bool has_more_exchanges() const noexcept override { return true; }
+
   void allgather(std::span<const std::byte> mine, std::span<std::byte> all,
                  const Deadline& deadline) override {
     if (!star_) {

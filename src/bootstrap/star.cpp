@@ -38,6 +38,8 @@ class Star final : public Bootstrap {
   Star(std::unique_ptr<MeetingPoint> point, int own_rank, int ranks)
       : Bootstrap(own_rank, ranks), point_(std::move(point)) {}
 
+  [[nodiscard]] bool has_more_exchanges() const noexcept override { return true; }
+
   void allgather(std::span<const std::byte> mine, std::span<std::byte> all,
                  const Deadline& deadline) override {
     if (rank != 0) {

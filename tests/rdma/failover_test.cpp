@@ -86,7 +86,7 @@ TEST_P(Failover, APathThatIsBrokenBeforeFirstUseIsPassedOver) {
   });
 }
 
-TEST(Paths, APortThatComesBackIsUsedAgainAndCanStandInForTheOther) {
+TEST(LostPath, APortThatComesBackIsUsedAgainAndCanStandInForTheOther) {
   const std::string log = on_devices(kTwoRails, two_ports_each(), "log = warn", [](Rank& self) {
     Payload payload(kLong);
     for (const std::size_t device : {0, 1, 2, 3, 0}) {
@@ -104,7 +104,7 @@ TEST(Paths, APortThatComesBackIsUsedAgainAndCanStandInForTheOther) {
 }
 
 // One port flaps so fast that a move begins before the last has ended.
-TEST(Paths, AFlappingPortLosesNothing) {
+TEST(LostPath, AFlappingPortLosesNothing) {
   NicFeatures features{
       .max_srq_wr = 24, .device_count = 6, .devices = {{{0}, {1}, {2}, {0}, {1}, {2}}}};
   on_devices(features, {"test_nic[012]", "test_nic[345]"}, "rendezvous = put; network_timeout = 4s",
@@ -127,7 +127,7 @@ TEST(Paths, AFlappingPortLosesNothing) {
 }
 
 // Neither rank has heard of the other's fault when it gives up the path of its own.
-TEST(Paths, FaultsAtOppositeEndsOfTheTwoPathsAreOutlivedIfTheyAreShort) {
+TEST(LostPath, FaultsAtOppositeEndsOfTheTwoPathsAreOutlivedIfTheyAreShort) {
   on_devices(kTwoRails, two_ports_each(), "network_timeout = 2s", [](Rank& self) {
     Payload payload(kLong);
     for (int round = 0; round < 20; ++round) {
@@ -142,7 +142,7 @@ TEST(Paths, FaultsAtOppositeEndsOfTheTwoPathsAreOutlivedIfTheyAreShort) {
   });
 }
 
-TEST(Paths, ThePeerIsLostWithTheLastPath) {
+TEST(LostPath, ThePeerIsLostWithTheLastPath) {
   on_devices(kTwoRails, two_ports_each(), "network_timeout = 1s", [](Rank& self) {
     expect_usable(self);
     self.sync();

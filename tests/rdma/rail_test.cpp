@@ -212,6 +212,31 @@ TEST(Rails, OnlyThePairsThatRdmaCannotJoinTakeTcpAndTheySayWhy) {
   expect_in(log, "rank 3: the network is TCP, not RDMA: no RDMA port can be used");
 }
 
+TEST(Rails, ASplitTakesThePathsThatItsParentHasFound) {
+  on_devices(kCrossedRails, two_ports_each(), "network_timeout = 1s", [](Rank& self) {
+    warpline::Comm part = self.comm().split(0).value();
+    Payload payload = self.rank() == 0 ? Payload::of(4, kLong) : Payload(kLong);
+    Request request = self.rank() == 0 ? part.isend(payload, 1) : part.irecv(payload, 0);
+    EXPECT_STREQ(request.wait().path, "verbs/get");
+    payload.expect(4);
+  });
+}
+
+TEST(Rails, ASplitTakesTcpOnlyIfItKeepsAPairThatRdmaCannotJoin) {
+  on_devices(kTwoRails, {"test_nic0", "test_nic1", "test_nic2", "test_nic3"},
+             "network_timeout = 1s", [](Rank& self) {
+               for (const bool by_rail : {true, false}) {
+                 warpline::Comm part = self.comm().split(by_rail ? self.rank() % 2 : 0).value();
+                 const int partner = (part.rank() + part.size() / 2) % part.size();
+                 Payload in(kLong);
+                 Request receive = part.irecv(in, partner);
+                 part.send(Payload::of(5, kLong), partner);
+                 EXPECT_STREQ(receive.wait().path, by_rail ? "verbs/get" : "tcp/stream");
+                 in.expect(5);
+               }
+             });
+}
+
 TEST(Rails, StrictModeRefusesAPairOnTcpOnEveryRank) {
   run({.ranks = 3,
        .layout = Layout::kThreads,

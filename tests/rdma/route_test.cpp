@@ -1,5 +1,8 @@
 // How the verbs link finds the way to a peer, and what a comm does where there is none.
+#include "base/bytes.hpp"
+#include "core/wireup/reachability.hpp"
 #include "rdma/steps.hpp"
+#include "transport/verbs/linked_qp.hpp"
 
 namespace suite {
 namespace {
@@ -53,6 +56,40 @@ TEST(VerbsRoute, IsGivenUpAfterTheStartTimeout) {
     EXPECT_TRUE(status == WPL_ERR_DEVICE || status == WPL_ERR_PEER_LOST) << status;
     expect_in(wpl_last_error(), "cannot find a route to ::ffff:192.0.2.1 within 1 s");
   });
+}
+
+// The connector may destroy a QP that it has, and the device may then give its number to another.
+TEST(VerbsRoute, AQpDoesNotClaimItsNumberWhileTheConnectorHasIt) {
+  struct IdleRunner final : wpl::AsyncTaskRunner {
+    void add(wpl::AsyncTask& /*task*/) override {}
+    void remove(wpl::AsyncTask& /*task*/) noexcept override {}
+    void nudge() noexcept override {}
+  };
+  run({.ranks = 1, .layout = Layout::kThreads, .nic = plain_nic(), .connected = false}, [](Rank&) {
+    namespace verbs = wpl::verbs;
+    const wpl::Settings settings = wpl::read_settings(nullptr, "");
+    const auto ports = verbs::open_ports(settings, "");
+    const verbs::Domain domain(ports.front(), 0);
+    verbs::Queues queues(domain, settings, 1);
+    IdleRunner runner;
+    verbs::QpConnector connector(settings, runner);
+    wpl::SideChannel channel(1);
+    const verbs::PathTable table{
+        1, settings, connector, {{&queues, queues.cq.take_share()}}, &channel};
+    verbs::LinkedQp qp(table, queues.rma_shape(4), 1, {0, 0});
+    EXPECT_TRUE(qp.has_tag(qp.tag()));
+    const verbs::QpOffer offer{{0, 0}, verbs::QueuePair(domain, queues.rma_shape(4)).address()};
+    qp.on_control({verbs::kAddress, 1, wpl::bytes_of(offer)});
+    qp.halt();
+    EXPECT_FALSE(qp.has_tag(qp.tag()));
+  });
+}
+
+TEST(Reachability, ALongNetworkTimeoutLengthensTheWaitWhileTheCommHasTime) {
+  EXPECT_EQ(wpl::probe_patience(100ms, 300s), 1s);
+  EXPECT_EQ(wpl::probe_patience(60s, 300s), 5s);
+  EXPECT_EQ(wpl::probe_patience(240s, 300s), 20s);
+  EXPECT_EQ(wpl::probe_patience(240s, 40s), 10s);
 }
 
 constexpr const char* kShortProbe = "network_timeout = 1s; ";

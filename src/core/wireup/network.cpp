@@ -1,6 +1,7 @@
 #include "core/wireup/network.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "base/bytes.hpp"
 #include "core/wireup/path_choice.hpp"
@@ -28,6 +29,7 @@ static_assert(sizeof(PathsInfo) == 392);
 struct NetworkWireUp {
   void connect();
   [[nodiscard]] std::unique_ptr<NicLink> try_make_nic_link(std::optional<Error>& why_not);
+  void sort_ports(const NetworkInfos& network, PortMap& map);
   [[nodiscard]] std::optional<Error> give_paths(const NetworkInfos& network, const PortMap& map);
   [[nodiscard]] std::optional<Error> exchange_paths_infos(const std::optional<Error>& own_obstacle);
   void allow_tcp(const NetworkInfos& network, const Error& why);
@@ -69,16 +71,21 @@ void NetworkWireUp::connect() {
   const NetworkInfos network(bootstrap, port->address, {fabric, ports}, nic != nullptr,
                              own_obstacle, deadline);
   PortMap map(network.ports(), infos.machines(), infos.is_on_one_host());
-  probe_ports(bootstrap, nic_link.get(), map, state.settings.network_timeout, deadline);
+  sort_ports(network, map);
 
   const std::optional<std::pair<int, int>> unjoined = map.find_unjoined();
   if (unjoined) {
     allow_tcp(network, own_obstacle ? *own_obstacle : why_unjoined(network, map, *unjoined));
   }
-  if (unjoined && map.joins_any()) {
-    second_port.emplace(state.settings, infos.is_on_one_host());
+  std::optional<Error> for_all;
+  if (unjoined && map.joins_any() && !bootstrap.has_more_exchanges()) {
+    for_all = why_unjoined(network, map, *unjoined);  // Nothing could announce the second ports.
+  } else if (map.joins_any()) {
+    if (unjoined) {
+      second_port.emplace(state.settings, infos.is_on_one_host());
+    }
+    for_all = give_paths(network, map);
   }
-  const std::optional<Error> for_all = map.joins_any() ? give_paths(network, map) : std::nullopt;
   if (for_all) {
     allow_tcp(network, *for_all);
   }
@@ -120,6 +127,28 @@ std::unique_ptr<NicLink> NetworkWireUp::try_make_nic_link(std::optional<Error>& 
   }
 }
 
+void NetworkWireUp::sort_ports(const NetworkInfos& network, PortMap& map) {
+  if (bootstrap.has_more_exchanges()) {
+    probe_ports(bootstrap, nic_link.get(), map, state.settings.network_timeout, deadline);
+    const RankPorts& own = map.of(state.rank);
+    for (std::size_t index = 0; index < own.ports.size(); ++index) {
+      const auto label =
+          static_cast<NetworkLabel>(state.identity + map.network_of({state.rank, index}));
+      remember_network(own.fabric, text_in(own.ports[index].address), label, state.size);
+    }
+    return;
+  }
+  std::map<NetworkLabel, RankPort> first_with;
+  for (int rank = 0; rank < state.size; ++rank) {
+    for (std::size_t index = 0; index < map.of(rank).ports.size(); ++index) {
+      if (const NetworkLabel label = network.label_of(rank, index); label != 0) {
+        const RankPort here{rank, index};
+        map.note_success({first_with.try_emplace(label, here).first->second, here});
+      }
+    }
+  }
+}
+
 // Returns the same obstacle on every rank, if any rank's link cannot take its paths.
 std::optional<Error> NetworkWireUp::give_paths(const NetworkInfos& network, const PortMap& map) {
   std::vector<PortPairs> paths(infos.all().size());
@@ -137,7 +166,7 @@ std::optional<Error> NetworkWireUp::give_paths(const NetworkInfos& network, cons
     own_obstacle = error;
   }
   // A link has made its queues for one plain port already, so those need no further agreement.
-  if (second_port || network.most_ports() > 1) {
+  if (second_port || (network.most_ports() > 1 && bootstrap.has_more_exchanges())) {
     return exchange_paths_infos(own_obstacle);
   }
   if (own_obstacle) {

@@ -7,6 +7,63 @@
 
 namespace wpl {
 
+namespace {
+
+struct PackedPort {
+  NetworkLabel label;
+  std::array<char, 42> address;
+  std::uint8_t preference;
+  std::uint8_t is_bond;
+};
+static_assert(sizeof(PackedPort) == 48);
+
+/// A NetworkInfo on the wire. A rank without ports has its LinkObstacle in their place.
+struct PackedNetworkInfo {
+  NetworkAddress address;
+  decltype(NetworkInfo::fabric) fabric;
+  std::uint8_t has_nic;
+  std::uint8_t port_count;
+  std::array<PackedPort, kMostPorts> ports;
+};
+static_assert(sizeof(PackedNetworkInfo) == 1016 &&
+              sizeof(PackedNetworkInfo) <= Bootstrap::kSureExchangeBytes);
+
+/// A long address loses its middle. The port's name and the end of its GID still tell it from
+/// others.
+PackedPort pack_port(std::string_view fabric, const PortInfo& port) {
+  PackedPort packed{0, {}, port.preference, port.is_bond};
+  constexpr std::size_t kEndBytes = (sizeof packed.address - 2) / 2;
+  std::string address(text_in(port.address));
+  if (address.size() > packed.address.size()) {
+    address.replace(kEndBytes, address.size() - 2 * kEndBytes, "..");
+  }
+  address.copy(packed.address.data(), packed.address.size());
+  packed.label = recall_network(fabric, address);
+  return packed;
+}
+
+NetworkInfo unpack_info(const PackedNetworkInfo& packed) {
+  NetworkInfo info{packed.address,
+                   {},
+                   packed.fabric,
+                   packed.has_nic,
+                   std::min<std::uint8_t>(packed.port_count, kMostPorts),
+                   {},
+                   {}};
+  if (info.port_count == 0) {
+    std::memcpy(&info.obstacle, packed.ports.data(), sizeof info.obstacle);
+  }
+  for (std::size_t index = 0; index < info.port_count; ++index) {
+    const PackedPort& port = packed.ports[index];
+    info.ports[index] = {{}, port.preference, port.is_bond};
+    std::ranges::copy(port.address, info.ports[index].address.begin());
+    info.labels[index] = port.label;
+  }
+  return info;
+}
+
+}  // namespace
+
 std::string_view text_in(std::span<const char> field) noexcept {
   return {field.data(), ::strnlen(field.data(), field.size())};
 }
@@ -33,18 +90,18 @@ NetworkInfos::NetworkInfos(Bootstrap& bootstrap, const NetworkAddress& address, 
     : rank_(bootstrap.rank),
       own_obstacle_(std::move(obstacle)),
       infos_(static_cast<std::size_t>(bootstrap.size)) {
-  NetworkInfo mine{address,
-                   LinkObstacle::from(own_obstacle_),
-                   {},
-                   has_nic,
-                   static_cast<std::uint8_t>(offer.ports.size()),
-                   {}};
+  PackedNetworkInfo mine{address, {}, has_nic, static_cast<std::uint8_t>(offer.ports.size()), {}};
   offer.fabric.copy(mine.fabric.data(), mine.fabric.size());
-  std::ranges::copy(offer.ports, mine.ports.begin());
-  bootstrap.allgather(bytes_of(mine), std::as_writable_bytes(std::span(infos_)), deadline);
-  for (NetworkInfo& info : infos_) {
-    info.port_count = std::min<std::uint8_t>(info.port_count, kMostPorts);
+  if (offer.ports.empty()) {
+    const LinkObstacle packed = LinkObstacle::from(own_obstacle_);
+    std::memcpy(mine.ports.data(), &packed, sizeof packed);
   }
+  std::ranges::transform(offer.ports, mine.ports.begin(), [&](const PortInfo& port) {
+    return pack_port(text_in(mine.fabric), port);
+  });
+  std::vector<PackedNetworkInfo> all(infos_.size());
+  bootstrap.allgather(bytes_of(mine), std::as_writable_bytes(std::span(all)), deadline);
+  std::ranges::transform(all, infos_.begin(), unpack_info);
 }
 
 std::vector<NetworkAddress> NetworkInfos::addresses() const {

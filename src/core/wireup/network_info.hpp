@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bootstrap/bootstrap.hpp"
+#include "core/wireup/known_networks.hpp"
 #include "transport/nic.hpp"
 
 namespace wpl {
@@ -20,7 +21,7 @@ struct LinkObstacle {
 };
 static_assert(sizeof(LinkObstacle) == 192);
 
-/// What each rank tells the others when some of them need a network.
+/// What each rank tells the others when some of them need a network. It is packed for the wire.
 struct NetworkInfo {
   NetworkAddress address;
   LinkObstacle obstacle;
@@ -28,8 +29,8 @@ struct NetworkInfo {
   std::uint8_t has_nic;  ///< It has a usable port, even if it could not make a link on it.
   std::uint8_t port_count;
   std::array<PortInfo, kMostPorts> ports;
+  std::array<NetworkLabel, kMostPorts> labels;
 };
-static_assert(sizeof(NetworkInfo) == 1464);
 
 /// What a rank's RDMA link offers.
 struct RankPorts {
@@ -47,6 +48,10 @@ class NetworkInfos {
 
   /// The views last as long as this object.
   [[nodiscard]] std::vector<RankPorts> ports() const;
+  /// What the rank has recalled of its port's network.
+  [[nodiscard]] NetworkLabel label_of(int rank, std::size_t port) const noexcept {
+    return infos_[static_cast<std::size_t>(rank)].labels[port];
+  }
   [[nodiscard]] std::size_t most_ports() const noexcept;
 
   /// Why two ranks cannot use RDMA, if that is plain without trying their ports.

@@ -164,15 +164,17 @@ class ProbeRound {
 
 }  // namespace
 
+// A network timeout above its default raises the bound in step, while the comm can still be made.
+Duration probe_patience(Duration network_timeout, Duration left) noexcept {
+  const Duration most = std::max(kUsualProbePatience, std::min(network_timeout / 12, left / 4));
+  return std::clamp(network_timeout, kLeastProbePatience, most);
+}
+
 void probe_ports(Bootstrap& bootstrap, NicLink* link, PortMap& map, Duration network_timeout,
                  const Deadline& deadline) {
   plan_trials(map, [&](std::span<const PortTrial> trials) {
-    // A network timeout above its default raises the bound in step, while the comm can still be
-    // made.
-    const Duration most =
-        std::max(kUsualProbePatience, std::min(network_timeout / 12, deadline.left() / 4));
     ProbeRound(bootstrap, trials, deadline)
-        .run(link, std::clamp(network_timeout, kLeastProbePatience, most), map);
+        .run(link, probe_patience(network_timeout, deadline.left()), map);
   });
 }
 

@@ -8,6 +8,10 @@
 
 namespace wpl {
 
+/// How long a trial waits for its route, and again for its answer. `left` is the time that remains
+/// for making the comm.
+[[nodiscard]] Duration probe_patience(Duration network_timeout, Duration left) noexcept;
+
 /// Tries ports, collectively, and notes the same outcomes in every rank's `map`. `link` is null on
 /// a rank that has none.
 void probe_ports(Bootstrap& bootstrap, NicLink* link, PortMap& map, Duration network_timeout,

@@ -1,6 +1,7 @@
 #include "transport/verbs/nic.hpp"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <bit>
 
@@ -100,7 +101,8 @@ class VerbsNic final : public Nic, private Registrar {
   Pin pin_dma_buf(const Piece& piece, unsigned uses, RegionRequest::DmaBuf dma_buf) override {
     MemorySource source;
     if (domains_.size() > 1) {  // The caller may close its descriptor before another port needs it.
-      source.dma_buf = Fd::checked(::fcntl(dma_buf.fd, F_DUPFD_CLOEXEC, 0), "keep a dma-buf");
+      source.dma_buf =
+          Fd::checked(::fcntl(dma_buf.fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "keep a dma-buf");
       source.dma_buf_offset = dma_buf.offset;
     }
     return pin_on({}, std::move(source), [&](const Domain& domain) {
