@@ -250,8 +250,9 @@ std::vector<std::size_t> choose_nearest(std::string_view gpu_bus_id,
     }
   }
   std::vector<std::size_t> best = std::move(indices_by_cost.begin()->second);
-  std::ranges::rotate(best,
-                      best.begin() + static_cast<std::ptrdiff_t>(viewpoint.position % best.size()));
+  std::rotate(best.begin(),
+              best.begin() + static_cast<std::ptrdiff_t>(viewpoint.position % best.size()),
+              best.end());
   return best;
 }
 
