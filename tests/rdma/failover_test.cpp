@@ -142,6 +142,27 @@ TEST(LostPath, FaultsAtOppositeEndsOfTheTwoPathsAreOutlivedIfTheyAreShort) {
   });
 }
 
+// The timeout is so long that only the ports' reports can end the test in time.
+TEST(LostPath, TheLastPathIsGivenUpAsSoonAsAnotherComesBack) {
+  // The port that comes back is on the same rank as the one that stays down, and then on the other.
+  for (const std::size_t first : {0, 2}) {
+    on_devices(kTwoRails, two_ports_each(), "network_timeout = 600s", [&](Rank& self) {
+      Payload payload(kLong);
+      await_both_rails(self, payload, "verbs/get");
+      if (self.rank() == 0) {
+        TestNic::current().set_link_up(false, first);
+      }
+      pass(self, payload, "verbs/get");
+      if (self.rank() == 0) {
+        TestNic::current().set_link_up(false, 1);
+        std::this_thread::sleep_for(50ms);
+        TestNic::current().set_link_up(true, first);
+      }
+      pass(self, payload, "verbs/get");
+    });
+  }
+}
+
 TEST(LostPath, ThePeerIsLostWithTheLastPath) {
   on_devices(kTwoRails, two_ports_each(), "network_timeout = 1s", [](Rank& self) {
     expect_usable(self);

@@ -7,9 +7,6 @@ namespace wpl::verbs {
 
 void Connection::open(Fd socket) {
   table_.channel = &channel.emplace(peer, std::move(socket));
-  for (std::size_t path = 0; path < table_.paths.size(); ++path) {
-    check_port(path);
-  }
   follow_paths();
 }
 
@@ -125,6 +122,12 @@ void Connection::set_version(std::size_t path, std::uint32_t version) {
 
 // The peer hears of a version after the old RMA QP has gone, and before the new QPs' addresses.
 void Connection::follow_paths() {
+  // A path that outlived its port only because it was the last must go once another is up.
+  for (std::size_t path = 0; path < table_.paths.size(); ++path) {
+    if (table_.paths[path].is_up()) {
+      check_port(path);
+    }
+  }
   rma.drop_stale_qps();
   for (std::uint32_t path = 0; path < table_.paths.size(); ++path) {
     if ((untold_paths_ >> path & 1) != 0) {
