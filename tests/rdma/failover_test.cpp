@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "rdma/rails.hpp"
+#include "transport/verbs/api.hpp"
 
 namespace suite {
 namespace {
@@ -161,6 +162,34 @@ TEST(LostPath, TheLastPathIsGivenUpAsSoonAsAnotherComesBack) {
       pass(self, payload, "verbs/get");
     });
   }
+}
+
+/// The test NIC's first device then registers no host memory, as one that has failed does not.
+void refuse_memory_on_first_device() {
+  static decltype(wpl::verbs::Api::reg_mr_iova2) usual = nullptr;
+  auto& table = const_cast<wpl::verbs::Api&>(wpl::verbs::api());  // It ends with the test NIC.
+  usual = table.reg_mr_iova2;
+  table.reg_mr_iova2 = [](ibv_pd* pd, void* address, std::size_t bytes, std::uint64_t iova,
+                          unsigned access) -> ibv_mr* {
+    if (std::string_view(pd->context->device->name) == "test_nic0") {
+      errno = EIO;
+      return nullptr;
+    }
+    return usual(pd, address, bytes, iova, access);
+  };
+}
+
+TEST(LostPath, MemoryIsRegisteredOnTheOtherPortWhenTheFirstHasFailed) {
+  on_devices(kTwoRails, two_ports_each(), "", [](Rank& self) {
+    Payload payload(kLong);
+    await_both_rails(self, payload, "verbs/get");
+    if (self.rank() == 0) {
+      refuse_memory_on_first_device();
+      TestNic::current().set_link_up(false, 0);
+    }
+    self.sync();
+    pass(self, payload, "verbs/get");
+  });
 }
 
 TEST(LostPath, ThePeerIsLostWithTheLastPath) {

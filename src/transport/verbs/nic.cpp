@@ -74,12 +74,24 @@ class VerbsNic final : public Nic, private Registrar {
   }
 
   /// Registers memory on the first of `ports` with `make`, and on the rest as far as they take it.
+  /// A port that refuses and is down, as that of a failed device is, yields to the next.
   template <class Make>
   Pin pin_on(PortSet ports, MemorySource source, Make make) {
     ports = ports != 0 ? ports : likely_ports();
-    const auto first = static_cast<std::size_t>(std::countr_zero(ports));
-    auto made =
-        std::make_shared<RegionSet>(domains_, first, make(domains_[first]), std::move(source));
+    std::size_t first = 0;
+    RegionPin pin;
+    while (!pin) {
+      first = static_cast<std::size_t>(std::countr_zero(ports));
+      try {
+        pin = make(domains_[first]);
+      } catch (const Error&) {
+        ports &= ports - 1;
+        if (ports == 0 || domains_[first].is_active()) {
+          throw;
+        }
+      }
+    }
+    auto made = std::make_shared<RegionSet>(domains_, first, std::move(pin), std::move(source));
     made->extend_to(ports);
     return made;
   }
