@@ -54,6 +54,23 @@ class NcclDepartures : public NcclTest {
     NCCL_OK(CommDestroy, comm);
   }
 
+  /// Rank 1 ends its process by `end_process`, and rank 0 must go on with a healthy comm.
+  static void expect_harmless_exit(bool uses_network, void (*end_process)()) {
+    const Outcome outcome =
+        launch_on_link({.may_print = true}, uses_network, [=](NcclRank& me, ncclComm_t comm) {
+          if (me.rank == 1) {
+            end_process();
+          }
+          outlive_rank_1(me, comm);
+          std::fputs("outlived", stderr);
+        });
+    if (!outcome.skip_reason.empty()) {
+      GTEST_SKIP() << outcome.skip_reason;
+    }
+    EXPECT_EQ(outcome.problems, "rank 1 exited with status 0\n");
+    EXPECT_EQ(outcome.output, "outlived");
+  }
+
   /// The comm comes to refuse every operation, and the process outlives the abort timeout.
   static void expect_refusals(NcclRank& me, ncclComm_t comm, Words words) {
     sleep_until([&] { return async_error_of(comm) != ncclSuccess; });
@@ -112,19 +129,7 @@ TEST_P(NcclDepartures, ByFinalizingDestroyingOrAbortingWithNothingAmissFailNobod
 
 TEST_P(NcclDepartures, ByExitFailNobody) {
   for (const bool uses_network : {false, true}) {
-    const Outcome outcome =
-        launch_on_link({.may_print = true}, uses_network, [](NcclRank& me, ncclComm_t comm) {
-          if (me.rank == 1) {
-            std::exit(0);
-          }
-          outlive_rank_1(me, comm);
-          std::fputs("outlived", stderr);
-        });
-    if (!outcome.skip_reason.empty()) {
-      GTEST_SKIP() << outcome.skip_reason;
-    }
-    EXPECT_EQ(outcome.problems, "rank 1 exited with status 0\n");
-    EXPECT_EQ(outcome.output, "outlived");
+    expect_harmless_exit(uses_network, [] { std::exit(0); });
   }
 }
 
@@ -132,19 +137,7 @@ TEST_P(NcclDepartures, ByAQuietExitFailNobodyOnTheSameMachine) {
   if (GetParam() != Gpu::kCuda) {
     GTEST_SKIP() << "a process with no CUDA context may be reaped before its status is read";
   }
-  const Outcome outcome =
-      launch_on_link({.may_print = true}, false, [](NcclRank& me, ncclComm_t comm) {
-        if (me.rank == 1) {
-          std::_Exit(0);
-        }
-        outlive_rank_1(me, comm);
-        std::fputs("outlived", stderr);
-      });
-  if (!outcome.skip_reason.empty()) {
-    GTEST_SKIP() << outcome.skip_reason;
-  }
-  EXPECT_EQ(outcome.problems, "rank 1 exited with status 0\n");
-  EXPECT_EQ(outcome.output, "outlived");
+  expect_harmless_exit(false, [] { std::_Exit(0); });
 }
 
 TEST_P(NcclDepartures, ByDeathEndAProcessThatThenReplaysAGraph) {
